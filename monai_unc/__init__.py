@@ -1,0 +1,38 @@
+"""Uncertainty maps and image-level scores for trained segmentation models, without retraining.
+
+Names are imported on first use, so that the command line answers before torch has loaded.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "errors": ["UncertaintyError"],
+    "io.cases": ["find_cases"],
+    "measures.scores": ["ape", "cv", "depth_groups", "fiu_od", "fiu_sq", "fuzzy_band", "pairwise_dice", "soft_dice"],
+    "sampling.dropout": ["FrequencyDropout", "SignalDropout"],
+    "sampling.inferer": ["UncertaintyInferer"],
+    "sampling.recipe": ["Recipe"],
+    "sampling.sites": ["Site"],
+    "sampling.tta": ["TTAFlip", "TTAGamma", "TTANoise", "TTARotate", "TTAScale"],
+    "sampling.tta_dictionary": ["TTAFlipd", "TTAGammad", "TTANoised", "TTARotated", "TTAScaled"],
+    "sampling.wrapper": ["DropoutWrapper"],
+    "models.bundle.loader": ["load_bundle"],
+    "models.nnunet.folder": ["load_nnunet"],
+    "engine.evaluator": ["UncertaintyEvaluator"],
+    "engine.handlers": ["CaseSaver", "ScoreTableSaver"],
+    "engine.progress": ["SamplingProgress"],
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names}
+
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,50 @@
+"""The exceptions whose messages are written for users."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class UncertaintyError(ValueError):
+    """A setting, file or model cannot be used. The message is one sentence that names the cause."""
+
+    exit_code = 2
+
+
+class CasesFailed(UncertaintyError):
+    """The batch ran to its end, but some cases have no result."""
+
+    exit_code = 1
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The error worth showing: MONAI wraps whatever a config item or a transform raises in a RuntimeError."""
+    while not isinstance(error, UncertaintyError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to end one of our sentences."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def dimensions(shape: Iterable[int]) -> str:
+    return " x ".join(str(int(size)) for size in shape)
+
+
+def explain(error: "ValidationError", names: Iterable[str]) -> str:
+    """Pydantic's first complaint as one sentence. ``names`` are the valid fields."""
+    problem = error.errors()[0]
+    name = ".".join(str(part) for part in problem["loc"]) or "the content"
+    if isinstance(cause := problem.get("ctx", {}).get("error"), UncertaintyError):
+        return str(cause)
+    if problem["type"] == "extra_forbidden":
+        return f"There is no setting {name!r}; the settings are {', '.join(names)}."
+    if problem["type"] == "missing":
+        return f"{name} is missing."
+    return f"{name} is {reprlib.repr(problem['input'])}, but {problem['msg'].removeprefix('Input ')}."

@@ -1,0 +1,1 @@
+"""Running statistics, voxel maps and image scores. Pure functions of arrays; imports nothing else of ours."""

@@ -1,0 +1,72 @@
+"""From running statistics to the scores of each class and of the case."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from monai_unc.measures import scores
+from monai_unc.measures.statistics import RunningStatistics, hard_masks
+
+SCORE_NAMES = ("fiu_od", "cv", "ape", "fiu_sq", "pairwise_dice", "soft_dice")
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    scores: dict[str, float | None]
+    band: scores.FuzzyBand
+
+
+@dataclass(frozen=True)
+class Scores:
+    """``classes`` is keyed by output channel. ``case`` is the mean over the classes where a score is defined."""
+
+    classes: dict[int, ClassScores]
+
+    @property
+    def case(self) -> dict[str, float | None]:
+        means: dict[str, float | None] = {}
+        for name in SCORE_NAMES:
+            defined = [value for each in self.classes.values() if (value := each.scores[name]) is not None]
+            means[name] = float(np.mean(defined)) if defined else None
+        return means
+
+
+def summarise(statistics: RunningStatistics, baseline: Tensor, spacing: Sequence[float]) -> Scores:
+    """Score every foreground class.
+
+    Args:
+        statistics: of the samples.
+        baseline: the unperturbed probabilities, ``(C, *spatial)``.
+        spacing: voxel size in mm along each spatial axis.
+    """
+    predicted = hard_masks(baseline, statistics.activation)
+    classes = {}
+    for channel, packed in statistics.packed_masks.items():
+        mean, minimum, maximum, entropy_term, probability, mask = (
+            tensor[channel].cpu().numpy()
+            for tensor in (
+                statistics.mean,
+                statistics.minimum,
+                statistics.maximum,
+                statistics.entropy_term,
+                baseline,
+                predicted,
+            )
+        )
+        region = mean > 0.5
+        if not region.any():
+            region = mask  # a class that sampling erases is at its least certain, and must not drop out
+        groups = scores.depth_groups(region, spacing)
+        masks = np.stack(packed)
+        values = {
+            "fiu_od": scores.fiu_od(minimum, maximum, groups),
+            "cv": scores.cv(scores.count_bits(masks)),
+            "ape": scores.ape(entropy_term, region),
+            "fiu_sq": scores.fiu_sq(mean, groups),
+            "pairwise_dice": scores.pairwise_dice(masks),
+            "soft_dice": scores.soft_dice(probability, mask),
+        }
+        classes[channel] = ClassScores(values, scores.fuzzy_band(minimum, maximum, groups))
+    return Scores(classes)

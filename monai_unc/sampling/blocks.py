@@ -1,0 +1,94 @@
+"""Finding the encoder and decoder steps of known architectures, by class name and without importing them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import nn
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.sampling.sites import Site, as_sites
+
+Placement = Literal["encoder", "decoder", "global"]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Every encoder step, bottleneck included, and every decoder step but the last, full-resolution one.
+
+    A network of your own can hold one of these as its ``dropout_blocks`` attribute.
+    """
+
+    encoder: tuple[Site, ...]
+    decoder: tuple[Site, ...]
+
+    def at(self, placement: Placement) -> tuple[Site, ...]:
+        return {"encoder": self.encoder, "decoder": self.decoder, "global": self.encoder + self.decoder}[placement]
+
+
+def _children(network: nn.Module, name: str) -> list[str]:
+    return [f"{name}.{child}" for child, _ in network.get_submodule(name).named_children()]
+
+
+def _staged(network: Any) -> Blocks:
+    return Blocks(as_sites(_children(network, "encoder.stages")), as_sites(_children(network, "decoder.stages")[:-1]))
+
+
+def _unet(network: Any) -> Blocks:
+    *levels, bottleneck = ("model" + ".1.submodule" * depth for depth in range(len(network.channels)))
+    encoder = [f"{level}.0" for level in levels]
+    return Blocks(as_sites([*encoder, bottleneck]), as_sites([f"{level}.2" for level in reversed(levels[1:])]))
+
+
+def _dynunet(network: Any) -> Blocks:
+    encoder = ["input_block", *_children(network, "downsamples"), "bottleneck"]
+    return Blocks(as_sites(encoder), as_sites(_children(network, "upsamples")[:-1]))
+
+
+_FINDERS: dict[str, Callable[[Any], Blocks]] = {
+    "dynamic_network_architectures.PlainConvUNet": _staged,
+    "dynamic_network_architectures.ResidualEncoderUNet": _staged,
+    "monai.UNet": _unet,
+    "monai.DynUNet": _dynunet,
+}
+
+
+def _own_blocks(module: nn.Module) -> Blocks | None:
+    stated = getattr(module, "dropout_blocks", None)
+    if isinstance(stated, Blocks):
+        return stated
+    for kind in type(module).__mro__:
+        if finder := _FINDERS.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}"):
+            return finder(module)
+    return None
+
+
+def find_blocks(network: nn.Module) -> Blocks:
+    """The blocks of a known architecture, also where it sits alone inside a wrapper module."""
+    if blocks := _own_blocks(network):
+        return blocks
+    inner = [(name, blocks) for name, module in network.named_modules() if (blocks := _own_blocks(module))]
+    if len(inner) != 1:
+        raise UncertaintyError(
+            f"The blocks of {type(network).__name__} are not known, so set `sites` to the modules that dropout "
+            f"should follow; candidates are {candidate_modules(network)}."
+        )
+    prefix, blocks = inner[0]
+    encoder, decoder = (
+        tuple(replace(site, module=f"{prefix}.{site.module}") for site in part)
+        for part in (blocks.encoder, blocks.decoder)
+    )
+    return Blocks(encoder, decoder)
+
+
+def candidate_modules(network: nn.Module, limit: int = 24) -> str:
+    """The outermost modules that hold weights and can be called, for an error message."""
+    found = [
+        name
+        for name, module in network.named_modules()
+        if name
+        and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        and any(weight.ndim > 1 for weight in module.parameters())
+    ]
+    outermost = set(sorted(found, key=lambda name: name.count("."))[:limit])
+    return ", ".join(name for name in found if name in outermost) or "none"

@@ -1,0 +1,97 @@
+"""The settings that decide how samples are drawn."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from monai_unc.errors import UncertaintyError, explain
+from monai_unc.sampling.blocks import Placement
+from monai_unc.sampling.sites import as_sites
+from monai_unc.sampling.tta import TRANSFORMS, TTAFlip, TTARotate, TTAScale, TTATransform
+from monai_unc.sampling.tta_dictionary import TTATransformd
+from monai_unc.sampling.wrapper import Dropout
+
+MAX_SAMPLES = 1000
+
+_PRESETS: dict[str, tuple[type[TTATransform], ...]] = {
+    "full": (TTAFlip, TTARotate, TTAScale),
+    "flip": (TTAFlip,),
+    "none": (),
+}
+
+
+class Recipe(BaseModel):
+    """See ``docs/settings.md``. ``tta`` holds a preset's name, or each transform as MONAI's configs write it."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    samples: int = Field(default=30, ge=2, le=MAX_SAMPLES)
+    views: int | None = Field(default=None, ge=1)
+    dropout: Dropout = "frequency"
+    placement: Placement = "decoder"
+    rate: float = Field(default=0.08, ge=0, lt=1)
+    tta: str | list[dict[str, Any]] = "full"
+    seed: int = Field(default=0, ge=0)
+    sites: list[str] | None = None
+    fft_axes: Literal["auto", "all", "in_plane"] = "auto"
+    preserve_dc: bool = True
+    preserve_energy: bool = False
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise UncertaintyError(explain(error, type(self).model_fields)) from None
+
+    @field_validator("tta", mode="before")
+    @classmethod
+    def _describe_transforms(cls, tta: Any) -> Any:
+        if isinstance(tta, list | tuple):
+            return [_describe(_build(each)) for each in tta]
+        if not isinstance(tta, str) or tta not in _PRESETS:
+            raise UncertaintyError(f"tta is {tta!r}, but must be {', '.join(_PRESETS)} or a list of TTA transforms.")
+        return tta
+
+    @field_validator("sites", mode="before")
+    @classmethod
+    def _list_sites(cls, sites: Any) -> Any:
+        return [site.module for site in as_sites(sites)] if isinstance(sites, str | list | tuple) else sites
+
+    @model_validator(mode="after")
+    def _check_views(self) -> "Recipe":
+        if self.views is not None and self.views > self.samples:
+            raise UncertaintyError(f"views is {self.views}, but cannot exceed samples, which is {self.samples}.")
+        return self
+
+    def transforms(self) -> list[TTATransform]:
+        if isinstance(self.tta, str):
+            return [kind() for kind in _PRESETS[self.tta]]
+        return [_build(each) for each in self.tta]
+
+    @property
+    def reuses_members(self) -> bool:
+        """The samples are the fold and mirror passes that the mask needs, however many those are."""
+        return self.dropout == "none" and self.tta == "flip"
+
+
+def _build(transform: Any) -> TTATransform:
+    if isinstance(transform, TTATransformd):
+        transform = transform.transform
+    if type(transform) in TRANSFORMS.values():
+        return transform
+    settings = dict(transform) if isinstance(transform, Mapping) else {}
+    kind = TRANSFORMS.get(str(settings.pop("_target_", "")).removeprefix("monai_unc."))
+    if kind is None:
+        raise UncertaintyError(f"tta holds {transform!r}, but takes only {', '.join(TRANSFORMS)}.")
+    valid = inspect.signature(kind).parameters
+    if unknown := settings.keys() - valid.keys():
+        raise UncertaintyError(f"{kind.__name__} has no setting {min(unknown)!r}; it takes {', '.join(valid)}.")
+    return kind(**settings)
+
+
+def _describe(transform: TTATransform) -> dict[str, Any]:
+    settings = {name: getattr(transform, name) for name in inspect.signature(type(transform)).parameters}
+    as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
+    return {"_target_": f"monai_unc.{type(transform).__name__}", **as_json}

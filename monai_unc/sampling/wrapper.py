@@ -1,0 +1,152 @@
+"""Dropout injected into a trained network for the length of one call."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.sampling.blocks import Placement, candidate_modules, find_blocks
+from monai_unc.sampling.dropout import check_rate, frequency_dropout, signal_dropout
+from monai_unc.sampling.sites import Site, as_sites
+
+Dropout = Literal["frequency", "signal", "native", "none"]
+
+_CHANNEL_DROPOUT = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Eval mode, after which each module gets its own mode back. MONAI's ``eval_mode`` restores only the root's."""
+    training = [module for module in network.modules() if module.training]
+    try:
+        if training:
+            network.eval()
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+class DropoutWrapper(nn.Module):
+    """Calls a network in eval mode with dropout after its blocks. Each call is a new draw.
+
+    The hooks exist only during a call, so the network's weights, state-dict keys, modes and hooks stay its own.
+
+    Args:
+        network: a trained network.
+        dropout: ``frequency`` or ``signal`` is injected. ``native`` switches on the network's own dropout layers,
+            where they are and at their own rates.
+        placement: after the ``encoder`` blocks, the ``decoder`` blocks, or both (``global``).
+        rate: the probability of dropping.
+        sites: module names to use instead of ``placement``; needed for an unknown architecture.
+        axes: the spatial axes that frequency dropout transforms, counted from 0; by default all.
+        preserve_dc, preserve_energy: see `frequency_dropout`.
+        seed: with the call's key and the site, decides each mask.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        dropout: Dropout = "frequency",
+        placement: Placement = "decoder",
+        rate: float = 0.08,
+        sites: Sequence[str | Site] | None = None,
+        axes: Sequence[int] | None = None,
+        preserve_dc: bool = True,
+        preserve_energy: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        for name, value, valid in (("dropout", dropout, Dropout), ("placement", placement, Placement)):
+            if value not in get_args(valid):
+                raise UncertaintyError(f"{name} is {value!r}, but must be one of {', '.join(get_args(valid))}.")
+        self.network = network
+        self.dropout = dropout
+        self.rate = check_rate(rate)
+        self.axes = axes
+        self.preserve_dc = preserve_dc
+        self.preserve_energy = preserve_energy
+        self.seed = seed
+        self.sites = self._choose_sites(placement, sites)
+        self.hooked = tuple(self._module(site.module) for site in self.sites)
+        #: The ``(B, C, *spatial)`` shape at each site that fired in the last call.
+        self.fired: dict[str, tuple[int, ...]] = {}
+        self._calls = 0
+
+    def _choose_sites(self, placement: Placement, sites: Sequence[str | Site] | None) -> tuple[Site, ...]:
+        if self.dropout == "none":
+            return ()
+        if self.dropout == "native":
+            kinds = (nn.Dropout, *_CHANNEL_DROPOUT)
+            layers = [name for name, each in self.network.named_modules() if isinstance(each, kinds) and 0 < each.p < 1]
+            if not layers:
+                raise UncertaintyError("The network has no dropout layers of its own; use dropout frequency or signal.")
+            return as_sites(layers)
+        chosen = find_blocks(self.network).at(placement) if sites is None else as_sites(sites)
+        if not chosen:
+            raise UncertaintyError(f"The network has no site for placement {placement}; choose another or set `sites`.")
+        return chosen
+
+    def _module(self, name: str) -> nn.Module:
+        try:
+            return self.network.get_submodule(name)
+        except AttributeError:
+            raise UncertaintyError(
+                f"The network has no module {name!r}; candidates are {candidate_modules(self.network)}."
+            ) from None
+
+    def forward(self, *inputs: Any, key: tuple[int, int] | None = None, **keywords: Any) -> Any:
+        """The network's output under one draw. The same ``key`` (sample, window) repeats a draw."""
+        if key is None:
+            key = (self._calls, 0)
+            self._calls += 1
+        self.fired = {}
+        with ExitStack() as stack:
+            stack.enter_context(evaluating(self.network))
+            for index, (site, module) in enumerate(zip(self.sites, self.hooked, strict=True)):
+                rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*key, index)))
+                stack.enter_context(module.register_forward_hook(partial(self._hook, site, rng)))
+            output = self.network(*inputs, **keywords)
+        silent = [site.module for site in self.sites if site.module not in self.fired]
+        # Networks often hold dropout layers that only training uses, such as those of extra heads.
+        if silent and not (self.dropout == "native" and self.fired):
+            raise UncertaintyError(f"The network never calls {', '.join(silent)}, so dropout there would do nothing.")
+        return output
+
+    def _hook(self, site: Site, rng: np.random.Generator, module: Any, _inputs: Any, output: Any) -> Any:
+        def perturb(features: Tensor) -> Tensor:
+            self.fired[site.module] = tuple(features.shape)
+            if self.dropout == "native":
+                return _native_dropout(features, module, rng)
+            if self.dropout == "signal":
+                return signal_dropout(features, self.rate, rng)
+            return frequency_dropout(
+                features,
+                self.rate,
+                rng,
+                axes=self._tensor_axes(site, features),
+                preserve_dc=self.preserve_dc,
+                preserve_energy=self.preserve_energy,
+            )
+
+        return perturb(output) if self.dropout == "native" else site.perturb(output, perturb)
+
+    def _tensor_axes(self, site: Site, features: Tensor) -> list[int]:
+        spatial = range(features.ndim - 2)
+        if self.axes is not None and not set(self.axes) <= set(spatial):
+            raise UncertaintyError(f"Site {site.module} has spatial axes {list(spatial)}, not {list(self.axes)}.")
+        return [axis + 2 for axis in (spatial if self.axes is None else self.axes)]
+
+
+def _native_dropout(features: Tensor, layer: Any, rng: np.random.Generator) -> Tensor:
+    """What the layer does in training, but drawn from ``rng`` and not from torch's global generator."""
+    shape = features.shape
+    if isinstance(layer, _CHANNEL_DROPOUT):
+        shape = torch.Size([*shape[:2], *[1] * (features.ndim - 2)])
+    return features * signal_dropout(features.new_full(shape, 1 / (1 - layer.p)), layer.p, rng)
