@@ -33,7 +33,7 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
-def dimensions(shape: Iterable[int]) -> str:
+def dimensions(shape: Iterable[float]) -> str:
     return " x ".join(str(int(size)) for size in shape)
 
 

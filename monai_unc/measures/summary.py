@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from monai_unc.measures import scores
+from monai_unc.measures.scores import FuzzyBand
 from monai_unc.measures.statistics import RunningStatistics, hard_masks
 
 SCORE_NAMES = ("fiu_od", "cv", "ape", "fiu_sq", "pairwise_dice", "soft_dice")
@@ -15,7 +16,7 @@ SCORE_NAMES = ("fiu_od", "cv", "ape", "fiu_sq", "pairwise_dice", "soft_dice")
 @dataclass(frozen=True)
 class ClassScores:
     scores: dict[str, float | None]
-    band: scores.FuzzyBand
+    band: FuzzyBand
 
 
 @dataclass(frozen=True)

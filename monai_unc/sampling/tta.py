@@ -38,7 +38,7 @@ class TTATransform(Randomizable, InvertibleTransform):
         """``randomize=False`` repeats the last draw. ``mode`` is ``bilinear``, or ``nearest`` for labels."""
         if randomize:
             self.randomize()
-        tracked = MetaTensor(convert_to_tensor(image, track_meta=True))
+        tracked = convert_to_tensor(image, track_meta=True)
         grid = Grid.of(tracked, mirror_axes=tuple(range(tracked.ndim - 1)))
         view = self.draw(np.random.default_rng(self._seed), grid)
         result = MetaTensor(view.apply(tracked.as_tensor(), grid.spacing, mode)).copy_meta_from(tracked)

@@ -1,0 +1,1 @@
+"""The MONAI evaluator and handlers that join reading, models, sampling and writing."""

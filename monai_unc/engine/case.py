@@ -1,0 +1,122 @@
+"""One case, from its files to its mask, maps and record."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from monai_unc.engine.on_scan import OnScan
+from monai_unc.errors import UncertaintyError, first_line, root_cause
+from monai_unc.io.names import Case, printable
+from monai_unc.io.read import UnreadableScan, read_scan
+from monai_unc.io.records import CaseRecord, ClassRecord, Membership, Provenance
+from monai_unc.io.run_folder import hash_input
+from monai_unc.io.scan import Geometry
+from monai_unc.measures.summary import SCORE_NAMES, ClassScores
+from monai_unc.models.segmenter import Prepared, Segmenter
+from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.sampler import sample
+
+#: Float32 volumes per output channel that sampling holds at its peak.
+_VOLUMES_HELD = 16
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """``volumes`` holds each map and the mask (``seg``) on the scan's grid. A failed case has only its record."""
+
+    record: CaseRecord
+    volumes: dict[str, np.ndarray] = field(default_factory=dict)
+    geometry: Geometry | None = None
+
+
+@dataclass(frozen=True)
+class CaseRunner:
+    segmenter: Segmenter
+    recipe: Recipe
+    maps: Sequence[str]
+    device: torch.device
+    provenance: Provenance
+
+    def __call__(self, case: Case, progress: Callable[[int, int], None]) -> CaseResult:
+        """Whatever goes wrong stays with this case, as a record with status ``failed``."""
+        start = time.perf_counter()
+        digest = hash_input(case)
+        try:
+            findings, volumes, geometry = self._measure(case, progress)
+        except Exception as error:
+            volumes, geometry = {}, None
+            reasons = [printable(failure_sentence(case, error))]
+            findings = {"status": "failed", "review": True, "reasons": reasons, "scores": dict.fromkeys(SCORE_NAMES)}
+        files = [printable(path) for path in case.files]
+        record = CaseRecord(
+            case=case.name,
+            source=files[0],
+            files=files,
+            input_sha256=digest,
+            seconds=round(time.perf_counter() - start, 2),
+            provenance=self.provenance,
+            **findings,
+        )
+        return CaseResult(record, volumes, geometry)
+
+    def _measure(
+        self, case: Case, progress: Callable[[int, int], None]
+    ) -> tuple[dict[str, Any], dict[str, np.ndarray], Geometry | None]:
+        scan = read_scan(case.files, self.segmenter.needs)
+        geometry, notes = scan.geometry, scan.notes
+        prepared = self.segmenter.prepare(scan, case)
+        del scan
+        prediction = sample(prepared.image.to(self._home(prepared)), prepared.predictor, self.recipe, progress)
+        on_scan = OnScan(prepared, prediction, geometry)
+        scores = prediction.scores()
+        empty = not on_scan.mask.any()
+        findings = {
+            "status": "empty" if empty else "ok",
+            "review": True if empty else None,
+            "reasons": ["The mask is empty, and no score can see a structure that was missed."] * empty + notes,
+            "scores": scores.case,
+            "classes": {
+                on_scan.classes[channel].name: _class_record(on_scan, channel, each)
+                for channel, each in scores.classes.items()
+            },
+            "samples": prediction.statistics.count,
+            "orientation": geometry.orientation,
+        }
+        return findings, {**{name: on_scan.map(name) for name in self.maps}, "seg": on_scan.mask}, geometry
+
+    def _home(self, prepared: Prepared) -> torch.device:
+        """Where the statistics live: beside the network, unless they would take over half of a GPU's free memory."""
+        if self.device.type == "cuda" and prepared.classes:
+            needed = prepared.image[0].numel() * len(prepared.classes) * 4 * _VOLUMES_HELD
+            if needed < torch.cuda.mem_get_info(self.device)[0] / 2:
+                return self.device
+        return torch.device("cpu")
+
+
+def _class_record(on_scan: OnScan, channel: int, scores: ClassScores) -> ClassRecord:
+    voxels = int(np.count_nonzero(on_scan.class_mask(channel)))
+    voxel_ml = on_scan.geometry.voxel_ml
+    return ClassRecord(
+        labels=list(on_scan.classes[channel].labels),
+        voxels=voxels,
+        volume_ml=None if voxel_ml is None else round(voxels * voxel_ml, 6),
+        membership=Membership(**scores.band._asdict()),
+        **scores.scores,
+    )
+
+
+def failure_sentence(case: Case, error: BaseException) -> str:
+    """The file and the cause."""
+    cause = root_cause(error)
+    if isinstance(cause, UnreadableScan):
+        return str(cause)
+    if isinstance(cause, UncertaintyError):
+        return f"{case.files[0]}: {str(cause)[0].lower()}{str(cause)[1:]}"
+    # On a CPU, torch reports a failed allocation as a plain RuntimeError.
+    if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
+        return f"{case.files[0]}: the scan ran out of memory."
+    return f"{case.files[0]}: the model could not process this scan ({type(cause).__name__}: {first_line(cause)})."

@@ -1,0 +1,20 @@
+"""The demo: the embedded model on the scans that ship with the package."""
+
+from pathlib import Path
+
+from monai_unc.engine.workflow import run_workflow
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.cases import find_cases
+from monai_unc.io.records import CaseRecord
+from monai_unc.io.run_folder import RunFolder
+from monai_unc.resources import DEMO_SCANS
+
+
+def run_demo(output: Path) -> list[CaseRecord]:
+    """Replaces an earlier demo's results, and nobody else's."""
+    folder = RunFolder(output)
+    names = {case.name for case in find_cases(DEMO_SCANS)}
+    if any(each.case not in names or Path(each.source).parent.name != DEMO_SCANS.name for each in folder.records()):
+        raise UncertaintyError(f"{output} holds results that are not the demo's; choose another folder.")
+    run_workflow("hippocampus", {"dataset_dir": DEMO_SCANS, "output_dir": output, "overwrite": True})
+    return list(folder.records())

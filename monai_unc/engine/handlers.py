@@ -1,0 +1,33 @@
+"""The handlers that write a run's files."""
+
+from monai_unc.engine.evaluator import RunEvents, UncertaintyEvaluator
+from monai_unc.io.write import write_volume
+
+
+class CaseSaver:
+    """Writes each case's maps and mask, and last its JSON."""
+
+    def attach(self, engine: UncertaintyEvaluator) -> None:
+        engine.add_event_handler(RunEvents.CASE_COMPLETED, self)
+
+    def __call__(self, engine: UncertaintyEvaluator) -> None:
+        result, folder = engine.result, engine.folder
+        case = result.record.case
+        try:
+            if result.geometry is not None:
+                for kind, voxels in result.volumes.items():
+                    write_volume(folder.volume_file(case, kind), voxels, result.geometry)
+            result.record.save(folder.record_file(case))
+        except BaseException:
+            folder.clear(case)
+            raise
+
+
+class ScoreTableSaver:
+    """Writes ``scores.csv`` from the case files, so that it covers every rank and every resumed run."""
+
+    def attach(self, engine: UncertaintyEvaluator) -> None:
+        engine.add_event_handler(RunEvents.BATCH_COMPLETED, self)
+
+    def __call__(self, engine: UncertaintyEvaluator) -> None:
+        engine.folder.write_table()

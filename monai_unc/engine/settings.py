@@ -1,0 +1,54 @@
+"""From a workflow's settings to checked values."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.cases import read_json
+from monai_unc.io.records import FORMAT_VERSION
+from monai_unc.io.run_folder import DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.sampling.recipe import Recipe
+
+
+def choose_recipe(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Recipe:
+    """Settings that are not None win over the file that ``settings["recipe"]`` names, and that over ``defaults``."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    stored = read_recipe(given.pop("recipe")) if "recipe" in given else {}
+    chosen = {**defaults, **stored, **given}
+    if "views" in defaults and "views" not in stored | given and isinstance(chosen.get("samples"), int):
+        chosen["views"] = min(chosen["views"], chosen["samples"])
+    return Recipe(**chosen)
+
+
+def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings in a ``recipe.json``, or in a run's ``run.json``."""
+    path = Path(file)
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise UncertaintyError(f'{path} is not a recipe, which looks like {{"samples": 30, "rate": 0.08}}.')
+    if (version := content.pop("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
+        raise UncertaintyError(f"{path} has format_version {version!r}; upgrade monai-unc to open it.")
+    settings = content["recipe"] if isinstance(content.get("recipe"), dict) else content
+    try:
+        Recipe(**settings)
+    except UncertaintyError as error:
+        raise UncertaintyError(f"{path}: {error}") from None
+    return settings
+
+
+def choose_maps(maps: str | Sequence[str] | None) -> list[str]:
+    """The two maps that every run writes, and those asked for."""
+    listed = maps if isinstance(maps, list | tuple) else str(maps or "").replace(",", " ").split()
+    for name in listed:
+        if name not in DEFAULT_MAPS + OPTIONAL_MAPS:
+            raise UncertaintyError(f"maps holds {name!r}, but takes only {', '.join(OPTIONAL_MAPS)}.")
+    return [*DEFAULT_MAPS, *(name for name in OPTIONAL_MAPS if name in listed)]
+
+
+def switch(name: str, value: Any) -> bool:
+    """``monai.bundle run`` hands ``--resume false`` on as text, which would count as true."""
+    if str(value).lower() not in ("true", "false"):
+        raise UncertaintyError(f"{name} is {value!r}, but must be true or false.")
+    return str(value).lower() == "true"

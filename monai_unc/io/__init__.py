@@ -1,0 +1,1 @@
+"""Finding cases, reading scans, and writing maps and records."""

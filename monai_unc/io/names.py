@@ -1,0 +1,74 @@
+"""Giving each case a name that is safe as a folder and that no other case has."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+_RUN_FILES = {"run.json", "scores.csv", "report.html", "evaluation.json"}
+_MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
+
+
+class Found(NamedTuple):
+    """Files, and the name that they or a list suggest."""
+
+    name: str
+    files: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    """``files`` holds one file, or one for each channel."""
+
+    name: str
+    files: tuple[Path, ...]
+
+
+def printable(text: str | Path) -> str:
+    """A path as text that any encoder takes, even if its bytes are not UTF-8."""
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
+def safe_name(text: str) -> str:
+    """Text that names one visible folder on any system, and nothing above it."""
+    name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", printable(text)) or "_"
+    if len(name.encode()) > _MAX_BYTES:
+        name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}_{_digest(text)}"
+    return f"{name}_" if name.lower() in _RUN_FILES else name
+
+
+def name_cases(found: list[Found]) -> list[Case]:
+    """Cases that share a name get their folders in front (``site_a_scan``), or else their file's ending behind."""
+    names = [safe_name(each.name) for each in found]
+    clashing: dict[str, list[int]] = {}
+    for index in _clashes(names):
+        clashing.setdefault(_folded(names[index]), []).append(index)
+    for indices in clashing.values():
+        paths = [found[index].files[0] for index in indices]
+        common = os.path.commonpath([path.parent for path in paths])
+        for index, path in zip(indices, paths, strict=True):
+            names[index] = safe_name("_".join([*path.parent.relative_to(common).parts, found[index].name]))
+    for index in _clashes(names):
+        ending = found[index].files[0].name.removeprefix(found[index].name)
+        names[index] = safe_name(f"{names[index]}_{ending.strip('._').replace('.', '_')}")
+    for index in _clashes(names):
+        names[index] = safe_name(f"{names[index]}_{_digest(repr(found[index]))}")
+    return [Case(name, each.files) for name, each in zip(names, found, strict=True)]
+
+
+def _clashes(names: list[str]) -> list[int]:
+    counts = Counter(_folded(name) for name in names)
+    return [index for index, name in enumerate(names) if counts[_folded(name)] > 1]
+
+
+def _folded(name: str) -> str:
+    """macOS and Windows take names that differ only in case or Unicode form for one folder."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]

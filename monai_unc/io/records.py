@@ -1,0 +1,111 @@
+"""The JSON records of a run folder. ``docs/outputs.md`` describes each field."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from monai_unc.errors import UncertaintyError, explain
+from monai_unc.io.spreadsheet import read_text
+from monai_unc.io.write import write_text
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Record(_Part):
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        text = read_text(path)
+        try:
+            if (version := Record.model_validate_json(text).format_version) > FORMAT_VERSION:
+                raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            raise UncertaintyError(f"{path} is damaged or not ours: {explain(error, cls.model_fields)}") from None
+
+    def save(self, path: Path) -> None:
+        write_text(path, self.model_dump_json(indent=2) + "\n")
+
+
+class ModelRecord(_Part):
+    """``settings`` is everything beside the weights that decides the model's output."""
+
+    family: str
+    weights_sha256: str
+    settings: dict[str, Any]
+
+
+class Provenance(_Part):
+    recipe: dict[str, Any]
+    model: ModelRecord
+    versions: dict[str, str]
+    device: str
+
+
+class RunRecord(Provenance, Record):
+    maps: list[str]
+    seconds: float | None = None
+
+
+class Membership(_Part):
+    depth: list[float]
+    lower: list[float]
+    upper: list[float]
+
+
+class ClassRecord(_Part):
+    labels: list[int]
+    volume_ml: float | None
+    voxels: int
+    fiu_od: float | None
+    cv: float | None
+    ape: float | None
+    fiu_sq: float | None
+    pairwise_dice: float | None
+    soft_dice: float | None
+    membership: Membership
+
+
+class CaseRecord(Record):
+    case: str
+    source: str
+    status: Literal["ok", "empty", "failed"]
+    review: bool | None
+    reasons: list[str]
+    scores: dict[str, float | None]
+    classes: dict[str, ClassRecord] = {}
+    samples: int = 0
+    orientation: str | None = None
+    files: list[str]
+    input_sha256: str | None
+    seconds: float
+    provenance: Provenance
+
+
+def is_run_folder(folder: Path) -> bool:
+    """Whether its ``run.json`` is ours, of whatever version."""
+    try:
+        return '"weights_sha256"' in read_text(folder / RUN_FILE)
+    except UncertaintyError:
+        return False
+
+
+def hash_files(paths: Iterable[Path]) -> str | None:
+    """SHA-256 of the files' bytes one after another; None if one cannot be read."""
+    digest = hashlib.sha256()
+    try:
+        for path in paths:
+            with path.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: digest)
+    except (OSError, ValueError):
+        return None
+    return digest.hexdigest()

@@ -1,0 +1,159 @@
+"""The output folder: who may write it, what it already holds, and where each file goes."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.formats import with_data_file
+from monai_unc.io.names import Case, printable
+from monai_unc.io.records import RUN_FILE, CaseRecord, RunRecord, hash_files, is_run_folder
+from monai_unc.io.table import write_table
+from monai_unc.io.write import PARTIAL, writing
+
+TABLE_FILE = "scores.csv"
+DEFAULT_MAPS = ("uncertainty", "error_probability")
+OPTIONAL_MAPS = ("mean", "std", "entropy", "mutual_information", "range")
+
+
+def hash_input(case: Case) -> str | None:
+    return hash_files(path for listed in case.files for path in with_data_file(listed))
+
+
+class RunFolder:
+    """A case is complete once its JSON stands, with a status other than ``failed``."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def volume_file(self, case: str, kind: str) -> Path:
+        return self.path / case / f"{case}_{kind}.nii.gz"
+
+    def record_file(self, case: str) -> Path:
+        return self.path / case / f"{case}.json"
+
+    def case_names(self) -> list[str]:
+        """The cases that have a record."""
+        folders = self.path.iterdir() if self.path.is_dir() else ()
+        return sorted(each.name for each in folders if each.is_dir() and self.record_file(each.name).is_file())
+
+    def records(self) -> Iterator[CaseRecord]:
+        return (CaseRecord.load(self.record_file(name)) for name in self.case_names())
+
+    def write_table(self) -> None:
+        write_table(self.path / TABLE_FILE, self.records())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The system lifts the lock when its process ends, however that happens."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise UncertaintyError(f"Another run is writing to {self.path}; wait for it to end.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, run: RunRecord, cases: Collection[Case], *, resume: bool, overwrite: bool) -> list[Case]:
+        """Claim the locked folder for a run, and return the cases that are still to do."""
+        if not is_run_folder(self.path):
+            self._refuse_foreign_files(cases)
+        elif overwrite:
+            for name in self._started():
+                self.clear(name)
+        elif resume:
+            self._check_same_run(run)
+            cases = [case for case in cases if not self._is_complete(case, run.maps)]
+        elif any(record.status != "failed" for record in self.records()):
+            raise UncertaintyError(
+                f"{self.path} already holds results; pass --resume to add to them, --overwrite to replace them, "
+                "or choose another folder."
+            )
+        else:
+            for name in self._started():
+                self.clear(name)
+        with writing(self.path):
+            (self.path / TABLE_FILE).unlink(missing_ok=True)  # a table stands only for a run that has ended
+        run.save(self.path / RUN_FILE)
+        for case in cases:
+            self.clear(case.name)
+        return list(cases)
+
+    def clear(self, case: str) -> None:
+        """Remove what we wrote for a case, its record first. Other people's files stay."""
+        folder = self.path / case
+        with writing(folder):
+            for path in self._files(case):
+                path.unlink(missing_ok=True)
+                path.with_name(f".{path.name}{PARTIAL}").unlink(missing_ok=True)
+            if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+                folder.rmdir()
+
+    def _files(self, case: str) -> list[Path]:
+        kinds = ("seg", *DEFAULT_MAPS, *OPTIONAL_MAPS)
+        return [self.record_file(case), *(self.volume_file(case, kind) for kind in kinds)]
+
+    def _started(self) -> list[str]:
+        """The cases that have a record, or whose writing was cut short. The mask is written after a map."""
+        folders = [each.name for each in self.path.iterdir() if each.is_dir()]
+        return [
+            name
+            for name in folders
+            if self.record_file(name).is_file() or self.volume_file(name, DEFAULT_MAPS[0]).is_file()
+        ]
+
+    def _refuse_foreign_files(self, cases: Collection[Case]) -> None:
+        ours = [self.path / RUN_FILE, self.path / TABLE_FILE, *(self.record_file(name) for name in self.case_names())]
+        for path in ours + [path for case in cases for path in self._files(case.name)]:
+            if path.exists():
+                raise UncertaintyError(f"{path} exists and belongs to no run of ours; choose another output folder.")
+
+    def _check_same_run(self, run: RunRecord) -> None:
+        earlier = RunRecord.load(self.path / RUN_FILE)
+        parts = {"recipe", "model", "maps"}
+        if changes := differences(*(each.model_dump(mode="json", include=parts) for each in (earlier, run))):
+            raise UncertaintyError(
+                f"{self.path} holds the results of another model or recipe ({'; '.join(changes)}); "
+                "choose another folder."
+            )
+
+    def _is_complete(self, case: Case, maps: list[str]) -> bool:
+        if not self.record_file(case.name).is_file():
+            return False
+        record = CaseRecord.load(self.record_file(case.name))
+        if record.status == "failed":
+            return False
+        digest = hash_input(case)
+        if digest is None:
+            raise UncertaintyError(
+                f"{printable(case.files[0])} cannot be read to compare it with its result in {self.path}; "
+                "restore it or take it off the list."
+            )
+        if digest != record.input_sha256 and record.source != printable(case.files[0]):
+            raise UncertaintyError(
+                f"{self.path} holds case {case.name} from another scan, {record.source}; choose another folder."
+            )
+        whole = all(self.volume_file(case.name, kind).is_file() for kind in ("seg", *maps))
+        return whole and digest == record.input_sha256
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Phrases such as ``rate was 0.08 and is 0.16``, for every value that differs at any depth."""
+    changes = []
+    for key in dict.fromkeys([*before, *now]):
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            changes += differences(old, new)
+        elif old != new and key.endswith("_sha256"):
+            changes.append(f"the {key.removesuffix('_sha256')} changed")
+        elif old != new:
+            changes.append(f"{key} was {json.dumps(old)} and is {json.dumps(new)}")
+    return changes

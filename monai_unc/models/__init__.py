@@ -1,0 +1,1 @@
+"""`Segmenter`, and one loader for each family of models."""

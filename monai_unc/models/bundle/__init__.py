@@ -1,0 +1,1 @@
+"""Any MONAI segmentation bundle."""

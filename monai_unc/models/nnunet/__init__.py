@@ -1,0 +1,1 @@
+"""nnU-Net's trained-model folders."""

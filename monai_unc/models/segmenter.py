@@ -1,0 +1,101 @@
+"""The one model abstraction. Every family of models is a loader that returns a `Segmenter`."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from monai_unc.io.names import Case
+from monai_unc.io.records import ModelRecord
+from monai_unc.io.scan import Needs, Scan
+from monai_unc.sampling.predictor import Predictor
+
+
+@dataclass(frozen=True)
+class OutputClass:
+    """One output channel: its name, and the labels of the delivered mask that belong to it."""
+
+    name: str
+    labels: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A scan on the network's grid, with everything that is needed to sample it and to come back.
+
+    Attributes:
+        image: ``(C, *spatial)``; its affine gives the spacing in mm.
+        from_scan: the 4 x 4 matrix from a voxel index of the scan to one of ``image``. A 2D image has a third index, 0.
+        classes: one for each output channel. Empty if the model does not name them.
+        deliver: the model's own postprocessing, from the unperturbed output ``(C, *spatial)`` to the mask on the
+            scan's grid: labels ``(i, j, k)``, or ``(C, i, j, k)`` of 0 and 1 where classes may overlap.
+    """
+
+    image: MetaTensor
+    from_scan: np.ndarray
+    predictor: Predictor
+    classes: tuple[OutputClass, ...]
+    deliver: Callable[[Tensor], np.ndarray]
+
+
+@dataclass(eq=False, kw_only=True)
+class Segmenter(ABC):
+    """
+    Attributes:
+        family: names the loader in the records.
+        needs: the channels and dimensions that a scan must have.
+        predictor: the networks, their windows and their mirrors.
+        recipe_defaults: settings that suit this model better than the general defaults.
+    """
+
+    family: str
+    needs: Needs
+    predictor: Predictor
+    recipe_defaults: dict[str, Any] = field(default_factory=dict)
+
+    @abstractmethod
+    def prepare(self, scan: Scan, case: Case) -> Prepared:
+        """The model's own preprocessing."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Everything beside the weights that decides the output, as JSON values."""
+
+    def check_batch(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any batch
+        """Refuse cases that cannot be run together."""
+
+    def record(self) -> ModelRecord:
+        """Call this only once the weights are loaded."""
+        weights = hash_weights(network.state_dict() for network in self.predictor.networks)
+        return ModelRecord(family=self.family, weights_sha256=weights, settings=self.settings())
+
+
+def hash_weights(states: Iterable[Mapping[str, Any]]) -> str:
+    """SHA-256 of the tensors themselves, so that neither the file's format nor the device matters."""
+    digest = hashlib.sha256()
+    for state in states:
+        for name in sorted(state):
+            if isinstance(tensor := state[name], Tensor):
+                digest.update(name.encode())
+                digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def hash_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def numbered_classes(names: Iterable[str], first: int = 0) -> tuple[OutputClass, ...]:
+    """Each channel has its own label. Names that repeat get their label appended."""
+    listed = list(names)
+    return tuple(
+        OutputClass(name if listed.count(name) == 1 else f"{name}_{label}", (label,))
+        for label, name in enumerate(listed, first)
+    )

@@ -1,0 +1,78 @@
+"""Small scans and networks that many tests share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.networks.nets import DynUNet
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+NNUNET = SHARED / "nnunet_hippocampus" / "nnUNetTrainer__nnUNetPlans__3d_fullres"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real scans in ../shared/data")
+
+
+def smooth_noise(shape, seed=0):
+    noise = ndimage.gaussian_filter(np.random.default_rng(seed).standard_normal(shape), 2)
+    return (noise / noise.std()).astype(np.float32)
+
+
+def oblique_affine(spacing, degrees=(12, -8, 20)):
+    rotation = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix()
+    return nib.affines.from_matvec(rotation * spacing, [11.0, -20.0, 7.0])
+
+
+def save(path, voxels, affine=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nib.save(nib.Nifti1Image(voxels, np.eye(4) if affine is None else affine), path)
+    return path
+
+
+def volume(out, case, kind):
+    return np.asanyarray(nib.load(out / case / f"{case}_{kind}.nii.gz").dataobj)
+
+
+def record(out, case):
+    return json.loads((out / case / f"{case}.json").read_text())
+
+
+def dice(first, second):
+    return 2 * (first & second).sum() / (first.sum() + second.sum())
+
+
+def small_dynunet(dims=3, out_channels=3, **settings):
+    torch.manual_seed(0)
+    return DynUNet(dims, 1, out_channels, [3, 3, 3], [1, 2, 2], [2, 2], filters=[4, 4, 8], **settings)
+
+
+class Threshold(torch.nn.Module):
+    """Foreground wherever the image exceeds ``level``: exactly equivariant to every change of geometry."""
+
+    in_channels = 1
+
+    def __init__(self, dims=3, level=0.0, gain=4.0):
+        super().__init__()
+        self.conv = (torch.nn.Conv3d if dims == 3 else torch.nn.Conv2d)(1, 2, 1)
+        with torch.no_grad():
+            self.conv.weight.view(-1).copy_(torch.tensor([0.0, gain]))
+            self.conv.bias.copy_(torch.tensor([0.0, -gain * level]))
+
+    def forward(self, image):
+        return self.conv(image)
+
+
+def options(settings):
+    return [str(word) for name, value in settings.items() for word in (f"--{name}", value)]
+
+
+def bundle_run(config, cwd=None, **settings):
+    """``monai.bundle run`` in a process of its own."""
+    command = [sys.executable, "-m", "monai.bundle", "run", *options({"config_file": config, **settings})]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
