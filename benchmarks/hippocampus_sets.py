@@ -19,12 +19,6 @@ def held_out(data: Path) -> list[Path]:
     return [data / "msd_hippocampus" / "imagesTr" / f"{name}.nii.gz" for name in split["held_out"]]
 
 
-def listing(files: list[Path], path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(["image", *(str(each.resolve()) for each in files)]) + "\n")
-    return path
-
-
 def other_anatomy(data: Path, folder: Path, count: int) -> Path:
     """Crops of a hippocampus scan's size at 1 mm: two thirds from prostate T2, the rest from abdominal CT and MR."""
     prostates = sorted((data / "msd_prostate" / "imagesTr").glob("*.nii.gz"))[: count * 2 // 3]

@@ -10,20 +10,14 @@ import nibabel as nib
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from benchmarks.hippocampus_sets import NNUNET, held_out, listing, other_anatomy
-from monai_unc.engine.workflow import run_workflow
+from benchmarks.common import dice, listing, run, written
+from benchmarks.hippocampus_sets import NNUNET, held_out, other_anatomy
 from monai_unc.io.run_folder import RunFolder
 
 
-def run(model: str, scans: Path, output: Path) -> RunFolder:
-    run_workflow(model, {"dataset_dir": scans, "output_dir": output, "resume": True})
-    return RunFolder(output)
-
-
-def dice(folder: RunFolder, reference: Path) -> list[float]:
-    ours = nib.load(folder.volume_file(reference.name.removesuffix(".nii.gz"), "seg")).get_fdata()
-    theirs = nib.load(reference).get_fdata()
-    return [2 * np.sum((ours == n) & (theirs == n)) / (np.sum(ours == n) + np.sum(theirs == n)) for n in (1, 2)]
+def class_dice(folder: RunFolder, reference: Path) -> list[float]:
+    ours, theirs = written(folder, reference.name.removesuffix(".nii.gz")), nib.load(reference).get_fdata()
+    return [dice(ours == label, theirs == label) for label in (1, 2)]
 
 
 def main() -> None:
@@ -37,11 +31,13 @@ def main() -> None:
     clean = run(model, listing(scans, args.work / "held_out.csv"), args.work / args.model / "clean")
     other = run(model, other_anatomy(args.data, args.work / "other", 30), args.work / args.model / "other")
 
-    against_labels = [dice(clean, path.parents[1] / "labelsTr" / path.name) for path in scans]
+    against_labels = [class_dice(clean, path.parents[1] / "labelsTr" / path.name) for path in scans]
     print(f"Dice against the labels: {np.mean(against_labels):.4f}, by class {np.mean(against_labels, axis=0)}")
     if args.model == "nnunet":
         upstream = (args.data / NNUNET).parent / "upstream_predictions"
-        print(f"Lowest Dice against nnUNetv2_predict: {np.min([dice(clean, path) for path in upstream.iterdir()]):.5f}")
+        print(
+            f"Lowest Dice against nnUNetv2_predict: {np.min([class_dice(clean, path) for path in upstream.iterdir()]):.5f}"
+        )
     inside, outside = ([each.scores["fiu_od"] for each in folder.records()] for folder in (clean, other))
     scored = [score for score in outside if score is not None]
     area = roc_auc_score([0] * len(inside) + [1] * len(scored), inside + scored)

@@ -18,6 +18,8 @@ _HOMES = {
     "sampling.tta_dictionary": ["TTAFlipd", "TTAGammad", "TTANoised", "TTARotated", "TTAScaled"],
     "sampling.wrapper": ["DropoutWrapper"],
     "models.bundle.loader": ["load_bundle"],
+    "models.medsam.loader": ["load_medsam"],
+    "models.nnunet.decathlon": ["load_decathlon"],
     "models.nnunet.folder": ["load_nnunet"],
     "engine.evaluator": ["UncertaintyEvaluator"],
     "engine.handlers": ["CaseSaver", "ScoreTableSaver"],

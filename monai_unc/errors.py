@@ -1,5 +1,7 @@
 """The exceptions whose messages are written for users."""
 
+import pickle
+import re
 import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -25,6 +27,20 @@ def root_cause(error: BaseException) -> BaseException:
     while not isinstance(error, UncertaintyError) and error.__cause__ is not None:
         error = error.__cause__
     return error
+
+
+def as_refusal(error: BaseException) -> UncertaintyError | None:
+    """The user's mistake behind an error from a workflow, whose own code may miss a file or a package."""
+    cause = root_cause(error)
+    if isinstance(cause, UncertaintyError):
+        return cause
+    if isinstance(cause, OSError) and cause.filename:
+        return UncertaintyError(f"Cannot open {cause.filename}: {cause.strerror}.")
+    if isinstance(cause, ImportError):
+        return UncertaintyError(f"The bundle needs a package that is not installed: {first_line(cause)}.")
+    if isinstance(cause, pickle.UnpicklingError) and (refused := re.search(r"GLOBAL (\S+)", str(cause))):
+        return UncertaintyError(f"The bundle's weights are refused: they hold {refused[1]}, which could run code.")
+    return None
 
 
 def first_line(error: BaseException) -> str:

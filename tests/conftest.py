@@ -1,3 +1,7 @@
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
 import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
@@ -18,3 +22,23 @@ def cli():
         return result.output
 
     return invoke
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch, tmp_path):
+    """No test reaches a publisher's server or the user's cache."""
+    monkeypatch.setenv("MONAI_UNC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("MONAI_UNC_MIRROR", (tmp_path / "nothing").as_uri())
+
+
+@pytest.fixture
+def mirror(monkeypatch, tmp_path, no_downloads):
+    """A folder that a local server offers as the mirror of every download."""
+    folder = tmp_path / "mirror"
+    folder.mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("MONAI_UNC_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield folder
+        server.shutdown()

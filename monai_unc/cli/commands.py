@@ -1,12 +1,12 @@
 """The commands."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from monai_unc.cli import options
-from monai_unc.cli.output import one_sentence, print_scores
+from monai_unc.cli.options import Model, with_settings
+from monai_unc.cli.output import one_sentence, print_check, print_scores
 
 app = typer.Typer(
     help="Uncertainty maps and scores for a trained segmentation model, without retraining.",
@@ -30,34 +30,45 @@ def demo(
 
 
 @app.command()
+@with_settings
 def run(
-    context: typer.Context,
-    model: options.Model,
-    dataset_dir: Annotated[
-        Path, typer.Argument(metavar="SCANS", help="A file, a folder, a Decathlon dataset.json or a CSV of cases.")
-    ],
-    output_dir: Annotated[Path, typer.Option("--output", "-o", help="Output folder.")],
+    settings: dict[str, Any],
+    model: Model,
+    scans: Annotated[Path, typer.Argument(help="A file, a folder, a Decathlon dataset.json or a CSV of cases.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Output folder.")],
     maps: Annotated[
         str | None, typer.Option(help="More maps, separated by commas: mean, std, entropy, mutual_information, range.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Keep complete cases; do the rest.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")] = False,
-    recipe: options.RecipeFile = None,
-    samples: options.Samples = None,
-    views: options.Views = None,
-    dropout: options.Dropout = None,
-    placement: options.Placement = None,
-    rate: options.Rate = None,
-    tta: options.Tta = None,
-    seed: options.Seed = None,
-    sites: options.Sites = None,
-    fft_axes: options.FftAxes = None,
-    folds: options.Folds = None,
-    orientation: options.Orientation = None,
-    device: options.Device = None,
 ) -> None:
     """Give each scan the model's mask, uncertainty maps and scores."""
     from monai_unc.engine.workflow import run_workflow
 
+    batch = {"dataset_dir": scans, "output_dir": output, "maps": maps, "resume": resume, "overwrite": overwrite}
     with one_sentence():
-        run_workflow(model, {name: value for name, value in context.params.items() if name != "model"})
+        run_workflow(model, settings | batch)
+
+
+@app.command()
+@with_settings
+def check(settings: dict[str, Any], model: Model, scan: Annotated[Path, typer.Argument(help="One scan.")]) -> None:
+    """Try a model and recipe on one scan: sites, FFT axes, geometry, drift and time. Writes nothing."""
+    from monai_unc.engine.check import check
+    from monai_unc.engine.workflow import opened
+
+    with one_sentence(), opened(model, settings | {"dataset_dir": scan}) as workflow:
+        print_check(check(workflow.evaluator))
+
+
+@app.command()
+def download(name: Annotated[str | None, typer.Argument(help="Leave out to list the names.")] = None) -> None:
+    """Fetch a public data set or weight file into the cache, and print its folder."""
+    from monai_unc.io.download import download, manifest, manifest_names
+
+    with one_sentence():
+        if name is None:
+            for each in manifest_names():
+                typer.echo(f"{each:22}{manifest(each).title}")
+        else:
+            typer.echo(download(name))

@@ -1,32 +1,83 @@
-"""The options that several commands share. Each has the name of its id in the bundles; None means not given."""
+"""The options that ``run`` and ``check`` share. Each has the name of its id in the bundles; None means not given."""
 
+import functools
+import inspect
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="An nnU-Net trained-model folder, a MONAI bundle, a MedSAM checkpoint, or one of our bundles: "
+        "hippocampus, msd_prostate, msd_liver, medsam."
+    ),
+]
 
-def _recipe(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Recipe", show_default=False)
+#: For each panel of the help, each option's type and text.
+_SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
+    "Recipe": {
+        "recipe": (Path, "A recipe.json or run.json. The options below win over it."),
+        "samples": (int, "Monte-Carlo samples. Default: 30."),
+        "views": (int, "Distinct TTA views that the samples share. Default: one each."),
+        "dropout": (str, "frequency (default), signal, native or none."),
+        "placement": (str, "encoder, decoder (default) or global."),
+        "rate": (float, "Probability of dropping. Default: 0.08."),
+        "tta": (str, "full, flip or none. Default: full; for MedSAM none."),
+        "seed": (int, "Default: 0."),
+        "sites": (str, "Modules that dropout follows, separated by commas, instead of a placement."),
+        "fft_axes": (str, "auto (default), all or in_plane."),
+    },
+    "Any model": {"device": (str, "cpu, cuda or cuda:N. Default: CUDA where there is one.")},
+    "nnU-Net": {
+        "folds": (str, "Such as 0,1 or all. Default: every numbered fold."),
+        "orientation": (str, "The axis order that the model was trained on, such as RAS, or stored."),
+        "model_dir": (Path, "For msd_prostate and msd_liver: your own model instead of the official one."),
+        "configuration": (str, "Which official model: 2d, 3d_fullres (default), 3d_lowres or 3d_cascade_fullres."),
+    },
+    "MedSAM": {
+        "boxes": (Path, "A CSV or JSON file of boxes, or a rough mask or a folder of them."),
+        "checkpoint": (str, "A .pth, a hub-format folder or a name on the hub, instead of the official weights."),
+        "preprocess": (str, "medsam or sam; needed unless the checkpoint shows which."),
+        "window": (str, "LEVEL,WIDTH, or abdomen, lung, bone, brain or percentile."),
+        "box_jitter": (float, "Move each side of a box by up to this share of its size. Default: 0."),
+    },
+    "MONAI bundle": {
+        "activation": (str, "softmax or sigmoid, where the postprocessing does not show it."),
+        "mirror_axes": (str, "Axes that the network was trained to see mirrored, such as 0,1. Default: none."),
+        "classes": (str, 'Each output channel\'s labels as JSON, such as {"core": [1, 4], "rim": 2}.'),
+    },
+}
+_AS_JSON = {"mirror_axes": "[{}]", "classes": "{}"}
 
 
-def _model(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Model", show_default=False)
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command every shared option, and hand it those that were given as its ``settings`` argument."""
+    shared = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel=panel, show_default=False)],
+        )
+        for panel, options in _SETTINGS.items()
+        for name, (kind, text) in options.items()
+    ]
 
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        given = {each.name: value for each in shared if (value := arguments.pop(each.name)) is not None}
+        for name in _AS_JSON.keys() & given.keys():
+            try:
+                given[name] = json.loads(_AS_JSON[name].format(given[name].strip("[]")))
+            except json.JSONDecodeError:
+                raise typer.BadParameter(f"{given[name]!r} cannot be read as {name}; see --help.") from None
+        command(settings=given, **arguments)
 
-Model = Annotated[str, typer.Argument(help="An nnU-Net trained-model folder, or the name of one of our bundles.")]
-
-RecipeFile = Annotated[Path | None, _recipe("A recipe.json or run.json. The options below win over it.")]
-Samples = Annotated[int | None, _recipe("Monte-Carlo samples. Default: 30.")]
-Views = Annotated[int | None, _recipe("Distinct TTA views that the samples share. Default: one each.")]
-Dropout = Annotated[str | None, _recipe("frequency (default), signal, native or none.")]
-Placement = Annotated[str | None, _recipe("encoder, decoder (default) or global.")]
-Rate = Annotated[float | None, _recipe("Probability of dropping. Default: 0.08.")]
-Tta = Annotated[str | None, _recipe("full (default), flip or none.")]
-Seed = Annotated[int | None, _recipe("Default: 0.")]
-Sites = Annotated[str | None, _recipe("Modules that dropout follows, separated by commas, instead of a placement.")]
-FftAxes = Annotated[str | None, _recipe("auto (default), all or in_plane.")]
-
-Folds = Annotated[str | None, _model("nnU-Net folds, such as 0,1 or all. Default: every numbered fold.")]
-Orientation = Annotated[str | None, _model("The axis order that an nnU-Net was trained on, such as RAS, or stored.")]
-Device = Annotated[str | None, _model("cpu, cuda or cuda:N. Default: CUDA where there is one.")]
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
+    wrapper.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
+    return wrapper

@@ -57,6 +57,7 @@ class CaseRunner:
             source=files[0],
             files=files,
             input_sha256=digest,
+            prompts_sha256=self.segmenter.hash_prompts(case),
             seconds=round(time.perf_counter() - start, 2),
             provenance=self.provenance,
             **findings,

@@ -91,6 +91,10 @@ class UncertaintyEvaluator(Evaluator):
             super().run(global_epoch)
             self.ranks.once(self._finish)
 
+    def load_weights(self) -> None:
+        """For using the segmenter without `run`: let a bundle's handlers do what they do at the start."""
+        self.fire_event(Events.STARTED)
+
     def _begin(self) -> None:
         device = self.state.device
         provenance = Provenance(
@@ -110,7 +114,8 @@ class UncertaintyEvaluator(Evaluator):
     def _claim_folder(self) -> list[Case]:
         self.segmenter.check_batch(self.cases)
         self._held.enter_context(self.folder.locked())
-        return self.folder.begin(self._record, self.cases, resume=self.resume, overwrite=self.overwrite)
+        prompts = {case: self.segmenter.hash_prompts(case) for case in self.cases}
+        return self.folder.begin(self._record, prompts, resume=self.resume, overwrite=self.overwrite)
 
     def _iteration(self, engine: Engine, case: Case) -> list[dict[str, Any]]:  # type: ignore[override]
         """Every rank steps through every case, so that events fire on a rank that has none."""

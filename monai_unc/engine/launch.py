@@ -11,7 +11,7 @@ import torch
 from fire.parser import DefaultParseValue
 from monai.utils import ensure_tuple
 
-from monai_unc.errors import UncertaintyError, root_cause
+from monai_unc.errors import UncertaintyError, as_refusal
 from monai_unc.io.cases import find_cases
 from monai_unc.io.names import Case
 from monai_unc.resources import BUNDLES
@@ -20,8 +20,11 @@ from monai_unc.sampling.recipe import Recipe
 _SETTINGS = (
     *Recipe.model_fields,
     *("recipe", "maps", "resume", "overwrite", "model_dir", "dataset_dir", "output_dir", "folds", "orientation"),
-    *("activation", "mirror_axes", "classes"),
+    *("configuration", "checkpoint", "boxes", "preprocess", "window", "box_jitter"),
 )
+#: What the overlay keeps under ``uncertainty#``.
+OVERLAY_SETTINGS = (*Recipe.model_fields, "recipe", "activation", "mirror_axes", "classes")
+OVERLAY_PREFIX = "uncertainty#"
 
 
 def _typed_options() -> dict[str, str]:
@@ -36,29 +39,32 @@ def _typed_options() -> dict[str, str]:
     return options
 
 
-def start(prefix: str = "") -> None:
+def start(overlay: bool = False) -> None:
     """End ``monai.bundle run`` with one sentence instead of a traceback, and refuse a mistyped setting.
 
     MONAI takes any option as a new id, so ``--sample 5`` would silently run 30 samples.
-
-    Args:
-        prefix: what stands before the names of the recipe's settings.
     """
     if not (options := _typed_options()):
         return
     sys.excepthook = _one_sentence
     for option in options:
-        if prefix and option in Recipe.model_fields and option != "seed":  # a host may well have a seed of its own
-            raise UncertaintyError(f"With the overlay, --{option} is written --{prefix}{option}.")
-        name = option.removeprefix(prefix)
-        if option.startswith(prefix) and name not in _SETTINGS and "#" not in name:
-            for meant in difflib.get_close_matches(name, _SETTINGS, n=1, cutoff=0.8):
-                raise UncertaintyError(f"There is no setting --{option}; did you mean --{prefix}{meant}?")
+        if overlay:
+            _check_overlay_option(option)
+        elif option not in _SETTINGS and "#" not in option and option != "preprocessing":
+            for meant in difflib.get_close_matches(option, _SETTINGS, n=1, cutoff=0.8):
+                raise UncertaintyError(f"There is no setting --{option}; did you mean --{meant}?")
+
+
+def _check_overlay_option(option: str) -> None:
+    if option in ("samples", "views", "dropout", "placement", "rate", "tta", "recipe"):
+        raise UncertaintyError(f"With the overlay, --{option} is written --{OVERLAY_PREFIX}{option}.")
+    name = option.removeprefix(OVERLAY_PREFIX)
+    if name != option and name.partition("#")[0] not in (*OVERLAY_SETTINGS, "segmenter"):
+        raise UncertaintyError(f"There is no setting --{option}; {OVERLAY_PREFIX} takes {', '.join(OVERLAY_SETTINGS)}.")
 
 
 def _one_sentence(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    cause = root_cause(error)
-    if isinstance(cause, UncertaintyError):
+    if cause := as_refusal(error):
         print(f"Error: {cause}", file=sys.stderr)
         sys.exit(cause.exit_code)
     sys.__excepthook__(kind, error, traceback)
@@ -88,10 +94,13 @@ def cases(dataset_dir: Any, output_dir: Any) -> list[Case]:
     return [] if source is None else find_cases(source, optional_path("output_dir", output_dir))
 
 
-def bundle_root(name: str) -> str:
-    """The bundle whose config was given on the command line, or else our own of that name."""
+def bundle_root(name: str | None = None) -> str:
+    """The bundle whose config came first on the command line; or else ours of that name, or the working folder."""
     typed = _typed_options().get("config_file")
-    return str(Path(ensure_tuple(DefaultParseValue(typed))[0]).resolve().parents[1] if typed else BUNDLES / name)
+    if not typed:
+        return str(BUNDLES / name) if name else "."
+    folder = Path(ensure_tuple(DefaultParseValue(typed))[0]).resolve().parent
+    return str(folder.parent if folder.name == "configs" else folder)
 
 
 def device(name: str | torch.device | None = None) -> torch.device:

@@ -51,11 +51,12 @@ class OnScan:
             return np.stack([self._mean(channel) for channel in channels])
         values = self._prediction.map(name)
         if values.ndim == self._prediction.output.ndim:
-            return np.stack([self._regrid(each) for each in values])
-        return self._regrid(values)
+            return np.stack([self.regrid(each) for each in values])
+        return self.regrid(values)
 
     def _mean(self, channel: int) -> np.ndarray:
-        return self._regrid(self._prediction.statistics.mean[channel], fill=float(self._softmax and channel == 0))
+        return self.regrid(self._prediction.statistics.mean[channel], fill=float(self._softmax and channel == 0))
 
-    def _regrid(self, values: Tensor, fill: float = 0.0) -> np.ndarray:
+    def regrid(self, values: Tensor, fill: float = 0.0) -> np.ndarray:
+        """One map of the network's grid on the scan's."""
         return regrid(np.atleast_3d(values.cpu().numpy()), self._from_scan, self.geometry.shape, fill)

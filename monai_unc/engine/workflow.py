@@ -1,60 +1,90 @@
 """Starting a bundle's workflow for whatever the user calls a model. ``monai.bundle run`` runs the same configs."""
 
+import json
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ConfigWorkflow
+from monai.bundle import ConfigParser, ConfigWorkflow
 
-from monai_unc.errors import UncertaintyError, root_cause
+from monai_unc.engine.launch import OVERLAY_PREFIX, OVERLAY_SETTINGS
+from monai_unc.errors import UncertaintyError, as_refusal
+from monai_unc.models.medsam.loader import is_sam_checkpoint
 from monai_unc.models.nnunet.folder import is_nnunet_folder, not_a_model
 from monai_unc.resources import BUNDLES
+
+_HOST_IDS = ("network", "preprocessing", "inferer", "postprocessing", "handlers")
 
 
 def literal(value: Any) -> Any:
     """A config value that stays text: MONAI evaluates a leading ``$``, ``@`` or ``%``, and rewrites every ``#``."""
     if isinstance(value, str | Path):
         return f"$__import__('os').fsdecode(bytes.fromhex('{os.fsencode(value).hex()}'))"
+    if isinstance(value, dict):
+        return f"$__import__('json').loads({literal(json.dumps(value))[1:]})"
     if isinstance(value, list):
         return [literal(each) for each in value]
     return value
 
 
 def _bundle_for(model: str) -> tuple[Path, dict[str, Any]]:
+    """The bundle's folder, and the settings that the model implies."""
     path = Path(model)
     if is_nnunet_folder(path):
         return BUNDLES / "nnunet", {"model_dir": path}
-    if (path / "configs" / "inference.json").is_file():
+    if _inference_config(path):
         return path, {}
-    names = sorted(each.parents[1].name for each in BUNDLES.glob("*/configs/inference.json"))
+    if is_sam_checkpoint(path):
+        return BUNDLES / "medsam", {"checkpoint": path}
+    names = sorted(each.name for each in BUNDLES.iterdir() if _inference_config(each))
     if model in names:
         return BUNDLES / model, {}
-    if path.is_dir():
-        raise UncertaintyError(not_a_model(path))
-    raise UncertaintyError(f"The model {model} is neither a folder nor one of our bundles: {', '.join(names)}.")
+    if path.exists():
+        raise UncertaintyError(not_a_model(path if path.is_dir() else path.parent))
+    raise UncertaintyError(f"The model {model} is neither a file, a folder nor one of our bundles: {', '.join(names)}.")
+
+
+def _inference_config(bundle: Path) -> Path | None:
+    configs = (bundle / "configs" / f"inference.{ending}" for ending in ("json", "yaml", "yml"))
+    return next((path for path in configs if path.is_file()), None)
+
+
+def _configure(model: str, settings: Mapping[str, Any]) -> ConfigWorkflow:
+    root, implied = _bundle_for(model)
+    configs = [str(_inference_config(root))]
+    own = ConfigParser.load_config_file(configs[0])
+    foreign = "monai_unc." not in str(own.get("evaluator"))
+    if foreign:
+        if missing := [name for name in _HOST_IDS if name not in own]:
+            raise UncertaintyError(f"{configs[0]} has no `{missing[0]}`; the overlay needs {', '.join(_HOST_IDS)}.")
+        configs.append(str(BUNDLES / "overlay" / "uncertainty.json"))
+        sys.path.insert(1, str(root.resolve()))  # MONAI does this only after `initialize`, which may need its scripts
+    logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
+    workflow = ConfigWorkflow(configs, logging_file=False, workflow_type="infer")
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name, value in {"bundle_root": root.resolve(), **implied, **given}.items():
+        key = OVERLAY_PREFIX + name if foreign and name in OVERLAY_SETTINGS else name
+        if key not in workflow.parser:
+            raise UncertaintyError(f"--{name.replace('_', '-')} does not apply to the model {model}.")
+        workflow.parser[key] = literal(value)
+    return workflow
 
 
 @contextmanager
 def opened(model: str, settings: Mapping[str, Any]) -> Iterator[ConfigWorkflow]:
     """The initialised workflow. Settings are ids of our bundles; those that are None keep their defaults."""
-    root, implied = _bundle_for(model)
-    logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
-    workflow = ConfigWorkflow(str(root / "configs" / "inference.json"), logging_file=False, workflow_type="infer")
-    given = {name: value for name, value in settings.items() if value is not None}
-    for name, value in {"bundle_root": root.resolve(), **implied, **given}.items():
-        if name not in workflow.parser:
-            raise UncertaintyError(f"--{name.replace('_', '-')} does not apply to the model {model}.")
-        workflow.parser[name] = literal(value)
     try:
+        workflow = _configure(model, settings)
         workflow.initialize()
         yield workflow
         workflow.finalize()
-    except RuntimeError as error:
-        if isinstance(cause := root_cause(error), UncertaintyError):
-            raise cause from None
+    except Exception as error:
+        if refusal := as_refusal(error):
+            raise refusal from None
         raise
 
 

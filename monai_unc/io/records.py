@@ -87,6 +87,7 @@ class CaseRecord(Record):
     orientation: str | None = None
     files: list[str]
     input_sha256: str | None
+    prompts_sha256: str | None = None
     seconds: float
     provenance: Provenance
 

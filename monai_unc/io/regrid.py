@@ -12,7 +12,7 @@ def regrid(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int], fill
     Args:
         to_source: the 4 x 4 matrix from an index of the new grid to an index of ``values``.
         shape: of the new grid.
-        fill: the value beyond the outer edges of ``values``. Up to those edges, its outermost voxels hold.
+        fill: the value of voxels that lie wholly outside ``values``. Those that overlap its edge take the edge's.
     """
     linear, offset = to_source[:3, :3], to_source[:3, 3]
     order = np.abs(linear).argmax(axis=0)  # the source axis that each new axis runs along
@@ -22,9 +22,16 @@ def regrid(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int], fill
     if len(set(order)) == 3 and (np.abs(stray) @ shape).max() < 1e-3:
         return _along_axes(values.transpose(order), steps, offset[order], shape, fill)
     result = ndimage.affine_transform(values, linear, offset, shape, np.float32, order=1, mode="nearest")
-    ones = np.ones(values.shape, np.uint8)
-    result[ndimage.affine_transform(ones, linear, offset, shape, order=0, mode="grid-constant") == 0] = fill
+    indices = np.ogrid[tuple(slice(size) for size in shape)]
+    for row, start, size in zip(linear, offset, values.shape, strict=True):
+        position = sum((step * index).astype(np.float32) for step, index in zip(row, indices, strict=True))
+        result[np.abs(position + float(start - (size - 1) / 2)) >= _reach(size, np.abs(row).sum())] = fill
     return result
+
+
+def _reach(size: int, step: float) -> float:
+    """How far from the source's centre a voxel ``step`` wide may lie and still overlap it."""
+    return (size + step) / 2 - 1e-3
 
 
 def _along_axes(
@@ -34,7 +41,8 @@ def _along_axes(
     box = []
     for axis, size in enumerate(values.shape):
         positions = np.round(starts[axis] + steps[axis] * np.arange(shape[axis]), 4)
-        inside = np.flatnonzero((positions >= -0.5) & (positions <= size - 0.5))
+        reach = _reach(size, abs(steps[axis]))
+        inside = np.flatnonzero(np.abs(positions - (size - 1) / 2) < reach)
         box.append(slice(inside[0], inside[-1] + 1) if len(inside) else slice(0))
         below, weights = np.divmod(positions[inside].clip(0, size - 1), 1)
         lower = values.take(below.astype(int), axis)

@@ -62,8 +62,13 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, run: RunRecord, cases: Collection[Case], *, resume: bool, overwrite: bool) -> list[Case]:
-        """Claim the locked folder for a run, and return the cases that are still to do."""
+    def begin(self, run: RunRecord, prompts: Mapping[Case, str | None], *, resume: bool, overwrite: bool) -> list[Case]:
+        """Claim the locked folder for a run, and return the cases that are still to do.
+
+        Args:
+            prompts: every case, with the hash of its prompts if the model takes any.
+        """
+        cases = list(prompts)
         if not is_run_folder(self.path):
             self._refuse_foreign_files(cases)
         elif overwrite:
@@ -71,7 +76,7 @@ class RunFolder:
                 self.clear(name)
         elif resume:
             self._check_same_run(run)
-            cases = [case for case in cases if not self._is_complete(case, run.maps)]
+            cases = [case for case in cases if not self._is_complete(case, prompts[case], run.maps)]
         elif any(record.status != "failed" for record in self.records()):
             raise UncertaintyError(
                 f"{self.path} already holds results; pass --resume to add to them, --overwrite to replace them, "
@@ -85,7 +90,7 @@ class RunFolder:
         run.save(self.path / RUN_FILE)
         for case in cases:
             self.clear(case.name)
-        return list(cases)
+        return cases
 
     def clear(self, case: str) -> None:
         """Remove what we wrote for a case, its record first. Other people's files stay."""
@@ -125,7 +130,7 @@ class RunFolder:
                 "choose another folder."
             )
 
-    def _is_complete(self, case: Case, maps: list[str]) -> bool:
+    def _is_complete(self, case: Case, prompts: str | None, maps: list[str]) -> bool:
         if not self.record_file(case.name).is_file():
             return False
         record = CaseRecord.load(self.record_file(case.name))
@@ -142,7 +147,7 @@ class RunFolder:
                 f"{self.path} holds case {case.name} from another scan, {record.source}; choose another folder."
             )
         whole = all(self.volume_file(case.name, kind).is_file() for kind in ("seg", *maps))
-        return whole and digest == record.input_sha256
+        return whole and (digest, prompts) == (record.input_sha256, record.prompts_sha256)
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -71,6 +71,10 @@ class Segmenter(ABC):
     def check_batch(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any batch
         """Refuse cases that cannot be run together."""
 
+    def hash_prompts(self, case: Case) -> str | None:
+        """Of whatever the model reads for this case beside its scan."""
+        return None
+
     def record(self) -> ModelRecord:
         """Call this only once the weights are loaded."""
         weights = hash_weights(network.state_dict() for network in self.predictor.networks)

@@ -45,11 +45,47 @@ def _dynunet(network: Any) -> Blocks:
     return Blocks(as_sites(encoder), as_sites(_children(network, "upsamples")[:-1]))
 
 
+def _segresnet(network: Any) -> Blocks:
+    return Blocks(as_sites(_children(network, "down_layers")), as_sites(_children(network, "up_layers")[:-1]))
+
+
+def _segresnet_ds(network: Any) -> Blocks:
+    """Its levels are dictionaries that are never called themselves."""
+    encoder, decoder = ([f"{n}.blocks" for n in _children(network, part)] for part in ("encoder.layers", "up_layers"))
+    return Blocks(as_sites(encoder), as_sites(decoder[:-1]))
+
+
+def _basic_unet(_network: Any) -> Blocks:
+    return Blocks(as_sites("conv_0,down_1,down_2,down_3,down_4"), as_sites("upcat_4,upcat_3,upcat_2"))
+
+
+def _attention_unet(network: Any) -> Blocks:
+    levels = ["model.1" + ".submodule.1" * depth for depth in range(len(network.channels) - 1)]
+    encoder = ["model.0", *(f"{level}.submodule.0" for level in levels[:-1]), f"{levels[-1]}.submodule"]
+    return Blocks(as_sites(encoder), as_sites(levels[:0:-1]))
+
+
+def _unetr(network: Any) -> Blocks:
+    encoder = tuple(Site(name, tokens=tuple(network.feat_size)) for name in _children(network, "vit.blocks"))
+    return Blocks(encoder, as_sites("decoder5,decoder4,decoder3"))
+
+
+def _swin_unetr(_network: Any) -> Blocks:
+    encoder = [*(f"swinViT.layers{stage}.0" for stage in range(1, 5)), "encoder10"]
+    return Blocks(as_sites(encoder), as_sites("decoder5,decoder4,decoder3,decoder2"))
+
+
 _FINDERS: dict[str, Callable[[Any], Blocks]] = {
     "dynamic_network_architectures.PlainConvUNet": _staged,
     "dynamic_network_architectures.ResidualEncoderUNet": _staged,
     "monai.UNet": _unet,
     "monai.DynUNet": _dynunet,
+    "monai.SegResNet": _segresnet,
+    "monai.SegResNetDS": _segresnet_ds,
+    "monai.BasicUNet": _basic_unet,
+    "monai.AttentionUnet": _attention_unet,
+    "monai.UNETR": _unetr,
+    "monai.SwinUNETR": _swin_unetr,
 }
 
 

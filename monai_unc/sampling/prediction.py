@@ -20,12 +20,16 @@ class Prediction:
         probabilities: the unperturbed probabilities ``(C, *spatial)``.
         statistics: of the samples.
         spacing: voxel size in mm.
+        sites: the shape of the features at each site that fired.
+        seconds_per_sample: not counting the unperturbed passes.
     """
 
     output: Tensor
     probabilities: Tensor
     statistics: RunningStatistics
     spacing: tuple[float, ...]
+    sites: dict[str, tuple[int, ...]]
+    seconds_per_sample: float
 
     @property
     def mask(self) -> Tensor:

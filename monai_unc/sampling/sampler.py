@@ -1,7 +1,8 @@
 """The Monte-Carlo loop. A sample is one view, one dropout draw and one fold, blended over all windows."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -16,6 +17,7 @@ from monai_unc.sampling.grid import Grid
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.replay import Replay
 from monai_unc.sampling.view import View
 from monai_unc.sampling.wrapper import DropoutWrapper, evaluating
 
@@ -25,8 +27,8 @@ DRAW_BUDGET = 2**28
 
 @contextmanager
 def predicting(predictor: Predictor) -> Iterator[None]:
-    """Eval mode and no gradients, for every fold."""
-    with ExitStack() as stack, torch.no_grad():
+    """Eval mode and no gradients, for every fold. `Replay` needs the version counters that inference mode drops."""
+    with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
         for network in predictor.networks:
             stack.enter_context(evaluating(network))
         yield
@@ -68,6 +70,8 @@ def sample(
     """
     check_recipe(predictor, recipe)
     grid = predictor.grid(image)
+    axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
+    wrappers = [wrap(network, recipe, axes) for network in predictor.networks]
     statistics = RunningStatistics(predictor.activation)
 
     def add(probabilities: Tensor) -> None:
@@ -79,17 +83,17 @@ def sample(
         voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
         output = predictor.baseline(voxels, add if recipe.reuses_members else None)
         baseline = predictor.probabilities(output)
+        start = time.perf_counter()
         if not recipe.reuses_members:
-            for probabilities in _draw_samples(voxels, baseline, grid, predictor, recipe):
+            for probabilities in _draw_samples(voxels, baseline, grid, predictor, wrappers, recipe):
                 add(probabilities)
-    return Prediction(output, baseline, statistics, grid.spacing)
+    seconds = (time.perf_counter() - start) / statistics.count
+    return Prediction(output, baseline, statistics, grid.spacing, wrappers[0].fired, seconds)
 
 
 def _draw_samples(
-    image: Tensor, baseline: Tensor, grid: Grid, predictor: Predictor, recipe: Recipe
+    image: Tensor, baseline: Tensor, grid: Grid, predictor: Predictor, wrappers: list[DropoutWrapper], recipe: Recipe
 ) -> Iterator[Tensor]:
-    axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
-    wrappers = [wrap(network, recipe, axes) for network in predictor.networks]
     at_once = max(DRAW_BUDGET // baseline.nbytes, 1)
     for view, samples in draw_views(recipe, grid):
         shown = view.apply(image, grid.spacing)
@@ -112,4 +116,9 @@ def draw_views(recipe: Recipe, grid: Grid) -> Iterator[tuple[View, range]]:
 
 
 def _dropout_passes(wrapper: DropoutWrapper, samples: Sequence[int], window: Tensor, number: int) -> list[Any]:
-    return [wrapper(window.clone(), key=(each, number)) for each in samples]  # a network may change its input
+    replay = Replay(wrapper.network, wrapper.hooked)
+    outputs = []
+    for each in samples:
+        with replay.shared() if len(samples) > 1 else nullcontext():
+            outputs.append(wrapper(window.clone(), key=(each, number)))  # a network may change its input
+    return outputs

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 
@@ -18,12 +19,14 @@ class Site:
         item: which element holds the features, if the module returns several.
         channels_last: the features are ``(B, *spatial, C)``, not ``(B, C, *spatial)``.
         tokens: the features are ``(..., tokens, C)``, and the tokens fill a grid of this shape row by row.
+        first_call: only the module's first call in a pass is a site.
     """
 
     module: str
     item: int = 0
     channels_last: bool = False
     tokens: tuple[int, ...] | None = None
+    first_call: bool = False
 
     def perturb(self, output: Any, dropout: Callable[[Tensor], Tensor]) -> Any:
         """The module's output after ``dropout``, which sees the features as ``(B, C, *spatial)``."""
@@ -37,6 +40,13 @@ class Site:
             return dropout(output)
         grid = output if self.tokens is None else output.reshape(-1, *self.tokens, output.shape[-1])
         return dropout(grid.movedim(-1, 1)).movedim(1, -1).reshape(output.shape)
+
+
+class RandomInput(nn.Identity):
+    """A value that a network wants drawn anew for each sample, beside any dropout: a prompt's position, say."""
+
+    def draw(self, values: Tensor, rng: np.random.Generator) -> Tensor:
+        raise NotImplementedError
 
 
 def as_sites(sites: str | Sequence[str | Site]) -> tuple[Site, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from monai_unc.errors import UncertaintyError
 from monai_unc.sampling.blocks import Placement, candidate_modules, find_blocks
 from monai_unc.sampling.dropout import check_rate, frequency_dropout, signal_dropout
-from monai_unc.sampling.sites import Site, as_sites
+from monai_unc.sampling.sites import RandomInput, Site, as_sites
 
 Dropout = Literal["frequency", "signal", "native", "none"]
 
@@ -73,7 +73,8 @@ class DropoutWrapper(nn.Module):
         self.preserve_dc = preserve_dc
         self.preserve_energy = preserve_energy
         self.seed = seed
-        self.sites = self._choose_sites(placement, sites)
+        random_inputs = [name for name, module in network.named_modules() if isinstance(module, RandomInput)]
+        self.sites = self._choose_sites(placement, sites) + as_sites(random_inputs)
         self.hooked = tuple(self._module(site.module) for site in self.sites)
         #: The ``(B, C, *spatial)`` shape at each site that fired in the last call.
         self.fired: dict[str, tuple[int, ...]] = {}
@@ -120,6 +121,12 @@ class DropoutWrapper(nn.Module):
         return output
 
     def _hook(self, site: Site, rng: np.random.Generator, module: Any, _inputs: Any, output: Any) -> Any:
+        if site.first_call and site.module in self.fired:
+            return output
+        if isinstance(module, RandomInput):
+            self.fired[site.module] = (1, *output.shape)
+            return module.draw(output, rng)
+
         def perturb(features: Tensor) -> Tensor:
             self.fired[site.module] = tuple(features.shape)
             if self.dropout == "native":

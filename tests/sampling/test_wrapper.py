@@ -5,6 +5,7 @@ from monai.networks import nets
 from torch import nn
 
 from monai_unc import DropoutWrapper, Site, UncertaintyError
+from monai_unc.sampling.replay import Replay
 from tests.support import small_dynunet
 
 
@@ -18,6 +19,12 @@ NETWORKS = {
     "ResidualEncoderUNet": (lambda: staged(ResidualEncoderUNet), [32, 16, 8], [16]),
     "UNet": (lambda: nets.UNet(3, 1, 2, (2, 4, 6, 8), (2, 2, 2), num_res_units=1), [16, 8, 4, 4], [8, 16]),
     "DynUNet": (small_dynunet, [32, 16, 8], [16]),
+    "SegResNet": (lambda: nets.SegResNet(), [32, 16, 8, 4], [8, 16]),
+    "SegResNetDS": (lambda: nets.SegResNetDS(init_filters=2, blocks_down=(1, 1, 1)), [32, 16, 8], [16]),
+    "BasicUNet": (lambda: nets.BasicUNet(features=(2,) * 6), [32, 16, 8, 4, 2], [4, 8, 16]),
+    "AttentionUnet": (lambda: nets.AttentionUnet(3, 1, 2, (4, 4, 6, 8), (2, 2, 2)), [32, 16, 8, 4], [8, 16]),
+    "UNETR": (lambda: nets.UNETR(1, 2, 32, 2, hidden_size=12, mlp_dim=8, num_heads=2), [2] * 12, [4, 8, 16]),
+    "SwinUNETR": (lambda: nets.SwinUNETR(1, 2, feature_size=12, norm_name="batch"), [8, 4, 2, 1, 1], [2, 4, 8, 16]),
     "DynUNet inside another module": (lambda: nn.Sequential(small_dynunet(), nn.Identity()), [32, 16, 8], [16]),
 }
 
@@ -32,6 +39,49 @@ def test_the_blocks_of_known_networks_fire_and_change_the_output(name):
             wrapper = DropoutWrapper(network, placement=placement)
             assert not torch.equal(wrapper(image), usual)
             assert [shape[-1] for shape in wrapper.fired.values()] == widths
+
+
+@pytest.mark.parametrize("placement", ["encoder", "decoder"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_replayed_draws_equal_whole_passes(name, placement):
+    wrapper, image = DropoutWrapper(NETWORKS[name][0](), placement=placement), torch.randn(1, 1, 32, 32, 32)
+    replay = Replay(wrapper.network, wrapper.hooked)
+    with torch.no_grad():
+        for number in range(2):
+            with replay.shared():
+                replayed = wrapper(image, key=(number, 0))
+        torch.testing.assert_close(replayed, wrapper(image, key=(1, 0)), atol=1e-5, rtol=1e-5)
+
+
+class InPlace(nn.Module):
+    """Changes cached tensors, ignores a result, and calls one module on both sides of the site."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.site, self.last = (nn.Conv2d(2, 2, 1) for _ in range(4))
+        self.relu = nn.ReLU(inplace=True)
+        self.inner = nn.Conv2d(2, 2, 1)
+        self.untouched = nn.Sequential(self.inner)
+
+    def forward(self, image):
+        kept = self.untouched(image)
+        features = self.first(kept)
+        self.relu(features)
+        skip = self.second(features)
+        skip += self.site(skip)
+        return self.last(self.relu(skip)) + features + kept
+
+
+def test_replay_runs_upstream_once_and_minds_in_place_changes():
+    wrapper, image, runs = DropoutWrapper(InPlace(), sites=["site"], rate=0.3), torch.randn(1, 2, 6, 6), []
+    with torch.no_grad():
+        expected = [wrapper(image, key=(number, 0)) for number in range(3)]
+        wrapper.network.inner.register_forward_hook(lambda *_: runs.append(1))
+        replay = Replay(wrapper.network, wrapper.hooked)
+        for number in range(3):
+            with replay.shared():
+                assert torch.equal(wrapper(image, key=(number, 0)), expected[number])
+    assert len(runs) == 1
 
 
 def test_the_skip_connection_carries_the_perturbed_map():

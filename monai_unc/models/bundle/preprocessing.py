@@ -1,5 +1,6 @@
 """Running a bundle's preprocessing on a scan from our reader, and undoing its spatial steps."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -129,6 +130,8 @@ class Preprocessing:
                     image.affine = _transposed(old_affine, step.transform.indices, dims)
                 moves.append((step, image.applied_operations[recorded:], image.affine.clone()))
                 spatial_shape = image.shape[1:]
+            elif isinstance(step, transforms.Lambdad) or not type(step).__module__.startswith("monai."):
+                _check_unmoved(step, before, image, dims)
         image = data[self.key]
         if image.shape[1:] != spatial_shape:
             raise UncertaintyError(
@@ -146,6 +149,30 @@ def _check_size(step: Callable[..., Any], image: MetaTensor) -> None:
             length / to if to > 0 else size for length, to, size in zip(extent, wanted, image.shape[1:], strict=False)
         ]
         check_voxels(sizes, "at the model's spacing the scan has")
+
+
+def _check_unmoved(step: Any, before: MetaTensor, after: MetaTensor, dims: int) -> None:
+    """Refuse code of the bundle's own that flips or swaps axes behind the affine's back.
+
+    Its result then resembles a flipped or transposed input more than the input as it was.
+    """
+    shape = after.shape[-dims:]
+    if before.shape[-dims:] != shape or not torch.equal(before.affine, after.affine):
+        return  # a change of shape is refused later, and a true affine is all that maps need
+    old, new = (each.numpy().reshape(-1, *shape)[0] for each in (before, after))
+    voxels = tuple(np.random.default_rng(0).integers(shape, size=(4096, dims)).T)
+    likeness = []
+    for order in itertools.permutations(range(dims)):
+        for steps in itertools.product((1, -1), repeat=dims):
+            moved = old.transpose(order)[tuple(slice(None, None, each) for each in steps)]
+            if moved.shape == new.shape:
+                with np.errstate(invalid="ignore", divide="ignore"):
+                    likeness.append(abs(np.corrcoef(moved[voxels], new[voxels])[0, 1]))
+    if max(likeness) > likeness[0] + 0.01:
+        raise UncertaintyError(
+            f"The bundle's {type(step).__name__} flips or swaps axes without recording it, so maps could not be "
+            "laid over the scan; use Flipd, Orientationd or Transposed there."
+        )
 
 
 def _transposed(affine: torch.Tensor, indices: Sequence[int] | None, dims: int) -> torch.Tensor:

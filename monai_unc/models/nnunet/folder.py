@@ -9,12 +9,12 @@ import torch
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.extras import require
 from monai_unc.models.nnunet.axes import check_orientation
+from monai_unc.models.nnunet.base import NnUNet
 from monai_unc.models.nnunet.folds import Folds
-from monai_unc.models.segmenter import Segmenter
 
 
 def is_nnunet_folder(folder: Path) -> bool:
-    return (folder / "plans.json").is_file()
+    return (folder / "plans.json").is_file() or (folder / "plans.pkl").is_file()
 
 
 def load_nnunet(
@@ -23,10 +23,10 @@ def load_nnunet(
     folds: Folds = None,
     orientation: str | None = None,
     device: torch.device | str = "cpu",
-) -> Segmenter:
+) -> NnUNet:
     """
     Args:
-        model_dir: the folder that holds the plans and the folds.
+        model_dir: the v1 or v2 folder that holds the plans and the folds.
         folds: numbers or ``all``. By default every numbered fold there is, or else ``all``.
         orientation: the axis order that the model was trained on, such as ``RAS``, or ``stored``. By default scans
             go in as stored, and a batch of mixed orders is refused.
@@ -35,9 +35,11 @@ def load_nnunet(
     if not is_nnunet_folder(folder):
         raise UncertaintyError(not_a_model(folder))
     require("nnunetv2", "nnunet")
+    from monai_unc.models.nnunet.v1 import load_v1
     from monai_unc.models.nnunet.v2 import load_v2
 
-    return load_v2(folder, folds, check_orientation(orientation), torch.device(device))
+    load = load_v2 if (folder / "plans.json").is_file() else load_v1
+    return load(folder, folds, check_orientation(orientation), torch.device(device))
 
 
 def not_a_model(folder: Path) -> str:

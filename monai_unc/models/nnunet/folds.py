@@ -25,3 +25,9 @@ def find_checkpoints(folder: Path, file_name: str, folds: Folds) -> dict[str, Pa
     if not chosen or not set(chosen) <= set(present):
         raise UncertaintyError(f"folds is {folds!r}, but {folder} has only the folds {', '.join(present)}.")
     return {fold: present[fold] for fold in chosen}
+
+
+def first_stage(cascade: Path, expected: Path) -> Path:
+    if not expected.is_dir() or expected == cascade:
+        raise UncertaintyError(f"{cascade} is the second stage of a cascade, and needs its first stage in {expected}.")
+    return expected

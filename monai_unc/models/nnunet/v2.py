@@ -1,9 +1,7 @@
 """nnU-Net v2. Preprocessing, networks and export are nnU-Net's own; reading and the windows are ours."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +10,14 @@ from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPre
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.limits import check_voxels
 from monai_unc.io.names import Case
 from monai_unc.io.scan import Needs, Scan
-from monai_unc.models.nnunet.axes import Axes, refuse_mixed_orders
-from monai_unc.models.nnunet.folds import Folds, find_checkpoints
+from monai_unc.models.nnunet.axes import Axes
+from monai_unc.models.nnunet.base import NnUNet, target_spacing
+from monai_unc.models.nnunet.folds import Folds, find_checkpoints, first_stage
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
-from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_json
+from monai_unc.models.segmenter import OutputClass, Prepared, hash_json
 from monai_unc.models.weights import load_checkpoint, load_weights
 from monai_unc.sampling.predictor import Predictor
 
@@ -28,50 +26,34 @@ _LEAST_WEIGHT = 2.0**-24 / 10
 
 
 @dataclass(eq=False, kw_only=True)
-class NnUNetV2(Segmenter):
+class NnUNetV2(NnUNet):
     plans: Plans
-    folds: list[str]
-    orientation: str | None
-
-    def check_batch(self, cases: Sequence[Case]) -> None:
-        if self.orientation is None:
-            refuse_mixed_orders(cases)
-
-    def settings(self) -> dict[str, Any]:
-        plans = self.plans
-        content = [plans.configuration.configuration, plans.manager.foreground_intensity_properties_per_channel]
-        content += [plans.manager.transpose_forward, plans.dataset["labels"], plans.labels.regions_class_order]
-        return {
-            "plans_sha256": hash_json(content),
-            "folds": self.folds,
-            "orientation": self.orientation,
-            "mirror_axes": list(self.predictor.mirror_axes or ()),
-        }
 
     def prepare(self, scan: Scan, case: Case) -> Prepared:
-        plans = self.plans
+        manager, configuration, labels = self.plans.manager, self.plans.configuration, self.plans.labels
         axes = Axes.of(scan.geometry, self.orientation)  # nnU-Net transposes by itself
-        transposed = Axes.of(scan.geometry, self.orientation, plans.manager.transpose_forward)
-        target = [transposed.spacing[0], *plans.configuration.spacing][-3:]
-        extent = np.take(scan.geometry.shape, transposed.order) * transposed.spacing
-        check_voxels(extent / target, "at the model's spacing the scan has")
-        data, _, properties = DefaultPreprocessor(verbose=False).run_case_npy(
-            axes.forward(scan.data), None, {"spacing": axes.spacing}, plans.manager, plans.configuration, plans.dataset
+        transposed = Axes.of(scan.geometry, self.orientation, manager.transpose_forward)
+        target_spacing(transposed, configuration.spacing)
+        coarse = self.previous_mask(scan, case)
+        data, coarse, properties = DefaultPreprocessor(verbose=False).run_case_npy(
+            axes.forward(scan.data),
+            None if coarse is None else axes.forward(coarse).astype(np.int16),
+            {"spacing": axes.spacing},
+            manager,
+            configuration,
+            self.plans.dataset,
         )
+        if self.previous:
+            data = np.concatenate([data, *(coarse == label for label in labels.foreground_labels)])
 
         def deliver(logits: Tensor) -> np.ndarray:
             mask = convert_predicted_logits_to_segmentation_with_correct_shape(
-                logits.cpu(),
-                plans.manager,
-                plans.configuration,
-                plans.labels,
-                properties,
-                num_threads_torch=torch.get_num_threads(),
+                logits.cpu(), manager, configuration, labels, properties, num_threads_torch=torch.get_num_threads()
             )
             return axes.back(mask)
 
         image, from_scan = transposed.place(np.asarray(data, np.float32), properties["bbox_used_for_cropping"])
-        return Prepared(image, from_scan, self.predictor, _classes(plans), deliver)
+        return Prepared(image, from_scan, self.predictor, self.classes, deliver)
 
 
 def _classes(plans: Plans) -> tuple[OutputClass, ...]:
@@ -85,21 +67,21 @@ def _classes(plans: Plans) -> tuple[OutputClass, ...]:
     return tuple(sorted(named, key=lambda each: each.labels))
 
 
-def load_v2(folder: Path, folds: Folds, orientation: str | None, device: torch.device) -> NnUNetV2:
+def load_v2(folder: Path, folds: Folds, orientation: str | None, device: torch.device) -> NnUNet:
     checkpoints = find_checkpoints(folder, "checkpoint_final.pth", folds)
     networks = []
     for path in checkpoints.values():
         checkpoint = load_checkpoint(path)
-        if (
-            not isinstance(checkpoint, dict)
-            or not {"init_args", "trainer_name", "network_weights"} <= checkpoint.keys()
-        ):
+        if not isinstance(checkpoint, dict) or not {"init_args", "trainer_name", "network_weights"} <= set(checkpoint):
             raise UncertaintyError(f"{path} is not an nnU-Net v2 checkpoint.")
         plans = Plans.read(folder, checkpoint["init_args"]["configuration"])
         network = plans.build_network(checkpoint["trainer_name"])
         networks.append(load_weights(network, checkpoint["network_weights"], path).to(device))
-    if plans.configuration.previous_stage_name:
-        raise UncertaintyError(f"{folder} is the second stage of a cascade, which is not supported.")
+    previous = None
+    if stage := plans.configuration.previous_stage_name:
+        own = folder.resolve()
+        beside = own.parent / f"{own.name.rpartition('__')[0]}__{Path(stage).name}"
+        previous = load_v2(first_stage(own, beside), folds, orientation, device)
     dims = len(plans.configuration.patch_size)
     mirror_axes = checkpoint.get("inference_allowed_mirroring_axes") or ()
     predictor = Predictor(
@@ -112,11 +94,15 @@ def load_v2(folder: Path, folds: Folds, orientation: str | None, device: torch.d
         image_channels=plans.image_channels,
         autocast=True,
     )
+    decisive = [plans.configuration.configuration, plans.manager.foreground_intensity_properties_per_channel]
     return NnUNetV2(
         family="nnunet_v2",
         needs=Needs(plans.image_channels, dims),
         predictor=predictor,
-        plans=plans,
+        classes=_classes(plans),
         folds=list(checkpoints),
         orientation=plans.reader_orientation or orientation,
+        plans_sha256=hash_json([*decisive, plans.manager.transpose_forward, plans.labels.regions_class_order]),
+        previous=previous,
+        plans=plans,
     )

@@ -1,0 +1,1 @@
+"""MedSAM and SAM with box prompts, through ``transformers``."""

@@ -1,0 +1,165 @@
+"""Box prompts, from a CSV, a JSON file or rough masks. ``docs/medsam.md`` gives the coordinates."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scipy import ndimage
+
+from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.io import formats
+from monai_unc.io.cases import read_json
+from monai_unc.io.labels import Labels
+from monai_unc.io.names import Case, safe_name
+from monai_unc.io.records import hash_files
+from monai_unc.io.scan import Geometry
+from monai_unc.io.spreadsheet import column_name, read_rows
+from monai_unc.models.segmenter import OutputClass, hash_json
+
+_CORNERS = ("x0", "y0", "x1", "y1")
+_SYNONYMS = {
+    **{
+        f"{axis}{gap}{end}": f"{axis}{number}"
+        for axis in "xy"
+        for gap in ("", "_")
+        for number, end in enumerate(["min", "max"])
+    },
+    "image": "case",
+    "label": "class",
+    "z": "slice",
+}
+
+
+class Box(NamedTuple):
+    """Covers the voxels ``x0 <= i < x1`` and ``y0 <= j < y1`` of slice ``k``, which a 2D image need not state."""
+
+    kind: OutputClass
+    k: int | None
+    x0: int
+    y0: int
+    x1: int
+    y1: int
+
+
+class MaskBoxes:
+    """A box around each connected part of each label in each slice."""
+
+    def __init__(self, source: Path) -> None:
+        self._labels = Labels(source)
+
+    def boxes(self, case: Case, geometry: Geometry) -> list[Box]:
+        labels = self._labels.read(case, geometry)
+        found = []
+        for k in range(labels.shape[2]):
+            for label, extent in enumerate(ndimage.find_objects(labels[..., k]), 1):
+                if extent is not None:
+                    parts, _ = ndimage.label(labels[..., k] == label, [[1] * 3] * 3)
+                    kind = OutputClass(f"class_{label}", (label,))
+                    found += [Box(kind, k, x.start, y.start, x.stop, y.stop) for x, y in ndimage.find_objects(parts)]
+        return found
+
+    def digest(self, case: Case) -> str | None:
+        try:
+            return hash_files(formats.with_data_file(self._labels.file(case)))
+        except UncertaintyError:
+            return None
+
+
+class ListedBoxes:
+    """Classes that are numbers keep them as labels. Names are numbered in alphabetical order over the whole file."""
+
+    def __init__(self, path: Path) -> None:
+        rows = _json_rows(path) if path.suffix.lower() == ".json" else _csv_rows(path)
+        if not rows:
+            raise UncertaintyError(f"{path} lists no boxes.")
+        kinds = _classes(path, {str(row.get("class") or "foreground") for _, row in rows})
+        self._boxes: dict[str, list[Box]] = {}
+        for place, row in rows:
+            where = f"{path}, {place}"
+            if row.get("case") in (None, ""):
+                raise UncertaintyError(f"{where}: the box names no case.")
+            if ("class" in row) != bool(row.get("class")) and len(kinds) > 1:
+                raise UncertaintyError(f"{where}: the box names no class.")
+            x0, y0, x1, y1 = (_number(where, name, row.get(name)) for name in _CORNERS)
+            if x1 <= x0 or y1 <= y0:
+                raise UncertaintyError(f"{where}: x1 and y1 must exceed x0 and y0; they are corners, not sizes.")
+            k = None if row.get("slice") in (None, "") else _number(where, "slice", row["slice"])
+            if k is not None and k != int(k):
+                raise UncertaintyError(f"{where}: slice is {k}, but must be a whole number.")
+            corners = math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1)
+            box = Box(kinds[str(row.get("class") or "foreground")], None if k is None else int(k), *corners)
+            name = str(row["case"]).strip()
+            name = formats.stem(Path(name)) if formats.ending(Path(name)) and "/" not in name else name
+            self._boxes.setdefault(safe_name(name), []).append(box)
+
+    def boxes(self, case: Case, geometry: Geometry) -> list[Box]:
+        width, height, depth = geometry.shape
+        found = []
+        for box in dict.fromkeys(self._boxes.get(case.name, [])):
+            if box.k is None and depth > 1:
+                raise UncertaintyError("the scan is a volume, so each of its boxes needs a slice.")
+            # A margin around a structure may cross the edge; a box that lies mostly outside has other coordinates.
+            inside = box._replace(
+                k=box.k or 0, x0=max(box.x0, 0), y0=max(box.y0, 0), x1=min(box.x1, width), y1=min(box.y1, height)
+            )
+            kept = max(inside.x1 - inside.x0, 0) * max(inside.y1 - inside.y0, 0)
+            if not 0 <= (box.k or 0) < depth or 2 * kept < (box.x1 - box.x0) * (box.y1 - box.y0):
+                raise UncertaintyError(
+                    f"the box {box[2:]} on slice {inside.k} lies outside the {dimensions(geometry.shape)} voxels."
+                )
+            if inside.x1 <= 1 and inside.y1 <= 1:
+                raise UncertaintyError("a box lies within the first voxel; coordinates are voxels, not fractions.")
+            found.append(inside)
+        return found
+
+    def digest(self, case: Case) -> str | None:
+        return hash_json(sorted(map(repr, self._boxes.get(case.name, []))))
+
+
+def open_boxes(source: Path) -> ListedBoxes | MaskBoxes:
+    return ListedBoxes(source) if source.suffix.lower() in (".csv", ".tsv", ".json") else MaskBoxes(source)
+
+
+def _canonical(row: Mapping[str, Any]) -> dict[str, Any]:
+    named = {column_name(key): value for key, value in row.items()}
+    return {_SYNONYMS[key]: value for key, value in named.items() if key in _SYNONYMS} | named
+
+
+def _csv_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    def is_header(names: Collection[str]) -> bool:
+        return {"case", *_CORNERS} <= {_SYNONYMS.get(name, name) for name in names}
+
+    return [(f"line {line}", _canonical(row)) for line, row in read_rows(path, is_header, "case, x0, y0, x1 and y1")]
+
+
+def _json_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
+    content = read_json(path)
+    listed = content.get("boxes") if isinstance(content, dict) else content
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise UncertaintyError(f"{path} must be a list of boxes, each with case, x0, y0, x1 and y1.")
+    return [(f"box {number}", _canonical(row)) for number, row in enumerate(listed, 1)]
+
+
+def _number(where: str, name: str, value: Any) -> float:
+    """A decimal comma is fine, but ``1,024`` could mean two things."""
+    text = re.sub(r"^(-?\d+),(\d{1,2}|\d{4,})$", r"\1.\2", str(value).strip())
+    try:
+        if abs(number := float(text)) < 2**31:
+            return number
+    except ValueError:
+        pass
+    raise UncertaintyError(f"{where}: {name} is {value!r}, but must be a plain number of voxels.")
+
+
+def _classes(path: Path, names: set[str]) -> dict[str, OutputClass]:
+    numbers = {name: int(float(name)) for name in names if re.fullmatch(r"\d+(\.0+)?", name)}
+    if len(numbers) < len(names):
+        ordered = sorted(names, key=str.casefold)
+        if len({name.casefold() for name in names}) < len(names):
+            raise UncertaintyError(f"{path} spells a class in two ways: {', '.join(ordered)}.")
+        return {name: OutputClass(name, (label,)) for label, name in enumerate(ordered, 1)}
+    if not all(0 < label < 2**16 for label in numbers.values()):
+        raise UncertaintyError(f"{path}: a class that is a number must be from 1 to 65535, as 0 is the background.")
+    return {name: OutputClass(f"class_{label}", (label,)) for name, label in numbers.items()}

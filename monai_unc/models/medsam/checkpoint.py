@@ -1,0 +1,130 @@
+"""A ``transformers`` SAM from a hub-format folder, a hub name, or a ``.pth`` in the original key layout."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from monai.apps import check_hash
+from safetensors.torch import load_file
+from transformers import SamConfig, SamModel
+
+from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.io.cases import read_json
+from monai_unc.io.download import manifest
+from monai_unc.models.weights import load_checkpoint, load_weights
+
+_POSITIONS = ("shared_image_embedding.positional_embedding", "prompt_encoder.shared_embedding.positional_embedding")
+_HEADS = r"(output_hypernetworks_mlps\.\d+|iou_prediction_head)\.layers"
+_RENAMES = {
+    r"^image_encoder\.blocks": "vision_encoder.layers",
+    r"^image_encoder": "vision_encoder",
+    r"patch_embed\.proj": "patch_embed.projection",
+    r"\.norm(\d|_final_attn)": r".layer_norm\1",
+    r"point_embeddings": "point_embed",
+    r"pe_layer\.positional_encoding_gaussian_matrix": "shared_embedding.positional_embedding",
+    rf"{_HEADS}\.0": r"\1.proj_in",
+    rf"{_HEADS}\.2": r"\1.proj_out",
+    rf"{_HEADS}\.1": r"\1.layers.0",
+    **{rf"neck\.{n}": f"neck.{name}" for n, name in enumerate(["conv1", "layer_norm1", "conv2", "layer_norm2"])},
+    **{rf"output_upscaling\.{n}": f"upscale_{name}" for n, name in {0: "conv1", 1: "layer_norm", 3: "conv2"}.items()},
+    **{
+        rf"mask_downscaling\.{n}": f"mask_embed.{name}"
+        for n, name in {0: "conv1", 1: "layer_norm1", 3: "conv2", 4: "layer_norm2", 6: "conv3"}.items()
+    },
+}
+
+
+def locate(checkpoint: str | Path) -> Path:
+    """A local file or folder as it is; ``owner/name`` is fetched from huggingface.co."""
+    if Path(checkpoint).exists():
+        return Path(checkpoint)
+    if not re.fullmatch(r"[\w-]+/[\w.-]+", str(checkpoint)) or Path(checkpoint).suffix in (".pth", ".pt"):
+        raise UncertaintyError(f"The checkpoint {checkpoint} does not exist.")
+    try:
+        folder = Path(snapshot_download(str(checkpoint), allow_patterns=["*.json", "model.safetensors"]))
+        if not (folder / "model.safetensors").is_file():
+            snapshot_download(str(checkpoint), allow_patterns=["pytorch_model.bin"])
+    except Exception as error:  # the hub's client has many kinds
+        raise UncertaintyError(f"{checkpoint} is not a folder here, nor on the hub ({first_line(error)}).") from None
+    return folder
+
+
+def own_preprocessing(path: Path) -> str:
+    """What the checkpoint itself shows. The file's format says nothing: SAM and two MedSAMs share both formats."""
+    official = manifest("medsam_weights").files[0].checksum
+    if path.is_file() and official and check_hash(path, official.value, official.algorithm):
+        return "medsam"
+    if (path / "preprocessor_config.json").is_file():
+        stated = read_json(path / "preprocessor_config.json")
+        imagenet = [round(each, 3) for each in stated.get("image_mean", [])] == [0.485, 0.456, 0.406]
+        if imagenet and stated.get("do_normalize") and stated.get("do_pad"):
+            return "sam"
+    raise UncertaintyError(
+        f"{path} does not show how its images were prepared; set `preprocess` to medsam (stretched to 1024 x 1024 "
+        "and scaled to 0..1) or sam (padded, with ImageNet's mean and deviation)."
+    )
+
+
+def load_sam(path: Path) -> SamModel:
+    if path.is_dir():
+        config = SamConfig.from_dict(read_json(path / "config.json"))
+        state = _hub_state(path)
+    else:
+        state = _renamed(path, load_checkpoint(path))
+        config = _config_of(state)
+    shared = next((state[name] for name in _POSITIONS if name in state), None)  # tied, so often stored once
+    config._attn_implementation = "sdpa"  # a stored name could make transformers fetch and run a kernel
+    with torch.device("meta"):
+        model = SamModel(config)
+    model.to_empty(device="cpu")
+    load_weights(model, state | dict.fromkeys(_POSITIONS, shared), path)
+    return model
+
+
+def _hub_state(folder: Path) -> dict[str, Any]:
+    if not (folder / "model.safetensors").is_file():
+        return load_checkpoint(folder / "pytorch_model.bin")
+    try:
+        return load_file(folder / "model.safetensors")
+    except Exception as error:
+        raise UncertaintyError(f"{folder / 'model.safetensors'} is damaged ({first_line(error)}).") from None
+
+
+def _renamed(path: Path, checkpoint: Any) -> dict[str, Any]:
+    """MedSAM's training script puts the weights under ``model``."""
+    state = checkpoint.get("model", checkpoint) if isinstance(checkpoint, Mapping) else {}
+    if not isinstance(state, Mapping) or "image_encoder.pos_embed" not in state:
+        raise UncertaintyError(f"{path} is not a SAM or MedSAM checkpoint with a ViT encoder.")
+    renamed = {}
+    for name, tensor in state.items():
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        renamed[name] = tensor
+    return renamed
+
+
+def _config_of(state: Mapping[str, Any]) -> SamConfig:
+    """A ``.pth`` has no config, but its tensors' shapes give the encoder's size."""
+    _, tokens, _, width = state["vision_encoder.pos_embed"].shape
+    positions = {
+        int(match[1]): tensor.shape
+        for name, tensor in state.items()
+        if (match := re.fullmatch(r"vision_encoder\.layers\.(\d+)\.attn\.rel_pos_h", name))
+    }
+    vision = {
+        "hidden_size": width,
+        "mlp_dim": 4 * width,
+        "image_size": 16 * tokens,
+        "num_hidden_layers": len(positions),
+        "num_attention_heads": width // positions[0][1],
+        "global_attn_indexes": sorted(layer for layer, shape in positions.items() if shape[0] == 2 * tokens - 1),
+    }
+    # The original decoder's layer norms have torch's default epsilon, where transformers takes 1e-6.
+    return SamConfig(
+        vision_config=vision,
+        prompt_encoder_config={"image_size": 16 * tokens},
+        mask_decoder_config={"layer_norm_eps": 1e-5},
+    )

@@ -1,0 +1,69 @@
+"""Opening a MedSAM or SAM checkpoint."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.download import download
+from monai_unc.io.scan import Needs
+from monai_unc.models.extras import require
+from monai_unc.models.medsam.boxes import open_boxes
+from monai_unc.models.medsam.intensity import check_window
+from monai_unc.models.segmenter import Segmenter
+from monai_unc.sampling.predictor import Predictor
+from monai_unc.sampling.tta import bounded
+
+
+def is_sam_checkpoint(path: Path) -> bool:
+    hub_format = (path / "config.json").is_file()
+    return hub_format or (path.is_file() and path.suffix in (".pth", ".pt") and path.name != "checkpoint_final.pth")
+
+
+def load_medsam(
+    checkpoint: str | os.PathLike[str] | None = None,
+    *,
+    boxes: str | os.PathLike[str] | None = None,
+    preprocess: str | None = None,
+    window: Any = None,
+    box_jitter: float = 0.0,
+    device: torch.device | str = "cpu",
+) -> Segmenter:
+    """
+    Args:
+        checkpoint: a ``.pth``, a hub-format folder or a name on the hub. By default the official MedSAM weights.
+        boxes: a CSV or JSON file of boxes, or a rough mask or folder of them.
+        preprocess: ``medsam`` or ``sam``; needed unless the checkpoint shows which.
+        window: how a scan's values become 0 to 255; see `check_window`.
+        box_jitter: in each sample, move each side of a box by up to this share of its size.
+    """
+    require("transformers", "medsam")
+    from monai_unc.models.medsam.checkpoint import load_sam, locate, own_preprocessing
+    from monai_unc.models.medsam.network import BoxPrompted, MedSamInput, PromptedSlices, SamInput
+    from monai_unc.models.medsam.segmenter import MedSam
+
+    inputs = {"medsam": MedSamInput, "sam": SamInput}
+    if preprocess is not None and preprocess not in inputs:
+        raise UncertaintyError(f"preprocess is {preprocess!r}, but must be medsam or sam.")
+    window, box_jitter = check_window(window), bounded("box_jitter", box_jitter, 0.4)
+    prompts = None if boxes is None else open_boxes(Path(boxes))
+    path = download("medsam_weights") / "medsam_vit_b.pth" if checkpoint is None else locate(os.fspath(checkpoint))
+    sam = load_sam(path).to(torch.device(device))  # type: ignore[arg-type]
+    preprocess = preprocess or own_preprocessing(path)
+    pixels = inputs[preprocess](sam.config.vision_config.image_size)
+    network = BoxPrompted(sam, pixels, box_jitter)
+    return MedSam(
+        family="medsam",
+        needs=Needs(),
+        predictor=Predictor((network,), "sigmoid", PromptedSlices(1), mirror_axes=(1, 2), slice_axis=0),
+        # Each view costs a pass of the encoder, which takes as long as all the decoder's draws together.
+        recipe_defaults={"tta": "none"},
+        sam=sam,
+        pixels=pixels,
+        preprocess=preprocess,
+        prompts=prompts,
+        window=window,
+        box_jitter=box_jitter,
+    )

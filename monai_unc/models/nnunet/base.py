@@ -1,0 +1,59 @@
+"""What nnU-Net v1 and v2 share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monai_unc.io.limits import check_voxels
+from monai_unc.io.names import Case
+from monai_unc.io.scan import Scan
+from monai_unc.models.nnunet.axes import Axes, refuse_mixed_orders
+from monai_unc.models.segmenter import OutputClass, Segmenter
+from monai_unc.sampling.sampler import predicting
+
+
+@dataclass(eq=False, kw_only=True)
+class NnUNet(Segmenter):
+    """
+    Attributes:
+        plans_sha256: of everything in the folder, beside the weights, that decides the output.
+        previous: the first stage of a cascade. It runs unperturbed, and its mask is an input of this one.
+    """
+
+    classes: tuple[OutputClass, ...]
+    folds: list[str]
+    orientation: str | None
+    plans_sha256: str
+    previous: "NnUNet | None" = None
+
+    def check_batch(self, cases: Sequence[Case]) -> None:
+        if self.orientation is None:
+            refuse_mixed_orders(cases)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "plans_sha256": self.plans_sha256,
+            "folds": self.folds,
+            "orientation": self.orientation,
+            "mirror_axes": list(self.predictor.mirror_axes or ()),
+            "classes": {each.name: list(each.labels) for each in self.classes},
+            "previous_stage": self.previous and self.previous.record().model_dump(),
+        }
+
+    def previous_mask(self, scan: Scan, case: Case) -> np.ndarray | None:
+        """``(1, i, j, k)``; None unless this is a cascade."""
+        if self.previous is None:
+            return None
+        prepared = self.previous.prepare(scan, case)
+        with predicting(prepared.predictor):
+            return prepared.deliver(prepared.predictor.baseline(prepared.image.as_tensor()))[None]
+
+
+def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
+    """The plan's spacing, where a 2D plan keeps the scan's own between slices. Refuses a grid that is too large."""
+    target = [transposed.spacing[0], *planned][-3:]
+    extent = np.take(transposed.geometry.shape, transposed.order) * transposed.spacing
+    check_voxels(extent / target, "at the model's spacing the scan has")
+    return target

@@ -1,0 +1,106 @@
+"""nnU-Net v1, without its package. Cropping and resampling did not change, so those are v2's functions."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from batchgenerators.augmentations.utils import resize_segmentation
+from nnunetv2.preprocessing.cropping.cropping import crop_to_nonzero
+from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg_to_shape
+from torch import Tensor
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.names import Case
+from monai_unc.io.scan import Needs, Scan
+from monai_unc.models.nnunet.axes import Axes
+from monai_unc.models.nnunet.base import NnUNet, target_spacing
+from monai_unc.models.nnunet.folds import Folds, find_checkpoints, first_stage
+from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
+from monai_unc.models.nnunet.v1_plans import Plans
+from monai_unc.models.nnunet.windows import EvenWindowInferer
+from monai_unc.models.segmenter import Prepared, hash_json, numbered_classes
+from monai_unc.models.weights import load_checkpoint, load_weights
+from monai_unc.sampling.predictor import Predictor
+
+
+@dataclass(eq=False, kw_only=True)
+class NnUNetV1(NnUNet):
+    plans: Plans
+    rules: list[Rule]
+
+    def prepare(self, scan: Scan, case: Case) -> Prepared:
+        plans = self.plans
+        axes = Axes.of(scan.geometry, self.orientation, plans.transpose)
+        spacing, target = axes.spacing, target_spacing(axes, plans.spacing)
+        data, inside, box = crop_to_nonzero(axes.forward(scan.data))
+        crop, cropped_shape = tuple(slice(*side) for side in box), data.shape[1:]
+        shape = np.round(np.divide(spacing, target) * cropped_shape).astype(int)
+        # Unlike v2, v1 resamples first and normalises afterwards.
+        data = resample_data_or_seg_to_shape(data, shape, spacing, target, force_separate_z=None)
+        if any(each.masked for each in plans.channels):
+            inside = resample_data_or_seg_to_shape(inside, shape, spacing, target, True, 1, force_separate_z=None)
+        channels = [each.apply(channel, inside[0] >= 0) for each, channel in zip(plans.channels, data, strict=True)]
+        if (coarse := self.previous_mask(scan, case)) is not None:
+            # v1 trains on a cropped mask but predicts from an uncropped one, which is shifted. This follows training.
+            coarse = resize_segmentation(axes.forward(coarse)[0][crop], tuple(shape), order=1)
+            channels += [coarse == label for label in range(1, plans.classes)]
+        geometry = scan.geometry
+
+        def deliver(probabilities: Tensor) -> np.ndarray:
+            mask = np.zeros(np.take(geometry.shape, axes.order), np.min_scalar_type(plans.classes))
+            best = np.zeros(cropped_shape, np.float32)
+            # v1 looks for the thick axis in the target spacing as if that were not transposed.
+            exported = np.take(target, plans.transpose)
+            for label, channel in enumerate(probabilities.cpu().numpy()):
+                (resized,) = resample_data_or_seg_to_shape(
+                    channel[None], cropped_shape, spacing, exported, order=1, force_separate_z=None
+                )
+                mask[crop][resized > best] = label
+                np.maximum(best, resized, out=best)
+            return axes.back(keep_largest(mask, self.rules, math.prod(spacing)))
+
+        image, from_scan = axes.place(np.stack(channels, dtype=np.float32), box)
+        return Prepared(image, from_scan, self.predictor, self.classes, deliver)
+
+
+def load_v1(folder: Path, folds: Folds, orientation: str | None, device: torch.device) -> NnUNet:
+    checkpoints = find_checkpoints(folder, "model_final_checkpoint.model", folds)
+    plans = Plans.read(next(iter(checkpoints.values())).with_suffix(".model.pkl"))
+    networks = []
+    for path in checkpoints.values():
+        checkpoint = load_checkpoint(path)
+        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+            raise UncertaintyError(f"{path} is not an nnU-Net v1 checkpoint.")
+        networks.append(load_weights(plans.build_network(), checkpoint["state_dict"], path).to(device))
+    previous = None
+    if plans.cascade:
+        own = folder.resolve()
+        beside = own.parent.parent.parent / "3d_lowres" / own.parent.name / own.name.replace("CascadeFullRes", "")
+        previous = load_v1(first_stage(own, beside), folds, orientation, device)
+    dims = len(plans.patch)
+    rules = read_rules(folder / "postprocessing.json")
+    predictor = Predictor(
+        tuple(networks),
+        "softmax",
+        windows=EvenWindowInferer(plans.patch),
+        blend="probabilities",
+        mirror_axes=tuple(range(3 - dims, 3)) if plans.mirrors else (),
+        averages_mirrors=True,
+        slice_axis=0 if dims == 2 else None,
+        image_channels=len(plans.channels),
+        autocast=True,
+    )
+    return NnUNetV1(
+        family="nnunet_v1",
+        needs=Needs(len(plans.channels), dims),
+        predictor=predictor,
+        classes=numbered_classes(["background", *(f"class_{label}" for label in range(1, plans.classes))]),
+        folds=list(checkpoints),
+        orientation=orientation,
+        plans_sha256=hash_json([asdict(plans), rules]),
+        previous=previous,
+        plans=plans,
+        rules=rules,
+    )

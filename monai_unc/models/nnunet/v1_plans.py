@@ -1,0 +1,109 @@
+"""Reading the plans that nnU-Net v1 stores beside each checkpoint."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.models.nnunet.v1_network import UNetV1
+from monai_unc.models.weights import load_pickle
+
+#: Trainers that keep the standard network. Others may change only an activation, which no weight would show.
+_TRAINERS = re.compile(
+    r"nnUNetTrainerV2(CascadeFullRes)?(_(DP|DDP|fp32|\d+epochs?|ep\d+|DA\d|insaneDA|Loss_\w+|noMirroring|nomirror))*"
+)
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """One channel's scheme, with the training set's foreground intensities for CT."""
+
+    scheme: str
+    masked: bool
+    clip: tuple[float, float] = (0.0, 0.0)
+    mean: float = 0.0
+    std: float = 1.0
+
+    def apply(self, channel: np.ndarray, inside: np.ndarray) -> np.ndarray:
+        if self.scheme == "noNorm":
+            return channel
+        if self.scheme == "CT":
+            result = (channel.clip(*self.clip) - self.mean) / self.std
+        elif self.scheme == "CT2":
+            between = channel[(channel > self.clip[0]) & (channel < self.clip[1])]
+            result = (channel.clip(*self.clip) - between.mean()) / between.std()
+        else:
+            values = channel[inside] if self.masked else channel
+            result = (channel - values.mean()) / (values.std() + 1e-8)
+        return result * inside if self.masked else result
+
+
+@dataclass(frozen=True)
+class Plans:
+    """One stage. ``spacing`` has as many entries as ``patch``; both are in transposed order."""
+
+    patch: list[int]
+    spacing: list[float]
+    transpose: list[int]
+    channels: list[Normalisation]
+    classes: int
+    architecture: dict[str, Any]
+    cascade: bool
+    mirrors: bool
+
+    @classmethod
+    def read(cls, sidecar: Path) -> "Plans":
+        """From ``model_final_checkpoint.model.pkl``; ``plans.pkl`` does not say which stage a folder holds."""
+        content = load_pickle(sidecar)
+        try:
+            return cls._parse(sidecar, content["name"], content["init"], content["plans"])
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise UncertaintyError(f"{sidecar} is incomplete or not nnU-Net v1's ({first_line(error)}).") from None
+
+    @classmethod
+    def _parse(cls, sidecar: Path, trainer: str, arguments: tuple[Any, ...], plans: dict[str, Any]) -> "Plans":
+        if not _TRAINERS.fullmatch(trainer):
+            raise UncertaintyError(f"{sidecar} is refused: its trainer {trainer!r} is not one that monai-unc allows.")
+        preprocessor = plans.get("preprocessor_name")
+        if preprocessor not in (None, "GenericPreprocessor", "PreprocessorFor2D"):
+            raise UncertaintyError(
+                f"{sidecar} is refused: its preprocessor {preprocessor!r} is not one that monai-unc allows."
+            )
+        stage = plans["plans_per_stage"][arguments[6 if "_DDP" in trainer else 5] or 0]
+        patch = np.asarray(stage["patch_size"]).tolist()
+        pools = stage["num_pool_per_axis"]
+        late_strides = [[1 + (max(pools) - count <= step) for count in pools] for step in range(max(pools))]
+        strides = np.asarray(stage.get("pool_op_kernel_sizes", late_strides)).tolist()
+        kernels = np.asarray(stage.get("conv_kernel_sizes", [[3] * len(patch)] * (len(strides) + 1))).tolist()
+        return cls(
+            patch=patch,
+            spacing=np.asarray(stage["current_spacing"], float).tolist()[-len(patch) :],
+            transpose=np.asarray(
+                [0, 1, 2] if plans.get("transpose_forward") is None else plans["transpose_forward"]
+            ).tolist(),
+            channels=[_normalisation(plans, channel) for channel in range(plans["num_modalities"])],
+            classes=int(plans["num_classes"]) + 1,
+            architecture={
+                "base_width": int(plans["base_num_features"]),
+                "kernels": kernels,
+                "strides": strides,
+                "convolutions": int(plans.get("conv_per_stage", 2)),
+            },
+            cascade="Cascade" in trainer,
+            mirrors="nomirror" not in trainer.lower(),
+        )
+
+    def build_network(self) -> UNetV1:
+        return UNetV1(len(self.channels) + self.cascade * (self.classes - 1), self.classes, **self.architecture)
+
+
+def _normalisation(plans: dict[str, Any], channel: int) -> Normalisation:
+    scheme, masked = str(plans["normalization_schemes"][channel]), bool(plans["use_mask_for_norm"][channel])
+    if scheme not in ("CT", "CT2"):
+        return Normalisation(scheme, masked)
+    known = plans["dataset_properties"]["intensityproperties"][channel]
+    clip = (float(known["percentile_00_5"]), float(known["percentile_99_5"]))
+    return Normalisation(scheme, masked, clip, float(known["mean"]), float(known["sd"]))

@@ -1,0 +1,168 @@
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from segment_anything.modeling import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
+from skimage.transform import resize
+from transformers import SamImageProcessorPil, SamProcessor
+
+from monai_unc import TTAFlip, TTARotate, UncertaintyError, load_medsam
+from monai_unc.io.scan import Geometry, Scan
+from monai_unc.models.medsam.checkpoint import load_sam
+from monai_unc.models.medsam.intensity import check_window, to_bytes
+from monai_unc.models.medsam.network import boxes_of
+from monai_unc.sampling.grid import Grid
+from tests.models.nnunet_folders import unperturbed
+from tests.support import oblique_affine, record, save, smooth_noise, volume
+
+SIDE = 128
+BOX = [10, 6, 38, 30]
+PIXELS = (np.stack([smooth_noise((40, 56), seed) for seed in range(3)], -1) * 30 + 120).astype(np.uint8)
+
+
+@pytest.fixture(scope="module")
+def original():
+    """segment-anything's own model, with a shrunken encoder."""
+    torch.manual_seed(0)
+    norm = partial(torch.nn.LayerNorm, eps=1e-6)
+    encoder = ImageEncoderViT(
+        SIDE, 16, 3, 16, 2, 2, norm_layer=norm, use_rel_pos=True, window_size=14, global_attn_indexes=[1]
+    )
+    decoder = MaskDecoder(transformer_dim=256, transformer=TwoWayTransformer(2, 256, 8, 2048))
+    model = Sam(encoder, PromptEncoder(256, (SIDE // 16,) * 2, (SIDE, SIDE), 16), decoder).eval()
+    for name, weight in model.named_parameters():
+        if "pos" in name or "hypernetworks" in name:
+            weight.data.normal_(0, 0.1)
+    return model
+
+
+@pytest.fixture(scope="module")
+def pth(original, tmp_path_factory):
+    path = tmp_path_factory.mktemp("sam") / "sam.pth"
+    torch.save(original.state_dict(), path)
+    return path
+
+
+@pytest.fixture
+def picture(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "skin.png")
+    (tmp_path / "boxes.csv").write_text("case,x0,y0,x1,y1\nskin," + ",".join(map(str, BOX)))
+    return tmp_path / "skin.png"
+
+
+def test_an_original_checkpoint_gives_what_medsams_own_recipe_gives(original, pth, picture):
+    square = resize(PIXELS, (SIDE, SIDE), order=3, preserve_range=True, anti_aliasing=True).astype(np.uint8)
+    square = (square - square.min()) / (square.max() - square.min())
+    with torch.no_grad():
+        embedding = original.image_encoder(torch.tensor(square).float().permute(2, 0, 1)[None])
+        sparse, dense = original.prompt_encoder(None, torch.tensor([BOX]) / torch.tensor([56, 40, 56, 40]) * SIDE, None)
+        logits, _ = original.mask_decoder(embedding, original.prompt_encoder.get_dense_pe(), sparse, dense, False)
+    expected = torch.nn.functional.interpolate(logits.sigmoid(), (40, 56), mode="bilinear").logit()
+    assert expected.std() > 0.1
+    model = load_medsam(pth, boxes=picture.with_name("boxes.csv"), preprocess="medsam")
+    torch.testing.assert_close(unperturbed(model, picture), expected, atol=0.01, rtol=0)
+
+
+def test_a_hub_format_folder_gives_what_transformers_own_processor_gives(pth, picture, tmp_path):
+    sam = load_sam(pth)
+    images = SamImageProcessorPil(size={"longest_edge": SIDE}, pad_size={"height": SIDE, "width": SIDE})
+    sam.save_pretrained(tmp_path / "hub")
+    images.save_pretrained(tmp_path / "hub")
+    inputs = SamProcessor(images)(Image.open(picture), input_boxes=[[BOX]], return_tensors="pt")
+    with torch.no_grad():
+        masks = sam(
+            inputs["pixel_values"], input_boxes=inputs["input_boxes"].float(), multimask_output=False
+        ).pred_masks
+    (expected,) = images.post_process_masks(
+        masks, inputs["original_sizes"], inputs["reshaped_input_sizes"], binarize=False
+    )
+    model = load_medsam(tmp_path / "hub", boxes=picture.with_name("boxes.csv"))
+    torch.testing.assert_close(unperturbed(model, picture), expected, atol=0.01, rtol=0)
+
+
+def test_an_unknown_checkpoints_preprocessing_is_never_guessed(pth):
+    with pytest.raises(UncertaintyError, match="set `preprocess`"):
+        load_medsam(pth)
+
+
+def test_sites_have_the_token_grid_and_leave_the_last_upscaling_alone(cli, pth, picture):
+    options = ["--boxes", picture.with_name("boxes.csv"), "--preprocess", "sam", "--placement", "global"]
+    printed = cli("check", pth, picture, *options)
+    for site in (
+        "vision_encoder.layers.1 (16 x 8 x 8)",
+        "transformer.layers.1 (256 x 8 x 8)",
+        "activation (64 x 16 x 16)",
+    ):
+        assert site in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "passes"),
+    [([], 2), (["--tta", "full", "--views", 2], 3), (["--box-jitter", 0.2, "--dropout", "none"], 2)],
+)
+def test_the_image_is_encoded_once_for_the_mask_and_once_per_view(cli, pth, picture, options, passes):
+    calls = []
+
+    def count(module, _inputs):
+        calls.append(type(module).__name__)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        settings = ["--boxes", picture.with_name("boxes.csv"), "--preprocess", "medsam", "--samples", 6, *options]
+        cli("run", pth, picture, "-o", picture.parent / "out", *settings)
+    assert calls.count("SamPatchEmbeddings") == passes
+    assert volume(picture.parent / "out", "skin", "uncertainty").max() > 1e-4
+
+
+def test_boxes_follow_the_view():
+    mask = torch.zeros(1, 60, 80)
+    mask[0, 10:30, 20:60] = 1
+    assert boxes_of(mask).tolist() == [[20, 10, 60, 30]]
+    grid, rng = Grid.of(mask), np.random.default_rng(2)
+    view = TTAFlip([0, 1]).draw(rng, grid).then(TTARotate(30).draw(rng, grid))
+    angles = np.linspace(0, 2 * np.pi, 1000)
+    rows, columns = view.matrix @ [-10 + 10 * np.sin(angles), 20 * np.cos(angles)] + [[30], [40]]
+    expected = [columns.min(), rows.min(), columns.max(), rows.max()]
+    assert boxes_of(view.apply(mask, (1, 1)))[0].tolist() == pytest.approx(expected, abs=0.1)
+
+
+def test_a_volume_takes_several_boxes_and_classes_from_a_list_or_a_mask(cli, pth, tmp_path):
+    affine = oblique_affine([1, 1, 3])
+    scan = save(tmp_path / "ct.nii.gz", smooth_noise((30, 24, 6)) * 200, affine)
+    boxes = [(1, 1, 2, 3, 12, 14), (1, 1, 16, 3, 28, 9), (4, 1, 15, 12, 25, 22), (4, 3, 5, 5, 20, 20)]
+    rough = np.zeros((30, 24, 6), np.uint8)
+    for label, k, x0, y0, x1, y1 in boxes:
+        rough[x0:x1, y0:y1, k] = label
+    save(tmp_path / "rough" / "ct.nii.gz", rough, affine)
+    rows = [dict(zip(["case", "class", "slice", "x0", "y0", "x1", "y1"], ["ct", *box], strict=True)) for box in boxes]
+    (tmp_path / "boxes.json").write_text(json.dumps(rows))
+
+    def run(prompts, out, *options):
+        settings = ["--preprocess", "medsam", "--samples", 2, "--boxes", tmp_path / prompts, *options]
+        cli("run", pth, scan, "-o", tmp_path / out, *settings)
+        return volume(tmp_path / out, "ct", "seg"), volume(tmp_path / out, "ct", "uncertainty")
+
+    mask, uncertainty = run("boxes.json", "listed")
+    assert np.unique(mask).tolist() == [0, 1, 4]
+    assert (uncertainty.max(axis=(0, 1)) > 0).tolist() == [False, True, False, True, False, False]
+    assert np.array_equal(run("rough", "drawn")[1], uncertainty)
+    assert "taken for CT" in record(tmp_path / "listed", "ct")["reasons"][0]
+
+    (tmp_path / "boxes.json").write_text(json.dumps(rows[:1]))
+    assert np.unique(run("boxes.json", "listed", "--resume")[0]).tolist() == [0, 1]
+
+
+def test_windows():
+    def shown(values, window):
+        data = np.array(values, np.float32).reshape(1, -1, 1, 1)
+        return (
+            to_bytes(Scan(data, Geometry.from_affine(data.shape[1:], np.eye(4))), check_window(window)).ravel().tolist()
+        )
+
+    assert shown([-1000, -160, 40, 240, 900], None) == [0, 0, 127, 255, 255]
+    assert shown([-1350, -600, 150], "lung") == shown([0, 50, 100], "50,100") == [0, 127, 255]
+    assert shown([0, *range(1, 202), 1e6], None)[100:103] == [125, 126, 128]  # percentiles 2.005 and 200.995
+    with pytest.raises(UncertaintyError, match="LEVEL,WIDTH"):
+        check_window("liver")

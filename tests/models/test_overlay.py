@@ -1,0 +1,198 @@
+import json
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.bundle import ConfigParser, ConfigWorkflow
+
+from monai_unc.models.segmenter import hash_weights
+from monai_unc.resources import BUNDLES
+from tests.support import (
+    SHARED,
+    Threshold,
+    bundle_run,
+    needs_shared,
+    oblique_affine,
+    record,
+    save,
+    smooth_noise,
+    volume,
+)
+
+OVERLAY = BUNDLES / "overlay" / "uncertainty.json"
+QUICK = ["--samples", 2, "--sites", "conv"]
+
+
+def step(name, keys="image", **settings):
+    return {"_target_": name, "keys": keys, **settings}
+
+
+INVERT = step("Invertd", "pred", transform="@preprocessing", orig_keys="image", nearest_interp=False)
+ARGMAX = step("AsDiscreted", "pred", argmax=True)
+
+
+def host(root, before=(), after=(INVERT, ARGMAX), network=None, **ids):
+    """A plain bundle whose weights, which segment the voxels above 0.5, are loaded by a handler."""
+    config = {
+        "bundle_root": ".",
+        "device": "cuda:0",
+        "network": network or {"_target_": "tests.support.Threshold", "level": 9.0},
+        "preprocessing": {
+            "_target_": "Compose",
+            "transforms": [step("LoadImaged"), step("EnsureChannelFirstd"), *before],
+        },
+        "inferer": {"_target_": "SimpleInferer"},
+        "postprocessing": {"_target_": "Compose", "transforms": list(after)},
+        "handlers": [
+            {
+                "_target_": "CheckpointLoader",
+                "load_path": "$@bundle_root + '/model.pt'",
+                "load_dict": {"model": "@network"},
+            },
+            {"_target_": "StatsHandler", "iteration_log": False},
+        ],
+        **ids,
+    }
+    (root / "configs").mkdir(parents=True)
+    (root / "configs" / "inference.json").write_text(json.dumps(config))
+    torch.save(Threshold(level=0.5).state_dict(), root / "model.pt")
+    return root
+
+
+@pytest.fixture
+def scan(tmp_path):
+    return save(tmp_path / "scan.nii.gz", smooth_noise((24, 20, 16)), oblique_affine([-1.0, 1.5, 2.0])[:, [1, 0, 2, 3]])
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        [step("Orientationd", axcodes="SAL", labels=None), step("Spacingd", pixdim=[0.6, 0.5, 0.7])],
+        [step("Transposed", indices=[0, 3, 1, 2]), step("Flipd", spatial_axis=1)],
+        [step("SpatialPadd", spatial_size=[31, 32, 33]), step("Rotate90d")],
+        [step("Resized", spatial_size=[48, 44, 40], mode="trilinear"), step("Lambdad", func="$lambda x: x * 1")],
+    ],
+    ids=["spacing", "transposed", "padded", "resized"],
+)
+def test_mask_and_maps_lie_on_the_scan_after_any_spatial_steps(cli, tmp_path, scan, before):
+    bundle = host(tmp_path / "host #1", before)
+    cli(
+        "run",
+        bundle,
+        scan,
+        "-o",
+        tmp_path / "out",
+        "--dropout",
+        "none",
+        "--tta",
+        "none",
+        "--samples",
+        2,
+        "--maps",
+        "mean",
+    )
+    voxels = nib.load(scan).get_fdata()
+    assert (volume(tmp_path / "out", "scan", "seg") == (voxels > 0.5)).mean() > 0.99
+    assert np.abs(volume(tmp_path / "out", "scan", "mean")[..., 1] - 1 / (1 + np.exp(2 - 4 * voxels))).mean() < 0.015
+
+
+def test_labels_are_not_put_through_the_inverse_of_a_normalisation(cli, tmp_path, scan):
+    before = [
+        step("NormalizeIntensityd", subtrahend=0.25, divisor=0.5),
+        step("CenterSpatialCropd", roi_size=[24, 20, 8]),
+    ]
+    cli("run", host(tmp_path / "host", before, [ARGMAX, INVERT]), scan, "-o", tmp_path / "out", *QUICK)
+    expected = nib.load(scan).get_fdata() > 0.5
+    expected[..., :4] = expected[..., 12:] = False
+    assert np.array_equal(volume(tmp_path / "out", "scan", "seg"), expected)
+    assert volume(tmp_path / "out", "scan", "error_probability")[..., :4].max() == 0
+
+
+def test_overlapping_sigmoid_channels_give_a_4d_mask(cli, tmp_path, scan):
+    after = [step("Activationsd", "pred", sigmoid=True), INVERT, step("AsDiscreted", "pred", threshold=0.5)]
+    cli("run", host(tmp_path / "host", after=after), scan, "-o", tmp_path / "out", *QUICK)
+    assert np.array_equal(volume(tmp_path / "out", "scan", "seg")[..., 1], nib.load(scan).get_fdata() > 0.5)
+
+
+def test_renumbered_labels_need_their_classes_stated(cli, tmp_path, scan):
+    after = [ARGMAX, step("MapLabelValued", "pred", orig_labels=[1], target_labels=[300])]
+    run = ["run", host(tmp_path / "host", after=after), scan, "-o", tmp_path / "out", *QUICK]
+    assert "set `classes`" in cli(*run, code=1)
+    cli(*run, "--classes", '{"background": 0, "$lesion": 300}')
+    mask = volume(tmp_path / "out", "scan", "seg")
+    assert mask.dtype == np.uint16
+    assert record(tmp_path / "out", "scan")["classes"]["$lesion"]["voxels"] == (mask == 300).sum() > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "message"),
+    [
+        ({"before": [step("Lambdad", func="$lambda x: x.flip(2)")]}, 1, "flips or swaps axes"),
+        ({"before": [step("Lambdad", func="$lambda x: x[:, 2:]")]}, 1, "could not be laid over"),
+        ({"after": []}, 2, "set `activation`"),
+        (
+            {
+                "handlers": [
+                    {"_target_": "CheckpointLoader", "load_path": "absent.pt", "load_dict": {"model": "@network"}}
+                ]
+            },
+            2,
+            "Cannot open absent.pt",
+        ),
+    ],
+)
+def test_a_bundle_that_cannot_be_followed_is_refused(cli, tmp_path, scan, settings, code, message):
+    assert message in cli("run", host(tmp_path / "host", **settings), scan, "-o", tmp_path / "out", *QUICK, code=code)
+
+
+def test_check_reports_sites_axes_geometry_drift_and_time(cli, tmp_path, scan):
+    bundle = host(tmp_path / "host", [step("Spacingd", pixdim=[0.5, 0.5, 2.0])])
+    assert "candidates are conv" in cli("check", bundle, scan, code=2)
+    printed = cli("check", bundle, scan, "--sites", "conv", "--rate", 0, "--tta", "none")
+    assert "conv (2 x 70 x 39 x 16)" in printed
+    assert "back-front, left-right\n" in printed
+    assert "image correlation 1.000, mask Dice 0.9" in printed
+    assert "class_1 +0.0%" in printed
+    assert "Time per case" in printed
+
+
+def zoo_bundle(name, root):
+    """The zoo's configs as they are, with random weights."""
+    shutil.copytree(SHARED / "formats" / "monai_bundle" / name, root / "configs")
+    parser = ConfigParser()
+    parser.read_config(root / "configs" / "inference.json")
+    torch.manual_seed(1)
+    (root / "models").mkdir()
+    torch.save(parser.get_parsed_content("network_def").state_dict(), root / "models" / "model.pt")
+    return root / "configs" / "inference.json"
+
+
+@needs_shared
+def test_the_zoos_spleen_bundle_gives_its_own_mask_through_the_overlay(tmp_path):
+    config = zoo_bundle("spleen_ct_segmentation", tmp_path / "spleen")
+    scan = save(tmp_path / "imagesTs" / "scan.nii.gz", smooth_noise((50, 40, 20)) * 90, oblique_affine([-2, 2, 5]))
+    settings = {"dataset_dir": str(tmp_path), "output_dir": str(tmp_path / "own"), "dataloader#num_workers": 0}
+    own = ConfigWorkflow(str(config), workflow_type="infer", bundle_root=str(tmp_path / "spleen"), **settings)
+    own.initialize()
+    own.run()
+    configs = str([str(config), str(OVERLAY)])
+    result = bundle_run(configs, dataset_dir=scan.parent, output_dir=tmp_path / "out", **{"uncertainty#samples": 2})
+    assert result.returncode == 0, result.stderr
+    theirs = nib.load(tmp_path / "own" / "scan" / "scan_trans.nii.gz").get_fdata()
+    assert 0 < theirs.mean() < 1
+    assert np.array_equal(volume(tmp_path / "out", "scan", "seg"), theirs)
+    assert list(record(tmp_path / "out", "scan")["classes"]) == ["spleen"]
+
+
+@needs_shared
+def test_the_zoos_prostate_bundle_runs_with_the_weights_that_its_handler_loads(cli, tmp_path, scan):
+    bundle = zoo_bundle("prostate_mri_anatomy", tmp_path / "prostate").parents[1]
+    weights = torch.load(bundle / "models" / "model.pt")
+    head = [name for name in weights if name.startswith("model.2.") and name.endswith("conv.bias")][-1]
+    weights[head][2] = 1e4
+    torch.save(weights, bundle / "models" / "model.pt")
+    cli("run", bundle, scan, "-o", tmp_path / "out", "--samples", 2, "--dropout", "native")
+    assert np.unique(volume(tmp_path / "out", "scan", "seg")).tolist() == [2]
+    assert record(tmp_path / "out", "scan")["provenance"]["model"]["weights_sha256"] == hash_weights([weights])
