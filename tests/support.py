@@ -8,6 +8,7 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import torch
 from monai.networks.nets import DynUNet
 from scipy import ndimage
@@ -76,3 +77,23 @@ def bundle_run(config, cwd=None, **settings):
     """``monai.bundle run`` in a process of its own."""
     command = [sys.executable, "-m", "monai.bundle", "run", *options({"config_file": config, **settings})]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+
+
+def assert_overlays(output, scan):
+    """The output has the scan's place in the world, in each of nibabel and ITK that can read the scan."""
+    checked = 0
+    if scan.suffix.lower() not in (".nrrd", ".mha", ".png"):
+        np.testing.assert_allclose(nib.load(output).affine, nib.load(scan).affine, rtol=1e-6, atol=1e-6)
+        assert nib.load(output).shape[:3] == nib.load(scan).shape[:3]
+        checked += 1
+    try:
+        theirs = sitk.ReadImage(scan)
+    except RuntimeError:
+        assert checked
+        return
+    ours = sitk.ReadImage(output)
+    dims = ours.GetDimension()
+    assert ours.GetSize() == theirs.GetSize()[:dims]
+    for corner in np.vstack([np.zeros(dims, int), np.diag(ours.GetSize())]).tolist():
+        expected = theirs.TransformIndexToPhysicalPoint(corner + [0] * (theirs.GetDimension() - dims))
+        np.testing.assert_allclose(ours.TransformIndexToPhysicalPoint(corner), expected[:dims], atol=1e-3)

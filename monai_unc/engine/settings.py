@@ -16,10 +16,7 @@ def choose_recipe(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> R
     """Settings that are not None win over the file that ``settings["recipe"]`` names, and that over ``defaults``."""
     given = {name: value for name, value in settings.items() if value is not None}
     stored = read_recipe(given.pop("recipe")) if "recipe" in given else {}
-    chosen = {**defaults, **stored, **given}
-    if "views" in defaults and "views" not in stored | given and isinstance(chosen.get("samples"), int):
-        chosen["views"] = min(chosen["views"], chosen["samples"])
-    return Recipe(**chosen)
+    return Recipe(**{**defaults, **stored, **given})
 
 
 def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:

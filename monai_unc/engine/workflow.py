@@ -63,7 +63,7 @@ def _configure(model: str, settings: Mapping[str, Any]) -> ConfigWorkflow:
             raise UncertaintyError(f"{configs[0]} has no `{missing[0]}`; the overlay needs {', '.join(_HOST_IDS)}.")
         configs.append(str(BUNDLES / "overlay" / "uncertainty.json"))
         sys.path.insert(1, str(root.resolve()))  # MONAI does this only after `initialize`, which may need its scripts
-    logging.getLogger("monai.bundle.workflows").setLevel(logging.ERROR)
+    logging.getLogger("monai.bundle.workflows").setLevel(logging.CRITICAL)
     workflow = ConfigWorkflow(configs, logging_file=False, workflow_type="infer")
     given = {name: value for name, value in settings.items() if value is not None}
     for name, value in {"bundle_root": root.resolve(), **implied, **given}.items():

@@ -1,11 +1,13 @@
 """Reading NRRD and MHA, through SimpleITK."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 
 from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.io.compressed import unpacked_size
 from monai_unc.io.limits import check_voxels
 from monai_unc.io.scan import LPS_TO_RAS, Geometry, Scan
 
@@ -17,6 +19,7 @@ def geometry(path: Path) -> Geometry:
 def read(path: Path) -> Scan:
     reader = _open(path)
     grid = _geometry(reader)
+    _check_payload(path)
     try:
         image = reader.Execute()
     except RuntimeError:
@@ -41,6 +44,19 @@ def _open(path: Path) -> sitk.ImageFileReader:
     components = reader.GetNumberOfComponents()
     check_voxels([*reader.GetSize(), components] if components > 1 else reader.GetSize(), "the header claims")
     return reader
+
+
+def _check_payload(path: Path) -> None:
+    """Both formats have a header of text lines. NRRD's ends with an empty one, MHA's with ``ElementDataFile``."""
+    fields = {}
+    with path.open("rb") as stream:
+        while b"elementdatafile" not in fields and (line := stream.readline().strip().lower()):
+            name, *value = re.split(rb"\s*[:=]\s*", line, maxsplit=1)
+            fields[name.replace(b" ", b"")] = b"".join(value)
+        if b"datafile" in fields or fields.get(b"elementdatafile", b"local") != b"local":
+            raise UncertaintyError("the voxels are in another file; save the scan as a single file.")
+        if fields.get(b"compresseddata") == b"true" or fields.get(b"encoding") in (b"gzip", b"gz"):
+            unpacked_size(stream)
 
 
 def _geometry(reader: sitk.ImageFileReader) -> Geometry:

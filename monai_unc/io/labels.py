@@ -8,7 +8,7 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.io import formats
-from monai_unc.io.names import Case
+from monai_unc.io.names import Case, safe_name
 from monai_unc.io.read import read_image
 from monai_unc.io.scan import Geometry
 
@@ -27,7 +27,7 @@ class Labels:
             if formats.ending(path) and not path.name.startswith("._"):
                 folders = path.parent.relative_to(self.source).parts
                 for depth in range(len(folders) + 1):  # site_a/scan also answers to site_a_scan
-                    self._files.setdefault("_".join([*folders[depth:], formats.stem(path)]), []).append(path)
+                    self._files.setdefault(safe_name("_".join([*folders[depth:], formats.stem(path)])), []).append(path)
 
     def file(self, case: Case) -> Path:
         """Named as the case, or with ``_seg``, ``_segmentation``, ``_label`` or ``_mask`` behind."""

@@ -35,7 +35,8 @@ def printable(text: str | Path) -> str:
 
 def safe_name(text: str) -> str:
     """Text that names one visible folder on any system, and nothing above it."""
-    name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", printable(text)) or "_"
+    name = unicodedata.normalize("NFC", printable(text)).replace("\N{NO-BREAK SPACE}", " ")
+    name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", name) or "_"
     if len(name.encode()) > _MAX_BYTES:
         name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}_{_digest(text)}"
     return f"{name}_" if name.lower() in _RUN_FILES else name
@@ -46,7 +47,7 @@ def name_cases(found: list[Found]) -> list[Case]:
     names = [safe_name(each.name) for each in found]
     clashing: dict[str, list[int]] = {}
     for index in _clashes(names):
-        clashing.setdefault(_folded(names[index]), []).append(index)
+        clashing.setdefault(names[index].casefold(), []).append(index)
     for indices in clashing.values():
         paths = [found[index].files[0] for index in indices]
         common = os.path.commonpath([path.parent for path in paths])
@@ -61,13 +62,9 @@ def name_cases(found: list[Found]) -> list[Case]:
 
 
 def _clashes(names: list[str]) -> list[int]:
-    counts = Counter(_folded(name) for name in names)
-    return [index for index, name in enumerate(names) if counts[_folded(name)] > 1]
-
-
-def _folded(name: str) -> str:
-    """macOS and Windows take names that differ only in case or Unicode form for one folder."""
-    return unicodedata.normalize("NFC", name).casefold()
+    """macOS and Windows take names that differ only in case for one folder."""
+    counts = Counter(name.casefold() for name in names)
+    return [index for index, name in enumerate(names) if counts[name.casefold()] > 1]
 
 
 def _digest(text: str) -> str:

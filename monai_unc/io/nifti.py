@@ -1,8 +1,6 @@
 """Reading NIfTI-1, NIfTI-2 and their ``.hdr``/``.img`` pairs."""
 
-import gzip
 import math
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,7 @@ import nibabel as nib
 import numpy as np
 
 from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.io.compressed import unpacked_size
 from monai_unc.io.limits import check_voxels
 from monai_unc.io.scan import Geometry, Scan, check_affine
 
@@ -63,17 +62,12 @@ def _expected_bytes(image: Any) -> int:
 
 
 def _check_complete(image: Any) -> None:
-    """nibabel allocates what the header claims, and stops reading before gzip's checksum."""
+    """nibabel allocates what the header claims before it finds out that the file is shorter."""
     path = Path(image.file_map["image"].filename)
     size = path.stat().st_size
     if _is_gzip(path):
-        try:
-            with gzip.open(path) as stream:
-                size = sum(len(block) for block in iter(lambda: stream.read(2**22), b""))
-        except EOFError:
-            raise UncertaintyError("the file is truncated.") from None
-        except (gzip.BadGzipFile, zlib.error):
-            raise UncertaintyError("the file is corrupt (its gzip checksum fails).") from None
+        with path.open("rb") as stream:
+            size = unpacked_size(stream)
     if size < _expected_bytes(image):
         raise UncertaintyError(
             f"the file is truncated: the header claims {dimensions(image.shape)} voxels, more than the file holds."

@@ -21,7 +21,8 @@ def boxes(tmp_path, text, name="boxes.csv"):
     "text",
     [
         HEADER + "007,2,tumour,3,4,20,40\nother,1,liver,1,1,9,9\n",
-        "\ufeffMy boxes\r\n\r\nImage;Z;Label;X Min;Y Min;X Max;Y Max\r\n007.nii.gz;2,0;tumour;3,5;4;19,2;42\r\nb;1;Liver;1;1;9;9\r\n;;;;;;",
+        "\ufeffMy boxes\r\n\r\nImage;Z;Label;X Min;Y Min;X Max;Y Max\r\n"
+        "007.nii.gz;2,0;tumour;3,5;4;19,2;42\r\nb;1;Liver;1;1;9;9\r\n;;;;;;",
     ],
 )
 def test_boxes_as_spreadsheets_save_them(tmp_path, text):

@@ -1,12 +1,10 @@
 import json
 import os
-from functools import partial
 
 import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from nnunetv2.inference import predict_from_raw_data
 from nnunetv2.inference.export_prediction import export_prediction_from_logits
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to_one_hot
@@ -47,8 +45,6 @@ def upstream(folder, files, output, previous=None):
     with pytest.MonkeyPatch.context() as patch:
         # nnU-Net adds its windows up in half precision, which rounds logits at the image's corners to integers.
         patch.setattr(torch, "half", torch.float32)
-        gaussian = partial(predict_from_raw_data.compute_gaussian, dtype=torch.float32)
-        patch.setattr(predict_from_raw_data, "compute_gaussian", gaussian)
         logits = predictor.predict_logits_from_preprocessed_data(torch.from_numpy(data))
     export_prediction_from_logits(logits, properties, plans[1], plans[0], plans[2], str(output))
     return logits.float()

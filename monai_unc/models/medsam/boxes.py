@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -157,7 +158,7 @@ def _classes(path: Path, names: set[str]) -> dict[str, OutputClass]:
     numbers = {name: int(float(name)) for name in names if re.fullmatch(r"\d+(\.0+)?", name)}
     if len(numbers) < len(names):
         ordered = sorted(names, key=str.casefold)
-        if len({name.casefold() for name in names}) < len(names):
+        if len({re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold()) for name in names}) < len(names):
             raise UncertaintyError(f"{path} spells a class in two ways: {', '.join(ordered)}.")
         return {name: OutputClass(name, (label,)) for label, name in enumerate(ordered, 1)}
     if not all(0 < label < 2**16 for label in numbers.values()):

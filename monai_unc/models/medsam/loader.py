@@ -59,7 +59,8 @@ def load_medsam(
         needs=Needs(),
         predictor=Predictor((network,), "sigmoid", PromptedSlices(1), mirror_axes=(1, 2), slice_axis=0),
         # Each view costs a pass of the encoder, which takes as long as all the decoder's draws together.
-        recipe_defaults={"tta": "none"},
+        # At the general rate of 0.08 the decoder loses whole organs in some samples.
+        recipe_defaults={"tta": "none", "rate": 0.02},
         sam=sam,
         pixels=pixels,
         preprocess=preprocess,

@@ -21,9 +21,6 @@ from monai_unc.models.segmenter import OutputClass, Prepared, hash_json
 from monai_unc.models.weights import load_checkpoint, load_weights
 from monai_unc.sampling.predictor import Predictor
 
-#: nnU-Net keeps its window weights in half precision with a peak of 10, and raises zeros to the least value left.
-_LEAST_WEIGHT = 2.0**-24 / 10
-
 
 @dataclass(eq=False, kw_only=True)
 class NnUNetV2(NnUNet):
@@ -87,7 +84,7 @@ def load_v2(folder: Path, folds: Folds, orientation: str | None, device: torch.d
     predictor = Predictor(
         tuple(networks),
         "sigmoid" if plans.labels.has_regions else "softmax",
-        windows=EvenWindowInferer(plans.configuration.patch_size, _LEAST_WEIGHT),
+        windows=EvenWindowInferer(plans.configuration.patch_size, rounded=True),
         mirror_axes=tuple(int(axis) + 3 - dims for axis in mirror_axes),
         averages_mirrors=True,
         slice_axis=0 if dims == 2 else None,

@@ -18,13 +18,16 @@ class EvenWindowInferer(Inferer):
 
     Args:
         patch: the window's size. With two entries, a volume goes in slice by slice along its first axis.
-        floor: the least weight, where the centre has 1.
+        rounded: round the weights as v2 does: to half precision at a peak of 10, and never to 0.
     """
 
-    def __init__(self, patch: Sequence[int], floor: float = 0.0) -> None:
+    def __init__(self, patch: Sequence[int], rounded: bool = False) -> None:
         self.patch = tuple(int(size) for size in patch)
         curves = [torch.exp(-0.5 * ((torch.arange(size) - size // 2) / (size / 8)) ** 2) for size in self.patch]
-        self.weights = math.prod(torch.meshgrid(*curves, indexing="ij"), start=torch.ones(())).clamp_min(floor)
+        self.weights = math.prod(torch.meshgrid(*curves, indexing="ij"), start=torch.ones(()))
+        if rounded:
+            self.weights = (self.weights * 10).half().float()
+            self.weights.clamp_(min=self.weights[self.weights > 0].min().item())
 
     def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
         if inputs.ndim - 2 > len(self.patch):
