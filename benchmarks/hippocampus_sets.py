@@ -33,3 +33,41 @@ def other_anatomy(data: Path, folder: Path, count: int) -> Path:
         crop = ndimage.affine_transform(voxels, steps, corner, CROP, order=3, mode="nearest")
         nib.save(nib.Nifti1Image(crop.astype(np.float32), np.eye(4)), folder / f"other_{number:02}.nii.gz")
     return folder
+
+
+def _ghosting(voxels: np.ndarray, axis: int, rng: np.random.Generator) -> np.ndarray:
+    spectrum = np.fft.fft(np.moveaxis(voxels, axis, -1))
+    spectrum[..., rng.integers(3) :: 3] *= 0.4
+    return np.moveaxis(np.abs(np.fft.ifft(spectrum)), -1, axis)
+
+
+def _bias_field(voxels: np.ndarray, axis: int, _rng: np.random.Generator) -> np.ndarray:
+    return voxels * np.exp(0.8 * (np.indices(voxels.shape)[axis] / voxels.shape[axis] - 0.5))
+
+
+def _spike(voxels: np.ndarray, _axis: int, rng: np.random.Generator) -> np.ndarray:
+    phase = np.tensordot(rng.uniform(-0.25, 0.25, 3), np.indices(voxels.shape), 1)
+    return voxels + 0.5 * voxels.std() * np.cos(2 * np.pi * phase)
+
+
+#: Each takes the voxels, an axis drawn at random, and the generator.
+ARTEFACTS = {
+    "swapped_axes": lambda voxels, axis, rng: voxels.swapaxes(axis, (axis + 1) % 3),
+    "noise": lambda voxels, axis, rng: voxels + rng.normal(0, 0.35 * voxels.std(), voxels.shape),
+    "blur": lambda voxels, axis, rng: ndimage.gaussian_filter(voxels, 1.0),
+    "ghosting": _ghosting,
+    "thick_slices": lambda voxels, axis, rng: voxels.take(np.arange(voxels.shape[axis]) // 3 * 3, axis),
+    # The policy's features were chosen without these two.
+    "bias_field": _bias_field,
+    "spike": _spike,
+}
+
+
+def degraded(scans: list[Path], artefact: str, folder: Path) -> Path:
+    rng = np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in scans:
+        image = nib.load(path)
+        voxels = ARTEFACTS[artefact](image.get_fdata(), int(rng.integers(3)), rng)
+        nib.save(nib.Nifti1Image(voxels.astype(np.float32), image.affine), folder / path.name)
+    return folder

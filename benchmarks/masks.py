@@ -35,9 +35,8 @@ def main() -> None:
     print(f"Dice against the labels: {np.mean(against_labels):.4f}, by class {np.mean(against_labels, axis=0)}")
     if args.model == "nnunet":
         upstream = (args.data / NNUNET).parent / "upstream_predictions"
-        print(
-            f"Lowest Dice against nnUNetv2_predict: {np.min([class_dice(clean, path) for path in upstream.iterdir()]):.5f}"
-        )
+        lowest = np.min([class_dice(clean, path) for path in upstream.iterdir()])
+        print(f"Lowest Dice against nnUNetv2_predict: {lowest:.5f}")
     inside, outside = ([each.scores["fiu_od"] for each in folder.records()] for folder in (clean, other))
     scored = [score for score in outside if score is not None]
     area = roc_auc_score([0] * len(inside) + [1] * len(scored), inside + scored)

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from monai_unc.cli.options import Model, with_settings
+from monai_unc.cli import decide
+from monai_unc.cli.options import Model, Scans, with_settings
 from monai_unc.cli.output import one_sentence, print_check, print_scores
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ def demo(
 
     with one_sentence():
         print_scores(run_demo(output))
-    typer.echo("A higher fiu_od means a less certain mask. The model has never seen anything like `cerebellum`.")
+    typer.echo("A higher fiu_od is a less certain mask. The policy flags at most 5% of ordinary hippocampus scans.")
     typer.echo(f"Masks, maps and scores.csv are in {output.resolve()}")
 
 
@@ -34,8 +35,9 @@ def demo(
 def run(
     settings: dict[str, Any],
     model: Model,
-    scans: Annotated[Path, typer.Argument(help="A file, a folder, a Decathlon dataset.json or a CSV of cases.")],
+    scans: Scans,
     output: Annotated[Path, typer.Option("--output", "-o", help="Output folder.")],
+    policy: Annotated[Path | None, typer.Option(help="Flag cases with this file from `calibrate`.")] = None,
     maps: Annotated[
         str | None, typer.Option(help="More maps, separated by commas: mean, std, entropy, mutual_information, range.")
     ] = None,
@@ -47,7 +49,7 @@ def run(
 
     batch = {"dataset_dir": scans, "output_dir": output, "maps": maps, "resume": resume, "overwrite": overwrite}
     with one_sentence():
-        run_workflow(model, settings | batch)
+        run_workflow(model, settings | batch | {"policy": policy})
 
 
 @app.command()
@@ -59,6 +61,10 @@ def check(settings: dict[str, Any], model: Model, scan: Annotated[Path, typer.Ar
 
     with one_sentence(), opened(model, settings | {"dataset_dir": scan}) as workflow:
         print_check(check(workflow.evaluator))
+
+
+for command in (decide.tune, decide.calibrate, decide.evaluate):
+    app.command()(command)
 
 
 @app.command()

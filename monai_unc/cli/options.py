@@ -1,4 +1,4 @@
-"""The options that ``run`` and ``check`` share. Each has the name of its id in the bundles; None means not given."""
+"""The options that ``run``, ``check`` and ``tune`` share. Each is named as its id in the bundles."""
 
 import functools
 import inspect
@@ -17,6 +17,8 @@ Model = Annotated[
     ),
 ]
 
+Scans = Annotated[Path, typer.Argument(help="A file, a folder, a Decathlon dataset.json or a CSV of cases.")]
+
 #: For each panel of the help, each option's type and text.
 _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     "Recipe": {
@@ -28,6 +30,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         "rate": (float, "Probability of dropping. Default: 0.08; for MedSAM 0.02."),
         "tta": (str, "full, flip or none. Default: full; for MedSAM none."),
         "seed": (int, "Default: 0."),
+        "probe": (int, "After this many samples, skip windows of certain background. Default: 0, never."),
         "sites": (str, "Modules that dropout follows, separated by commas, instead of a placement."),
         "fft_axes": (str, "auto (default), all or in_plane."),
     },

@@ -1,8 +1,8 @@
 """What the commands print."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 from rich import box
@@ -13,6 +13,7 @@ from monai_unc.errors import UncertaintyError, dimensions
 
 if TYPE_CHECKING:
     from monai_unc.engine.check import Check
+    from monai_unc.evaluation.evaluate import Estimate, Evaluation
     from monai_unc.io.records import CaseRecord
 
 
@@ -26,13 +27,51 @@ def one_sentence() -> Iterator[None]:
         raise typer.Exit(error.exit_code) from None
 
 
+def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, width=160).print(table)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
 def print_scores(records: Iterable["CaseRecord"]) -> None:
-    listed = list(records)
-    table = Table("case", "status", *listed[0].scores, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for record in sorted(listed, key=lambda each: (each.status == "ok", -(each.scores["fiu_od"] or 0))):
-        cells = ["-" if value is None else f"{value:.3f}" for value in record.scores.values()]
-        table.add_row(record.case, record.status, *cells)
-    Console(markup=False, width=100).print(table)
+    names = ("p_value", "fiu_od", "cv", "ape", "fiu_sq", "pairwise_dice", "soft_dice")
+    worst_first = sorted(records, key=lambda each: (each.status == "ok", -(each.scores["fiu_od"] or 0)))
+    rows = [
+        [each.case, "yes" if each.review else "no", *(_figure(each.scores[n]) for n in names)] for each in worst_first
+    ]
+    _print_table(["case", "review", *names], rows)
+
+
+def print_evaluation(evaluation: "Evaluation") -> None:
+    def cell(estimate: "Estimate") -> str:
+        p_value = next(iter(estimate.p_against.values()), None)
+        interval = "" if estimate.low is None else f" [{_figure(estimate.low)}, {_figure(estimate.high)}]"
+        return _figure(estimate.value) + interval + ("*" if p_value is not None and p_value < 0.05 else "")
+
+    for run, counts in evaluation.counts.items():
+        typer.echo(f"{run}: {', '.join(f'{count} {name}' for name, count in counts.items())}")
+    for title, table in evaluation.tables.items():
+        if table:
+            typer.echo()
+            rows = [[name, *map(cell, row.values())] for name, row in table.items()]
+            _print_table([title, *next(iter(table.values()))], rows)
+    typer.echo("\n[95% interval]; * differs from the one-pass baseline, or from no change, with p < 0.05.")
+
+
+def print_tuning(tuning: dict[str, Any]) -> None:
+    figures = ("average_precision", "uce_near", "uce_std", "drift", "seconds_per_sample")
+    rows = []
+    for row in tuning["table"][:10]:
+        where = [row["placement"], str(row["rate"])] if row["dropout"] in ("frequency", "signal") else ["-", "-"]
+        rows.append([row["dropout"], *where, str(row["tta"]), str(row["cases"]), *(_figure(row[n]) for n in figures)])
+    _print_table(["dropout", "placement", "rate", "tta", "cases", *figures], rows)
+    if not tuning["finished"]:
+        typer.echo("The time ran out; run the same command again to go on from here.")
 
 
 def print_check(check: "Check") -> None:

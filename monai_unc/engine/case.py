@@ -2,19 +2,22 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from monai_unc.decision.policy import Policy
 from monai_unc.engine.on_scan import OnScan
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.io.names import Case, printable
 from monai_unc.io.read import UnreadableScan, read_scan
 from monai_unc.io.records import CaseRecord, ClassRecord, Membership, Provenance
-from monai_unc.io.run_folder import hash_input
+from monai_unc.io.run_folder import DEFAULT_MAPS, hash_input
+from monai_unc.io.saved import Box
 from monai_unc.io.scan import Geometry
+from monai_unc.measures.features import image_features
 from monai_unc.measures.summary import SCORE_NAMES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.sampling.recipe import Recipe
@@ -25,12 +28,22 @@ _VOLUMES_HELD = 16
 
 
 @dataclass(frozen=True)
+class Arrays:
+    """``volumes`` holds each map and last the mask (``seg``), on the scan's grid. The rest goes into the ``.npz``."""
+
+    geometry: Geometry
+    volumes: dict[str, np.ndarray]
+    box: Box
+    cropped: dict[str, np.ndarray]
+    features: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
 class CaseResult:
-    """``volumes`` holds each map and the mask (``seg``) on the scan's grid. A failed case has only its record."""
+    """A failed case has no arrays."""
 
     record: CaseRecord
-    volumes: dict[str, np.ndarray] = field(default_factory=dict)
-    geometry: Geometry | None = None
+    arrays: Arrays | None
 
 
 @dataclass(frozen=True)
@@ -40,21 +53,23 @@ class CaseRunner:
     maps: Sequence[str]
     device: torch.device
     provenance: Provenance
+    policy: Policy | None
 
     def __call__(self, case: Case, progress: Callable[[int, int], None]) -> CaseResult:
         """Whatever goes wrong stays with this case, as a record with status ``failed``."""
         start = time.perf_counter()
         digest = hash_input(case)
         try:
-            findings, volumes, geometry = self._measure(case, progress)
+            findings, arrays = self._measure(case, progress)
         except Exception as error:
-            volumes, geometry = {}, None
-            reasons = [printable(failure_sentence(case, error))]
-            findings = {"status": "failed", "review": True, "reasons": reasons, "scores": dict.fromkeys(SCORE_NAMES)}
+            notes = [printable(failure_sentence(case, error))]
+            findings, arrays = {"status": "failed", "notes": notes, "scores": dict.fromkeys(SCORE_NAMES)}, None
         files = [printable(path) for path in case.files]
         record = CaseRecord(
             case=case.name,
             source=files[0],
+            review=None if findings["status"] == "ok" else True,
+            reasons=findings["notes"],
             files=files,
             input_sha256=digest,
             prompts_sha256=self.segmenter.hash_prompts(case),
@@ -62,11 +77,11 @@ class CaseRunner:
             provenance=self.provenance,
             **findings,
         )
-        return CaseResult(record, volumes, geometry)
+        if self.policy:
+            record = self.policy.judge(record, arrays.features if arrays else {})
+        return CaseResult(record, arrays)
 
-    def _measure(
-        self, case: Case, progress: Callable[[int, int], None]
-    ) -> tuple[dict[str, Any], dict[str, np.ndarray], Geometry | None]:
+    def _measure(self, case: Case, progress: Callable[[int, int], None]) -> tuple[dict[str, Any], Arrays]:
         scan = read_scan(case.files, self.segmenter.needs)
         geometry, notes = scan.geometry, scan.notes
         prepared = self.segmenter.prepare(scan, case)
@@ -77,17 +92,21 @@ class CaseRunner:
         empty = not on_scan.mask.any()
         findings = {
             "status": "empty" if empty else "ok",
-            "review": True if empty else None,
-            "reasons": ["The mask is empty, and no score can see a structure that was missed."] * empty + notes,
+            "notes": ["The mask is empty, and no score can see a structure that was missed."] * empty + notes,
             "scores": scores.case,
             "classes": {
                 on_scan.classes[channel].name: _class_record(on_scan, channel, each)
                 for channel, each in scores.classes.items()
             },
             "samples": prediction.statistics.count,
+            "probed_only": prediction.probed_only,
             "orientation": geometry.orientation,
+            "voxel_ml": geometry.voxel_ml,
         }
-        return findings, {**{name: on_scan.map(name) for name in self.maps}, "seg": on_scan.mask}, geometry
+        volumes = {name: on_scan.map(name) for name in self.maps}
+        box, cropped = on_scan.cropped({name: volumes[name] for name in DEFAULT_MAPS})
+        features = prediction.features | _image_features(prepared)
+        return findings, Arrays(geometry, volumes | {"seg": on_scan.mask}, box, cropped, features)
 
     def _home(self, prepared: Prepared) -> torch.device:
         """Where the statistics live: beside the network, unless they would take over half of a GPU's free memory."""
@@ -96,6 +115,12 @@ class CaseRunner:
             if needed < torch.cuda.mem_get_info(self.device)[0] / 2:
                 return self.device
         return torch.device("cpu")
+
+
+def _image_features(prepared: Prepared) -> dict[str, np.ndarray]:
+    predictor, image = prepared.predictor, prepared.image.numpy()
+    axes = [axis for axis in range(image.ndim - 1) if axis != predictor.slice_axis]
+    return image_features(image[: predictor.image_channels], axes)
 
 
 def _class_record(on_scan: OnScan, channel: int, scores: ClassScores) -> ClassRecord:

@@ -54,8 +54,7 @@ def check(evaluator: UncertaintyEvaluator) -> Check:
     case, segmenter, recipe = evaluator.cases[0], evaluator.segmenter, evaluator.recipe
     evaluator.load_weights()
     segmenter.check_batch([case])
-    samples = min(recipe.samples, TRIAL_SAMPLES)
-    trial = recipe.model_copy(update={"samples": samples, "views": recipe.views and min(recipe.views, samples)})
+    trial = recipe.with_samples(TRIAL_SAMPLES)
     start = time.perf_counter()
     try:
         scan = read_scan(case.files, segmenter.needs)
@@ -99,19 +98,19 @@ def _image_correlation(prepared: Prepared, scan: Scan) -> float:
 
 
 def _mask_dice(prediction: Prediction, on_scan: OnScan) -> float | None:
-    masks = hard_masks(prediction.probabilities, prediction.statistics.activation)
-    overlap = total = 0
-    for channel in prediction.statistics.packed_masks:
+    masks = hard_masks(prediction.baseline, prediction.statistics.activation)
+    overlap = total = 0.0
+    for channel in on_scan.foreground:
         back, delivered = on_scan.regrid(masks[channel].float()) > 0.5, on_scan.class_mask(channel)
         overlap += np.count_nonzero(back & delivered)
         total += np.count_nonzero(back) + np.count_nonzero(delivered)
-    return 2 * overlap / total if total else None
+    return float(2 * overlap / total) if total else None
 
 
 def _drift(prediction: Prediction, on_scan: OnScan) -> dict[str, float]:
-    masks = hard_masks(prediction.probabilities, prediction.statistics.activation)
+    masks = hard_masks(prediction.baseline, prediction.statistics.activation)
     return {
-        on_scan.classes[channel].name: float(count_bits(np.stack(packed)).mean() / usual - 1)
-        for channel, packed in prediction.statistics.packed_masks.items()
+        on_scan.classes[channel].name: float(count_bits(prediction.statistics.masks(channel)).mean() / usual - 1)
+        for channel in on_scan.foreground
         if (usual := int(torch.count_nonzero(masks[channel])))
     }

@@ -7,7 +7,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.io.cases import find_cases
 from monai_unc.io.records import CaseRecord
 from monai_unc.io.run_folder import RunFolder
-from monai_unc.resources import DEMO_SCANS
+from monai_unc.resources import BUNDLES, DEMO_SCANS
 
 
 def run_demo(output: Path) -> list[CaseRecord]:
@@ -16,5 +16,6 @@ def run_demo(output: Path) -> list[CaseRecord]:
     names = {case.name for case in find_cases(DEMO_SCANS)}
     if any(each.case not in names or Path(each.source).parent.name != DEMO_SCANS.name for each in folder.records()):
         raise UncertaintyError(f"{output} holds results that are not the demo's; choose another folder.")
-    run_workflow("hippocampus", {"dataset_dir": DEMO_SCANS, "output_dir": output, "overwrite": True})
+    policy = BUNDLES / "hippocampus" / "policy.json"
+    run_workflow("hippocampus", {"dataset_dir": DEMO_SCANS, "output_dir": output, "policy": policy, "overwrite": True})
     return list(folder.records())

@@ -13,6 +13,7 @@ import torch
 from ignite.engine import Engine, EventEnum, Events
 from monai.engines import Evaluator
 
+from monai_unc.decision.policy import Policy
 from monai_unc.engine.case import CaseRunner
 from monai_unc.engine.ranks import Ranks, joined_ranks
 from monai_unc.engine.settings import choose_maps, choose_recipe, switch
@@ -43,6 +44,7 @@ class UncertaintyEvaluator(Evaluator):
         device: where the networks are.
         cases: from `find_cases`.
         recipe: recipe settings by name, and under ``recipe`` a file with more. None counts as not set.
+        policy: a file from ``calibrate``. On resuming, it also flags the complete cases anew.
         maps: maps to write beside ``uncertainty`` and ``error_probability``.
         resume: keep the complete cases of an earlier run with the same model and recipe.
         overwrite: replace the results of an earlier run.
@@ -56,6 +58,7 @@ class UncertaintyEvaluator(Evaluator):
         segmenter: Segmenter,
         output_dir: str | os.PathLike[str] | None,
         recipe: Mapping[str, Any] | None = None,
+        policy: str | os.PathLike[str] | None = None,
         maps: str | Sequence[str] | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -63,7 +66,8 @@ class UncertaintyEvaluator(Evaluator):
     ) -> None:
         self.cases = list(cases)
         self.segmenter = segmenter
-        self.recipe = choose_recipe(recipe or {}, segmenter.recipe_defaults)
+        self.policy = None if policy is None else Policy.load(Path(policy))
+        self.recipe = choose_recipe(recipe or {}, self.policy.recipe if self.policy else segmenter.recipe_defaults)
         self.maps = choose_maps(maps)
         self.resume, self.overwrite = switch("resume", resume), switch("overwrite", overwrite)
         if self.resume and self.overwrite:
@@ -103,8 +107,12 @@ class UncertaintyEvaluator(Evaluator):
             versions=_versions(),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         )
-        self._runner = CaseRunner(self.segmenter, self.recipe, self.maps, device, provenance)
-        self._record = RunRecord(**dict(provenance), maps=self.maps)
+        if self.policy:
+            self.policy.check(provenance)
+        self._runner = CaseRunner(self.segmenter, self.recipe, self.maps, device, provenance, self.policy)
+        self._record = RunRecord(
+            **dict(provenance), maps=self.maps, policy_sha256=self.policy.sha256 if self.policy else None
+        )
         todo, first = self.ranks.once(lambda: (self._claim_folder(), (self.cases, provenance.model, provenance.recipe)))
         if first != (self.cases, provenance.model, provenance.recipe):
             raise UncertaintyError(f"Rank {self.ranks.rank} sees other scans, weights or settings than rank 0.")
@@ -115,7 +123,11 @@ class UncertaintyEvaluator(Evaluator):
         self.segmenter.check_batch(self.cases)
         self._held.enter_context(self.folder.locked())
         prompts = {case: self.segmenter.hash_prompts(case) for case in self.cases}
-        return self.folder.begin(self._record, prompts, resume=self.resume, overwrite=self.overwrite)
+        todo = self.folder.begin(self._record, prompts, resume=self.resume, overwrite=self.overwrite)
+        for record in self.folder.records():
+            if self.policy and record.policy_sha256 != self.policy.sha256:
+                self.policy.judge_saved(self.folder, record).save(self.folder.record_file(record.case))
+        return todo
 
     def _iteration(self, engine: Engine, case: Case) -> list[dict[str, Any]]:  # type: ignore[override]
         """Every rank steps through every case, so that events fire on a rank that has none."""
@@ -134,7 +146,7 @@ class UncertaintyEvaluator(Evaluator):
         self._record.model_copy(update={"seconds": seconds}).save(self.folder.path / RUN_FILE)
         self.fire_event(RunEvents.BATCH_COMPLETED)
         ours = {case.name for case in self.cases}
-        failed = [each.reasons[0] for each in self.folder.records() if each.status == "failed" and each.case in ours]
+        failed = [each.notes[0] for each in self.folder.records() if each.status == "failed" and each.case in ours]
         if failed:
             raise CasesFailed(f"{len(failed)} of {len(ours)} cases failed, such as {failed[0]}")
 

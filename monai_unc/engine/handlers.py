@@ -1,11 +1,12 @@
 """The handlers that write a run's files."""
 
 from monai_unc.engine.evaluator import RunEvents, UncertaintyEvaluator
+from monai_unc.io.saved import write_saved
 from monai_unc.io.write import write_volume
 
 
 class CaseSaver:
-    """Writes each case's maps and mask, and last its JSON."""
+    """Writes each case's maps, mask and statistics, and last its JSON."""
 
     def attach(self, engine: UncertaintyEvaluator) -> None:
         engine.add_event_handler(RunEvents.CASE_COMPLETED, self)
@@ -14,9 +15,10 @@ class CaseSaver:
         result, folder = engine.result, engine.folder
         case = result.record.case
         try:
-            if result.geometry is not None:
-                for kind, voxels in result.volumes.items():
-                    write_volume(folder.volume_file(case, kind), voxels, result.geometry)
+            if arrays := result.arrays:
+                for kind, voxels in arrays.volumes.items():
+                    write_volume(folder.volume_file(case, kind), voxels, arrays.geometry)
+                write_saved(folder.saved_file(case), arrays.box, arrays.cropped, arrays.features)
             result.record.save(folder.record_file(case))
         except BaseException:
             folder.clear(case)

@@ -19,7 +19,18 @@ from monai_unc.sampling.recipe import Recipe
 
 _SETTINGS = (
     *Recipe.model_fields,
-    *("recipe", "maps", "resume", "overwrite", "model_dir", "dataset_dir", "output_dir", "folds", "orientation"),
+    *(
+        "recipe",
+        "policy",
+        "maps",
+        "resume",
+        "overwrite",
+        "model_dir",
+        "dataset_dir",
+        "output_dir",
+        "folds",
+        "orientation",
+    ),
     *("configuration", "checkpoint", "boxes", "preprocess", "window", "box_jitter"),
 )
 #: What the overlay keeps under ``uncertainty#``.

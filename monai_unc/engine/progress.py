@@ -52,6 +52,7 @@ class SamplingProgress:
         record = engine.result.record
         score = record.scores["fiu_od"]
         outcome = record.status if score is None else f"{record.status}, FIU-OD {score:.3f}"
+        outcome += ", REVIEW" if record.review and record.status == "ok" else ""
         line = f"[{self.done}/{self.total}] {record.case}: {outcome}, {record.seconds:.1f} s."
         self.console.print(" ".join([line, *record.reasons]))
 

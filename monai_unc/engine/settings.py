@@ -20,13 +20,14 @@ def choose_recipe(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> R
 
 
 def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings in a ``recipe.json``, or in a run's ``run.json``."""
+    """The settings in a ``recipe.json``, a run's ``run.json`` or a policy."""
     path = Path(file)
     content = read_json(path)
     if not isinstance(content, dict):
         raise UncertaintyError(f'{path} is not a recipe, which looks like {{"samples": 30, "rate": 0.08}}.')
     if (version := content.pop("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
         raise UncertaintyError(f"{path} has format_version {version!r}; upgrade monai-unc to open it.")
+    content.pop("tuning", None)
     settings = content["recipe"] if isinstance(content.get("recipe"), dict) else content
     try:
         Recipe(**settings)

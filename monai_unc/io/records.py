@@ -1,7 +1,8 @@
 """The JSON records of a run folder. ``docs/outputs.md`` describes each field."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -37,10 +38,12 @@ class Record(_Part):
 
 
 class ModelRecord(_Part):
-    """``settings`` is everything beside the weights that decides the model's output."""
+    """``settings`` is everything beside the weights that decides the model's output. A model ``reorients`` if it
+    brings every scan to one axis order."""
 
     family: str
     weights_sha256: str
+    reorients: bool
     settings: dict[str, Any]
 
 
@@ -53,6 +56,7 @@ class Provenance(_Part):
 
 class RunRecord(Provenance, Record):
     maps: list[str]
+    policy_sha256: str | None = None
     seconds: float | None = None
 
 
@@ -60,6 +64,13 @@ class Membership(_Part):
     depth: list[float]
     lower: list[float]
     upper: list[float]
+
+
+class Expected(_Part):
+    dice: float
+    dice_interval: tuple[float, float]
+    voxels_interval: tuple[float, float]
+    volume_ml_interval: tuple[float, float] | None
 
 
 class ClassRecord(_Part):
@@ -73,6 +84,7 @@ class ClassRecord(_Part):
     pairwise_dice: float | None
     soft_dice: float | None
     membership: Membership
+    expected: Expected | None = None
 
 
 class CaseRecord(Record):
@@ -81,13 +93,17 @@ class CaseRecord(Record):
     status: Literal["ok", "empty", "failed"]
     review: bool | None
     reasons: list[str]
+    notes: list[str]
     scores: dict[str, float | None]
     classes: dict[str, ClassRecord] = {}
     samples: int = 0
+    probed_only: float = 0.0
     orientation: str | None = None
+    voxel_ml: float | None = None
     files: list[str]
     input_sha256: str | None
     prompts_sha256: str | None = None
+    policy_sha256: str | None = None
     seconds: float
     provenance: Provenance
 
@@ -110,3 +126,17 @@ def hash_files(paths: Iterable[Path]) -> str | None:
     except (OSError, ValueError):
         return None
     return digest.hexdigest()
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Phrases such as ``rate was 0.08 and is 0.16``, for every value that differs at any depth."""
+    changes = []
+    for key in dict.fromkeys([*before, *now]):
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            changes += differences(old, new)
+        elif old != new and key.endswith("_sha256"):
+            changes.append(f"the {key.removesuffix('_sha256')} changed")
+        elif old != new:
+            changes.append(f"{key} was {json.dumps(old)} and is {json.dumps(new)}")
+    return changes

@@ -1,21 +1,20 @@
 """The output folder: who may write it, what it already holds, and where each file goes."""
 
-import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.formats import with_data_file
 from monai_unc.io.names import Case, printable
-from monai_unc.io.records import RUN_FILE, CaseRecord, RunRecord, hash_files, is_run_folder
+from monai_unc.io.records import RUN_FILE, CaseRecord, RunRecord, differences, hash_files, is_run_folder
 from monai_unc.io.table import write_table
 from monai_unc.io.write import PARTIAL, writing
 
 TABLE_FILE = "scores.csv"
+EVALUATION_FILE = "evaluation.json"
 DEFAULT_MAPS = ("uncertainty", "error_probability")
 OPTIONAL_MAPS = ("mean", "std", "entropy", "mutual_information", "range")
 
@@ -36,6 +35,9 @@ class RunFolder:
     def record_file(self, case: str) -> Path:
         return self.path / case / f"{case}.json"
 
+    def saved_file(self, case: str) -> Path:
+        return self.path / case / f"{case}.npz"
+
     def case_names(self) -> list[str]:
         """The cases that have a record."""
         folders = self.path.iterdir() if self.path.is_dir() else ()
@@ -43,6 +45,16 @@ class RunFolder:
 
     def records(self) -> Iterator[CaseRecord]:
         return (CaseRecord.load(self.record_file(name)) for name in self.case_names())
+
+    def finished(self) -> tuple[RunRecord, list[CaseRecord]]:
+        """The records of a run that has come to its end."""
+        if not is_run_folder(self.path):
+            raise UncertaintyError(f"{self.path} is not the output folder of a run; it has no {RUN_FILE}.")
+        run = RunRecord.load(self.path / RUN_FILE)
+        records = list(self.records())
+        if run.seconds is None or not records:
+            raise UncertaintyError(f"The run in {self.path} has not finished; run it again with --resume.")
+        return run, records
 
     def write_table(self) -> None:
         write_table(self.path / TABLE_FILE, self.records())
@@ -86,7 +98,8 @@ class RunFolder:
             for name in self._started():
                 self.clear(name)
         with writing(self.path):
-            (self.path / TABLE_FILE).unlink(missing_ok=True)  # a table stands only for a run that has ended
+            for summary in (TABLE_FILE, EVALUATION_FILE):  # these stand only for a run that has ended
+                (self.path / summary).unlink(missing_ok=True)
         run.save(self.path / RUN_FILE)
         for case in cases:
             self.clear(case.name)
@@ -104,7 +117,7 @@ class RunFolder:
 
     def _files(self, case: str) -> list[Path]:
         kinds = ("seg", *DEFAULT_MAPS, *OPTIONAL_MAPS)
-        return [self.record_file(case), *(self.volume_file(case, kind) for kind in kinds)]
+        return [self.record_file(case), self.saved_file(case), *(self.volume_file(case, kind) for kind in kinds)]
 
     def _started(self) -> list[str]:
         """The cases that have a record, or whose writing was cut short. The mask is written after a map."""
@@ -116,13 +129,16 @@ class RunFolder:
         ]
 
     def _refuse_foreign_files(self, cases: Collection[Case]) -> None:
-        ours = [self.path / RUN_FILE, self.path / TABLE_FILE, *(self.record_file(name) for name in self.case_names())]
+        ours = [self.path / name for name in (RUN_FILE, TABLE_FILE, EVALUATION_FILE)]
+        ours += [self.record_file(name) for name in self.case_names()]
         for path in ours + [path for case in cases for path in self._files(case.name)]:
             if path.exists():
                 raise UncertaintyError(f"{path} exists and belongs to no run of ours; choose another output folder.")
 
     def _check_same_run(self, run: RunRecord) -> None:
         earlier = RunRecord.load(self.path / RUN_FILE)
+        if earlier.policy_sha256 and not run.policy_sha256:
+            raise UncertaintyError(f"The cases in {self.path} were flagged by a policy; pass --policy to resume.")
         parts = {"recipe", "model", "maps"}
         if changes := differences(*(each.model_dump(mode="json", include=parts) for each in (earlier, run))):
             raise UncertaintyError(
@@ -146,19 +162,6 @@ class RunFolder:
             raise UncertaintyError(
                 f"{self.path} holds case {case.name} from another scan, {record.source}; choose another folder."
             )
-        whole = all(self.volume_file(case.name, kind).is_file() for kind in ("seg", *maps))
+        files = [self.saved_file(case.name), *(self.volume_file(case.name, kind) for kind in ("seg", *maps))]
+        whole = all(path.is_file() for path in files)
         return whole and (digest, prompts) == (record.input_sha256, record.prompts_sha256)
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Phrases such as ``rate was 0.08 and is 0.16``, for every value that differs at any depth."""
-    changes = []
-    for key in dict.fromkeys([*before, *now]):
-        old, new = before.get(key), now.get(key)
-        if isinstance(old, dict) and isinstance(new, dict):
-            changes += differences(old, new)
-        elif old != new and key.endswith("_sha256"):
-            changes.append(f"the {key.removesuffix('_sha256')} changed")
-        elif old != new:
-            changes.append(f"{key} was {json.dumps(old)} and is {json.dumps(new)}")
-    return changes

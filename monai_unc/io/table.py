@@ -36,4 +36,7 @@ def _row(record: CaseRecord) -> dict[str, Any]:
     for name, each in record.classes.items():
         row[f"fiu_od_{name}"] = each.fiu_od
         row[f"volume_ml_{name}"] = each.volume_ml
+        if each.expected:
+            row[f"expected_dice_{name}"] = each.expected.dice
+            row[f"dice_low_{name}"], row[f"dice_high_{name}"] = each.expected.dice_interval
     return row | {"reasons": as_text(" ".join(record.reasons))}

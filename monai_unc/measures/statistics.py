@@ -33,13 +33,12 @@ class RunningStatistics:
         mean, minimum, maximum: ``(C, *spatial)``.
         entropy_term: the samples' mean of ``-p ln p``, ``(C, *spatial)``.
         complement_term: the same of ``1 - p``; kept for sigmoid outputs only.
-        packed_masks: for each foreground channel, every sample's ``numpy.packbits`` mask.
     """
 
     def __init__(self, activation: Activation) -> None:
         self.activation = activation
         self.count = 0
-        self.packed_masks: dict[int, list[np.ndarray]] = {}
+        self._packed: dict[int, list[np.ndarray]] = {}
 
     def _start(self, sample: Tensor) -> None:
         self.mean, self.minimum, self.maximum = sample.clone(), sample.clone(), sample.clone()
@@ -47,7 +46,7 @@ class RunningStatistics:
         self.entropy_term = torch.zeros_like(sample)
         if self.activation == "sigmoid":
             self.complement_term = torch.zeros_like(sample)
-        self.packed_masks = {channel: [] for channel in foreground_channels(len(sample), self.activation)}
+        self._packed = {channel: [] for channel in foreground_channels(len(sample), self.activation)}
 
     def update(self, sample: Tensor) -> None:
         sample = sample.float()
@@ -65,8 +64,28 @@ class RunningStatistics:
         torch.minimum(self.minimum, sample, out=self.minimum)
         torch.maximum(self.maximum, sample, out=self.maximum)
         masks = hard_masks(sample, self.activation)
-        for channel, packed in self.packed_masks.items():
+        for channel, packed in self._packed.items():
             packed.append(np.packbits(masks[channel].cpu().numpy()))
+
+    def extend(self, voxels: int) -> None:
+        """For samples of shape ``(C, V)``: append voxels that were certain background in every sample so far."""
+        if self.count == 0:
+            return
+        for name in list(vars(self)):
+            if isinstance(values := getattr(self, name), Tensor):
+                longer = torch.nn.functional.pad(values, (0, voxels))
+                if self.activation == "softmax" and name in ("mean", "minimum", "maximum"):
+                    longer[0, -voxels:] = 1
+                setattr(self, name, longer)
+
+    def masks(self, channel: int) -> np.ndarray:
+        """Every sample's hard mask of a foreground channel, as rows of packed bits."""
+        packed = self._packed[channel]
+        return np.stack([np.pad(each, (0, len(packed[-1]) - len(each))) for each in packed])
+
+    @property
+    def foreground(self) -> range:
+        return foreground_channels(len(self.mean), self.activation)
 
     @property
     def std(self) -> Tensor:

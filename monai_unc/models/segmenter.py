@@ -68,6 +68,11 @@ class Segmenter(ABC):
     def settings(self) -> dict[str, Any]:
         """Everything beside the weights that decides the output, as JSON values."""
 
+    @property
+    def reorients(self) -> bool:
+        """Whether every scan is brought to one axis order."""
+        return False
+
     def check_batch(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any batch
         """Refuse cases that cannot be run together."""
 
@@ -78,7 +83,9 @@ class Segmenter(ABC):
     def record(self) -> ModelRecord:
         """Call this only once the weights are loaded."""
         weights = hash_weights(network.state_dict() for network in self.predictor.networks)
-        return ModelRecord(family=self.family, weights_sha256=weights, settings=self.settings())
+        return ModelRecord(
+            family=self.family, weights_sha256=weights, reorients=self.reorients, settings=self.settings()
+        )
 
 
 def hash_weights(states: Iterable[Mapping[str, Any]]) -> str:

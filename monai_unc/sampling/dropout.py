@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from monai_unc.errors import UncertaintyError
 
 #: Elements transformed at once on a CPU, so that a chunk and its spectrum stay in cache.
-CPU_CHUNK = 2**19
+CPU_CHUNK = 2**21
 
 
 def check_rate(rate: float) -> float:
@@ -77,14 +77,16 @@ def frequency_dropout(
     maps = moved.reshape(-1, *shape)
     dropped = draw_dropped(maps.numel(), rate, rng)
     step = max(CPU_CHUNK // size, 1) if features.device.type == "cpu" else len(maps)
-    result = torch.empty(maps.shape, dtype=features.dtype, device=features.device)
+    result = _empty_like(maps)
     for start in range(0, len(maps), step):
         chunk = maps[start : start + step].float()
         first, end = np.searchsorted(dropped, [start * size, (start + len(chunk)) * size])
-        positions = torch.from_numpy(dropped[first:end] - start * size).to(features.device)
-        spectrum = torch.fft.rfftn(chunk, dim=last)
-        gains = _gains(positions, len(chunk), shape, preserve_dc=preserve_dc)
-        filtered = torch.fft.irfftn(spectrum * gains.view(spectrum.shape), s=shape, dim=last)
+        places = _in_half_spectrum(dropped[first:end] - start * size, shape, preserve_dc=preserve_dc)
+        halved = torch.from_numpy(places).to(features.device)
+        spectrum = torch.fft.rfftn(chunk, dim=last).contiguous()
+        flat = spectrum.view(-1)
+        flat.scatter_add_(0, halved, flat.gather(0, halved) * -0.5)
+        filtered = torch.fft.irfftn(spectrum, s=shape, dim=last)
         if preserve_energy:
             before, after = (torch.linalg.vector_norm(each, dim=last, keepdim=True) for each in (chunk, filtered))
             filtered = filtered * (before / after.clamp_min(1e-12))
@@ -92,35 +94,38 @@ def frequency_dropout(
     return result.view(moved.shape).movedim(last, tuple(axes))
 
 
-def _gains(positions: Tensor, maps: int, shape: tuple[int, ...], *, preserve_dc: bool) -> Tensor:
-    """``(maps, half spectrum)`` gains, from dropped ``positions`` in ``(maps, *shape)``."""
-    places, half = _half_spectrum_places(shape, positions.device)
-    size = places.shape[1]
-    row = positions // size
-    frequency = positions - row * size
-    row *= half + 1
-    gains = torch.ones(maps * (half + 1), device=positions.device)
-    loss = gains.new_full((1,), -0.5).expand(len(positions))
-    for place in places:
-        gains.scatter_add_(0, place.index_select(0, frequency) + row, loss)
-    gains = gains.view(maps, half + 1)[:, :half]
-    if preserve_dc:
-        gains[:, 0] = 1
-    return gains
+def _empty_like(maps: Tensor) -> Tensor:
+    """NumPy asks for huge pages, which makes the first write to a large array three times as fast."""
+    if maps.is_cpu:
+        return torch.from_numpy(np.empty(maps.nbytes, np.uint8)).view(maps.dtype).view(maps.shape)
+    return maps.new_empty(maps.shape)
+
+
+def _in_half_spectrum(positions: np.ndarray, shape: tuple[int, ...], *, preserve_dc: bool) -> np.ndarray:
+    """For dropped ``positions`` in ``(maps, *shape)``, the places in the maps' half spectra that each lose 1/2."""
+    first, second, half = _places(shape)
+    row = positions // len(first)
+    frequency = positions - row * len(first)
+    if preserve_dc and not frequency.all():
+        row, frequency = row[frequency > 0], frequency[frequency > 0]
+    row *= half
+    other = second.take(frequency)
+    both = np.flatnonzero(other < half)
+    return np.concatenate([row + first.take(frequency), row[both] + other[both]])
 
 
 @lru_cache(maxsize=32)
-def _half_spectrum_places(shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:
-    """Where each frequency (row 0) and its mirror (row 1) lie in the half spectrum, and that spectrum's size.
+def _places(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, int]:
+    """Where each frequency and its mirror lie in the half spectrum, and that spectrum's size.
 
-    A frequency outside the half spectrum points one past its end, at a spare element.
+    One of the two is always there. The second points past the end, except in the planes that hold both.
     """
     half_shape = (*shape[:-1], shape[-1] // 2 + 1)
     half = math.prod(half_shape)
     own = np.full(shape, half, np.int32)
     own[..., : half_shape[-1]] = np.arange(half).reshape(half_shape)
     mirror = np.roll(np.flip(own), 1, axis=tuple(range(len(shape))))
-    return torch.from_numpy(np.stack([own.ravel(), mirror.ravel()])).to(device), half
+    return np.minimum(own, mirror).ravel(), np.maximum(own, mirror).ravel(), half
 
 
 class SignalDropout(nn.Module):

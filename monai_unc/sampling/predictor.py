@@ -1,7 +1,8 @@
 """A model as sampling sees it: networks, windows, and how their outputs become probabilities."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -12,7 +13,10 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.measures.statistics import Activation
+from monai_unc.sampling.cpu_kernels import CpuKernels, suits
 from monai_unc.sampling.grid import Grid
+from monai_unc.sampling.pooling import EncoderPool
+from monai_unc.sampling.replay import Replays
 
 #: Calls a network on one window ``(1, C, *spatial)``, given with its number, and returns one or more outputs.
 WindowPasses = Callable[[Tensor, int], Sequence[Any]]
@@ -61,53 +65,80 @@ class Predictor:
         axes = self.window_axes(self.mirror_axes or ())
         return [each for count in range(len(axes) + 1) for each in itertools.combinations(axes, count)]
 
-    def members(self, image: Tensor, mirrors: Sequence[tuple[int, ...]]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-        """The unperturbed output of each fold under each mirror. Windows are mirrored one by one, as in nnU-Net."""
-        for network, axes in itertools.product(self.networks, mirrors):
-            yield axes, self.run(image, network, partial(_mirrored_pass, network, [axis + 2 for axis in axes]))[0]
-
-    def baseline(self, image: Tensor, each: Callable[[Tensor], None] | None = None) -> Tensor:
+    def baseline(
+        self,
+        image: Tensor,
+        each: Callable[[Tensor], None] | None = None,
+        pool: EncoderPool | None = None,
+        replays: Sequence[Replays] = (),
+    ) -> Tensor:
         """The model's own output ``(C, *spatial)``.
 
         Args:
             each: if given, every fold runs under every allowed mirror, and this receives each pass's probabilities.
+            pool: listens to the first fold's unmirrored pass.
+            replays: one for each fold, to record its unmirrored pass.
         """
         total, count = torch.zeros(()), 0
-        for axes, output in self.members(image, self.mirrors() if each or self.averages_mirrors else [()]):
+        mirrors = self.mirrors() if each or self.averages_mirrors else [()]
+        for (fold, network), axes in itertools.product(enumerate(self.networks), mirrors):
+            passes = partial(_mirrored_pass, network, axes, replays[fold] if replays and not axes else None)
+            with pool.listening() if pool and not count else nullcontext():
+                output = self.run(image, network, passes)[0]
             if each:
                 each(self.probabilities(output))
             if self.averages_mirrors or not axes:
                 total = total.add_(output) if count else output
                 count += 1
+            del output  # before the next is allocated
         return total.div_(count)
 
     def probabilities(self, output: Tensor) -> Tensor:
         """From a blended output ``(C, *spatial)``."""
         return output if self.blend == "probabilities" else self._activate(output, dim=0)
 
-    def run(self, image: Tensor, network: nn.Module, passes: WindowPasses) -> Tensor:
-        """Blend the outputs of ``passes`` over all windows of ``(C, *spatial)``, into ``(passes, C, *spatial)``.
+    def into_probabilities(self, output: Tensor) -> Tensor:
+        """`probabilities` in place, a slab at a time."""
+        if self.blend == "logits":
+            for slab in output.split(max(2**22 // output[:, 0].numel(), 1), dim=1):
+                slab.copy_(self.probabilities(slab))
+        return output
+
+    def run(
+        self, image: Tensor, network: nn.Module, passes: WindowPasses, count: int = 1, needed: Tensor | None = None
+    ) -> Tensor:
+        """Blend the ``count`` outputs of ``passes`` over the windows of an image, into ``(count, C, *spatial)``.
 
         The passes ride through the inferer as extra channels, so any inferer will do. Windows run one at a time,
         so that no result depends on the inferer's batch size.
+
+        Args:
+            needed: boolean ``(*spatial)``. Windows without such a voxel are skipped, and the result holds only there.
         """
         device = next(network.parameters(), image).device
+        kernels = CpuKernels(share_skips=count > 1) if suits(network) else None
         numbers = itertools.count()
-        count = 1
+        channels = 0  # known once the first window has run
+
+        def predict_one(window: Tensor) -> Tensor:
+            nonlocal channels
+            number = next(numbers)
+            if needed is not None and channels and not window[:, -1].any():
+                return window.new_zeros(1, channels, *window.shape[2:])
+            on_cuda = torch.autocast("cuda") if self.autocast and device.type == "cuda" else nullcontext()
+            with kernels.window() if kernels else on_cuda:
+                outputs = [logits_of(each) for each in passes(window[:, : len(image)].to(device), number)]
+            result = window.new_empty(count, *outputs[0].shape[1:])
+            for place, output in zip(result, outputs, strict=True):
+                place.copy_(output[0] if self.blend == "logits" else self._activate(output[0].float(), dim=0))
+            channels = count * result.shape[1]
+            return result.flatten(0, 1)[None]
 
         def predict(batch: Tensor) -> Tensor:
-            nonlocal count
-            blended = []
-            for window in batch.split(1):
-                with torch.autocast("cuda", enabled=self.autocast and device.type == "cuda"):
-                    outputs = [logits_of(output).float() for output in passes(window.to(device), next(numbers))]
-                if self.blend == "probabilities":
-                    outputs = [self._activate(output, dim=1) for output in outputs]
-                count = len(outputs)
-                blended.append(torch.cat(outputs, dim=1).to(batch.device))
-            return torch.cat(blended)
+            return predict_one(batch) if len(batch) == 1 else torch.cat([predict_one(each) for each in batch.split(1)])
 
-        result = self.windows(image[None], predict)[0].to(image.device)
+        inputs = image if needed is None else torch.cat([image, needed[None]])
+        result = self.windows(inputs[None], predict)[0].to(image.device)
         self._check(image, result, count)
         return result.unflatten(0, (count, -1))
 
@@ -135,5 +166,12 @@ def logits_of(output: Any) -> Tensor:
     return output
 
 
-def _mirrored_pass(network: nn.Module, axes: list[int], window: Tensor, _number: int) -> list[Tensor]:
-    return [logits_of(network(window.flip(axes))).flip(axes)]
+def _mirrored_pass(
+    network: nn.Module, axes: tuple[int, ...], replays: Replays | None, window: Tensor, number: int
+) -> list[Any]:
+    """Windows are mirrored one by one, as in nnU-Net."""
+    if replays is not None:
+        with replays.of(number) as replay, replay.shared():
+            return [network(window.clone())]
+    dims = [axis + 2 for axis in axes]
+    return [logits_of(network(window.flip(dims))).flip(dims)]

@@ -34,6 +34,7 @@ class Recipe(BaseModel):
     rate: float = Field(default=0.08, ge=0, lt=1)
     tta: str | list[dict[str, Any]] = "full"
     seed: int = Field(default=0, ge=0)
+    probe: int = Field(default=0, ge=0)
     sites: list[str] | None = None
     fft_axes: Literal["auto", "all", "in_plane"] = "auto"
     preserve_dc: bool = True
@@ -69,6 +70,11 @@ class Recipe(BaseModel):
         if isinstance(self.tta, str):
             return [kind() for kind in _PRESETS[self.tta]]
         return [_build(each) for each in self.tta]
+
+    def with_samples(self, most: int) -> "Recipe":
+        """A shorter version, for a trial."""
+        samples = min(self.samples, most)
+        return self.model_copy(update={"samples": samples, "views": self.views and min(self.views, samples)})
 
     @property
     def reuses_members(self) -> bool:

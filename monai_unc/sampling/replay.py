@@ -14,6 +14,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+#: Bytes that `Replays` keeps at most.
+_ONE_WINDOW, _ALL_WINDOWS = 2**26, 2**31
+
 
 def _versions(values: Any) -> list[int]:
     """Torch counts the in-place changes of each tensor."""
@@ -44,6 +47,11 @@ class Replay:
         self._network = network
         self._sites = set(sites)
         self._calls: list[_Call] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        outputs = tree_leaves([call.output for call in self._calls or ()])
+        return sum(leaf.untyped_storage().nbytes() for leaf in outputs if isinstance(leaf, Tensor))
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -99,3 +107,21 @@ class Replay:
             else:
                 stack.callback(own.pop, "forward")
             own["forward"] = partial(forward, module, module.forward)
+
+
+class Replays:
+    """The replays of one view's windows. Small ones are kept from one batch of draws to the next, which spares a
+    heavy encoder with a compact output, such as SAM's."""
+
+    def __init__(self, network: nn.Module, sites: Collection[nn.Module]) -> None:
+        self._new = partial(Replay, network, sites)
+        self._kept: dict[int, Replay] = {}
+        self._room = _ALL_WINDOWS
+
+    @contextmanager
+    def of(self, window: int) -> Iterator[Replay]:
+        replay = self._kept.get(window) or self._new()
+        yield replay
+        if window not in self._kept and replay.nbytes <= min(_ONE_WINDOW, self._room):
+            self._kept[window] = replay
+            self._room -= replay.nbytes

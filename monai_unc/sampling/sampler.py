@@ -1,8 +1,9 @@
 """The Monte-Carlo loop. A sample is one view, one dropout draw and one fold, blended over all windows."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 from typing import Any
 
@@ -12,12 +13,13 @@ from monai.data import MetaTensor
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.statistics import RunningStatistics
+from monai_unc.sampling.accumulator import Accumulator
 from monai_unc.sampling.grid import Grid
+from monai_unc.sampling.pooling import EncoderPool
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.replay import Replay
+from monai_unc.sampling.replay import Replays
 from monai_unc.sampling.view import View
 from monai_unc.sampling.wrapper import DropoutWrapper, evaluating
 
@@ -59,7 +61,12 @@ def wrap(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> Drop
 
 
 def sample(
-    image: Tensor, predictor: Predictor, recipe: Recipe, progress: Callable[[int, int], None] | None = None
+    image: Tensor,
+    predictor: Predictor,
+    recipe: Recipe,
+    progress: Callable[[int, int], None] | None = None,
+    *,
+    unperturbed: Tensor | None = None,
 ) -> Prediction:
     """Predict and sample one ``(C, *spatial)`` image.
 
@@ -67,42 +74,65 @@ def sample(
 
     Args:
         progress: called after each sample with the number done and the number in all.
+        unperturbed: the ``output`` of an earlier call on this image, which then is not computed again.
     """
     check_recipe(predictor, recipe)
     grid = predictor.grid(image)
     axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
     wrappers = [wrap(network, recipe, axes) for network in predictor.networks]
-    statistics = RunningStatistics(predictor.activation)
-
-    def add(probabilities: Tensor) -> None:
-        statistics.update(probabilities)
-        if progress:
-            progress(statistics.count, sample_count(predictor, recipe))
-
+    pool, output = EncoderPool(predictor.networks[0]), unperturbed
     with predicting(predictor):
         voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
-        output = predictor.baseline(voxels, add if recipe.reuses_members else None)
-        baseline = predictor.probabilities(output)
-        start = time.perf_counter()
-        if not recipe.reuses_members:
-            for probabilities in _draw_samples(voxels, baseline, grid, predictor, wrappers, recipe):
-                add(probabilities)
-    seconds = (time.perf_counter() - start) / statistics.count
-    return Prediction(output, baseline, statistics, grid.spacing, wrappers[0].fired, seconds)
+        gathered = Accumulator(voxels, grid.spacing, predictor, sparse=recipe.probe > 0)
+
+        def add(probabilities: Tensor, view: View | None = None, everywhere: bool = True) -> None:
+            gathered.add(probabilities, view, everywhere=everywhere)
+            if progress:
+                progress(gathered.statistics.count, sample_count(predictor, recipe))
+
+        def new_replays() -> list[Replays]:
+            return [Replays(wrapper.network, wrapper.hooked) for wrapper in wrappers]
+
+        # Without TTA, the draws share their upstream part with the mask's own pass too.
+        untransformed = [] if recipe.transforms() else new_replays()
+        if output is None or recipe.reuses_members:
+            output = predictor.baseline(voxels, add if recipe.reuses_members else None, pool, untransformed)
+        gathered.set_baseline(output)
+        start, probed = time.perf_counter(), False
+        at_once = max(DRAW_BUDGET // output.nbytes, 1)
+        for view, batches in [] if recipe.reuses_members else _plan(recipe, grid, len(wrappers), at_once):
+            shown = view.apply(voxels, grid.spacing)
+            replays = untransformed or (new_replays() if sum(len(each) for _, each in batches) > 1 else [])
+            for fold, numbers in batches:
+                probed = 0 < recipe.probe <= gathered.statistics.count
+                passes = partial(_dropout_passes, wrappers[fold], replays[fold] if replays else None, numbers)
+                needed = view.needed_for(voxels, grid.spacing, gathered.region.index) if probed else None
+                outputs = predictor.run(shown, wrappers[fold].network, passes, len(numbers), needed)
+                for index in range(len(outputs)):
+                    add(predictor.into_probabilities(outputs[index]), view, not probed)
+                del outputs  # before the next are allocated
+        return Prediction(
+            output=output,
+            region=gathered.region,
+            statistics=gathered.statistics,
+            baseline=gathered.baseline,
+            baseline_mass=gathered.baseline_mass,
+            spacing=grid.spacing,
+            probed_only=1 - len(gathered.region) / voxels[0].numel() if probed else 0.0,
+            sites=wrappers[0].fired,
+            seconds_per_sample=(time.perf_counter() - start) / gathered.statistics.count,
+            features=pool.features(),
+        )
 
 
-def _draw_samples(
-    image: Tensor, baseline: Tensor, grid: Grid, predictor: Predictor, wrappers: list[DropoutWrapper], recipe: Recipe
-) -> Iterator[Tensor]:
-    at_once = max(DRAW_BUDGET // baseline.nbytes, 1)
+def _plan(recipe: Recipe, grid: Grid, folds: int, at_once: int) -> Iterator[tuple[View, list[tuple[int, list[int]]]]]:
+    """Each view with its batches of samples. A batch has one fold, and the probing samples come first."""
     for view, samples in draw_views(recipe, grid):
-        shown = view.apply(image, grid.spacing)
-        for fold, wrapper in enumerate(wrappers):
-            draws = [number for number in samples if number % len(wrappers) == fold]
-            for start in range(0, len(draws), at_once):
-                passes = partial(_dropout_passes, wrapper, draws[start : start + at_once])
-                for output in predictor.run(shown, wrapper, passes):
-                    yield view.undo(predictor.probabilities(output), grid.spacing, unseen=baseline)
+        batches = []
+        for probing, fold in itertools.product((True, False), range(folds)):
+            draws = [number for number in samples if number % folds == fold and (number < recipe.probe) == probing]
+            batches += [(fold, draws[start : start + at_once]) for start in range(0, len(draws), at_once)]
+        yield view, batches
 
 
 def draw_views(recipe: Recipe, grid: Grid) -> Iterator[tuple[View, range]]:
@@ -115,10 +145,15 @@ def draw_views(recipe: Recipe, grid: Grid) -> Iterator[tuple[View, range]]:
         yield view, range(number * recipe.samples // views, (number + 1) * recipe.samples // views)
 
 
-def _dropout_passes(wrapper: DropoutWrapper, samples: Sequence[int], window: Tensor, number: int) -> list[Any]:
-    replay = Replay(wrapper.network, wrapper.hooked)
+def _dropout_passes(
+    wrapper: DropoutWrapper, replays: Replays | None, samples: Sequence[int], window: Tensor, number: int
+) -> list[Any]:
+    """Each pass gets its own copy of the window, because a network may change its input."""
+    if replays is None:
+        return [wrapper(window.clone(), key=(each, number)) for each in samples]
     outputs = []
-    for each in samples:
-        with replay.shared() if len(samples) > 1 else nullcontext():
-            outputs.append(wrapper(window.clone(), key=(each, number)))  # a network may change its input
+    with replays.of(number) as replay:
+        for each in samples:
+            with replay.shared():
+                outputs.append(wrapper(window.clone(), key=(each, number)))
     return outputs

@@ -1,7 +1,8 @@
 """One drawn test-time augmentation, which can be applied to an image and undone on its prediction."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 #: Voxels resampled at once: their coordinates take three times the memory of the result.
-_CHUNK = 2**22
+_CHUNK = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,42 +30,77 @@ class View:
         """Both views as one, so that the image is resampled once."""
         return View(other.matrix @ self.matrix, self.edits + other.edits)
 
+    @property
+    def is_exact(self) -> bool:
+        """At most a mirror, which needs no interpolation and loses no voxel."""
+        return np.array_equal(np.abs(self.matrix), np.eye(len(self.matrix)))
+
     def apply(self, image: Tensor, spacing: Sequence[float], mode: str = "bilinear") -> Tensor:
         """The ``(C, *spatial)`` image as this view shows it. Beyond its edge, the edge repeats."""
         for edit in self.edits:
             image = edit(image)
-        return _resample(image, np.linalg.inv(self.matrix), spacing, mode, None)
+        return View(np.linalg.inv(self.matrix)).undo(image, spacing, mode)
 
-    def undo(
-        self, prediction: Tensor, spacing: Sequence[float], mode: str = "bilinear", unseen: Tensor | None = None
-    ) -> Tensor:
-        """Bring a prediction back. Voxels that were moved out of view are taken from ``unseen``, if given."""
-        return _resample(prediction, self.matrix, spacing, mode, unseen)
+    def undo(self, prediction: Tensor, spacing: Sequence[float], mode: str = "bilinear") -> Tensor:
+        """Bring a ``(C, *spatial)`` prediction back. Voxels that were moved out of view take the nearest edge's."""
+        if self.is_exact:
+            flipped = [axis + 1 for axis, sign in enumerate(self.matrix.diagonal()) if sign < 0]
+            return prediction.flip(flipped) if flipped else prediction
+        source = prediction.float()
+        result = source.new_empty(len(source), source[0].numel())
+        for part, points in self._points(source, spacing, None):
+            result[:, part] = _sample(source, points, mode)
+        return result.view(source.shape)
+
+    def undo_at(self, prediction: Tensor, spacing: Sequence[float], index: Tensor | None, unseen: Tensor) -> Tensor:
+        """`undo` as ``(C, V)`` for the flat positions ``index``, or all. Voxels out of view come from ``unseen``."""
+        result = torch.empty_like(unseen)
+        for part, points in self._points(prediction, spacing, index):
+            seen = points.abs().amax(dim=0) <= 1
+            result[:, part] = torch.where(seen, _sample(prediction, points, "bilinear"), unseen[:, part])
+        return result
+
+    def needed_for(self, image: Tensor, spacing: Sequence[float], index: Tensor | None) -> Tensor:
+        """Boolean ``(*spatial)``: every voxel of this view that `undo_at` reads for ``index``."""
+        shape = image.shape[1:]
+        needed = torch.zeros(math.prod(shape), dtype=torch.bool, device=image.device)
+        for _, points in self._points(image, spacing, index):
+            corners = []
+            for axis, size in enumerate(shape):
+                below = ((points[axis] + 1) * (size / 2) - 0.5).floor_().long()
+                corners.append([(below + step).clamp_(0, size - 1) * math.prod(shape[axis + 1 :]) for step in (0, 1)])
+            for parts in itertools.product(*corners):
+                needed[sum(parts)] = True
+        return needed.view(shape)
+
+    def _points(self, image: Tensor, spacing: Sequence[float], index: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        """In chunks, where voxels lie in this view: ``(dims, n)``, from -1 to 1 between the image's outer edges."""
+        shape, device = image.shape[1:], image.device
+        extent = np.multiply(spacing, shape)
+        theta = torch.tensor(self.matrix * extent / extent[:, None], dtype=torch.float32, device=device)
+        centres = [(torch.arange(size, device=device) * 2 + 1) / size - 1 for size in shape]
+        rows = torch.outer(theta[:, 0], centres[0])
+        within = theta[:, 1:] @ torch.stack(torch.meshgrid(*centres[1:], indexing="ij")).flatten(1)
+        width = within.shape[1]
+        if index is None:
+            step = max(_CHUNK // width, 1)
+            for start in range(0, shape[0], step):
+                points = rows[:, start : start + step, None] + within[:, None]
+                yield slice(start * width, (start + step) * width), points.flatten(1)
+        else:
+            for start in range(0, len(index), _CHUNK):
+                part = index[start : start + _CHUNK]
+                row = part // width
+                yield (
+                    slice(start, start + _CHUNK),
+                    rows.index_select(1, row) + within.index_select(1, part - row * width),
+                )
 
 
-def _resample(image: Tensor, matrix: np.ndarray, spacing: Sequence[float], mode: str, outside: Tensor | None) -> Tensor:
-    """``result(x) = image(matrix @ x)``, for ``x`` in mm from the centre."""
-    shape = image.shape[1:]
-    dims = len(shape)
-    if np.array_equal(np.abs(matrix), np.eye(dims)):
-        flipped = [axis + 1 for axis in range(dims) if matrix[axis, axis] < 0]
-        return image.flip(flipped) if flipped else image
-    # grid_sample's coordinates run from -1 to 1 between the image's outer edges, last axis first.
-    extent = np.multiply(spacing, shape)
-    theta = torch.tensor((matrix * extent / extent[:, None])[::-1].copy(), dtype=torch.float32, device=image.device)
-    terms = []
-    for axis, size in enumerate(shape):
-        centres = (torch.arange(size, device=image.device) * 2 + 1) / size - 1
-        terms.append(torch.outer(centres, theta[:, axis]).view(*[1] * axis, size, *[1] * (dims - axis - 1), dims))
-    within_rows = sum(terms[2:], terms[1])
-    source = image[None].float()
-    result = torch.empty(image.shape, dtype=torch.float32, device=image.device)
-    step = max(_CHUNK // math.prod(shape[1:]), 1)
-    for start in range(0, shape[0], step):
-        rows = slice(start, start + step)
-        points = terms[0][rows] + within_rows
-        values = grid_sample(source, points[None], mode=mode, padding_mode="border", align_corners=False)[0]
-        if outside is not None:
-            values = torch.where(points.abs().amax(dim=-1) <= 1, values, outside[:, rows])
-        result[:, rows] = values
-    return result
+def _sample(image: Tensor, points: Tensor, mode: str) -> Tensor:
+    """``(C, n)`` values at ``(dims, n)`` points. On a CPU, ``grid_sample`` gives each batch item to one thread."""
+    dims, count = points.shape
+    batch = torch.get_num_threads()
+    grid = torch.nn.functional.pad(points.flip(0), (0, -count % batch)).T.view(batch, *[1] * (dims - 1), -1, dims)
+    values = grid_sample(image.expand(batch, *image.shape), grid, mode, "border", align_corners=False)
+    return values.transpose(0, 1).flatten(1)[:, :count]

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_unc import ape, cv, depth_groups, fiu_od, fiu_sq, fuzzy_band, pairwise_dice, soft_dice
+from monai_unc.measures.region import Region
 from monai_unc.measures.statistics import RunningStatistics
 from monai_unc.measures.summary import summarise
 
@@ -44,8 +45,9 @@ def literal_scores(samples, baseline, spacing):
 def summary(samples, baseline, spacing, activation="sigmoid"):
     statistics = RunningStatistics(activation)
     for sample in samples:
-        statistics.update(torch.tensor(sample))
-    return summarise(statistics, torch.tensor(baseline), spacing)
+        statistics.update(torch.tensor(sample).flatten(1))
+    flat = torch.tensor(baseline).flatten(1)
+    return summarise(statistics, flat, flat.sum(1), Region(baseline.shape[1:]), spacing)
 
 
 @given(st.integers(0, 999), st.sampled_from([(9, 11), (7, 6, 5), (8, 1, 9)]), st.integers(2, 6))

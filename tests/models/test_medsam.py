@@ -14,6 +14,7 @@ from monai_unc.io.scan import Geometry, Scan
 from monai_unc.models.medsam.checkpoint import load_sam
 from monai_unc.models.medsam.intensity import check_window, to_bytes
 from monai_unc.models.medsam.network import boxes_of
+from monai_unc.sampling import sampler
 from monai_unc.sampling.grid import Grid
 from tests.models.nnunet_folders import unperturbed
 from tests.support import oblique_affine, record, save, smooth_noise, volume
@@ -101,9 +102,10 @@ def test_sites_have_the_token_grid_and_leave_the_last_upscaling_alone(cli, pth, 
 
 @pytest.mark.parametrize(
     ("options", "passes"),
-    [([], 2), (["--tta", "full", "--views", 2], 3), (["--box-jitter", 0.2, "--dropout", "none"], 2)],
+    [([], 1), (["--tta", "full", "--views", 2], 3), (["--box-jitter", 0.2, "--dropout", "none"], 1)],
 )
-def test_the_image_is_encoded_once_for_the_mask_and_once_per_view(cli, pth, picture, options, passes):
+def test_the_image_is_encoded_once_per_view(cli, pth, picture, options, passes, monkeypatch):
+    monkeypatch.setattr(sampler, "DRAW_BUDGET", 1)  # as for a large volume, whose draws do not fit in one batch
     calls = []
 
     def count(module, _inputs):

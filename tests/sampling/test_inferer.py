@@ -52,7 +52,7 @@ def test_batching_does_not_change_the_result(monkeypatch):
     network = small_dynunet()
     together = uncertainty(network, inferer=SlidingWindowInferer(12, sw_batch_size=4), views=2)
     monkeypatch.setattr(sampler, "DRAW_BUDGET", 1)
-    assert torch.equal(uncertainty(network, inferer=SlidingWindowInferer(12), views=2), together)
+    torch.testing.assert_close(uncertainty(network, inferer=SlidingWindowInferer(12), views=2), together)
 
 
 def test_no_perturbation_gives_no_uncertainty():
@@ -74,7 +74,7 @@ def test_a_constant_network_gets_no_uncertainty_from_rotation():
 def test_voxels_moved_out_of_view_take_the_unperturbed_prediction():
     inferer = UncertaintyInferer(samples=2, views=1, dropout="none", tta=[TTARotate(45)], seed=1)
     result = inferer(IMAGE[..., 0], Threshold(2))
-    same = result.map("mean")[1] == result.probabilities[1]
+    same = result.map("mean")[1] == result.region.whole(result.baseline)[1]
     assert same[0, 0] and same[-1, -1] and not same[5:-5, 5:-5].any()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from monai.inferers import SliceInferer
+from monai.transforms import Orientationd
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
@@ -25,6 +26,10 @@ class Bundle(Segmenter):
     classes: tuple[OutputClass, ...]
     labels_stated: bool
     pipeline_sha256: str
+
+    @property
+    def reorients(self) -> bool:
+        return any(isinstance(step, Orientationd) for step in self.preprocessing.steps)
 
     def settings(self) -> dict[str, Any]:
         return {

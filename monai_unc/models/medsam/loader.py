@@ -50,7 +50,7 @@ def load_medsam(
     window, box_jitter = check_window(window), bounded("box_jitter", box_jitter, 0.4)
     prompts = None if boxes is None else open_boxes(Path(boxes))
     path = download("medsam_weights") / "medsam_vit_b.pth" if checkpoint is None else locate(os.fspath(checkpoint))
-    sam = load_sam(path).to(torch.device(device))  # type: ignore[arg-type]
+    sam = load_sam(path).to(torch.device(device))
     preprocess = preprocess or own_preprocessing(path)
     pixels = inputs[preprocess](sam.config.vision_config.image_size)
     network = BoxPrompted(sam, pixels, box_jitter)

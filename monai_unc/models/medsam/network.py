@@ -57,13 +57,25 @@ class SamInput(MedSamInput):
         height, width = self.shown_size(image.shape[1:])
         planes = image.round().clamp(0, 255).byte().cpu().numpy()
         resized = [Image.fromarray(each).resize((width, height), Image.Resampling.BILINEAR) for each in planes]
-        pixels = (torch.from_numpy(np.stack(resized)) - _IMAGENET[0]) / _IMAGENET[1]
+        pixels = (torch.from_numpy(np.array(resized)) - _IMAGENET[0]) / _IMAGENET[1]
         return pad(pixels, (0, self.side - width, 0, self.side - height))[None].to(image.device)
 
     def back(self, logits: Tensor, size: Sequence[int]) -> Tensor:
         height, width = self.shown_size(size)
         padded = interpolate(logits, (self.side, self.side), mode="bilinear")
         return interpolate(padded[..., :height, :width], tuple(size), mode="bilinear")
+
+
+class Embedding(nn.Module):
+    """Resizing and encoding as one module, so that draws which share it keep only its small output."""
+
+    def __init__(self, pixels: nn.Module, encoder: nn.Module) -> None:
+        super().__init__()
+        self.pixels = pixels
+        self._encode = encoder.__call__  # not a child: its weights belong to the SAM beside this module
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self._encode(self.pixels(image)).last_hidden_state
 
 
 class BoxJitter(RandomInput):
@@ -104,6 +116,7 @@ class BoxPrompted(nn.Module):
     def __init__(self, sam: Any, pixels: MedSamInput, jitter: float, owners: Sequence[int] = (0,)) -> None:
         super().__init__()
         self.sam, self.pixels, self.owners = sam, pixels, list(owners)
+        self.embedding = Embedding(pixels, sam.vision_encoder)
         self.jitter = BoxJitter(jitter) if jitter else nn.Identity()
         tokens = (sam.config.prompt_encoder_config.image_embedding_size,) * 2
         decoder = "sam.mask_decoder"
@@ -124,7 +137,7 @@ class BoxPrompted(nn.Module):
     def forward(self, window: Tensor) -> Tensor:
         image, prompts = window[0, : -len(self.owners)], window[0, -len(self.owners) :]
         size = image.shape[1:]
-        embedding = self.sam.vision_encoder(self.pixels(image)).last_hidden_state
+        embedding = self.embedding(image)
         present = prompts.flatten(1).any(dim=1).nonzero()[:, 0].tolist()
         # TTA may move every box out of view. The decoder then runs on a stand-in whose mask is not used.
         boxes = self.jitter(boxes_of(prompts[present] if present else torch.ones_like(prompts[:1])))

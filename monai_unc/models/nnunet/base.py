@@ -1,6 +1,6 @@
 """What nnU-Net v1 and v2 share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from monai_unc.io.limits import check_voxels
 from monai_unc.io.names import Case
 from monai_unc.io.scan import Scan
-from monai_unc.models.nnunet.axes import Axes, refuse_mixed_orders
+from monai_unc.models.nnunet.axes import STORED, Axes, refuse_mixed_orders
 from monai_unc.models.segmenter import OutputClass, Segmenter
 from monai_unc.sampling.sampler import predicting
 
@@ -27,6 +27,10 @@ class NnUNet(Segmenter):
     orientation: str | None
     plans_sha256: str
     previous: "NnUNet | None" = None
+
+    @property
+    def reorients(self) -> bool:
+        return self.orientation not in (None, STORED)
 
     def check_batch(self, cases: Sequence[Case]) -> None:
         if self.orientation is None:
@@ -57,3 +61,26 @@ def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
     extent = np.take(transposed.geometry.shape, transposed.order) * transposed.spacing
     check_voxels(extent / target, "at the model's spacing the scan has")
     return target
+
+
+def paint(
+    channels: Iterable[np.ndarray], axes: Axes, box: Sequence[Sequence[int]], regions: Sequence[int] | None = None
+) -> np.ndarray:
+    """Labels in nnU-Net's axis order, from outputs that come one at a time, resized to the cropped scan.
+
+    nnU-Net resizes all channels at once in double precision, which takes over 6 GB for a liver CT.
+
+    Args:
+        regions: for sigmoid logits, the label that each channel paints over the earlier ones. Else the argmax counts.
+    """
+    mask = np.zeros(np.take(axes.geometry.shape, axes.order), np.uint16)
+    cropped, best = mask[tuple(slice(*side) for side in box)], None
+    for number, channel in enumerate(channels):
+        if regions is not None:
+            cropped[channel > 0] = regions[number]
+        elif best is None:
+            best = channel.copy()
+        else:
+            cropped[channel > best] = number
+            np.maximum(best, channel, out=best)
+    return mask

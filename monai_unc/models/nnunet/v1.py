@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.io.names import Case
 from monai_unc.io.scan import Needs, Scan
 from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, target_spacing
+from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
 from monai_unc.models.nnunet.folds import Folds, find_checkpoints, first_stage
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
@@ -46,19 +47,18 @@ class NnUNetV1(NnUNet):
             # v1 trains on a cropped mask but predicts from an uncropped one, which is shifted. This follows training.
             coarse = resize_segmentation(axes.forward(coarse)[0][crop], tuple(shape), order=1)
             channels += [coarse == label for label in range(1, plans.classes)]
-        geometry = scan.geometry
+        # On the way back, v1 looks for the thick axis in the target spacing as if that were not transposed.
+        resize = partial(
+            resample_data_or_seg_to_shape,
+            new_shape=cropped_shape,
+            current_spacing=spacing,
+            new_spacing=np.take(target, plans.transpose),
+            order=1,
+            force_separate_z=None,
+        )
 
         def deliver(probabilities: Tensor) -> np.ndarray:
-            mask = np.zeros(np.take(geometry.shape, axes.order), np.min_scalar_type(plans.classes))
-            best = np.zeros(cropped_shape, np.float32)
-            # v1 looks for the thick axis in the target spacing as if that were not transposed.
-            exported = np.take(target, plans.transpose)
-            for label, channel in enumerate(probabilities.cpu().numpy()):
-                (resized,) = resample_data_or_seg_to_shape(
-                    channel[None], cropped_shape, spacing, exported, order=1, force_separate_z=None
-                )
-                mask[crop][resized > best] = label
-                np.maximum(best, resized, out=best)
+            mask = paint((resize(each[None])[0] for each in probabilities.cpu().numpy()), axes, box)
             return axes.back(keep_largest(mask, self.rules, math.prod(spacing)))
 
         image, from_scan = axes.place(np.stack(channels, dtype=np.float32), box)

@@ -1,11 +1,10 @@
-"""nnU-Net v2. Preprocessing, networks and export are nnU-Net's own; reading and the windows are ours."""
+"""nnU-Net v2. Preprocessing, networks and resampling are nnU-Net's own; reading and the windows are ours."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.io.names import Case
 from monai_unc.io.scan import Needs, Scan
 from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, target_spacing
+from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
 from monai_unc.models.nnunet.folds import Folds, find_checkpoints, first_stage
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
@@ -30,7 +29,7 @@ class NnUNetV2(NnUNet):
         manager, configuration, labels = self.plans.manager, self.plans.configuration, self.plans.labels
         axes = Axes.of(scan.geometry, self.orientation)  # nnU-Net transposes by itself
         transposed = Axes.of(scan.geometry, self.orientation, manager.transpose_forward)
-        target_spacing(transposed, configuration.spacing)
+        target = target_spacing(transposed, configuration.spacing)
         coarse = self.previous_mask(scan, case)
         data, coarse, properties = DefaultPreprocessor(verbose=False).run_case_npy(
             axes.forward(scan.data),
@@ -43,13 +42,15 @@ class NnUNetV2(NnUNet):
         if self.previous:
             data = np.concatenate([data, *(coarse == label for label in labels.foreground_labels)])
 
-        def deliver(logits: Tensor) -> np.ndarray:
-            mask = convert_predicted_logits_to_segmentation_with_correct_shape(
-                logits.cpu(), manager, configuration, labels, properties, num_threads_torch=torch.get_num_threads()
-            )
-            return axes.back(mask)
+        box, shape = properties["bbox_used_for_cropping"], properties["shape_after_cropping_and_before_resampling"]
 
-        image, from_scan = transposed.place(np.asarray(data, np.float32), properties["bbox_used_for_cropping"])
+        def deliver(logits: Tensor) -> np.ndarray:
+            resize = configuration.resampling_fn_probabilities
+            channels = (np.asarray(resize(each[None], shape, target, transposed.spacing))[0] for each in logits.cpu())
+            regions = labels.regions_class_order if labels.has_regions else None
+            return transposed.back(paint(channels, transposed, box, regions))
+
+        image, from_scan = transposed.place(np.asarray(data, np.float32), box)
         return Prepared(image, from_scan, self.predictor, self.classes, deliver)
 
 

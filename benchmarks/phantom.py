@@ -1,0 +1,50 @@
+"""A CT-like phantom, and a thin nnU-Net whose weights are set by hand to segment it."""
+
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import torch
+
+from tests.models.nnunet_folders import configuration, v2_folder
+
+SPACING = (0.75, 0.75, 1.0)
+
+
+def phantom_scan(path: Path, shape: tuple[int, int, int], radius: float = 0.2, centre: float = 0.4) -> Path:
+    """Noisy tissue with a soft-edged organ that holds a lesion. ``radius`` and ``centre`` are shares of each side."""
+    if not path.exists():
+        axes = np.ogrid[tuple(slice(size) for size in shape)]
+        squares = [((axis / size - centre) ** 2).astype(np.float32) for axis, size in zip(axes, shape, strict=True)]
+        distance = np.sqrt(sum(squares)) / radius
+        voxels = 45 + 50 * (5 - 5 * distance).clip(0, 1) + 50 * (2 - 8 * distance).clip(0, 1)
+        voxels += 2 * np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        nib.save(nib.Nifti1Image(voxels.astype(np.int16), np.diag([*SPACING, 1])), path)
+    return path
+
+
+def phantom_model(root: Path, patch: int, widths: tuple[int, int, int], first_kernel: int) -> Path:
+    """One channel carries the intensity from input to output, and the random rest of the network adds to it."""
+    stage = configuration([patch] * 3, [1.0, 0.7676, 0.7676]) | {"normalization_schemes": ["CTNormalization"]}
+    stage["use_mask_for_norm"] = [False]
+    stage["architecture"]["arch_kwargs"] |= {
+        "features_per_stage": widths,
+        "kernel_sizes": [[first_kernel] * 3] + [[3] * 3] * 2,
+    }
+    if existing := list(root.glob("*/plans.json")):
+        return existing[0].parent
+    folder = v2_folder(root, configurations={"3d_fullres": stage}, trainer="nnUNetTrainerBN", mirror=None)
+    path = folder / "fold_0" / "checkpoint_final.pth"
+    checkpoint = torch.load(path, weights_only=False)
+    weights, middle = checkpoint["network_weights"], first_kernel // 2
+    for unit, source, offset in (("encoder.stages.0.0.convs.0", 0, 2.0), ("decoder.stages.1.convs.0", widths[0], 0.0)):
+        weights[f"{unit}.conv.weight"][0] *= 0.2 * (source > 0)
+        weights[f"{unit}.conv.weight"][0, source, middle, middle, middle] = 1
+        for name, value in {"conv.bias": offset, "norm.running_mean": 0, "norm.running_var": 1}.items():
+            weights[f"{unit}.{name}"][0] = value
+    head = weights["decoder.seg_layers.1.weight"].zero_()
+    head[:, 0] = torch.tensor([0.0, 14.0, 28.0]).view(3, 1, 1, 1)
+    weights["decoder.seg_layers.1.bias"].copy_(torch.tensor([0.0, -17.0, -62.0]))
+    torch.save(checkpoint, path)
+    return folder

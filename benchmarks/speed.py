@@ -1,0 +1,159 @@
+"""Speed and memory beside the alternatives, on CUDA where there is one. Finished rows are kept in WORK.
+
+python -m benchmarks.speed DATA WORK [ROW ...]
+"""
+
+import argparse
+import shutil
+import sys
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from benchmarks import baselines
+from benchmarks.hippocampus_sets import NNUNET, held_out
+from benchmarks.phantom import phantom_model, phantom_scan
+from benchmarks.timing import Cost, alternate, call, command
+from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load_medsam, load_nnunet
+from monai_unc.engine import launch
+from monai_unc.io.read import read_scan
+from monai_unc.sampling.sampler import sample
+
+BIN = Path(sys.executable).parent
+ROWS = ("layer", "decoder", "tta", "batch", "sam", "probe", "samples", "voxels", "help", "ct")
+
+
+def versus(name: str, ours: Cost, other_name: str, other: Cost) -> str:
+    costs = [
+        f"{label} {cost.seconds:.3g} s, {cost.gigabytes:.2f} GB" for label, cost in ((name, ours), (other_name, other))
+    ]
+    return f"{costs[0]}; {costs[1]}; time ratio {other.seconds / ours.seconds:.2f}"
+
+
+def prepare(model, path: Path):
+    (case,) = find_cases(path)
+    return model.prepare(read_scan(case.files, model.needs), case)
+
+
+class Rows:
+    def __init__(self, data: Path, work: Path, repeats: int) -> None:
+        self.data, self.work, self.repeats, self.device = data, work, repeats, launch.device()
+
+    def run(self, model: Path, scans: Path, *options: object):
+        return command(BIN / "monai-unc", "run", model, scans, "-o", self.work / "out", "--overwrite", *options)
+
+    @cached_property
+    def hippocampus(self):
+        """The baselines make no mask from eight mirrors, so here ours is one pass too."""
+        prepared = prepare(load_nnunet(self.data / NNUNET, device=self.device), held_out(self.data)[0])
+        return prepared.image.as_tensor().to(self.device), replace(prepared.predictor, averages_mirrors=False)
+
+    def against(self, name: str, recipe: Recipe, baseline) -> str:
+        image, predictor = self.hippocampus
+        sides = [
+            call(lambda: sample(image, predictor, recipe)),
+            call(lambda: baseline(image, predictor.networks[0], 30)),
+        ]
+        ours, theirs = alternate(sides, 2 * self.repeats + 1)
+        return versus("ours", ours, name, theirs)
+
+    def layer(self) -> str:
+        features, fast = torch.randn(1, 32, 20, 160, 128, device=self.device), FrequencyDropout(0.08)
+        ours, plain = alternate([call(lambda: fast(features)), call(lambda: baselines.plain_layer(features))], 15)
+        return versus("ours", ours, "plain", plain)
+
+    def decoder(self) -> str:
+        return self.against("plain loop", Recipe(tta="none"), baselines.plain_loop)
+
+    def tta(self) -> str:
+        return self.against("TestTimeAugmentation", Recipe(dropout="none"), baselines.monai_tta)
+
+    def batch(self) -> str:
+        scans, model = self.work / "forty", self.data / NNUNET
+        scans.mkdir(exist_ok=True)
+        for path in held_out(self.data)[:40]:
+            shutil.copyfile(path, scans / path.name.replace(".nii", "_0000.nii"))
+        options = ["-i", scans, "-o", self.work / "upstream", "-m", model, "-f", "all", "-device", self.device.type]
+        upstream = command(BIN / "nnUNetv2_predict_from_modelfolder", *options, "-npp", 1, "-nps", 1)
+        sides = [self.run(model, scans, "--dropout", "none", "--tta", "flip"), upstream, self.run(model, scans)]
+        flips, theirs, default = alternate(sides, self.repeats)
+        return f"{versus('flips', flips, 'nnU-Net', theirs)} | {versus('nnU-Net', theirs, 'default recipe', default)}"
+
+    def sam(self) -> str:
+        slices = self.data / "msd_liver_slices"
+        model = load_medsam("facebook/sam-vit-base", boxes=slices / "labels", device=self.device)
+        prepared = prepare(model, min((slices / "images").iterdir()))
+        wrapper, window = DropoutWrapper(prepared.predictor.networks[0]), prepared.image.as_tensor()[None, :, 0]
+        sides = [
+            lambda: sample(prepared.image, prepared.predictor, Recipe(tta="none")),
+            lambda: wrapper(window.to(self.device)),
+        ]
+        with torch.no_grad():
+            ours, one = alternate([call(side) for side in sides], self.repeats)
+        return versus("ours", ours, "30 times one whole pass", one._replace(seconds=30 * one.seconds))
+
+    def probe(self) -> str:
+        model = load_nnunet(phantom_model(self.work / "wide", 32, (12, 24, 48), 3), device=self.device)
+        prepared = prepare(model, phantom_scan(self.work / "sparse.nii.gz", (130, 130, 96), radius=0.12, centre=0.35))
+        results = {}
+
+        def side(probe: int):
+            return call(
+                lambda: results.update({probe: sample(prepared.image, prepared.predictor, Recipe(probe=probe))})
+            )
+
+        probing, every = alternate([side(2), side(0)], 1)
+        touched = []
+        prepared.predictor.windows(
+            (results[0].mask > 0)[None, None].float(), lambda box: touched.append(box.any()) or box
+        )
+        gap = max(
+            (results[2].map(name) - results[0].map(name)).abs().max() for name in ("uncertainty", "error_probability")
+        )
+        scores = [results[each].scores().case["fiu_od"] for each in (2, 0)]
+        return (
+            f"{versus('probe 2', probing, 'every window', every)}; {sum(touched) / len(touched):.0%} of windows "
+            f"touched; maps within {gap:.2g}, FIU-OD within {abs(scores[0] / scores[1] - 1):.2%}"
+        )
+
+    def thin(self, shape: tuple[int, int, int], *options: object):
+        scan = phantom_scan(self.work / f"ct_{shape[0]}_{shape[2]}.nii.gz", shape)
+        return self.run(phantom_model(self.work / "thin", 64, (2, 4, 4), 1), scan, *options)
+
+    def samples(self) -> str:
+        few, many = alternate([self.thin((160, 160, 128), "--samples", count) for count in (5, 50)], 1)
+        return f"{versus('5 samples', few, '50', many)}; memory ratio {many.gigabytes / few.gigabytes:.2f}"
+
+    def voxels(self) -> str:
+        small, large = alternate([self.thin((160, 160, depth), "--samples", 10) for depth in (96, 960)], 1)
+        return versus("160 x 160 x 96", small, "x 960", large)
+
+    def help(self) -> str:
+        sides = [command(BIN / "monai-unc", "--help"), command(BIN / "monai-unc", "run", "--sampels", code=2)]
+        return "--help {0.seconds:.2f} s; mistyped option {1.seconds:.2f} s".format(*alternate(sides, 5))
+
+    def ct(self) -> str:
+        return "{:.0f} s, {:.2f} GB".format(*self.thin((512, 512, 480))())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("rows", nargs="*", default=ROWS, help=f"some of {', '.join(ROWS)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    rows = Rows(args.data, args.work, args.repeats)
+    print(f"{rows.device}, {torch.get_num_threads()} threads")
+    for name in args.rows:
+        kept = args.work / f"{name}.txt"
+        if not kept.exists():
+            kept.write_text(getattr(rows, name)())
+        print(f"{name}: {kept.read_text()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The commands that turn scores into a decision: ``tune``, ``calibrate`` and ``evaluate``."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from monai_unc.cli.options import Model, Scans, with_settings
+from monai_unc.cli.output import one_sentence, print_evaluation, print_tuning
+from monai_unc.errors import UncertaintyError
+
+Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")]
+_LABELS = typer.Option(help="A folder with a label image for each case.")
+
+
+def _refuse_to_replace(output: Path, overwrite: bool) -> None:
+    if output.exists() and not overwrite:
+        raise UncertaintyError(f"{output} exists; pass --overwrite to replace it, or choose another name.")
+
+
+@with_settings
+def tune(
+    settings: dict[str, Any],
+    model: Model,
+    scans: Scans,
+    labels: Annotated[Path, _LABELS],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path("recipe.json"),
+    objective: Annotated[str, typer.Option(help="average_precision, uce_near or uce_std.")] = "average_precision",
+    max_drift: Annotated[float, typer.Option(help="The largest change in mean Dice under sampling.")] = 0.01,
+    minutes: Annotated[float, typer.Option(help="The time budget. Run the command again to go on.")] = 30,
+    overwrite: Overwrite = False,
+) -> None:
+    """Search dropout, placement, rate and TTA on labelled scans. Those that you give stay fixed."""
+    from monai_unc.engine.workflow import opened
+    from monai_unc.evaluation.tune import Search, tune
+
+    with one_sentence():
+        _refuse_to_replace(output, overwrite or output.with_suffix(".trials.json").exists())
+        search = Search(objective, max_drift, minutes, frozenset(settings))
+        with opened(model, settings | {"dataset_dir": scans}) as workflow:
+            content = tune(workflow.evaluator, labels, output, search, lambda line: typer.echo(line, err=True))
+    print_tuning(content["tuning"])
+    typer.echo(f"The first row is now in {output}; pass it to `run` with --recipe.")
+
+
+def calibrate(
+    run: Run,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The policy to write.")] = Path("policy.json"),
+    labels: Annotated[Path | None, _LABELS] = None,
+    false_alarm: Annotated[float, typer.Option(help="The share of ordinary scans that may be flagged.")] = 0.05,
+    scores: Annotated[str, typer.Option(help="What to compare, separated by commas.")] = "fiu_od,feature_distance",
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn a run on ordinary scans into a policy. With labels, it also predicts Dice and volume."""
+    from monai_unc.decision.calibrate import calibrate
+
+    with one_sentence():
+        _refuse_to_replace(output, overwrite)
+        policy, notes = calibrate(run, false_alarm=false_alarm, scores=scores.replace(",", " ").split(), labels=labels)
+        policy.save(output)
+    typer.echo("\n".join([*notes, f"The policy is in {output}; pass it to `run` with --policy."]))
+
+
+def evaluate(
+    run: Run,
+    more_ood: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    labels: Annotated[Path | None, _LABELS] = None,
+    ood: Annotated[list[Path] | None, typer.Option(help="One or more runs on unfamiliar scans.")] = None,
+    compare: Annotated[list[Path] | None, typer.Option(help="A run of another recipe on the same cases.")] = None,
+    policy: Annotated[Path | None, typer.Option(help="Flag the cases with this policy first, in memory.")] = None,
+    pass_rate: Annotated[float, typer.Option(help="The share of OUT's cases that pass the threshold.")] = 0.8,
+    patients: Annotated[
+        str | None, typer.Option(help="A regular expression for the part of a case's name that names its patient.")
+    ] = None,
+) -> None:
+    """Measure a saved run against labels and unfamiliar scans, and write OUT/evaluation.json."""
+    from monai_unc.decision.policy import Policy
+    from monai_unc.evaluation.evaluate import evaluate
+    from monai_unc.io.run_folder import EVALUATION_FILE
+
+    with one_sentence():
+        if more_ood and (compare or not ood):
+            raise UncertaintyError(f"It is unclear what {more_ood[0]} is; put --ood or --compare before each folder.")
+        evaluation = evaluate(
+            run,
+            labels=labels,
+            ood=[*(ood or []), *(more_ood or [])],
+            compare=compare or [],
+            policy=Policy.load(policy) if policy else None,
+            pass_rate=pass_rate,
+            patient_pattern=patients,
+        )
+        evaluation.save(run / EVALUATION_FILE)
+    print_evaluation(evaluation)
+    typer.echo(f"These figures and each case's are in {run / EVALUATION_FILE}")

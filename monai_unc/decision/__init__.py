@@ -1,0 +1,1 @@
+"""Calibrating a policy on ordinary scans, and applying it to new ones."""

@@ -1,0 +1,110 @@
+"""From a finished run on ordinary scans to a policy."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from monai_unc.decision import quality
+from monai_unc.decision.policy import DEFAULT_SCORES, FEATURES, Outcome, Policy, Reference, check_scores
+from monai_unc.decision.truth import Truth
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.labels import Labels
+from monai_unc.io.records import CaseRecord, RunRecord
+from monai_unc.io.run_folder import RunFolder
+from monai_unc.io.saved import read_features
+from monai_unc.measures.summary import SCORE_NAMES
+
+#: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
+PREDICTIVE = 0.1
+
+
+def calibrate(
+    run: Path, *, false_alarm: float = 0.05, scores: Sequence[str] = DEFAULT_SCORES, labels: Path | None = None
+) -> tuple[Policy, list[str]]:
+    """The policy, and sentences about it for the user."""
+    folder = RunFolder(run)
+    stored, records = folder.finished()
+    usable = [each for each in records if each.status != "failed"]
+    distinct = list({each.input_sha256: each for each in usable}.values())
+    truth = None if labels is None else Labels(labels)
+    references = [reference(folder, each, scores, truth) for each in distinct]
+    policy = make_policy(stored, references, distinct, false_alarm, scores)
+    notes = [f"{len(distinct)} cases calibrate {', '.join(scores)} to a false-alarm rate of {false_alarm:g}."]
+    if failed := len(records) - len(usable):
+        notes.append(f"{failed} failed case(s) have no scores and were left out; failed cases are always flagged.")
+    if copies := len(usable) - len(distinct):
+        notes.append(f"{copies} case(s) were copies of another, and count once.")
+    return policy, notes + _about_dice(references)
+
+
+def make_policy(
+    run: RunRecord, references: list[Reference], records: list[CaseRecord], false_alarm: float, scores: Sequence[str]
+) -> Policy:
+    if not 0 < false_alarm < 1:
+        raise UncertaintyError(f"The false-alarm rate is {false_alarm}, but must lie between 0 and 1, such as 0.05.")
+    check_scores(scores)
+    empty = sum(each.empty for each in references)
+    needed = math.ceil((1 + empty) / Fraction(str(false_alarm))) - 1
+    if len(references) < needed:
+        because = f", as {empty} have an empty mask and are always flagged" if empty else ""
+        raise UncertaintyError(
+            f"A false-alarm rate of {false_alarm:g} needs at least {needed} calibration cases{because}; "
+            f"the run has {len(references)}."
+        )
+    for name in set(scores) - {FEATURES}:
+        if len({each.scores[name] for each in references if not each.empty}) == 1 < len(references) - empty:
+            raise UncertaintyError(
+                f"{name} is the same for every case, so it cannot flag any; use a recipe that perturbs."
+            )
+    return Policy(
+        false_alarm=false_alarm,
+        scores=list(dict.fromkeys(scores)),
+        model=run.model,
+        recipe=run.recipe,
+        orientations=sorted({each.orientation for each in records if each.orientation}),
+        cases=references,
+    )
+
+
+def reference(folder: RunFolder, record: CaseRecord, scores: Sequence[str], labels: Labels | None) -> Reference:
+    features = read_features(folder.saved_file(record.case)) if FEATURES in scores else {}
+    outcomes = {}
+    if labels is not None:
+        truth = Truth.read(folder, record, labels)
+        for name, found in record.classes.items():
+            ratio = quality.log_ratio(int(np.count_nonzero(truth.true[name])), found.voxels)
+            outcomes[name] = Outcome(
+                predictors=quality.predictors(found), dice=truth.dice(name), log_volume_ratio=ratio
+            )
+    return Reference(
+        input_sha256=record.input_sha256,
+        empty=record.status == "empty",
+        scores={name: record.scores[name] for name in SCORE_NAMES},
+        # The shortest text that gives the same float32 again.
+        features={name: [float(str(each)) for each in values.astype(np.float32)] for name, values in features.items()},
+        outcomes=outcomes,
+    )
+
+
+def _about_dice(references: list[Reference]) -> list[str]:
+    notes = []
+    for name in dict.fromkeys(name for each in references for name in each.outcomes):
+        known = [each.outcomes[name] for each in references if name in each.outcomes]
+        if len(known) < quality.FEWEST_LABELLED:
+            notes.append(
+                f"{name}: intervals need {quality.FEWEST_LABELLED} labelled cases, and there are {len(known)}."
+            )
+            continue
+        dice = np.array([each.dice for each in known])
+        share = quality.explained(np.array([each.predictors for each in known], dtype=float), dice)
+        if share >= PREDICTIVE:
+            notes.append(f"{name}: the scores predict Dice (leave-one-out R² {share:.2f}).")
+        else:
+            notes.append(
+                f"{name}: the scores do not predict Dice on these cases (leave-one-out R² {share:.2f}), so every case "
+                f"is expected near the mean of {dice.mean():.2f}. The intervals are valid all the same."
+            )
+    return notes

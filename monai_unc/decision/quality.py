@@ -1,0 +1,85 @@
+"""Predicting a mask's Dice and the true volume from its scores, with full conformal intervals."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from monai_unc.decision.outliers import doubt
+from monai_unc.io.records import ClassRecord, Expected
+
+COVERAGE = 0.9
+#: With fewer labelled cases a 90% interval is the whole range.
+FEWEST_LABELLED = 9
+
+_RIDGE = 10.0
+_DICE = np.linspace(0, 1, 2001)
+_LOG_RATIOS = np.sinh(np.linspace(-8, 8, 4001)) / 64  # fine near 0, and out to a ratio of 10^10
+
+
+class Interval(NamedTuple):
+    estimate: float
+    low: float
+    high: float
+
+
+def predictors(found: ClassRecord) -> list[float | None]:
+    """What Dice and volume are predicted from. None where a score is undefined."""
+    scaled = [doubt(name, [getattr(found, name)])[0] for name in ("fiu_od", "pairwise_dice", "soft_dice")]
+    return [*(None if np.isnan(each) else float(each) for each in scaled), float(np.log1p(found.voxels))]
+
+
+def _residual_maker(inputs: np.ndarray) -> np.ndarray:
+    """The matrix that turns targets into the residuals that ridge regression leaves on each when fitted without it."""
+    undefined = np.isnan(inputs)
+    means = np.nansum(inputs, axis=0) / np.maximum((~undefined).sum(axis=0), 1)
+    columns = np.column_stack([np.where(undefined, means, inputs), undefined.any(axis=1)])
+    columns = (columns - columns.mean(axis=0)) / np.maximum(columns.std(axis=0), 1e-9)
+    hat = 1 / len(inputs) + columns @ np.linalg.solve(
+        columns.T @ columns + _RIDGE * np.eye(columns.shape[1]), columns.T
+    )
+    return (np.eye(len(inputs)) - hat) / (1 - hat.diagonal())[:, None]
+
+
+def explained(inputs: np.ndarray, targets: np.ndarray) -> float:
+    """Leave-one-out R²: the share of the squared error of guessing the mean that the regression removes."""
+    guessing = np.sum(((targets - targets.mean()) * len(targets) / (len(targets) - 1)) ** 2)
+    return float(1 - np.sum((_residual_maker(inputs) @ targets) ** 2) / guessing) if guessing > 0 else 0.0
+
+
+def conformal_interval(inputs: np.ndarray, targets: np.ndarray, candidates: np.ndarray) -> Interval:
+    """The candidates that, as the last row's target, would not leave it among the worst tenth of residuals.
+
+    This covers at least 90% of exchangeable cases, however badly the regression fits.
+
+    Args:
+        inputs: ``(n + 1, d)``, the new case last.
+        targets: ``(n,)``.
+    """
+    maker = _residual_maker(inputs)
+    known, slope = maker[:, :-1] @ targets, maker[:, -1]
+    residuals = np.abs(known[:, None] + slope[:, None] * candidates)
+    estimate = float(np.clip(-known[-1] / slope[-1], candidates[0], candidates[-1]))
+    kept = np.flatnonzero((residuals >= residuals[-1]).mean(axis=0) > 1 - COVERAGE + 1e-9)
+    kept = np.append(kept, np.abs(candidates - estimate).argmin())
+    low, high = candidates[np.clip([kept.min() - 1, kept.max() + 1], 0, len(candidates) - 1)]
+    return Interval(estimate, float(low), float(high))
+
+
+def log_ratio(true_voxels: int, voxels: int) -> float:
+    return float(np.log1p(true_voxels) - np.log1p(voxels))
+
+
+def expect(
+    found: ClassRecord, voxel_ml: float | None, inputs: list[list[float | None]], outcomes: np.ndarray
+) -> Expected:
+    """``outcomes`` is ``(n, 2)``: the Dice and `log_ratio` of each labelled case."""
+    pool = np.array([*inputs, predictors(found)], dtype=float)
+    dice = conformal_interval(pool, outcomes[:, 0], _DICE)
+    _, *ratios = conformal_interval(pool, outcomes[:, 1], _LOG_RATIOS)
+    low, high = np.maximum((found.voxels + 1) * np.exp(ratios) - 1, 0).tolist()
+    return Expected(
+        dice=dice.estimate,
+        dice_interval=(dice.low, dice.high),
+        voxels_interval=(low, high),
+        volume_ml_interval=None if voxel_ml is None else (low * voxel_ml, high * voxel_ml),
+    )

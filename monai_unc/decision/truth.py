@@ -1,0 +1,46 @@
+"""A finished case's mask beside its reference labels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.labels import Labels
+from monai_unc.io.names import Case
+from monai_unc.io.read import read_image
+from monai_unc.io.records import CaseRecord
+from monai_unc.io.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Truth:
+    """``predicted`` and ``true`` hold a boolean ``(i, j, k)`` for each foreground class."""
+
+    predicted: dict[str, np.ndarray]
+    true: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, mask: np.ndarray, labels: np.ndarray, classes: dict[str, list[int]], source: Path) -> "Truth":
+        """``mask`` holds labels ``(i, j, k)``, or a channel for each class."""
+        if unknown := set(np.unique(labels).tolist()) - {0, *(label for each in classes.values() for label in each)}:
+            raise UncertaintyError(
+                f"{source} has label {min(unknown)}, which is none of the model's classes {classes}."
+            )
+        predicted = mask > 0 if mask.ndim == 4 else [np.isin(mask, each) for each in classes.values()]
+        true = {name: np.isin(labels, each) for name, each in classes.items()}
+        return cls(dict(zip(classes, predicted, strict=True)), true)
+
+    @classmethod
+    def read(cls, folder: RunFolder, record: CaseRecord, labels: Labels) -> "Truth":
+        mask = read_image(folder.volume_file(record.case, "seg"))
+        case = Case(record.case, tuple(map(Path, record.files)))
+        classes = {name: each.labels for name, each in record.classes.items()}
+        voxels = mask.data[0] if len(mask.data) == 1 else mask.data
+        return cls.of(voxels, labels.read(case, mask.geometry), classes, labels.file(case))
+
+    def dice(self, name: str, mask: np.ndarray | None = None) -> float:
+        """Of the class's mask, or of another, against the labels. Two empty masks have Dice 1."""
+        mask = self.predicted[name] if mask is None else mask
+        total = np.count_nonzero(mask) + np.count_nonzero(self.true[name])
+        return float(2 * np.count_nonzero(mask & self.true[name]) / total) if total else 1.0

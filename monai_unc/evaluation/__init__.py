@@ -1,0 +1,1 @@
+"""Metrics against labels and unfamiliar scans, and tuning a recipe by them."""

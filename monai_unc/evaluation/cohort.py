@@ -1,0 +1,87 @@
+"""A finished run, as arrays with one entry per case."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from monai_unc.decision.outliers import HIGHER_IS_BETTER
+from monai_unc.decision.policy import Policy
+from monai_unc.decision.truth import Truth
+from monai_unc.errors import UncertaintyError
+from monai_unc.evaluation.voxels import case_figures
+from monai_unc.io.labels import Labels
+from monai_unc.io.records import CaseRecord, RunRecord
+from monai_unc.io.run_folder import RunFolder
+from monai_unc.io.saved import read_maps
+
+
+@dataclass(frozen=True)
+class Cohort:
+    folder: RunFolder
+    run: RunRecord
+    records: list[CaseRecord]
+    patients: np.ndarray
+
+    @classmethod
+    def open(cls, path: Path, policy: Policy | None, patient_pattern: str | None) -> "Cohort":
+        """With a policy, the cases are flagged anew in memory."""
+        folder = RunFolder(path)
+        run, records = folder.finished()
+        if policy:
+            policy.check(run)
+            records = [policy.judge_saved(folder, each) for each in records]
+        return cls(folder, run, records, np.array([_patient(each.case, patient_pattern) for each in records]))
+
+    def counts(self) -> dict[str, int]:
+        statuses = Counter(each.status for each in self.records)
+        counts = {"cases": len(self.records), **{status: statuses[status] for status in ("ok", "empty", "failed")}}
+        flagged = {"flagged": sum(bool(each.review) for each in self.records)}
+        return counts | flagged if all(each.review is not None for each in self.records) else counts
+
+    def score_names(self) -> list[str]:
+        return list(
+            dict.fromkeys(name for each in self.records for name, value in each.scores.items() if value is not None)
+        )
+
+    def doubt(self, name: str) -> np.ndarray:
+        """A score, turned so that higher is worse. Empty and failed cases are flagged, so they come last."""
+        sign = -1 if name in (*HIGHER_IS_BETTER, "p_value") else 1
+        values = (each.scores.get(name) if each.status == "ok" else None for each in self.records)
+        return np.array([np.inf if value is None else sign * value for value in values])
+
+    def log_volumes(self) -> np.ndarray:
+        """Of the whole mask, in mL where the scan has a spacing; minus infinity without a mask."""
+        volumes = [
+            sum(each.voxels for each in record.classes.values()) * (record.voxel_ml or 1) for record in self.records
+        ]
+        with np.errstate(divide="ignore"):
+            return np.log(volumes)
+
+    def figures(self, labels: Labels) -> dict[str, np.ndarray]:
+        """`case_figures` of every case. A failed case has Dice 0, and NaN for what needs a map."""
+        rows = [
+            {}
+            if each.status == "failed"
+            else case_figures(Truth.read(self.folder, each, labels), *read_maps(self.folder.saved_file(each.case)))
+            for each in self.records
+        ]
+        keys = dict.fromkeys(["dice", "drift", *(key for row in rows for key in row)])
+        is_dice = {key: key.partition("/")[0] == "dice" for key in keys}
+        return {
+            key: np.array([row.get(key, 0.0 if is_dice[key] and not row else np.nan) for row in rows]) for key in keys
+        }
+
+
+def _patient(case: str, pattern: str | None) -> str:
+    if pattern is None:
+        return case
+    try:
+        match = re.search(pattern, case)
+    except re.error as error:
+        raise UncertaintyError(f"The patient pattern {pattern!r} is not a regular expression ({error}).") from None
+    if not match:
+        raise UncertaintyError(f"The patient pattern {pattern!r} does not match case {case}.")
+    return match[0]

@@ -1,0 +1,204 @@
+"""Figures of saved runs, each with a bootstrap interval and beside its baselines. See ``docs/evaluation.md``."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from monai_unc.decision.policy import Policy
+from monai_unc.errors import UncertaintyError
+from monai_unc.evaluation import metrics
+from monai_unc.evaluation.cohort import Cohort
+from monai_unc.evaluation.voxels import MAPS
+from monai_unc.io.labels import Labels
+from monai_unc.io.names import printable
+from monai_unc.io.records import Record, differences
+from monai_unc.measures.summary import SCORE_NAMES
+
+_ONE_PASS_SCORE, _VOLUME = "soft_dice", "volume"
+
+
+class Estimate(BaseModel):
+    """A value with its 95% interval, and the p-value of a paired test against each named baseline."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    p_against: dict[str, float | None] = {}
+
+
+#: Rows are methods or classes, and columns are metrics.
+Table = dict[str, dict[str, Estimate]]
+
+
+class Evaluation(Record):
+    counts: dict[str, dict[str, int]]
+    pass_rate: float
+    tables: dict[str, Table]
+    cases: dict[str, dict[str, float | None]]
+
+
+def evaluate(
+    run: Path,
+    *,
+    labels: Path | None = None,
+    ood: Sequence[Path] = (),
+    compare: Sequence[Path] = (),
+    policy: Policy | None = None,
+    pass_rate: float = 0.8,
+    patient_pattern: str | None = None,
+) -> Evaluation:
+    """
+    Args:
+        ood: runs of the same model and recipe on unfamiliar scans.
+        compare: runs of other models or recipes on the same labelled cases.
+        pass_rate: the share of ``run``'s cases that pass the threshold for accuracy and false positives.
+        patient_pattern: the part of a case's name that names its patient; by default each case is one.
+    """
+    if labels is None and (compare or not ood):
+        raise UncertaintyError(
+            "There is nothing to evaluate against; pass --labels" + (" too." if compare else ", --ood or both.")
+        )
+    if not 0 < pass_rate <= 1:
+        raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
+    cohort = Cohort.open(run, policy, patient_pattern)
+    counts, tables, figures = {printable(run): cohort.counts()}, {}, {}
+    if labels is not None:
+        truth = Labels(labels)
+        figures = cohort.figures(truth)
+        tables |= {
+            "masks": _masks(figures, cohort.patients),
+            "maps": _maps(figures, cohort.patients),
+            "ranking": _ranking(cohort, figures["dice"]),
+        }
+        for path in compare:
+            other = Cohort.open(path, None, patient_pattern)
+            counts[printable(path)] = other.counts()
+            tables[f"against {printable(path)}"] = _comparison(cohort, figures, other, other.figures(truth))
+    for path in ood:
+        other = Cohort.open(path, policy, None)
+        counts[printable(path)] = other.counts()
+        tables[f"unfamiliar {printable(path)}"] = _detection(cohort, other, pass_rate)
+    cases = {
+        record.case: {key: _number(values[index]) for key, values in figures.items()}
+        for index, record in enumerate(cohort.records)
+    }
+    return Evaluation(counts=counts, pass_rate=pass_rate, tables=tables, cases=cases if figures else {})
+
+
+def _number(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _estimate(value: float, resampled: np.ndarray, **p_against: float) -> Estimate:
+    defined = resampled[np.isfinite(resampled)]
+    low, high = np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else (None, None)
+    return Estimate(
+        value=_number(value), low=low, high=high, p_against={key: _number(p) for key, p in p_against.items()}
+    )
+
+
+def _mean(values: np.ndarray, patients: np.ndarray, **baselines: np.ndarray) -> Estimate:
+    tests = {name: metrics.paired_p(values, baseline, patients) for name, baseline in baselines.items()}
+    return _estimate(
+        metrics.mean(values), metrics.bootstrap(lambda cases: metrics.mean(values[cases]), patients), **tests
+    )
+
+
+def _masks(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
+    table = {}
+    for suffix in (key.removeprefix("dice") for key in figures if key.partition("/")[0] == "dice"):
+        dice = figures["dice" + suffix]
+        table[suffix[1:] or "all classes"] = {
+            "dice": _mean(dice, patients),
+            "drift": _mean(figures["drift" + suffix], patients, none=np.zeros(len(dice))),
+            "uce_std": _mean(figures.get("uce_class_std" + suffix, dice * np.nan), patients),
+        }
+    return table
+
+
+def _maps(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
+    return {
+        name: {
+            metric: _mean(figures[f"{metric}/{name}"], patients, one_pass=figures[f"{metric}/one_pass"])
+            for metric in ("average_precision_near", "uce_near", "uce")
+        }
+        for name in MAPS
+        if f"uce/{name}" in figures
+    }
+
+
+def _against_baselines(statistics: Mapping[str, Callable[..., float]], *cohorts: np.ndarray) -> dict[str, Estimate]:
+    """One metric for every score, each tested against the one-pass score and the volume."""
+    resampled = {name: metrics.bootstrap(statistic, *cohorts) for name, statistic in statistics.items()}
+    everyone = [np.arange(len(patients)) for patients in cohorts]
+    baselines = [name for name in (_ONE_PASS_SCORE, _VOLUME) if name in statistics]
+    return {
+        name: _estimate(
+            statistic(*everyone),
+            resampled[name],
+            **{baseline: metrics.bootstrap_p(resampled[name] - resampled[baseline]) for baseline in baselines},
+        )
+        for name, statistic in statistics.items()
+    }
+
+
+def _by_score(doubts: Mapping[str, object], columns: Mapping[str, Callable[..., float]], *cohorts: np.ndarray) -> Table:
+    estimates = {
+        column: _against_baselines({name: partial(metric, doubt) for name, doubt in doubts.items()}, *cohorts)
+        for column, metric in columns.items()
+    }
+    return {name: {column: estimates[column][name] for column in columns} for name in doubts}
+
+
+def _ranking(cohort: Cohort, dice: np.ndarray) -> Table:
+    """Small structures tend to have a low Dice, so the volume baseline doubts the smallest mask most."""
+    doubts = {name: cohort.doubt(name) for name in cohort.score_names()} | {_VOLUME: -cohort.log_volumes()}
+    columns = {
+        "aurc": lambda doubt, cases: metrics.aurc(doubt[cases], 1 - dice[cases]),
+        "spearman": lambda doubt, cases: metrics.spearman(-doubt[cases], dice[cases]),
+    }
+    return _by_score(doubts, columns, cohort.patients)
+
+
+def _detection(cohort: Cohort, other: Cohort, pass_rate: float) -> Table:
+    """The volume baseline doubts a mask by its distance from the familiar cases' median volume."""
+    runs = (each.run.model_dump(mode="json", include={"model", "recipe"}) for each in (cohort, other))
+    if changes := differences(*runs):
+        raise UncertaintyError(f"{other.folder.path} has another model or recipe ({'; '.join(changes)}).")
+    both = [each for side in (cohort, other) for each in side.records]
+    one_policy = len({each.policy_sha256 for each in both}) == 1
+    names = [name for name in cohort.score_names() if one_policy or name in SCORE_NAMES]
+    doubts = {name: (cohort.doubt(name), other.doubt(name)) for name in names}
+    volumes = cohort.log_volumes()
+    usual = np.median(volumes[np.isfinite(volumes)]) if np.isfinite(volumes).any() else 0
+    doubts[_VOLUME] = (np.abs(volumes - usual), np.abs(other.log_volumes() - usual))
+    columns = {
+        "auroc": lambda pair, ours, theirs: metrics.auroc(pair[0][ours], pair[1][theirs]),
+        "accuracy": lambda pair, ours, theirs: metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[0],
+        "false_positives": lambda pair, ours, theirs: metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[
+            1
+        ],
+    }
+    return _by_score(doubts, columns, cohort.patients, other.patients)
+
+
+def _comparison(
+    cohort: Cohort, ours: Mapping[str, np.ndarray], other: Cohort, theirs: Mapping[str, np.ndarray]
+) -> Table:
+    if [each.case for each in cohort.records] != [each.case for each in other.records]:
+        raise UncertaintyError(
+            f"{other.folder.path} holds other cases than {cohort.folder.path}, so they cannot be paired."
+        )
+    return {
+        key: {
+            "this run": _mean(ours[key], cohort.patients),
+            "other run": _mean(theirs[key], cohort.patients),
+            "difference": _mean(ours[key] - theirs[key], cohort.patients, none=np.zeros(len(ours[key]))),
+        }
+        for key in ours
+        if key in theirs and not key.endswith(("/one_pass", "/all_zero"))
+    }

@@ -1,0 +1,99 @@
+"""Metrics as plain functions. Counts are integers and sums float64. An undefined metric is NaN."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import stats
+from sklearn.metrics import average_precision_score
+
+BINS = 15
+RESAMPLES = 1000
+
+
+def uce(uncertainty: np.ndarray, errors: np.ndarray, certain: int = 0, certain_errors: int = 0) -> float:
+    """Uncertainty calibration error (Laves et al. 2019), over 15 equal bins on [0, 1] with both ends included.
+
+    Args:
+        uncertainty, errors: of the same shape; ``errors`` is boolean.
+        certain, certain_errors: how many more voxels have uncertainty 0, and how many of those are wrong.
+    """
+    values = uncertainty.ravel().astype(np.float64)
+    bins = np.minimum((values * BINS).astype(np.intp), BINS - 1)
+    gaps = np.bincount(bins, values, BINS) - np.bincount(bins[errors.ravel()], minlength=BINS)
+    gaps[0] -= certain_errors
+    return float(np.abs(gaps).sum() / (len(values) + certain)) if len(values) + certain else math.nan
+
+
+def average_precision(uncertainty: np.ndarray, errors: np.ndarray) -> float:
+    """Of finding the wrong voxels; undefined if there are none."""
+    return float(average_precision_score(errors, uncertainty)) if errors.any() else math.nan
+
+
+def auroc(familiar: np.ndarray, unfamiliar: np.ndarray) -> float:
+    """The chance that an unfamiliar case has the higher doubt, with ties as half. Doubts may be infinite."""
+    ranks = stats.rankdata(np.concatenate([unfamiliar, familiar]))[: len(unfamiliar)]
+    return float((ranks.sum() - len(ranks) * (len(ranks) + 1) / 2) / (len(familiar) * len(unfamiliar)))
+
+
+def at_pass_rate(familiar: np.ndarray, unfamiliar: np.ndarray, rate: float) -> tuple[float, float]:
+    """Accuracy and false-positive rate at the lowest threshold that ``rate`` of the familiar cases pass.
+
+    Familiar is the positive class, so a false positive is an unfamiliar case that passes. Infinite doubt never does.
+    """
+    threshold = min(np.sort(familiar)[math.ceil(rate * len(familiar) - 1e-9) - 1], np.finfo(float).max)
+    missed = int(np.sum(unfamiliar <= threshold))
+    right = int(np.sum(familiar <= threshold)) + len(unfamiliar) - missed
+    return right / (len(familiar) + len(unfamiliar)), missed / len(unfamiliar)
+
+
+def aurc(doubt: np.ndarray, risk: np.ndarray) -> float:
+    """Area under the risk-coverage curve: the mean, over k, of the mean risk of the k least doubtful cases.
+
+    Lower is better. Cases of equal doubt share their mean risk, so their order does not matter.
+    """
+    _, level, counts = np.unique(doubt, return_inverse=True, return_counts=True)
+    ordered = np.repeat(np.bincount(level, risk) / counts, counts)
+    return float(np.mean(np.cumsum(ordered) / np.arange(1, len(ordered) + 1)))
+
+
+def spearman(first: np.ndarray, second: np.ndarray) -> float:
+    """Undefined if either is constant."""
+    if (first == first[0]).all() or (second == second[0]).all():
+        return math.nan
+    return float(np.corrcoef(stats.rankdata(first), stats.rankdata(second))[0, 1])
+
+
+def mean(values: np.ndarray) -> float:
+    """Over the values that are defined."""
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if len(defined) else math.nan
+
+
+def paired_p(first: np.ndarray, second: np.ndarray, patients: np.ndarray) -> float:
+    """Wilcoxon's two-sided signed-rank test on each patient's mean difference."""
+    gaps = np.array([mean((first - second)[patients == each]) for each in np.unique(patients)])
+    gaps = gaps[~np.isnan(gaps)]
+    return float(stats.wilcoxon(gaps).pvalue) if gaps.any() else 1.0 if len(gaps) else math.nan
+
+
+def bootstrap(statistic: Callable[..., float], *cohorts: np.ndarray) -> np.ndarray:
+    """The statistic of 1000 resamples of whole patients, the same ones at every call so that results are paired.
+
+    Args:
+        statistic: takes an array of case indices for each cohort.
+        cohorts: the patient of each case.
+    """
+    rng = np.random.default_rng(0)
+    grouped = [[np.flatnonzero(patients == each) for each in np.unique(patients)] for patients in cohorts]
+
+    def resample(cases: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([cases[index] for index in rng.integers(len(cases), size=len(cases))])
+
+    return np.array([statistic(*map(resample, grouped)) for _ in range(RESAMPLES)])
+
+
+def bootstrap_p(gaps: np.ndarray) -> float:
+    """Two-sided, from the resampled differences of two methods."""
+    gaps = gaps[~np.isnan(gaps)]
+    return min(2 * (1 + int(min(np.sum(gaps <= 0), np.sum(gaps >= 0)))) / (1 + len(gaps)), 1.0)

@@ -1,0 +1,74 @@
+"""Trying recipes on labelled cases, and remembering each result so that a search can resume."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from monai_unc.decision.truth import Truth
+from monai_unc.engine.case import failure_sentence
+from monai_unc.engine.on_scan import OnScan
+from monai_unc.errors import UncertaintyError
+from monai_unc.evaluation.voxels import case_figures
+from monai_unc.io.labels import Labels
+from monai_unc.io.names import Case
+from monai_unc.io.read import read_scan
+from monai_unc.io.records import Record, hash_files
+from monai_unc.io.run_folder import DEFAULT_MAPS, hash_input
+from monai_unc.models.segmenter import Segmenter, hash_json
+from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.sampler import sample
+
+Figures = dict[str, float | None]
+
+_KEPT = (
+    "dice",
+    "drift",
+    "uce_class_std",
+    "average_precision_near/error_probability",
+    "uce_near/error_probability",
+)
+
+
+class _Journal(Record):
+    """Keyed by a hash of the model, the scan, its labels and the recipe, so a stale result is never found."""
+
+    trials: dict[str, Figures]
+
+
+class Trials:
+    def __init__(self, segmenter: Segmenter, labels: Labels, journal: Path) -> None:
+        self._segmenter, self._labels, self._path = segmenter, labels, journal
+        self._model = segmenter.record().model_dump()
+        self._journal = _Journal.load(journal) if journal.exists() else _Journal(trials={})
+        self._identities: dict[Case, list[str | None]] = {}
+
+    def _key(self, case: Case, recipe: Recipe) -> str:
+        if case not in self._identities:
+            labels = hash_files([self._labels.file(case)])
+            self._identities[case] = [hash_input(case), labels, self._segmenter.hash_prompts(case)]
+        return hash_json([self._model, self._identities[case], recipe.model_dump()])
+
+    def result(self, case: Case, recipe: Recipe) -> Figures | None:
+        return self._journal.trials.get(self._key(case, recipe))
+
+    def run(self, case: Case, recipes: Iterable[Recipe]) -> Iterator[Recipe]:
+        """Try each recipe that has no result yet, and yield it. The scan is prepared and predicted once."""
+        prepared = unperturbed = None
+        for recipe in recipes:
+            if self.result(case, recipe) is not None:
+                continue
+            try:
+                if prepared is None:
+                    scan = read_scan(case.files, self._segmenter.needs)
+                    labels, prepared = self._labels.read(case, scan.geometry), self._segmenter.prepare(scan, case)
+                prediction = sample(prepared.image, prepared.predictor, recipe, unperturbed=unperturbed)
+                unperturbed = prediction.output
+                on_scan = OnScan(prepared, prediction, scan.geometry)
+                classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
+                truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))
+                figures = case_figures(truth, *on_scan.cropped({name: on_scan.map(name) for name in DEFAULT_MAPS}))
+            except Exception as error:
+                raise UncertaintyError(failure_sentence(case, error)) from error
+            kept: Figures = {key: figures[key] if figures[key] == figures[key] else None for key in _KEPT}
+            self._journal.trials[self._key(case, recipe)] = kept | {"seconds_per_sample": prediction.seconds_per_sample}
+            self._journal.save(self._path)
+            yield recipe

@@ -1,0 +1,200 @@
+"""Searching for a recipe on labelled scans by successive halving."""
+
+import itertools
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from monai_unc.engine.evaluator import UncertaintyEvaluator
+from monai_unc.errors import UncertaintyError
+from monai_unc.evaluation.metrics import mean
+from monai_unc.evaluation.trials import Trials
+from monai_unc.io.labels import Labels
+from monai_unc.io.names import Case
+from monai_unc.io.records import FORMAT_VERSION
+from monai_unc.io.write import write_text
+from monai_unc.sampling.predictor import Predictor
+from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.sampler import check_recipe
+
+RATES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
+TRIAL_SAMPLES = 8
+#: Each objective's figure, and its sign such that higher is better.
+OBJECTIVES = {
+    "average_precision": ("average_precision_near/error_probability", 1),
+    "uce_near": ("uce_near/error_probability", -1),
+    "uce_std": ("uce_class_std", -1),
+}
+_SEARCHED = ("dropout", "placement", "rate", "tta")
+
+
+@dataclass(frozen=True)
+class Search:
+    """
+    Attributes:
+        max_drift: the largest change in mean Dice, up or down, from the unperturbed mask to the samples' mean.
+        minutes: no new trial starts after this long.
+        fixed: searched settings that the user has given, which therefore stay.
+    """
+
+    objective: str = "average_precision"
+    max_drift: float = 0.01
+    minutes: float = 30.0
+    fixed: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        if self.objective not in OBJECTIVES:
+            raise UncertaintyError(f"objective is {self.objective!r}, but must be one of {', '.join(OBJECTIVES)}.")
+        if not (self.max_drift >= 0 and self.minutes > 0):
+            raise UncertaintyError("The drift limit cannot be negative, and the time budget must be over 0.")
+
+
+def candidates(base: Recipe, predictor: Predictor, fixed: frozenset[str]) -> list[Recipe]:
+    """Every setting that this model can follow, those nearest to ``base`` first, with few samples."""
+    choices: dict[str, Sequence[Any]] = {
+        "dropout": ("frequency", "signal", "native", "none"),
+        "placement": (base.placement,) if base.sites else ("decoder", "encoder", "global"),
+        "rate": RATES,
+        "tta": ("full", "flip", "none"),
+    }
+    choices |= {name: [getattr(base, name)] for name in fixed & choices.keys()}
+    found = []
+    for values in itertools.product(*choices.values()):
+        settings = dict(zip(choices, values, strict=True))
+        if settings["dropout"] in ("native", "none"):
+            settings |= {"placement": base.placement, "rate": base.rate}
+        recipe = base.with_samples(TRIAL_SAMPLES).model_copy(update=settings)
+        if recipe not in found and (recipe.dropout, recipe.tta) != ("none", "none") and _can_follow(predictor, recipe):
+            found.append(recipe)
+    if not found:
+        check_recipe(predictor, base)
+        raise UncertaintyError("These settings perturb nothing, so there is nothing to tune.")
+    return sorted(found, key=lambda each: sum(getattr(each, name) != getattr(base, name) for name in _SEARCHED))
+
+
+def _can_follow(predictor: Predictor, recipe: Recipe) -> bool:
+    try:
+        check_recipe(predictor, recipe)
+    except UncertaintyError:
+        return False
+    return True
+
+
+class _Halving:
+    def __init__(self, trials: Trials, cases: list[Case], search: Search, say: Callable[[str], None]) -> None:
+        self.trials, self.cases, self.search, self.say = trials, cases, search, say
+        self.deadline = time.monotonic() + search.minutes * 60
+        self.out_of_time = False
+
+    def row(self, recipe: Recipe, cases: Sequence[Case]) -> dict[str, Any]:
+        """The recipe's mean figures on those of the cases that it was tried on."""
+        results = [result for case in cases if (result := self.trials.result(case, recipe))]
+
+        def average(key: str) -> float:
+            return mean(np.array([each[key] for each in results], dtype=float))
+
+        return {
+            **recipe.model_dump(include=set(_SEARCHED)),
+            "cases": len(results),
+            **{objective: average(key) for objective, (key, _) in OBJECTIVES.items()},
+            "drift": average("drift"),
+            "seconds_per_sample": average("seconds_per_sample"),
+        }
+
+    def ranked(self, recipes: list[Recipe], cases: Sequence[Case]) -> list[Recipe]:
+        """Those tried on all these cases: first the ones within the drift limit, best first; then by drift."""
+
+        def order(recipe: Recipe) -> tuple[float, float]:
+            row = self.row(recipe, cases)
+            merit = row[self.search.objective] * OBJECTIVES[self.search.objective][1]
+            return max(abs(row["drift"]) - self.search.max_drift, 0), -np.nan_to_num(merit, nan=-np.inf)
+
+        return sorted((each for each in recipes if self.row(each, cases)["cases"] == len(cases)), key=order)
+
+    def _worth_trying(self, recipes: list[Recipe], case: Case) -> Iterator[Recipe]:
+        """A rate is skipped where a lower one has already cost five times the drift limit on this case."""
+        for recipe in recipes:
+            lower = [recipe.model_copy(update={"rate": rate}) for rate in RATES if rate < recipe.rate]
+            if self.trials.result(case, recipe) is None and not any(
+                self.row(each, [case])["drift"] < -5 * self.search.max_drift for each in lower
+            ):
+                self.out_of_time = time.monotonic() > self.deadline
+                if self.out_of_time:
+                    return
+                yield recipe
+
+    def run(self, recipes: list[Recipe]) -> tuple[Recipe, list[Case]]:
+        """Each round keeps a third of the recipes, at least three, and doubles the cases.
+
+        Returns:
+            The best recipe, and the cases on which it was compared with the last of its rivals.
+        """
+        done: list[Case] = []
+        for count, case in enumerate(self.cases, 1):
+            for recipe in self.trials.run(case, self._worth_trying(recipes, case)):
+                self.say(f"case {count}: {describe(self.row(recipe, [case]))}")
+            if self.out_of_time and done:
+                break
+            done.append(case)
+            recipes = self.ranked(recipes, done)
+            if self.out_of_time:
+                break
+            if count > 1 and count.bit_count() == 1:
+                recipes = recipes[: max(math.ceil(len(recipes) / 3), 3)]
+        if not recipes:
+            raise UncertaintyError("The time ran out before the first trial; raise --minutes.")
+        return recipes[0], done
+
+
+def describe(row: dict[str, Any]) -> str:
+    where = f" {row['placement']} {row['rate']}" if row["dropout"] in ("frequency", "signal") else ""
+    figures = f"average precision {row['average_precision']:.3f}, drift {row['drift']:+.4f}"
+    return f"dropout {row['dropout']}{where}, tta {row['tta']}: {figures}"
+
+
+def tune(
+    evaluator: UncertaintyEvaluator, labels: Path, output: Path, search: Search, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """Write the best recipe to ``output`` with the table behind it, and return that file's content.
+
+    Trials are kept beside it in ``NAME.trials.json``, and a second search starts from those.
+    """
+    truth, segmenter = Labels(labels), evaluator.segmenter
+    for case in evaluator.cases:
+        truth.file(case)
+    evaluator.load_weights()
+    segmenter.check_batch(evaluator.cases)
+    # Neighbouring names are often one patient, and the first rounds see few cases.
+    cases = [evaluator.cases[index] for index in np.random.default_rng(0).permutation(len(evaluator.cases))]
+    recipes = candidates(evaluator.recipe, segmenter.predictor, search.fixed)
+    halving = _Halving(Trials(segmenter, truth, output.with_suffix(".trials.json")), cases, search, say)
+    best, compared = halving.run(recipes)
+    chosen = halving.row(best, compared)
+    if abs(chosen["drift"]) > search.max_drift:
+        raise UncertaintyError(
+            f"No setting that was tried keeps the Dice drift within {search.max_drift:g}; the nearest is "
+            f"{describe(chosen)}, so raise --max-drift or --minutes."
+        )
+    rows = [row for each in recipes if each != best and (row := halving.row(each, compared))["cases"]]
+    rows.sort(key=lambda row: (-row["cases"], -row[search.objective] * OBJECTIVES[search.objective][1]))
+    content = {
+        "format_version": FORMAT_VERSION,
+        **evaluator.recipe.model_dump() | best.model_dump(include=set(_SEARCHED)),
+        "tuning": {
+            "objective": search.objective,
+            "max_drift": search.max_drift,
+            "samples": best.samples,
+            "finished": not halving.out_of_time,
+            "table": [
+                {key: value if value == value else None for key, value in row.items()} for row in [chosen, *rows]
+            ],
+        },
+    }
+    write_text(output, json.dumps(content, indent=2) + "\n")
+    return content

@@ -1,0 +1,50 @@
+"""``<case>.npz``: what ``calibrate`` and ``evaluate`` need of a case beside its mask and its JSON."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from zipfile import BadZipFile
+from zlib import error as ZlibError
+
+import numpy as np
+
+from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.io.records import FORMAT_VERSION
+from monai_unc.io.write import whole_file
+
+Box = tuple[slice, ...]
+
+_FEATURES = "features_"
+
+
+def write_saved(path: Path, box: Box, maps: Mapping[str, np.ndarray], features: Mapping[str, np.ndarray]) -> None:
+    """``maps`` are ``(i, j, k)`` or ``(classes, i, j, k)``, cropped to ``box`` of the scan's grid."""
+    arrays = {
+        "format_version": np.array(FORMAT_VERSION),
+        "box": np.array([(side.start, side.stop) for side in box]),
+        **maps,
+        **{_FEATURES + name: values for name, values in features.items()},
+    }
+    with whole_file(path) as stream:
+        np.savez_compressed(stream, allow_pickle=False, **arrays)
+
+
+def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path) as stored:
+            if (version := stored["format_version"]) > FORMAT_VERSION:
+                raise UncertaintyError(f"it has format_version {version}; upgrade monai-unc")
+            return {
+                name.removeprefix(_FEATURES): stored[name] for name in stored if name.startswith(_FEATURES) == features
+            }
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile, ZlibError) as error:
+        raise UncertaintyError(f"Cannot read {path} ({first_line(error)}).") from None
+
+
+def read_features(path: Path) -> dict[str, np.ndarray]:
+    return _read(path, features=True)
+
+
+def read_maps(path: Path) -> tuple[Box, dict[str, np.ndarray]]:
+    maps = _read(path, features=False)
+    del maps["format_version"]
+    return tuple(slice(*side) for side in maps.pop("box").tolist()), maps

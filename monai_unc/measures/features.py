@@ -1,0 +1,48 @@
+"""Cheap features of an image itself, for telling whether it is like the calibration images.
+
+Intensity percentiles are not among them: beside these and the encoder's features they caught nothing more.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import fft
+
+_BANDS = 5
+#: Large volumes are thinned to about this many voxels.
+_ENOUGH = 2**21
+_TINY = 1e-6
+
+
+def image_features(image: np.ndarray, axes: Sequence[int]) -> dict[str, np.ndarray]:
+    """``spectrum`` features of ``(C, *spatial)``. Their number does not depend on its size.
+
+    Args:
+        axes: the spatial axes along which to take spectra.
+    """
+    return {"spectrum": np.concatenate([_along(channel, axis) for channel in image for axis in axes])}
+
+
+def _along(channel: np.ndarray, axis: int) -> np.ndarray:
+    """The log share of power in five bands, which noise raises and blur lowers; how jagged the spectrum is, which
+    shows ghosts; and how uneven the steps between slices are, which shows repeated or lost slices."""
+    length = channel.shape[axis]
+    if length < 2 * _BANDS + 2:
+        return np.zeros(_BANDS + 2)
+    thinning = slice(None, None, max(round((channel.size / _ENOUGH) ** (1 / max(channel.ndim - 1, 1))), 1))
+    lines = np.moveaxis(channel, axis, -1)[(thinning,) * (channel.ndim - 1)].reshape(-1, length)
+    lines = lines - lines.mean(axis=1, keepdims=True)
+    tapered = _power(lines * np.hanning(length).astype(np.float32))
+    bands = [band.mean() for band in np.array_split(tapered, _BANDS)]
+    steps = np.abs(np.diff(lines)).mean(axis=0)
+    return np.log(
+        np.array([*(bands / (tapered.mean() + _TINY)), _jaggedness(_power(lines)), _jaggedness(steps)]) + _TINY
+    )
+
+
+def _power(lines: np.ndarray) -> np.ndarray:
+    return (np.abs(fft.rfft(lines)) ** 2).mean(axis=0)[1:]
+
+
+def _jaggedness(curve: np.ndarray) -> float:
+    return float(np.abs(np.diff(np.log(curve + _TINY * curve.mean() + 1e-30), 2)).mean())
