@@ -132,7 +132,8 @@ class Rows:
 
     def help(self) -> str:
         sides = [command(BIN / "monai-unc", "--help"), command(BIN / "monai-unc", "run", "--sampels", code=2)]
-        return "--help {0.seconds:.2f} s; mistyped option {1.seconds:.2f} s".format(*alternate(sides, 5))
+        usage, mistake = alternate(sides, 5)
+        return f"--help {usage.seconds:.2f} s; mistyped option {mistake.seconds:.2f} s"
 
     def ct(self) -> str:
         return "{:.0f} s, {:.2f} GB".format(*self.thin((512, 512, 480))())

@@ -7,6 +7,8 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 from monai_unc.cli import app
+from tests.cohorts import RECIPE, write_cohort
+from tests.models.hosts import host
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -42,3 +44,11 @@ def mirror(monkeypatch, tmp_path, no_downloads):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield folder
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def cohort(cli, tmp_path_factory):
+    """A ``model``, 20 ordinary scans with their ``labels``, and the finished run ``out`` on them."""
+    root = tmp_path_factory.mktemp("cohort")
+    cli("run", host(root / "model"), write_cohort(root, range(20)), "-o", root / "out", *RECIPE)
+    return root

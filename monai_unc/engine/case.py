@@ -1,7 +1,9 @@
 """One case, from its files to its mask, maps and record."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +22,9 @@ from monai_unc.io.scan import Geometry
 from monai_unc.measures.features import image_features
 from monai_unc.measures.summary import SCORE_NAMES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
+from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import sample
-
-#: Float32 volumes per output channel that sampling holds at its peak.
-_VOLUMES_HELD = 16
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class CaseRunner:
         geometry, notes = scan.geometry, scan.notes
         prepared = self.segmenter.prepare(scan, case)
         del scan
-        prediction = sample(prepared.image.to(self._home(prepared)), prepared.predictor, self.recipe, progress)
+        prediction = self._sample(prepared, progress)
         on_scan = OnScan(prepared, prediction, geometry)
         scores = prediction.scores()
         empty = not on_scan.mask.any()
@@ -108,13 +108,13 @@ class CaseRunner:
         features = prediction.features | _image_features(prepared)
         return findings, Arrays(geometry, volumes | {"seg": on_scan.mask}, box, cropped, features)
 
-    def _home(self, prepared: Prepared) -> torch.device:
-        """Where the statistics live: beside the network, unless they would take over half of a GPU's free memory."""
-        if self.device.type == "cuda" and prepared.classes:
-            needed = prepared.image[0].numel() * len(prepared.classes) * 4 * _VOLUMES_HELD
-            if needed < torch.cuda.mem_get_info(self.device)[0] / 2:
-                return self.device
-        return torch.device("cpu")
+    def _sample(self, prepared: Prepared, progress: Callable[[int, int], None]) -> Prediction:
+        """The statistics live beside the network, or on the host if a GPU cannot hold them. The draws are the same."""
+        if self.device.type == "cuda":
+            with suppress(torch.OutOfMemoryError):
+                return sample(prepared.image.to(self.device), prepared.predictor, self.recipe, progress)
+            torch.cuda.empty_cache()
+        return sample(prepared.image, prepared.predictor, self.recipe, progress)
 
 
 def _image_features(prepared: Prepared) -> dict[str, np.ndarray]:
@@ -131,6 +131,7 @@ def _class_record(on_scan: OnScan, channel: int, scores: ClassScores) -> ClassRe
         voxels=voxels,
         volume_ml=None if voxel_ml is None else round(voxels * voxel_ml, 6),
         membership=Membership(**scores.band._asdict()),
+        expected=None,
         **scores.scores,
     )
 
@@ -141,7 +142,7 @@ def failure_sentence(case: Case, error: BaseException) -> str:
     if isinstance(cause, UnreadableScan):
         return str(cause)
     if isinstance(cause, UncertaintyError):
-        return f"{case.files[0]}: {str(cause)[0].lower()}{str(cause)[1:]}"
+        return f"{case.files[0]}: {re.sub('^The', 'the', str(cause))}"
     # On a CPU, torch reports a failed allocation as a plain RuntimeError.
     if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
         return f"{case.files[0]}: the scan ran out of memory."

@@ -1,7 +1,9 @@
 """What our configs call so that ``python -m monai.bundle run`` behaves as a command should."""
 
 import difflib
+import inspect
 import os
+import re
 import sys
 from pathlib import Path
 from types import TracebackType
@@ -9,32 +11,15 @@ from typing import Any
 
 import torch
 from fire.parser import DefaultParseValue
+from monai.bundle import ConfigParser, run
 from monai.utils import ensure_tuple
 
 from monai_unc.errors import UncertaintyError, as_refusal
 from monai_unc.io.cases import find_cases
 from monai_unc.io.names import Case
 from monai_unc.resources import BUNDLES
-from monai_unc.sampling.recipe import Recipe
 
-_SETTINGS = (
-    *Recipe.model_fields,
-    *(
-        "recipe",
-        "policy",
-        "maps",
-        "resume",
-        "overwrite",
-        "model_dir",
-        "dataset_dir",
-        "output_dir",
-        "folds",
-        "orientation",
-    ),
-    *("configuration", "checkpoint", "boxes", "preprocess", "window", "box_jitter"),
-)
-#: What the overlay keeps under ``uncertainty#``.
-OVERLAY_SETTINGS = (*Recipe.model_fields, "recipe", "activation", "mirror_axes", "classes")
+#: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
 OVERLAY_PREFIX = "uncertainty#"
 
 
@@ -50,28 +35,31 @@ def _typed_options() -> dict[str, str]:
     return options
 
 
-def start(overlay: bool = False) -> None:
-    """End ``monai.bundle run`` with one sentence instead of a traceback, and refuse a mistyped setting.
+def _typed_configs() -> tuple[str, ...]:
+    typed = _typed_options().get("config_file")
+    return ensure_tuple(DefaultParseValue(typed)) if typed else ()
+
+
+def start() -> None:
+    """End ``monai.bundle run`` with one sentence instead of a traceback, and refuse an option that nothing reads.
 
     MONAI takes any option as a new id, so ``--sample 5`` would silently run 30 samples.
     """
     if not (options := _typed_options()):
         return
     sys.excepthook = _one_sentence
+    if not (configs := _typed_configs()):
+        return
+    content = ConfigParser.load_config_files(configs)
+    nested = [OVERLAY_PREFIX + name for name in content.get(OVERLAY_PREFIX[:-1], ())]
+    known = [*content, *nested, *inspect.signature(run).parameters, "initialize", "finalize"]
     for option in options:
-        if overlay:
-            _check_overlay_option(option)
-        elif option not in _SETTINGS and "#" not in option and option != "preprocessing":
-            for meant in difflib.get_close_matches(option, _SETTINGS, n=1, cutoff=0.8):
-                raise UncertaintyError(f"There is no setting --{option}; did you mean --{meant}?")
-
-
-def _check_overlay_option(option: str) -> None:
-    if option in ("samples", "views", "dropout", "placement", "rate", "tta", "recipe"):
-        raise UncertaintyError(f"With the overlay, --{option} is written --{OVERLAY_PREFIX}{option}.")
-    name = option.removeprefix(OVERLAY_PREFIX)
-    if name != option and name.partition("#")[0] not in (*OVERLAY_SETTINGS, "segmenter"):
-        raise UncertaintyError(f"There is no setting --{option}; {OVERLAY_PREFIX} takes {', '.join(OVERLAY_SETTINGS)}.")
+        name = "#".join(option.lstrip("+").split("#")[: 2 if option.startswith(OVERLAY_PREFIX) else 1])
+        if name not in known and not re.search(rf"[@%]{re.escape(name)}\b", f"{options} {content}"):
+            bare = name.removeprefix(OVERLAY_PREFIX)
+            names = {each.removeprefix(OVERLAY_PREFIX): each for each in known}
+            hints = [f"; did you mean --{names[each]}?" for each in difflib.get_close_matches(bare, names, n=1)]
+            raise UncertaintyError(f"This bundle has no setting --{option}{hints[0] if hints else '.'}")
 
 
 def _one_sentence(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
@@ -107,10 +95,9 @@ def cases(dataset_dir: Any, output_dir: Any) -> list[Case]:
 
 def bundle_root(name: str | None = None) -> str:
     """The bundle whose config came first on the command line; or else ours of that name, or the working folder."""
-    typed = _typed_options().get("config_file")
-    if not typed:
+    if not (configs := _typed_configs()):
         return str(BUNDLES / name) if name else "."
-    folder = Path(ensure_tuple(DefaultParseValue(typed))[0]).resolve().parent
+    folder = Path(configs[0]).resolve().parent
     return str(folder.parent if folder.name == "configs" else folder)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 
-from monai_unc.engine.launch import OVERLAY_PREFIX, OVERLAY_SETTINGS
+from monai_unc.engine.launch import OVERLAY_PREFIX
 from monai_unc.errors import UncertaintyError, as_refusal
 from monai_unc.models.medsam.loader import is_sam_checkpoint
 from monai_unc.models.nnunet.folder import is_nnunet_folder, not_a_model
@@ -67,7 +67,7 @@ def _configure(model: str, settings: Mapping[str, Any]) -> ConfigWorkflow:
     workflow = ConfigWorkflow(configs, logging_file=False, workflow_type="infer")
     given = {name: value for name, value in settings.items() if value is not None}
     for name, value in {"bundle_root": root.resolve(), **implied, **given}.items():
-        key = OVERLAY_PREFIX + name if foreign and name in OVERLAY_SETTINGS else name
+        key = OVERLAY_PREFIX + name if foreign and name in workflow.parser[OVERLAY_PREFIX[:-1]] else name
         if key not in workflow.parser:
             raise UncertaintyError(f"--{name.replace('_', '-')} does not apply to the model {model}.")
         workflow.parser[key] = literal(value)

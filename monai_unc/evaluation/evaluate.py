@@ -65,7 +65,8 @@ def evaluate(
     if not 0 < pass_rate <= 1:
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
     cohort = Cohort.open(run, policy, patient_pattern)
-    counts, tables, figures = {printable(run): cohort.counts()}, {}, {}
+    counts, figures = {printable(run): cohort.counts()}, {}
+    tables: dict[str, Table] = {}
     if labels is not None:
         truth = Labels(labels)
         figures = cohort.figures(truth)

@@ -3,10 +3,10 @@
 import itertools
 import json
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,7 @@ def _can_follow(predictor: Predictor, recipe: Recipe) -> bool:
 class _Halving:
     def __init__(self, trials: Trials, cases: list[Case], search: Search, say: Callable[[str], None]) -> None:
         self.trials, self.cases, self.search, self.say = trials, cases, search, say
-        self.deadline = time.monotonic() + search.minutes * 60
+        self.deadline = monotonic() + search.minutes * 60
         self.out_of_time = False
 
     def row(self, recipe: Recipe, cases: Sequence[Case]) -> dict[str, Any]:
@@ -124,7 +124,7 @@ class _Halving:
             if self.trials.result(case, recipe) is None and not any(
                 self.row(each, [case])["drift"] < -5 * self.search.max_drift for each in lower
             ):
-                self.out_of_time = time.monotonic() > self.deadline
+                self.out_of_time = monotonic() > self.deadline
                 if self.out_of_time:
                     return
                 yield recipe

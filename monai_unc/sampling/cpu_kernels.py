@@ -93,7 +93,7 @@ class CpuKernels(TorchFunctionMode):
     ) -> Tensor | None:
         if not _is_plain(input) or isinstance(padding, str) or groups != 1 or input.shape[1] != weight.shape[1]:
             return None
-        geometry = [ensure_tuple_rep(each, input.ndim - 2) for each in (padding, stride, dilation)]
+        padding, stride, dilation = (ensure_tuple_rep(each, input.ndim - 2) for each in (padding, stride, dilation))
 
         def convolve(part: Tensor, first: int, bias: Tensor | None) -> Tensor:
             key = id(weight), first, part.shape[1]
@@ -101,7 +101,8 @@ class CpuKernels(TorchFunctionMode):
                 kernels = _fill_lanes(weight[:, first : first + part.shape[1]])
                 self._weights[key] = weight, _channels_last(kernels)
             kernels, offsets = self._weights[key][1], None if bias is None else _fill_lanes(bias)
-            return torch.mkldnn_convolution(_channels_last(part), kernels, offsets, *geometry, 1)[:, : len(weight)]
+            result = torch.mkldnn_convolution(_channels_last(part), kernels, offsets, padding, stride, dilation, 1)
+            return result[:, : len(weight)]
 
         joined, self._joined = self._joined, None
         if joined is None or joined[0] is not input or joined[1] != _versions(input, *joined[2]):

@@ -8,7 +8,9 @@ def test_the_demo_ranks_its_scans_and_replaces_only_its_own_results(cli, tmp_pat
     cli("run", "hippocampus", DEMO_SCANS / "cerebellum.nii.gz", "-o", tmp_path, "--samples", 2)
     printed = cli("demo", "-o", tmp_path)
     with (tmp_path / "scores.csv").open() as stream:
-        scores = {row["case"]: float(row["fiu_od"]) for row in csv.DictReader(stream)}
+        rows = list(csv.DictReader(stream))
+    scores = {row["case"]: float(row["fiu_od"]) for row in rows}
+    assert {row["case"] for row in rows if row["review"] == "true"} == {"cerebellum", "left_degraded"}
     assert max(scores["left_hippocampus"], scores["right_hippocampus"]) < scores["left_degraded"] < scores["cerebellum"]
     assert f"{scores['cerebellum']:.3f}" in printed
     assert str(tmp_path) in printed

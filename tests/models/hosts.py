@@ -19,12 +19,12 @@ INVERT = step("Invertd", "pred", transform="@preprocessing", orig_keys="image", 
 ARGMAX = step("AsDiscreted", "pred", argmax=True)
 
 
-def host(root, before=(), after=(INVERT, ARGMAX), **ids):
+def host(root, before=(), after=(INVERT, ARGMAX), dims=3, **ids):
     """A plain bundle whose weights, which segment the voxels above 0.5, are loaded by a handler."""
     config = {
         "bundle_root": ".",
         "device": "cuda:0",
-        "network": {"_target_": "tests.support.Threshold", "level": 9.0},
+        "network": {"_target_": "tests.support.Threshold", "dims": dims, "level": 9.0},
         "preprocessing": {
             "_target_": "Compose",
             "transforms": [step("LoadImaged"), step("EnsureChannelFirstd"), *before],
@@ -43,5 +43,5 @@ def host(root, before=(), after=(INVERT, ARGMAX), **ids):
     }
     (root / "configs").mkdir(parents=True)
     (root / "configs" / "inference.json").write_text(json.dumps(config))
-    torch.save(Threshold(level=0.5).state_dict(), root / "model.pt")
+    torch.save(Threshold(dims, level=0.5).state_dict(), root / "model.pt")
     return root

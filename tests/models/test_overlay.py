@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigParser, ConfigWorkflow
+from PIL import Image
 
 from monai_unc.models.segmenter import hash_weights
 from tests.models.hosts import ARGMAX, INVERT, OVERLAY, QUICK, host, step
@@ -69,6 +70,27 @@ def test_labels_are_not_put_through_the_inverse_of_a_normalisation(cli, tmp_path
     assert volume(tmp_path / "out", "scan", "error_probability")[..., :4].max() == 0
 
 
+def test_2d_networks_take_pictures_and_slices(cli, tmp_path, scan):
+    grey = (smooth_noise((20, 30)) * 30 + 120).astype(np.uint8)
+    Image.fromarray(grey).convert("RGB").save(tmp_path / "picture.png")
+    before = [
+        step("ScaleIntensityRanged", a_min=0, a_max=241, b_min=0, b_max=1),
+        step("SpatialPadd", spatial_size=[33, 32]),
+    ]
+    flat = host(tmp_path / "flat", before, dims=2)
+    cli("run", flat, tmp_path / "picture.png", "-o", tmp_path / "out", *QUICK, "--tta", "none", "--rate", 0)
+    assert np.array_equal(volume(tmp_path / "out", "picture", "seg"), grey.T > 120)
+    expected = 1 / (1 + np.exp(np.abs(4 * grey.T.astype(float) / 241 - 2)))
+    np.testing.assert_allclose(volume(tmp_path / "out", "picture", "error_probability"), expected, atol=1e-5)
+    assert "takes 2D images" in cli("run", flat, scan, "-o", tmp_path / "refused", *QUICK, code=1)
+
+    slices = host(
+        tmp_path / "slices", dims=2, inferer={"_target_": "SliceInferer", "spatial_dim": 2, "roi_size": [16, 16]}
+    )
+    cli("run", slices, scan, "-o", tmp_path / "sliced", *QUICK)
+    assert np.array_equal(volume(tmp_path / "sliced", "scan", "seg"), nib.load(scan).get_fdata() > 0.5)
+
+
 def test_overlapping_sigmoid_channels_give_a_4d_mask(cli, tmp_path, scan):
     after = [step("Activationsd", "pred", sigmoid=True), INVERT, step("AsDiscreted", "pred", threshold=0.5)]
     cli("run", host(tmp_path / "host", after=after), scan, "-o", tmp_path / "out", *QUICK)
@@ -115,6 +137,12 @@ def test_check_reports_sites_axes_geometry_drift_and_time(cli, tmp_path, scan):
     assert "image correlation 1.000, mask Dice 0.9" in printed
     assert "class_1 +0.0%" in printed
     assert "Time per case" in printed
+
+
+def test_a_recipe_setting_without_its_prefix_is_not_ignored(tmp_path, scan):
+    configs = str([str(host(tmp_path / "host") / "configs" / "inference.json"), str(OVERLAY)])
+    result = bundle_run(configs, dataset_dir=scan, output_dir=tmp_path / "out", samples=5)
+    assert result.stderr.endswith("did you mean --uncertainty#samples?\n")
 
 
 def zoo_bundle(name, root):

@@ -1,0 +1,108 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from monai_unc.decision.policy import Policy
+from monai_unc.io.run_folder import RunFolder
+from tests.cohorts import RECIPE, noisy, write_cohort
+from tests.support import Threshold, record
+
+
+@pytest.fixture
+def calibrate(cli, cohort, tmp_path):
+    return lambda *options, code=0, run=cohort / "out": cli(
+        "calibrate", run, "-o", tmp_path / "policy.json", *options, code=code
+    )
+
+
+@pytest.fixture
+def run(cli, cohort, tmp_path):
+    def with_policy(*options, code=0, model=cohort / "model"):
+        files = [tmp_path / "images", "-o", tmp_path / "out", "--policy", tmp_path / "policy.json"]
+        return cli("run", model, *files, *options, code=code)
+
+    return with_policy
+
+
+def test_a_policy_says_which_question_fired(calibrate, run, cohort, tmp_path):
+    printed = calibrate("--labels", cohort / "labels")
+    assert "class_1: the scores" in printed
+    assert "case0" not in (tmp_path / "policy.json").read_text()
+    write_cohort(tmp_path, [100])
+    write_cohort(tmp_path, [101], noisy)
+    write_cohort(tmp_path, [102], lambda voxels: voxels - 5)
+    write_cohort(tmp_path, [103], affine=np.diag([-1, -1, 1, 1]))
+    write_cohort(tmp_path, [104], lambda voxels: voxels * 0)
+    run(code=1)  # the recipe comes from the policy
+    ordinary, degraded, empty, turned, failed = (record(tmp_path / "out", f"case{seed}") for seed in range(100, 105))
+    assert (ordinary["review"], ordinary["reasons"]) == (False, [])
+    assert ordinary["scores"]["p_value"] > 0.05
+    expected = ordinary["classes"]["class_1"]["expected"]
+    assert 0.9 < expected["dice_interval"][0] < expected["dice"] < expected["dice_interval"][1] <= 1
+    assert (
+        expected["volume_ml_interval"][0]
+        < 0.95 * ordinary["classes"]["class_1"]["volume_ml"]
+        < expected["volume_ml_interval"][1]
+    )
+    assert (degraded["review"], degraded["scores"]["p_value"]) == (True, 1 / 21)
+    assert degraded["reasons"][-1].startswith("The image is unfamiliar")
+    assert "stored as LPS and the calibration scans as RAS" in turned["reasons"][-1]
+    assert [(each["review"], each["scores"]["p_value"]) for each in (empty, failed)] == [(True, None)] * 2
+
+
+def test_one_score_gives_the_papers_rule(calibrate, cohort, tmp_path):
+    calibrate("--scores", "fiu_od", "--false-alarm", 0.2)
+    policy, records = Policy.load(tmp_path / "policy.json"), list(RunFolder(cohort / "out").records())
+    scores = np.array([each.scores["fiu_od"] for each in records])
+    judged = [policy.judge(each, {}) for each in records]
+    assert [each.scores["p_value"] for each in judged] == [np.sum(scores >= score) / 20 for score in scores]
+    assert [each.review for each in judged] == (scores > np.quantile(scores, 0.8)).tolist()
+    assert judged[scores.argmax()].reasons[0].startswith(f"The mask is unstable: fiu_od is {scores.max():.3f}")
+
+
+def test_several_scores_share_one_false_alarm_rate(calibrate, cohort, tmp_path):
+    calibrate("--scores", "fiu_od,cv,soft_dice,feature_distance", "--false-alarm", 0.1)
+    policy, folder = Policy.load(tmp_path / "policy.json"), RunFolder(cohort / "out")
+    judged = [policy.judge_saved(folder, each) for each in folder.records()]
+    assert sorted(each.scores["p_value"] for each in judged) == [rank / 20 for rank in range(1, 21)]
+    assert sum(each.review for each in judged) == 2
+
+
+def test_a_policy_refuses_another_model_or_recipe(calibrate, run, cohort, tmp_path):
+    calibrate()
+    write_cohort(tmp_path, [100])
+    assert "samples was 4 and is 6" in run("--samples", 6, code=2)
+    other = shutil.copytree(cohort / "model", tmp_path / "other")
+    torch.save(Threshold(level=0.4).state_dict(), other / "model.pt")
+    assert "the weights changed" in run(model=other, code=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_resuming_with_a_policy_flags_saved_cases_without_inference(cli, calibrate, run, cohort, tmp_path):
+    calibrate()
+    plain = ["run", cohort / "model", write_cohort(tmp_path, [101], noisy), "-o", tmp_path / "out", *RECIPE]
+    cli(*plain)
+    assert "case101:" not in run("--resume")
+    assert record(tmp_path / "out", "case101")["review"] is True
+    assert "case101,ok,true" in (tmp_path / "out" / "scores.csv").read_text()
+    assert "pass --policy" in cli(*plain, "--resume", code=2)
+
+
+def test_calibration_refusals(calibrate, cohort, tmp_path):
+    assert "needs at least 99 calibration cases; the run has 20" in calibrate("--false-alarm", 0.01, code=2)
+    assert "between 0 and 1" in calibrate("--false-alarm", 5, code=2)
+    assert "no score 'dice'" in calibrate("--scores", "dice", code=2)
+    assert "not the output folder of a run" in calibrate(run=cohort, code=2)
+    assert "no label image for case case000" in calibrate("--labels", cohort / "model", code=2)
+    copy = shutil.copytree(cohort / "out", tmp_path / "copy")
+    for name in ("case000", "case001"):
+        (copy / name / f"{name}.json").write_text(json.dumps(record(copy, name) | {"status": "empty"}))
+    assert "at least 59 calibration cases, as 2 have an empty mask" in calibrate(run=copy, code=2)
+    calibrate()
+    assert "pass --overwrite" in calibrate(code=2)
+    (tmp_path / "policy.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="upgrade monai-unc"):
+        Policy.load(tmp_path / "policy.json")

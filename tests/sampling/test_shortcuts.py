@@ -1,0 +1,101 @@
+"""Each shortcut against the plain path."""
+
+import numpy as np
+import pytest
+import torch
+from monai.inferers import SlidingWindowInferer
+from monai.networks import nets
+
+from monai_unc import UncertaintyInferer
+from monai_unc.measures.region import CERTAIN
+from monai_unc.sampling import accumulator, cpu_kernels, predictor, sampler, view
+from tests.models.hosts import QUICK, host, step
+from tests.support import Threshold, oblique_affine, record, save, small_dynunet, smooth_noise, volume
+
+MAPS = ("uncertainty", "error_probability", "mean", "std", "range", "entropy", "mutual_information")
+
+
+def two_balls(shape=(48, 40, 24)):
+    distances = [np.linalg.norm(np.indices(shape).T - centre, axis=-1).T for centre in ((10, 12, 9), (14, 26, 12))]
+    return torch.tensor(np.clip(5 - np.minimum(*distances), -3, 3) + 0.1 * smooth_noise(shape)).float()[None, None]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        small_dynunet,
+        lambda: small_dynunet(2),
+        lambda: nets.DynUNet(
+            3, 1, 2, [3, 3, 3], [1, [1, 2, 2], 2], [[1, 2, 2], 2], [12, 20, 9], res_block=True, trans_bias=True
+        ),
+        lambda: nets.SegResNet(init_filters=4, norm=("group", {"num_groups": 2})),
+        lambda: nets.UNet(3, 1, 2, (4, 10, 8), (2, 2), num_res_units=1, norm="batch"),
+    ],
+)
+def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build, monkeypatch):
+    network = build()
+    image = torch.randn(1, 1, *[16] * getattr(network, "spatial_dims", 3)) + 3
+    inferer = UncertaintyInferer(samples=4, views=1, seed=3)
+    assert cpu_kernels.suits(network)
+    fast = inferer(image, network)
+    monkeypatch.setattr(predictor, "suits", lambda _: False)
+    plain = inferer(image, network)
+    torch.testing.assert_close(fast.output, plain.output, atol=1e-4, rtol=1e-4)
+    for name in ("mean", "std"):
+        torch.testing.assert_close(fast.map(name), plain.map(name), atol=1e-4, rtol=0)
+
+
+def test_a_shared_skip_is_convolved_once(monkeypatch):
+    calls, convolve = [], torch.mkldnn_convolution
+    monkeypatch.setattr(torch, "mkldnn_convolution", lambda *arguments: calls.append(1) or convolve(*arguments))
+    counts = []
+    for samples in (2, 3):
+        calls.clear()
+        UncertaintyInferer(samples=samples, tta="none")(torch.randn(1, 1, 8, 8, 8), small_dynunet())
+        counts.append(len(calls))
+    assert counts[1] - counts[0] == 3  # the last step's upsampled half, its second convolution, and the head
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("settings", [{}, {"tta": "flip"}, {"probe": 3}], ids=["full", "flips", "probing"])
+def test_statistics_on_the_doubtful_voxels_equal_those_on_all(monkeypatch, activation, settings):
+    network, windows = Threshold(), []
+    network.conv.bias.data[0] = -20.0 * (activation == "sigmoid")
+    network.register_forward_hook(lambda *_: windows.append(1))
+    common = {"activation": activation, "samples": 12, "dropout": "none", "mirror_axes": (0, 1)}
+    everywhere = UncertaintyInferer(16, **common | settings | {"probe": 0})(two_balls(), network)
+    every_window = len(windows)
+    monkeypatch.setattr(accumulator, "SMALL", 0)
+    monkeypatch.setattr(view, "_CHUNK", 999)
+    sparse = UncertaintyInferer(16, **common | settings)(two_balls(), network)
+    assert len(sparse.region) < len(everywhere.region) / 10
+    assert torch.equal(sparse.mask, everywhere.mask)
+    for name in MAPS:
+        bound = 0.01 if "probe" in settings or name in ("entropy", "mutual_information") else CERTAIN
+        torch.testing.assert_close(sparse.map(name), everywhere.map(name), atol=bound, rtol=0)
+    assert sparse.scores().case == pytest.approx(everywhere.scores().case, abs=1e-4)
+    assert (sparse.probed_only > 0.9) == (len(windows) < 1.8 * every_window) == ("probe" in settings)
+
+
+def test_skipped_windows_do_not_change_the_draws_of_the_others(monkeypatch):
+    monkeypatch.setattr(sampler, "DRAW_BUDGET", 2**20)
+    settings = {"inferer": SlidingWindowInferer(12, 3), "samples": 8, "sites": ["conv"], "rate": 0.01, "views": 2}
+    every, probing = (UncertaintyInferer(probe=probe, **settings)(two_balls(), Threshold(gain=9.0)) for probe in (0, 5))
+    assert probing.probed_only > 0.5
+    torch.testing.assert_close(probing.statistics.std, probing.region.take(every.map("std")), atol=CERTAIN, rtol=0)
+
+
+def test_a_large_scans_files_equal_those_of_the_dense_path(cli, tmp_path, monkeypatch):
+    scan = save(tmp_path / "scan.nii.gz", two_balls()[0, 0].numpy(), oblique_affine([-1, 1.2, 1.5]))
+    bundle = host(
+        tmp_path / "host", [step("Orientationd", axcodes="SAR", labels=None), step("Spacingd", pixdim=[1.3] * 3)]
+    )
+    options = [*QUICK, "--dropout", "none", "--maps", "mean"]
+    cli("run", bundle, scan, "-o", tmp_path / "dense", *options)
+    monkeypatch.setattr(accumulator, "SMALL", 0)
+    cli("run", bundle, scan, "-o", tmp_path / "sparse", *options)
+    for kind in ("seg", "uncertainty", "error_probability", "mean"):
+        np.testing.assert_allclose(*(volume(tmp_path / out, "scan", kind) for out in ("dense", "sparse")), atol=CERTAIN)
+    assert record(tmp_path / "sparse", "scan")["scores"] == pytest.approx(
+        record(tmp_path / "dense", "scan")["scores"], abs=1e-4
+    )
