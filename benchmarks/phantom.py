@@ -39,7 +39,7 @@ def phantom_model(root: Path, patch: int, widths: tuple[int, int, int], first_ke
     checkpoint = torch.load(path, weights_only=False)
     weights, middle = checkpoint["network_weights"], first_kernel // 2
     for unit, source, offset in (("encoder.stages.0.0.convs.0", 0, 2.0), ("decoder.stages.1.convs.0", widths[0], 0.0)):
-        weights[f"{unit}.conv.weight"][0] *= 0.2 * (source > 0)
+        weights[f"{unit}.conv.weight"][0] *= 0.03 * (source > 0)
         weights[f"{unit}.conv.weight"][0, source, middle, middle, middle] = 1
         for name, value in {"conv.bias": offset, "norm.running_mean": 0, "norm.running_var": 1}.items():
             weights[f"{unit}.{name}"][0] = value

@@ -27,16 +27,16 @@ class Accumulator:
         shape = tuple(image.shape[1:])
         self.region = Region(shape)
         if sparse or math.prod(shape) > SMALL:
-            # The first voxel is always in, so that no statistic is ever empty.
-            self.region = Region(shape, torch.zeros(1, dtype=torch.long, device=image.device))
+            self.region = Region(shape, torch.zeros(0, dtype=torch.long, device=image.device))
             self._outside = torch.ones(math.prod(shape), dtype=torch.bool, device=image.device)
-            self._outside[0] = False
         self._output: Tensor | None = None
         self._baseline: Tensor | None = None
 
     def _include(self, doubt: Tensor) -> None:
         assert self.region.index is not None
         (new,) = (doubt.flatten() & self._outside).nonzero(as_tuple=True)
+        if not len(new) and not len(self.region):
+            new = new.new_zeros(1)  # any voxel will do, so that no statistic is empty
         if len(new):
             self._outside[new] = False
             self.region = Region(self.region.shape, torch.cat([self.region.index, new]))

@@ -176,27 +176,54 @@ def _normalise(
     """Group norm in two passes. Torch's own channels-last kernel sums raw squares, and can be off by 0.05."""
     if not _is_plain(input) or input.is_contiguous():
         return None
-    last = input.movedim(1, -1)
-    width, channels = last.shape[-2:]
-    rows = last.reshape(-1, width * channels)  # long rows keep the vector units busy
+    rows = _Rows(input)
 
     def group_means(values: Tensor) -> Tensor:
-        means = values.sum(dim=0).view(width, num_groups, -1).sum(dim=(0, 2)) * (num_groups / values.numel())
-        return means[:, None].expand(-1, channels // num_groups).flatten()
+        sums = values.sum(dim=0).view(rows.width, num_groups, -1).sum(dim=(0, 2))
+        return (sums * (num_groups / values.numel()))[:, None].expand(-1, input.shape[1] // num_groups).flatten()
 
-    def along_row(values: Tensor) -> Tensor:
-        return values.expand(width, -1).flatten()
+    centred = rows.values - rows.along(group_means(rows.values))
+    return rows.scaled(centred, group_means(centred * centred) + eps, weight, bias)
 
-    centred = rows - along_row(group_means(rows))
-    scale = (group_means(centred * centred) + eps).rsqrt_()
-    scale = scale if weight is None else scale * weight
-    shift = torch.zeros_like(scale) if bias is None else bias
-    torch.addcmul(along_row(shift), centred, along_row(scale), out=centred)
-    return centred.view(last.shape).movedim(-1, 1)
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    if training or running_mean is None or running_var is None or not _is_plain(input) or input.is_contiguous():
+        return None
+    rows = _Rows(input)
+    return rows.scaled(rows.values - rows.along(running_mean), running_var + eps, weight, bias)
+
+
+class _Rows:
+    """A channels-last map as rows of whole lines of voxels, which keep the vector units busy if channels are few."""
+
+    def __init__(self, features: Tensor) -> None:
+        last = features.movedim(1, -1)
+        self._shape, self.width = last.shape, last.shape[-2]
+        self.values = last.reshape(-1, self.width * last.shape[-1])
+
+    def along(self, per_channel: Tensor) -> Tensor:
+        return per_channel.expand(self.width, -1).flatten()
+
+    def scaled(self, centred: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Finish a normalisation in place, and give the map its shape back."""
+        scale = variance.rsqrt() if weight is None else variance.rsqrt() * weight
+        shift = torch.zeros_like(scale) if bias is None else bias
+        torch.addcmul(self.along(shift), centred, self.along(scale), out=centred)
+        return centred.view(self._shape).movedim(-1, 1)
 
 
 _ROUTES: dict[Any, Callable[..., Tensor | None]] = {
     torch.conv_transpose3d: _upsample,
     functional.instance_norm: _instance_norm,
+    functional.batch_norm: _batch_norm,
     functional.group_norm: _normalise,
 }

@@ -34,6 +34,9 @@ def two_balls(shape=(48, 40, 24)):
 )
 def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build, monkeypatch):
     network = build()
+    for tensor in network.state_dict().values():  # norms start as the identity
+        if tensor.ndim == 1:
+            tensor.uniform_(0.5, 1.5)
     image = torch.randn(1, 1, *[16] * getattr(network, "spatial_dims", 3)) + 3
     inferer = UncertaintyInferer(samples=4, views=1, seed=3)
     assert cpu_kernels.suits(network)
@@ -75,6 +78,11 @@ def test_statistics_on_the_doubtful_voxels_equal_those_on_all(monkeypatch, activ
         torch.testing.assert_close(sparse.map(name), everywhere.map(name), atol=bound, rtol=0)
     assert sparse.scores().case == pytest.approx(everywhere.scores().case, abs=1e-4)
     assert (sparse.probed_only > 0.9) == (len(windows) < 1.8 * every_window) == ("probe" in settings)
+
+
+def test_an_image_of_certain_background_has_no_doubt_and_no_score():
+    result = UncertaintyInferer(samples=3, probe=1, dropout="none")(torch.full((1, 1, 8, 8, 8), -9.0), Threshold())
+    assert (result.map("uncertainty").max(), result.scores().case["fiu_od"]) == (0, None)
 
 
 def test_skipped_windows_do_not_change_the_draws_of_the_others(monkeypatch):
