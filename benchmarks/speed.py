@@ -96,7 +96,7 @@ class Rows:
 
     def probe(self) -> str:
         model = load_nnunet(phantom_model(self.work / "wide", 32, (12, 24, 48), 3), device=self.device)
-        prepared = prepare(model, phantom_scan(self.work / "sparse.nii.gz", (130, 130, 96), radius=0.12, centre=0.35))
+        prepared = prepare(model, phantom_scan(self.work / "sparse.nii.gz", (130, 130, 96), radius=0.14, centre=0.38))
         results = {}
 
         def side(probe: int):
