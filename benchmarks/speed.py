@@ -6,6 +6,7 @@ python -m benchmarks.speed DATA WORK [ROW ...]
 import argparse
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +16,12 @@ import torch
 from benchmarks import baselines
 from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.phantom import phantom_model, phantom_scan
-from benchmarks.timing import Cost, alternate, call, command
+from benchmarks.timing import Cost, Measure, alternate, call, command
 from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load_medsam, load_nnunet
 from monai_unc.engine import launch
 from monai_unc.io.read import read_scan
+from monai_unc.models.segmenter import Prepared, Segmenter
+from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.sampler import sample
 
 BIN = Path(sys.executable).parent
@@ -32,7 +35,7 @@ def versus(name: str, ours: Cost, other_name: str, other: Cost) -> str:
     return f"{costs[0]}; {costs[1]}; time ratio {other.seconds / ours.seconds:.2f}"
 
 
-def prepare(model, path: Path):
+def prepare(model: Segmenter, path: Path) -> Prepared:
     (case,) = find_cases(path)
     return model.prepare(read_scan(case.files, model.needs), case)
 
@@ -41,16 +44,16 @@ class Rows:
     def __init__(self, data: Path, work: Path, repeats: int) -> None:
         self.data, self.work, self.repeats, self.device = data, work, repeats, launch.device()
 
-    def run(self, model: Path, scans: Path, *options: object):
+    def run(self, model: Path, scans: Path, *options: object) -> Measure:
         return command(BIN / "monai-unc", "run", model, scans, "-o", self.work / "out", "--overwrite", *options)
 
     @cached_property
-    def hippocampus(self):
+    def hippocampus(self) -> tuple[torch.Tensor, Predictor]:
         """The baselines make no mask from eight mirrors, so here ours is one pass too."""
         prepared = prepare(load_nnunet(self.data / NNUNET, device=self.device), held_out(self.data)[0])
         return prepared.image.as_tensor().to(self.device), replace(prepared.predictor, averages_mirrors=False)
 
-    def against(self, name: str, recipe: Recipe, baseline) -> str:
+    def against(self, name: str, recipe: Recipe, baseline: Callable[..., torch.Tensor]) -> str:
         image, predictor = self.hippocampus
         sides = [
             call(lambda: sample(image, predictor, recipe)),
@@ -99,7 +102,7 @@ class Rows:
         prepared = prepare(model, phantom_scan(self.work / "sparse.nii.gz", (130, 130, 96), radius=0.14, centre=0.38))
         results = {}
 
-        def side(probe: int):
+        def side(probe: int) -> Measure:
             return call(
                 lambda: results.update({probe: sample(prepared.image, prepared.predictor, Recipe(probe=probe))})
             )
@@ -118,7 +121,7 @@ class Rows:
             f"touched; maps within {gap:.2g}, FIU-OD within {abs(scores[0] / scores[1] - 1):.2%}"
         )
 
-    def thin(self, shape: tuple[int, int, int], *options: object):
+    def thin(self, shape: tuple[int, int, int], *options: object) -> Measure:
         scan = phantom_scan(self.work / f"ct_{shape[0]}_{shape[2]}.nii.gz", shape)
         return self.run(phantom_model(self.work / "thin", 64, (2, 4, 4), 1), scan, *options)
 

@@ -17,11 +17,14 @@ class Cost(NamedTuple):
     gigabytes: float
 
 
+Measure = Callable[[], Cost]
+
+
 def _peak(process: int | str) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1]) * 1024 / 1e9
 
 
-def call(function: Callable[[], Any]) -> Callable[[], Cost]:
+def call(function: Callable[[], Any]) -> Measure:
     """Memory is this process's peak during the call."""
 
     def measure() -> Cost:
@@ -35,7 +38,7 @@ def call(function: Callable[[], Any]) -> Callable[[], Cost]:
     return measure
 
 
-def command(*words: Any, code: int = 0) -> Callable[[], Cost]:
+def command(*words: Any, code: int = 0) -> Measure:
     """Memory is the peak of the command's main process."""
 
     def measure() -> Cost:
@@ -52,7 +55,7 @@ def command(*words: Any, code: int = 0) -> Callable[[], Cost]:
     return measure
 
 
-def alternate(sides: Sequence[Callable[[], Cost]], repeats: int) -> list[Cost]:
+def alternate(sides: Sequence[Measure], repeats: int) -> list[Cost]:
     """Each side's median."""
     rounds = [[side() for side in sides] for _ in range(repeats)]
     return [Cost(*side) for side in np.median(rounds, axis=0).tolist()]

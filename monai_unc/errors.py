@@ -38,6 +38,8 @@ def as_refusal(error: BaseException) -> UncertaintyError | None:
         return UncertaintyError(f"Cannot open {cause.filename}: {cause.strerror}.")
     if isinstance(cause, ImportError):
         return UncertaintyError(f"The bundle needs a package that is not installed: {first_line(cause)}.")
+    if isinstance(cause, RuntimeError) and "in loading state_dict" in str(cause):
+        return UncertaintyError("The bundle's weights do not fit the network that its config describes.")
     if isinstance(cause, pickle.UnpicklingError) and (refused := re.search(r"GLOBAL (\S+)", str(cause))):
         return UncertaintyError(f"The bundle's weights are refused: they hold {refused[1]}, which could run code.")
     return None

@@ -26,7 +26,7 @@ def demo(
 
     with one_sentence():
         print_scores(run_demo(output))
-    typer.echo("A higher fiu_od is a less certain mask. The policy flags at most 5% of ordinary hippocampus scans.")
+    typer.echo("A higher fiu_od is a less certain mask. The policy allows 5% false alarms on ordinary scans.")
     typer.echo(f"Masks, maps and scores.csv are in {output.resolve()}")
 
 

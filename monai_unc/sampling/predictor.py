@@ -171,7 +171,7 @@ def _mirrored_pass(
 ) -> list[Any]:
     """Windows are mirrored one by one, as in nnU-Net."""
     if replays is not None:
-        with replays.of(number) as replay, replay.shared():
+        with replays.of(window, number) as replay, replay.shared():
             return [network(window.clone())]
     dims = [axis + 2 for axis in axes]
     return [logits_of(network(window.flip(dims))).flip(dims)]

@@ -115,13 +115,17 @@ class Replays:
 
     def __init__(self, network: nn.Module, sites: Collection[nn.Module]) -> None:
         self._new = partial(Replay, network, sites)
-        self._kept: dict[int, Replay] = {}
+        self._kept: dict[int, tuple[Tensor, Replay]] = {}
         self._room = _ALL_WINDOWS
 
     @contextmanager
-    def of(self, window: int) -> Iterator[Replay]:
-        replay = self._kept.get(window) or self._new()
+    def of(self, window: Tensor, number: int) -> Iterator[Replay]:
+        """The number alone does not identify a window: an inferer may start again after running out of memory."""
+        if number in self._kept and self._kept[number][0].equal(window):
+            yield self._kept[number][1]
+            return
+        replay = self._new()
         yield replay
-        if window not in self._kept and replay.nbytes <= min(_ONE_WINDOW, self._room):
-            self._kept[window] = replay
-            self._room -= replay.nbytes
+        if (size := replay.nbytes + window.nbytes) <= min(_ONE_WINDOW, self._room):
+            self._kept[number] = window.clone(), replay
+            self._room -= size

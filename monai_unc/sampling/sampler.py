@@ -152,7 +152,7 @@ def _dropout_passes(
     if replays is None:
         return [wrapper(window.clone(), key=(each, number)) for each in samples]
     outputs = []
-    with replays.of(number) as replay:
+    with replays.of(window, number) as replay:
         for each in samples:
             with replay.shared():
                 outputs.append(wrapper(window.clone(), key=(each, number)))

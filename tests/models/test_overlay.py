@@ -112,6 +112,7 @@ def test_renumbered_labels_need_their_classes_stated(cli, tmp_path, scan):
     [
         ({"before": [step("Lambdad", func="$lambda x: x.flip(2)")]}, 1, "flips or swaps axes"),
         ({"before": [step("Lambdad", func="$lambda x: x[:, 2:]")]}, 1, "could not be laid over"),
+        ({"network": {"_target_": "tests.support.Threshold", "dims": 2}}, 2, "weights do not fit"),
         ({"after": []}, 2, "set `activation`"),
         (
             {

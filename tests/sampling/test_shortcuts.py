@@ -9,6 +9,7 @@ from monai.networks import nets
 from monai_unc import UncertaintyInferer
 from monai_unc.measures.region import CERTAIN
 from monai_unc.sampling import accumulator, cpu_kernels, predictor, sampler, view
+from monai_unc.sampling.replay import Replays
 from tests.models.hosts import QUICK, host, step
 from tests.support import Threshold, oblique_affine, record, save, small_dynunet, smooth_noise, volume
 
@@ -46,6 +47,15 @@ def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build, monkeypatch)
     torch.testing.assert_close(fast.output, plain.output, atol=1e-4, rtol=1e-4)
     for name in ("mean", "std"):
         torch.testing.assert_close(fast.map(name), plain.map(name), atol=1e-4, rtol=0)
+
+
+def test_a_kept_replay_serves_only_its_own_window():
+    network, window = Threshold(), torch.ones(1, 1, 2, 2, 2)
+    replays = Replays(network, [network.conv])
+    with torch.no_grad():
+        for each in (window, -window, -window):
+            with replays.of(each, 0) as replay, replay.shared():
+                assert torch.equal(network(each)[:, 1:], 4 * each)
 
 
 def test_a_shared_skip_is_convolved_once(monkeypatch):

@@ -57,7 +57,7 @@ def load_medsam(
     return MedSam(
         family="medsam",
         needs=Needs(),
-        predictor=Predictor((network,), "sigmoid", PromptedSlices(1), mirror_axes=(1, 2), slice_axis=0),
+        predictor=Predictor((network,), "sigmoid", PromptedSlices(1, 1), mirror_axes=(1, 2), slice_axis=0),
         # Each view costs a pass of the encoder, which takes as long as all the decoder's draws together.
         # At the general rate of 0.08 the decoder loses whole organs in some samples.
         recipe_defaults={"tta": "none", "rate": 0.02},

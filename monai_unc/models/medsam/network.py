@@ -153,11 +153,11 @@ class BoxPrompted(nn.Module):
 class PromptedSlices(Inferer):
     """Feeds ``(1, C, slices, H, W)`` to the network slice by slice, and skips the slices without a box."""
 
-    def __init__(self, image_channels: int) -> None:
-        self.image_channels = image_channels
+    def __init__(self, image_channels: int, boxes: int) -> None:
+        self.prompts = slice(image_channels, image_channels + boxes)
 
     def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
-        prompted = [k for k in range(inputs.shape[2]) if inputs[0, self.image_channels :, k].any()] or [0]
+        prompted = [k for k in range(inputs.shape[2]) if inputs[0, self.prompts, k].any()] or [0]
         result = inputs.new_empty(0)
         for k in prompted:
             output = network(inputs[:, :, k])

@@ -1,6 +1,7 @@
 """MedSAM as a `Segmenter`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,7 +43,7 @@ class MedSam(Segmenter):
     def hash_prompts(self, case: Case) -> str | None:
         return self._prompts().digest(case)
 
-    def check_batch(self, cases: Any) -> None:
+    def check_batch(self, cases: Sequence[Case]) -> None:
         self._prompts()
 
     def prepare(self, scan: Scan, case: Case) -> Prepared:
@@ -64,7 +65,7 @@ class MedSam(Segmenter):
         predictor = replace(
             self.predictor,
             networks=(BoxPrompted(self.sam, self.pixels, self.box_jitter, owners),),
-            windows=PromptedSlices(len(pixels)),
+            windows=PromptedSlices(len(pixels), len(prompts)),
             image_channels=len(pixels),
         )
 
