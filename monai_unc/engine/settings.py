@@ -26,7 +26,8 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UncertaintyError(f'{path} is not a recipe, which looks like {{"samples": 30, "rate": 0.08}}.')
     if (version := content.pop("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
-        raise UncertaintyError(f"{path} has format_version {version!r}; upgrade monai-unc to open it.")
+        advice = "upgrade monai-unc to open it" if isinstance(version, int) else "write it as a plain whole number"
+        raise UncertaintyError(f"{path} has format_version {version!r}; {advice}.")
     content.pop("tuning", None)
     settings = content["recipe"] if isinstance(content.get("recipe"), dict) else content
     try:

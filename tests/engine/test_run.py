@@ -49,6 +49,12 @@ def test_both_commands_give_the_same_files(cli, tmp_path):
         assert (tmp_path / "2024_01" / name).read_bytes() == (tmp_path / "cli" / name).read_bytes()
 
 
+@pytest.mark.parametrize(("version", "advice"), [(2, "upgrade monai-unc"), ("1", "plain whole number")])
+def test_a_recipe_of_another_format_version_is_refused(cli, tmp_path, version, advice):
+    (tmp_path / "recipe.json").write_text(json.dumps({"format_version": version}))
+    assert advice in cli("check", "hippocampus", LEFT, "--recipe", tmp_path / "recipe.json", code=2)
+
+
 def test_options_win_over_a_recipe_file(cli, tmp_path):
     recipe = {"format_version": 1, "samples": 2, "rate": 0.3, "tta": [{"_target_": "monai_unc.TTAGamma"}]}
     (tmp_path / "recipe.json").write_text(json.dumps(recipe))
