@@ -74,11 +74,9 @@ class Policy(Record):
 
     def check(self, run: Provenance) -> None:
         """Scores of another model or recipe are on another scale."""
-        parts = {"model", "recipe"}
-        if changes := differences(*(each.model_dump(mode="json", include=parts) for each in (self, run))):
+        if changes := differences(self, run):
             raise UncertaintyError(
-                f"The policy was calibrated with another model or recipe ({'; '.join(changes)}); use the same, "
-                "or calibrate again."
+                f"The policy was calibrated with another model or recipe ({changes}); use the same, or calibrate again."
             )
 
     def judge(self, record: CaseRecord, features: Mapping[str, np.ndarray]) -> CaseRecord:

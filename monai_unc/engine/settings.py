@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.cases import read_json
 from monai_unc.io.records import FORMAT_VERSION
 from monai_unc.io.run_folder import DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.io.text import read_json
 from monai_unc.sampling.recipe import Recipe
 
 

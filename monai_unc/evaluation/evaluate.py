@@ -167,9 +167,8 @@ def _ranking(cohort: Cohort, dice: np.ndarray) -> Table:
 
 def _detection(cohort: Cohort, other: Cohort, pass_rate: float) -> Table:
     """The volume baseline doubts a mask by its distance from the familiar cases' median volume."""
-    runs = (each.run.model_dump(mode="json", include={"model", "recipe"}) for each in (cohort, other))
-    if changes := differences(*runs):
-        raise UncertaintyError(f"{other.folder.path} has another model or recipe ({'; '.join(changes)}).")
+    if changes := differences(cohort.run, other.run):
+        raise UncertaintyError(f"{other.folder.path} has another model or recipe ({changes}).")
     both = [each for side in (cohort, other) for each in side.records]
     one_policy = len({each.policy_sha256 for each in both}) == 1
     names = [name for name in cohort.score_names() if one_policy or name in SCORE_NAMES]

@@ -1,6 +1,5 @@
 """Finding the cases in a file, a folder tree, a Decathlon ``dataset.json`` or a CSV."""
 
-import json
 import os
 import re
 from collections import defaultdict
@@ -12,7 +11,8 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.io import formats
 from monai_unc.io.names import Case, Found, name_cases
 from monai_unc.io.records import RUN_FILE, is_run_folder
-from monai_unc.io.spreadsheet import read_rows, read_text
+from monai_unc.io.spreadsheet import read_rows
+from monai_unc.io.text import read_json
 
 #: More numbered files than this are a series of scans, such as ``test_0000.png`` to ``test_0599.png``.
 MAX_CHANNEL_FILES = 8
@@ -85,13 +85,6 @@ def _with_other_channels(path: Path) -> list[Found]:
     if not formats.stem(path).endswith("_0000"):
         return [Found(formats.stem(path), (path,))]
     return [found for found in _group_channels(sorted(path.parent.iterdir())) if path in found.files]
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UncertaintyError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}.") from None
 
 
 def _from_dataset_json(path: Path) -> list[Found]:

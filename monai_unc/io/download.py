@@ -18,7 +18,7 @@ from rich.progress import DownloadColumn, Progress
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.io.records import Record
-from monai_unc.io.write import PARTIAL, writing
+from monai_unc.io.write import partial_path, writing
 from monai_unc.resources import MANIFESTS
 
 
@@ -65,7 +65,7 @@ def download(name: str) -> Path:
     target = cache_folder() / name
     if target.is_dir():
         return target
-    staging = target.with_name(f".{name}{PARTIAL}")
+    staging = partial_path(target)
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{name}.lock")):

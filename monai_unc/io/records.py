@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from monai_unc.errors import UncertaintyError, explain
-from monai_unc.io.spreadsheet import read_text
+from monai_unc.io.text import read_text
 from monai_unc.io.write import write_text
 
 FORMAT_VERSION = 1
@@ -128,13 +128,18 @@ def hash_files(paths: Iterable[Path]) -> str | None:
     return digest.hexdigest()
 
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Phrases such as ``rate was 0.08 and is 0.16``, for every value that differs at any depth."""
+def differences(before: BaseModel, now: BaseModel, *more: str) -> str:
+    """Such as ``rate was 0.08 and is 0.16``, for the model, the recipe and any ``more`` fields. Empty if all agree."""
+    parts = {"model", "recipe", *more}
+    return "; ".join(_changes(*(each.model_dump(mode="json", include=parts) for each in (before, now))))
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     changes = []
     for key in dict.fromkeys([*before, *now]):
         old, new = before.get(key), now.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            changes += differences(old, new)
+            changes += _changes(old, new)
         elif old != new and key.endswith("_sha256"):
             changes.append(f"the {key.removesuffix('_sha256')} changed")
         elif old != new:

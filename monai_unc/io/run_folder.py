@@ -11,7 +11,7 @@ from monai_unc.io.formats import with_data_file
 from monai_unc.io.names import Case, printable
 from monai_unc.io.records import RUN_FILE, CaseRecord, RunRecord, differences, hash_files, is_run_folder
 from monai_unc.io.table import write_table
-from monai_unc.io.write import PARTIAL, writing
+from monai_unc.io.write import partial_path, writing
 
 TABLE_FILE = "scores.csv"
 EVALUATION_FILE = "evaluation.json"
@@ -83,13 +83,10 @@ class RunFolder:
         cases = list(prompts)
         if not is_run_folder(self.path):
             self._refuse_foreign_files(cases)
-        elif overwrite:
-            for name in self._started():
-                self.clear(name)
         elif resume:
             self._check_same_run(run)
             cases = [case for case in cases if not self._is_complete(case, prompts[case], run.maps)]
-        elif any(record.status != "failed" for record in self.records()):
+        elif not overwrite and any(record.status != "failed" for record in self.records()):
             raise UncertaintyError(
                 f"{self.path} already holds results; pass --resume to add to them, --overwrite to replace them, "
                 "or choose another folder."
@@ -111,7 +108,7 @@ class RunFolder:
         with writing(folder):
             for path in self._files(case):
                 path.unlink(missing_ok=True)
-                path.with_name(f".{path.name}{PARTIAL}").unlink(missing_ok=True)
+                partial_path(path).unlink(missing_ok=True)
             if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
                 folder.rmdir()
 
@@ -139,11 +136,9 @@ class RunFolder:
         earlier = RunRecord.load(self.path / RUN_FILE)
         if earlier.policy_sha256 and not run.policy_sha256:
             raise UncertaintyError(f"The cases in {self.path} were flagged by a policy; pass --policy to resume.")
-        parts = {"recipe", "model", "maps"}
-        if changes := differences(*(each.model_dump(mode="json", include=parts) for each in (earlier, run))):
+        if changes := differences(earlier, run, "maps"):
             raise UncertaintyError(
-                f"{self.path} holds the results of another model or recipe ({'; '.join(changes)}); "
-                "choose another folder."
+                f"{self.path} holds the results of another model or recipe ({changes}); choose another folder."
             )
 
     def _is_complete(self, case: Case, prompts: str | None, maps: list[str]) -> bool:

@@ -7,15 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from monai_unc.errors import UncertaintyError, first_line
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UncertaintyError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise UncertaintyError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+from monai_unc.io.text import read_text
 
 
 def column_name(cell: str) -> str:

@@ -13,8 +13,6 @@ import numpy as np
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.scan import Geometry
 
-PARTIAL = ".partial"
-
 
 class WriteError(UncertaintyError):
     """No later case would fare better, so this ends the run."""
@@ -28,10 +26,15 @@ def writing(path: Path) -> Iterator[None]:
         raise WriteError(f"Cannot write to {path}: {error.strerror or error}.") from None
 
 
+def partial_path(path: Path) -> Path:
+    """The hidden name that a file or folder has until it is whole."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Write under a hidden name, and rename once the bytes are on the disk."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial = partial_path(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

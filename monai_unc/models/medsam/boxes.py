@@ -11,12 +11,12 @@ from scipy import ndimage
 
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.io import formats
-from monai_unc.io.cases import read_json
 from monai_unc.io.labels import Labels
 from monai_unc.io.names import Case, safe_name
 from monai_unc.io.records import hash_files
 from monai_unc.io.scan import Geometry
 from monai_unc.io.spreadsheet import column_name, read_rows
+from monai_unc.io.text import read_json
 from monai_unc.models.segmenter import OutputClass, hash_json
 
 _CORNERS = ("x0", "y0", "x1", "y1")

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import SamConfig, SamModel
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.io.cases import read_json
 from monai_unc.io.download import manifest
+from monai_unc.io.text import read_json
 from monai_unc.models.weights import load_checkpoint, load_weights
 
 _POSITIONS = ("shared_image_embedding.positional_embedding", "prompt_encoder.shared_embedding.positional_embedding")

@@ -12,7 +12,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import nn
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.io.cases import read_json
+from monai_unc.io.text import read_json
 
 _UNETS = "dynamic_network_architectures.architectures"
 _NETWORKS = {
