@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import stats
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, roc_curve
 
 BINS = 15
 RESAMPLES = 1000
@@ -36,6 +36,12 @@ def auroc(familiar: np.ndarray, unfamiliar: np.ndarray) -> float:
     return float((ranks.sum() - len(ranks) * (len(ranks) + 1) / 2) / (len(familiar) * len(unfamiliar)))
 
 
+def roc(familiar: np.ndarray, unfamiliar: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shares of unfamiliar and of familiar cases that pass, as the threshold rises."""
+    ranks = stats.rankdata(np.concatenate([familiar, unfamiliar]))
+    return roc_curve(np.arange(len(ranks)) < len(familiar), -ranks)[:2]
+
+
 def at_pass_rate(familiar: np.ndarray, unfamiliar: np.ndarray, rate: float) -> tuple[float, float]:
     """Accuracy and false-positive rate at the lowest threshold that ``rate`` of the familiar cases pass.
 
@@ -47,14 +53,19 @@ def at_pass_rate(familiar: np.ndarray, unfamiliar: np.ndarray, rate: float) -> t
     return right / (len(familiar) + len(unfamiliar)), missed / len(unfamiliar)
 
 
-def aurc(doubt: np.ndarray, risk: np.ndarray) -> float:
-    """Area under the risk-coverage curve: the mean, over k, of the mean risk of the k least doubtful cases.
+def risk_coverage(doubt: np.ndarray, risk: np.ndarray) -> np.ndarray:
+    """For each k, the mean risk of the k least doubtful cases.
 
-    Lower is better. Cases of equal doubt share their mean risk, so their order does not matter.
+    Cases of equal doubt share their mean risk, so their order does not matter.
     """
     _, level, counts = np.unique(doubt, return_inverse=True, return_counts=True)
     ordered = np.repeat(np.bincount(level, risk) / counts, counts)
-    return float(np.mean(np.cumsum(ordered) / np.arange(1, len(ordered) + 1)))
+    return np.cumsum(ordered) / np.arange(1, len(ordered) + 1)
+
+
+def aurc(doubt: np.ndarray, risk: np.ndarray) -> float:
+    """Area under the `risk_coverage` curve. Lower is better."""
+    return float(risk_coverage(doubt, risk).mean())
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float:

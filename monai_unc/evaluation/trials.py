@@ -15,17 +15,9 @@ from monai_unc.io.records import Record, hash_files
 from monai_unc.io.run_folder import DEFAULT_MAPS, hash_input
 from monai_unc.models.segmenter import Segmenter, hash_json
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import sample
+from monai_unc.sampling.sampler import Shared, sample
 
 Figures = dict[str, float | None]
-
-_KEPT = (
-    "dice",
-    "drift",
-    "uce_class_std",
-    "average_precision_near/error_probability",
-    "uce_near/error_probability",
-)
 
 
 class _Journal(Record):
@@ -52,7 +44,7 @@ class Trials:
 
     def run(self, case: Case, recipes: Iterable[Recipe]) -> Iterator[Recipe]:
         """Try each recipe that has no result yet, and yield it. The scan is prepared and predicted once."""
-        prepared = unperturbed = None
+        prepared, shared = None, Shared()
         for recipe in recipes:
             if self.result(case, recipe) is not None:
                 continue
@@ -60,15 +52,15 @@ class Trials:
                 if prepared is None:
                     scan = read_scan(case.files, self._segmenter.needs)
                     labels, prepared = self._labels.read(case, scan.geometry), self._segmenter.prepare(scan, case)
-                prediction = sample(prepared.image, prepared.predictor, recipe, unperturbed=unperturbed)
-                unperturbed = prediction.output
+                prediction = sample(prepared.image, prepared.predictor, recipe, shared=shared)
                 on_scan = OnScan(prepared, prediction, scan.geometry)
                 classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
                 truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))
                 figures = case_figures(truth, *on_scan.cropped({name: on_scan.map(name) for name in DEFAULT_MAPS}))
+                scores = prediction.scores().case
             except Exception as error:
                 raise UncertaintyError(failure_sentence(case, error)) from error
-            kept: Figures = {key: figures[key] if figures[key] == figures[key] else None for key in _KEPT}
+            kept: Figures = {key: value if value == value else None for key, value in figures.items()} | scores
             self._journal.trials[self._key(case, recipe)] = kept | {"seconds_per_sample": prediction.seconds_per_sample}
             self._journal.save(self._path)
             yield recipe

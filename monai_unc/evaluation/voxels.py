@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from monai_unc.decision.truth import Truth
-from monai_unc.evaluation.metrics import average_precision, uce
+from monai_unc.evaluation.metrics import average_precision, mean, uce
 from monai_unc.io.saved import Box
 
 #: "Near the structure" is the union of mask and label, dilated by this many voxels.
@@ -33,13 +33,14 @@ def case_figures(truth: Truth, box: Box, maps: Mapping[str, np.ndarray]) -> dict
         name: {
             "dice": truth.dice(name),
             "drift": truth.dice(name, whole(sampled)) - truth.dice(name, whole(usual)),
+            "volume_drift": np.count_nonzero(sampled) / np.count_nonzero(usual) - 1 if usual.any() else np.nan,
             "uce_class_std": uce_whole(std, wrong[name]),
         }
         for name, sampled, usual, std in zip(
             names, maps["sampled_mask"], maps["one_pass_mask"], maps["std"], strict=True
         )
     }
-    figures = {key: float(np.mean([each[key] for each in per_class.values()])) for key in per_class[names[0]]}
+    figures = {key: mean(np.array([each[key] for each in per_class.values()])) for key in per_class[names[0]]}
     figures |= {f"{key}/{name}": value for name, each in per_class.items() for key, value in each.items()}
 
     errors = np.logical_or.reduce(list(wrong.values()))

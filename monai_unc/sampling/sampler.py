@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
@@ -20,11 +21,26 @@ from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.replay import Replays
+from monai_unc.sampling.sites import Site
 from monai_unc.sampling.view import View
 from monai_unc.sampling.wrapper import DropoutWrapper, evaluating
 
 #: Bytes of output that the draws of one view may hold at once.
 DRAW_BUDGET = 2**28
+
+
+@dataclass
+class Shared:
+    """What several calls of `sample` on one image and model need only once.
+
+    Attributes:
+        output: the unperturbed prediction.
+        replays: of the untransformed image up to the first of ``sites``, such as SAM's embedding; one for each fold.
+    """
+
+    output: Tensor | None = None
+    sites: tuple[Site, ...] = ()
+    replays: list[Replays] = field(default_factory=list)
 
 
 @contextmanager
@@ -56,8 +72,8 @@ def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...
 
 
 def wrap(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
-    shared = {"dropout", "placement", "rate", "sites", "preserve_dc", "preserve_energy", "seed"}
-    return DropoutWrapper(network, axes=axes, **recipe.model_dump(include=shared))
+    settings = {"dropout", "placement", "rate", "sites", "preserve_dc", "preserve_energy", "seed"}
+    return DropoutWrapper(network, axes=axes, **recipe.model_dump(include=settings))
 
 
 def sample(
@@ -66,7 +82,7 @@ def sample(
     recipe: Recipe,
     progress: Callable[[int, int], None] | None = None,
     *,
-    unperturbed: Tensor | None = None,
+    shared: Shared | None = None,
 ) -> Prediction:
     """Predict and sample one ``(C, *spatial)`` image.
 
@@ -74,13 +90,13 @@ def sample(
 
     Args:
         progress: called after each sample with the number done and the number in all.
-        unperturbed: the ``output`` of an earlier call on this image, which then is not computed again.
+        shared: pass the same one to each call on this image.
     """
     check_recipe(predictor, recipe)
     grid = predictor.grid(image)
     axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
     wrappers = [wrap(network, recipe, axes) for network in predictor.networks]
-    pool, output = EncoderPool(predictor.networks[0]), unperturbed
+    pool, shared = EncoderPool(predictor.networks[0]), shared or Shared()
     with predicting(predictor):
         voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
         gathered = Accumulator(voxels, grid.spacing, predictor, sparse=recipe.probe > 0)
@@ -94,9 +110,12 @@ def sample(
             return [Replays(wrapper.network, wrapper.hooked) for wrapper in wrappers]
 
         # Without TTA, the draws share their upstream part with the mask's own pass too.
-        untransformed = [] if recipe.transforms() else new_replays()
-        if output is None or recipe.reuses_members:
-            output = predictor.baseline(voxels, add if recipe.reuses_members else None, pool, untransformed)
+        if not recipe.transforms() and (not shared.replays or shared.sites != wrappers[0].sites):
+            shared.sites, shared.replays = wrappers[0].sites, new_replays()
+        untransformed = [] if recipe.transforms() else shared.replays
+        if shared.output is None or recipe.reuses_members:
+            shared.output = predictor.baseline(voxels, add if recipe.reuses_members else None, pool, untransformed)
+        output = shared.output
         gathered.set_baseline(output)
         start, probed = time.perf_counter(), False
         at_once = max(DRAW_BUDGET // output.nbytes, 1)

@@ -1,0 +1,36 @@
+"""Recipes on labelled scans, by the code behind ``monai-unc tune``. Each result is kept, so a command resumes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.papers.command import Bench
+from benchmarks.papers.tasks import Task
+from monai_unc.engine.workflow import opened
+from monai_unc.evaluation.trials import Figures, Trials
+from monai_unc.io.labels import Labels
+from monai_unc.sampling.recipe import Recipe
+
+#: Each figure, with a value for each scan.
+Measured = dict[str, np.ndarray]
+
+
+def _on_scan(task: Task, scan: Path, recipes: Sequence[Recipe], journals: Path) -> list[Figures | None]:
+    with opened(task.model, task.settings | {"dataset_dir": scan}) as workflow:
+        evaluator = workflow.evaluator
+        evaluator.load_weights()
+        (case,) = evaluator.cases
+        trials = Trials(evaluator.segmenter, Labels(task.labels), journals / scan.parent.name / f"{case.name}.json")
+        if tried := len(list(trials.run(case, recipes))):
+            print(f"{task.name}, {case.name}: {tried} recipes", flush=True)
+        return [trials.result(case, recipe) for recipe in recipes]
+
+
+def measure(bench: Bench, task: Task, scans: Sequence[Path], recipes: Sequence[Recipe]) -> list[Measured]:
+    """One entry for each recipe."""
+    by_scan = bench.each(_on_scan, [(task, scan, recipes, bench.work / task.name / "trials") for scan in scans])
+    return [
+        {key: np.array([each.get(key) for each in results], dtype=float) for key in results[0]}
+        for results in zip(*by_scan, strict=True)
+    ]
