@@ -22,7 +22,7 @@ _HOMES = {
     "models.nnunet.decathlon": ["load_decathlon"],
     "models.nnunet.folder": ["load_nnunet"],
     "engine.evaluator": ["UncertaintyEvaluator"],
-    "engine.handlers": ["CaseSaver", "ScoreTableSaver"],
+    "engine.handlers": ["CaseSaver", "ReportSaver", "ScoreTableSaver"],
     "engine.progress": ["SamplingProgress"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}

@@ -8,6 +8,8 @@ import typer
 from monai_unc.cli import decide
 from monai_unc.cli.options import Model, Scans, with_settings
 from monai_unc.cli.output import one_sentence, print_check, print_scores
+from monai_unc.errors import UncertaintyError
+from monai_unc.resources import BUNDLES
 
 app = typer.Typer(
     help="Uncertainty maps and scores for a trained segmentation model, without retraining.",
@@ -27,7 +29,7 @@ def demo(
     with one_sentence():
         print_scores(run_demo(output))
     typer.echo("A higher fiu_od is a less certain mask. The policy allows 5% false alarms on ordinary scans.")
-    typer.echo(f"Masks, maps and scores.csv are in {output.resolve()}")
+    typer.echo(f"Open {output.resolve() / 'report.html'}; the masks and maps lie beside it.")
 
 
 @app.command()
@@ -63,8 +65,18 @@ def check(settings: dict[str, Any], model: Model, scan: Annotated[Path, typer.Ar
         print_check(check(workflow.evaluator))
 
 
-for command in (decide.tune, decide.calibrate, decide.evaluate):
+for command in (decide.tune, decide.calibrate, decide.evaluate, decide.report):
     app.command()(command)
+
+
+@app.command()
+def bundles(name: Annotated[str | None, typer.Argument(help="One bundle, such as nnunet.")] = None) -> None:
+    """Print the folder of the packaged bundles, or of one, for `python -m monai.bundle run`."""
+    names = sorted(each.name for each in BUNDLES.iterdir() if each.is_dir())
+    with one_sentence():
+        if name not in (None, *names):
+            raise UncertaintyError(f"There is no bundle named {name!r}; the names are {', '.join(names)}.")
+    typer.echo(BUNDLES / (name or ""))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The commands that turn scores into a decision: ``tune``, ``calibrate`` and ``evaluate``."""
+"""The commands that turn scores into a decision: ``tune``, ``calibrate``, ``evaluate`` and ``report``."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,7 +59,7 @@ def calibrate(
         _refuse_to_replace(output, overwrite)
         policy, notes = calibrate(run, false_alarm=false_alarm, scores=scores.replace(",", " ").split(), labels=labels)
         policy.save(output)
-    typer.echo("\n".join([*notes, f"The policy is in {output}; pass it to `run` with --policy."]))
+    typer.echo("\n".join([*notes, f"The policy is in {output}; pass it to `run` or `report` with --policy."]))
 
 
 def evaluate(
@@ -74,10 +74,11 @@ def evaluate(
         str | None, typer.Option(help="A regular expression for the part of a case's name that names its patient.")
     ] = None,
 ) -> None:
-    """Measure a saved run against labels and unfamiliar scans, and write OUT/evaluation.json."""
+    """Measure a saved run against labels and unfamiliar scans, for OUT/evaluation.json and the report."""
     from monai_unc.decision.policy import Policy
     from monai_unc.evaluation.evaluate import evaluate
-    from monai_unc.io.run_folder import EVALUATION_FILE
+    from monai_unc.io.run_folder import EVALUATION_FILE, REPORT_FILE, RunFolder
+    from monai_unc.report.page import remake_report
 
     with one_sentence():
         if more_ood and (compare or not ood):
@@ -92,5 +93,20 @@ def evaluate(
             patient_pattern=patients,
         )
         evaluation.save(run / EVALUATION_FILE)
+        remake_report(RunFolder(run))
     print_evaluation(evaluation)
-    typer.echo(f"These figures and each case's are in {run / EVALUATION_FILE}")
+    typer.echo(f"These figures and each case's are in {run / EVALUATION_FILE}, and the curves in {REPORT_FILE}.")
+
+
+def report(
+    run: Run,
+    policy: Annotated[Path | None, typer.Option(help="Flag the cases anew, also in their JSON and scores.csv.")] = None,
+) -> None:
+    """Remake OUT/report.html from the saved results, without inference."""
+    from monai_unc.decision.policy import Policy
+    from monai_unc.io.run_folder import REPORT_FILE, RunFolder
+    from monai_unc.report.page import remake_report
+
+    with one_sentence():
+        remake_report(RunFolder(run), Policy.load(policy) if policy else None)
+    typer.echo(f"The report is in {run / REPORT_FILE}")

@@ -13,7 +13,7 @@ from monai_unc.errors import UncertaintyError, dimensions
 
 if TYPE_CHECKING:
     from monai_unc.engine.check import Check
-    from monai_unc.evaluation.evaluate import Estimate, Evaluation
+    from monai_unc.io.evaluation import Estimate, Evaluation
     from monai_unc.io.records import CaseRecord
 
 

@@ -52,7 +52,7 @@ def make_policy(
         because = f", as {empty} have an empty mask and are always flagged" if empty else ""
         raise UncertaintyError(
             f"A false-alarm rate of {false_alarm:g} needs at least {needed} calibration cases{because}; "
-            f"the run has {len(references)}."
+            f"the run has {len(references)}, so add scans to it with --resume, or raise --false-alarm."
         )
     for name in set(scores) - {FEATURES}:
         if len({each.scores[name] for each in references if not each.empty}) == 1 < len(references) - empty:

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 HIGHER_IS_BETTER = ("pairwise_dice", "soft_dice")
+#: The extremity of a score that could not be computed.
+UNDEFINED = 1e6
 
 #: Added to the diagonal of the standardised features' covariance, which has more features than cases.
 _RIDGE = 0.1
@@ -21,18 +23,31 @@ def doubt(name: str, values: Sequence[float | None]) -> np.ndarray:
     return np.log(np.maximum(1 - scores if name in HIGHER_IS_BETTER else scores, 0) + 1e-6)
 
 
+def _centre_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    centre = np.median(values, axis=0)
+    centred = values - centre
+    spread = np.maximum(1.4826 * np.median(np.abs(centred), axis=0), 0.05 * centred.std(axis=0))
+    return centre, np.maximum(spread, 1e-9)
+
+
 def standardise(values: np.ndarray) -> np.ndarray:
     """Along the first axis, by median and median deviation, which one wild case cannot inflate."""
-    centred = values - np.median(values, axis=0)
-    spread = np.maximum(1.4826 * np.median(np.abs(centred), axis=0), 0.05 * centred.std(axis=0))
-    return centred / np.maximum(spread, 1e-9)
+    centre, spread = _centre_and_spread(values)
+    return (values - centre) / spread
+
+
+def score_at(name: str, values: Sequence[float], extremity: float) -> float:
+    """The inverse of `score_extremity`: the score that lies so many robust deviations out."""
+    centre, spread = _centre_and_spread(doubt(name, values))
+    score = float(np.exp(min(centre + extremity * spread, 50))) - 1e-6
+    return 1 - score if name in HIGHER_IS_BETTER else score
 
 
 def score_extremity(name: str, values: Sequence[float | None]) -> np.ndarray:
     """In robust deviations. An undefined score counts as worse than any other."""
     scaled = doubt(name, values)
     defined = np.isfinite(scaled)
-    result = np.full(len(scaled), 1e6)
+    result = np.full(len(scaled), UNDEFINED)
     if defined.any():
         result[defined] = standardise(scaled[defined])
     return result

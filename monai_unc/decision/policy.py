@@ -10,8 +10,17 @@ from pydantic import BaseModel, Field, model_validator
 
 from monai_unc.decision import outliers, quality
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.records import CaseRecord, ClassRecord, ModelRecord, Provenance, Record, differences
-from monai_unc.io.run_folder import RunFolder
+from monai_unc.io.records import (
+    RUN_FILE,
+    CaseRecord,
+    ClassRecord,
+    ModelRecord,
+    Provenance,
+    Record,
+    RunRecord,
+    differences,
+)
+from monai_unc.io.run_folder import POLICY_FILE, REPORT_FILE, TABLE_FILE, RunFolder
 from monai_unc.io.saved import read_features
 from monai_unc.measures.summary import SCORE_NAMES
 
@@ -101,6 +110,18 @@ class Policy(Record):
     def judge_saved(self, folder: RunFolder, record: CaseRecord) -> CaseRecord:
         return self.judge(record, read_features(folder.saved_file(record.case)) if record.status == "ok" else {})
 
+    def apply(self, folder: RunFolder) -> None:
+        """Flag a locked folder's saved cases anew, and keep a copy of the policy there."""
+        run = RunRecord.load(folder.path / RUN_FILE)
+        self.check(run)
+        judged = [self.judge_saved(folder, each) for each in folder.records() if each.policy_sha256 != self.sha256]
+        # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
+        folder.remove(TABLE_FILE, REPORT_FILE)
+        self.save(folder.path / POLICY_FILE)
+        run.model_copy(update={"policy_sha256": self.sha256}).save(folder.path / RUN_FILE)
+        for record in judged:
+            record.save(folder.record_file(record.case))
+
     def _compare(
         self, record: CaseRecord, features: Mapping[str, np.ndarray], others: list[Reference]
     ) -> tuple[dict[str, float | None], list[str]]:
@@ -110,8 +131,10 @@ class Policy(Record):
             for name in self.scores
             if name != FEATURES
         }
-        unfamiliar = _unfamiliarity(scored, features) if FEATURES in self.scores else {}
-        extremity = np.max([np.full(len(scored) + 1, -1e6), *sampled.values(), *unfamiliar.values()], axis=0)
+        unfamiliar = unfamiliarity(scored, features) if FEATURES in self.scores else {}
+        extremity = np.max(
+            [np.full(len(scored) + 1, -outliers.UNDEFINED), *sampled.values(), *unfamiliar.values()], axis=0
+        )
 
         def p_value(values: np.ndarray) -> float:
             return outliers.p_value(values[-1], extremity[:-1], len(others) - len(scored))
@@ -129,7 +152,7 @@ class Policy(Record):
         return {FEATURES: distance, "extremity": float(extremity[-1]), "p_value": p_value(extremity)}, reasons
 
 
-def _unfamiliarity(scored: list[Reference], features: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def unfamiliarity(scored: list[Reference], features: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Blocks of unequal length, as of grey and colour pictures in one cohort, cannot be compared."""
     blocks = {
         name: np.array([*(each.features[name] for each in scored), values], dtype=np.float32).astype(float)

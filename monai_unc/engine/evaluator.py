@@ -124,9 +124,8 @@ class UncertaintyEvaluator(Evaluator):
         self._held.enter_context(self.folder.locked())
         prompts = {case: self.segmenter.hash_prompts(case) for case in self.cases}
         todo = self.folder.begin(self._record, prompts, resume=self.resume, overwrite=self.overwrite)
-        for record in self.folder.records():
-            if self.policy and record.policy_sha256 != self.policy.sha256:
-                self.policy.judge_saved(self.folder, record).save(self.folder.record_file(record.case))
+        if self.policy:
+            self.policy.apply(self.folder)
         return todo
 
     def _iteration(self, engine: Engine, case: Case) -> list[dict[str, Any]]:  # type: ignore[override]

@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from monai_unc.engine.evaluator import RunEvents, UncertaintyEvaluator
+from monai_unc.io.run_folder import REPORT_FILE
 
 
 class SamplingProgress:
@@ -61,4 +62,5 @@ class SamplingProgress:
             self.bar.stop()
 
     def _close(self, engine: UncertaintyEvaluator) -> None:
-        self.console.print(f"Results are in {engine.folder.path}")
+        hint = f"; start with {REPORT_FILE}" if (engine.folder.path / REPORT_FILE).is_file() else ""
+        self.console.print(f"Results are in {engine.folder.path}{hint}")

@@ -11,7 +11,7 @@ from monai_unc.decision.outliers import HIGHER_IS_BETTER
 from monai_unc.decision.policy import Policy
 from monai_unc.decision.truth import Truth
 from monai_unc.errors import UncertaintyError
-from monai_unc.evaluation.voxels import case_figures
+from monai_unc.evaluation.voxels import CaseFigures, case_figures
 from monai_unc.io.labels import Labels
 from monai_unc.io.records import CaseRecord, RunRecord
 from monai_unc.io.run_folder import RunFolder
@@ -60,19 +60,24 @@ class Cohort:
         with np.errstate(divide="ignore"):
             return np.log(volumes)
 
-    def figures(self, labels: Labels) -> dict[str, np.ndarray]:
-        """`case_figures` of every case. A failed case has Dice 0, and NaN for what needs a map."""
-        rows = [
-            {}
+    def figures(self, labels: Labels) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Each figure of every case, and each map's bins over all of them.
+
+        A failed case has Dice 0, and NaN for what needs a map.
+        """
+        cases = [
+            CaseFigures({}, {})
             if each.status == "failed"
             else case_figures(Truth.read(self.folder, each, labels), *read_maps(self.folder.saved_file(each.case)))
             for each in self.records
         ]
+        rows, bins = [each.figures for each in cases], [each.bins for each in cases if each.bins]
         keys = dict.fromkeys(["dice", "drift", *(key for row in rows for key in row)])
         is_dice = {key: key.partition("/")[0] == "dice" for key in keys}
-        return {
+        figures = {
             key: np.array([row.get(key, 0.0 if is_dice[key] and not row else np.nan) for row in rows]) for key in keys
         }
+        return figures, {name: np.sum([each[name] for each in bins], axis=0) for name in next(iter(bins), {})}
 
 
 def _patient(case: str, pattern: str | None) -> str:

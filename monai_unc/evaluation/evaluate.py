@@ -6,39 +6,19 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
 
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
 from monai_unc.evaluation.voxels import MAPS
+from monai_unc.io.evaluation import Curve, Estimate, Evaluation, Table
 from monai_unc.io.labels import Labels
 from monai_unc.io.names import printable
-from monai_unc.io.records import Record, differences
+from monai_unc.io.records import differences
 from monai_unc.measures.summary import SCORE_NAMES
 
 _ONE_PASS_SCORE, _VOLUME = "soft_dice", "volume"
-
-
-class Estimate(BaseModel):
-    """A value with its 95% interval, and the p-value of a paired test against each named baseline."""
-
-    value: float | None
-    low: float | None
-    high: float | None
-    p_against: dict[str, float | None] = {}
-
-
-#: Rows are methods or classes, and columns are metrics.
-Table = dict[str, dict[str, Estimate]]
-
-
-class Evaluation(Record):
-    counts: dict[str, dict[str, int]]
-    pass_rate: float
-    tables: dict[str, Table]
-    cases: dict[str, dict[str, float | None]]
 
 
 def evaluate(
@@ -67,27 +47,47 @@ def evaluate(
     cohort = Cohort.open(run, policy, patient_pattern)
     counts, figures = {printable(run): cohort.counts()}, {}
     tables: dict[str, Table] = {}
+    curves: dict[str, dict[str, Curve]] = {}
     if labels is not None:
         truth = Labels(labels)
-        figures = cohort.figures(truth)
+        figures, bins = cohort.figures(truth)
+        doubts, risk = _ranking_doubts(cohort), 1 - figures["dice"]
+        coverage = np.arange(1, len(risk) + 1) / len(risk)
+        curves["reliability"] = {name: _curve(*metrics.reliability(each)) for name, each in bins.items()}
+        curves["risk_coverage"] = {
+            name: _curve(coverage, metrics.risk_coverage(doubt, risk)) for name, doubt in doubts.items()
+        }
         tables |= {
             "masks": _masks(figures, cohort.patients),
             "maps": _maps(figures, cohort.patients),
-            "ranking": _ranking(cohort, figures["dice"]),
+            "ranking": _ranking(doubts, figures["dice"], cohort.patients),
         }
         for path in compare:
             other = Cohort.open(path, None, patient_pattern)
             counts[printable(path)] = other.counts()
-            tables[f"against {printable(path)}"] = _comparison(cohort, figures, other, other.figures(truth))
+            tables[f"against {printable(path)}"] = _comparison(cohort, figures, other, other.figures(truth)[0])
     for path in ood:
         other = Cohort.open(path, policy, None)
         counts[printable(path)] = other.counts()
-        tables[f"unfamiliar {printable(path)}"] = _detection(cohort, other, pass_rate)
+        title, pairs = f"unfamiliar {printable(path)}", _detection_doubts(cohort, other)
+        tables[title] = _detection(pairs, pass_rate, cohort.patients, other.patients)
+        curves[title] = {name: _curve(*metrics.roc(*pair)) for name, pair in pairs.items()}
     cases = {
         record.case: {key: _number(values[index]) for key, values in figures.items()}
         for index, record in enumerate(cohort.records)
     }
-    return Evaluation(counts=counts, pass_rate=pass_rate, tables=tables, cases=cases if figures else {})
+    return Evaluation(
+        counts=counts,
+        pass_rate=pass_rate,
+        tables=tables,
+        cases=cases if figures else {},
+        curves={title: lines for title, lines in curves.items() if lines},
+        policy_sha256=cohort.records[0].policy_sha256,
+    )
+
+
+def _curve(x: np.ndarray, y: np.ndarray) -> Curve:
+    return Curve(x=x.round(5).tolist(), y=y.round(5).tolist())
 
 
 def _number(value: float) -> float | None:
@@ -155,17 +155,20 @@ def _by_score(doubts: Mapping[str, object], columns: Mapping[str, Callable[..., 
     return {name: {column: estimates[column][name] for column in columns} for name in doubts}
 
 
-def _ranking(cohort: Cohort, dice: np.ndarray) -> Table:
+def _ranking_doubts(cohort: Cohort) -> dict[str, np.ndarray]:
     """Small structures tend to have a low Dice, so the volume baseline doubts the smallest mask most."""
-    doubts = {name: cohort.doubt(name) for name in cohort.score_names()} | {_VOLUME: -cohort.log_volumes()}
+    return {name: cohort.doubt(name) for name in cohort.score_names()} | {_VOLUME: -cohort.log_volumes()}
+
+
+def _ranking(doubts: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.ndarray) -> Table:
     columns = {
         "aurc": lambda doubt, cases: metrics.aurc(doubt[cases], 1 - dice[cases]),
         "spearman": lambda doubt, cases: metrics.spearman(-doubt[cases], dice[cases]),
     }
-    return _by_score(doubts, columns, cohort.patients)
+    return _by_score(doubts, columns, patients)
 
 
-def _detection(cohort: Cohort, other: Cohort, pass_rate: float) -> Table:
+def _detection_doubts(cohort: Cohort, other: Cohort) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The volume baseline doubts a mask by its distance from the familiar cases' median volume."""
     if changes := differences(cohort.run, other.run):
         raise UncertaintyError(f"{other.folder.path} has another model or recipe ({changes}).")
@@ -176,14 +179,19 @@ def _detection(cohort: Cohort, other: Cohort, pass_rate: float) -> Table:
     volumes = cohort.log_volumes()
     usual = np.median(volumes[np.isfinite(volumes)]) if np.isfinite(volumes).any() else 0
     doubts[_VOLUME] = (np.abs(volumes - usual), np.abs(other.log_volumes() - usual))
-    columns = {
+    return doubts
+
+
+def _detection(doubts: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate: float, *patients: np.ndarray) -> Table:
+    def at_threshold(which: int, pair: tuple[np.ndarray, np.ndarray], ours: np.ndarray, theirs: np.ndarray) -> float:
+        return metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[which]
+
+    columns: dict[str, Callable[..., float]] = {
         "auroc": lambda pair, ours, theirs: metrics.auroc(pair[0][ours], pair[1][theirs]),
-        "accuracy": lambda pair, ours, theirs: metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[0],
-        "false_positives": lambda pair, ours, theirs: metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[
-            1
-        ],
+        "accuracy": partial(at_threshold, 0),
+        "false_positives": partial(at_threshold, 1),
     }
-    return _by_score(doubts, columns, cohort.patients, other.patients)
+    return _by_score(doubts, columns, *patients)
 
 
 def _comparison(

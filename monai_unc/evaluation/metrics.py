@@ -11,18 +11,30 @@ BINS = 15
 RESAMPLES = 1000
 
 
+def binned(uncertainty: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """``(3, BINS)``: in equal bins on [0, 1], both ends included, the voxels, their summed uncertainty, and errors."""
+    values = uncertainty.ravel().astype(np.float64)
+    bins = np.minimum((values * BINS).astype(np.intp), BINS - 1)
+    wrong = np.bincount(bins[errors.ravel()], minlength=BINS)
+    return np.stack([np.bincount(bins, minlength=BINS), np.bincount(bins, values, BINS), wrong])
+
+
+def reliability(bins: np.ndarray) -> np.ndarray:
+    """The mean uncertainty and the error rate of each bin of `binned` that holds a voxel."""
+    return bins[1:, bins[0] > 0] / bins[0, bins[0] > 0]
+
+
 def uce(uncertainty: np.ndarray, errors: np.ndarray, certain: int = 0, certain_errors: int = 0) -> float:
-    """Uncertainty calibration error (Laves et al. 2019), over 15 equal bins on [0, 1] with both ends included.
+    """Uncertainty calibration error (Laves et al. 2019), over the bins of `binned`.
 
     Args:
         uncertainty, errors: of the same shape; ``errors`` is boolean.
         certain, certain_errors: how many more voxels have uncertainty 0, and how many of those are wrong.
     """
-    values = uncertainty.ravel().astype(np.float64)
-    bins = np.minimum((values * BINS).astype(np.intp), BINS - 1)
-    gaps = np.bincount(bins, values, BINS) - np.bincount(bins[errors.ravel()], minlength=BINS)
+    _, sums, wrong = binned(uncertainty, errors)
+    gaps, voxels = sums - wrong, uncertainty.size + certain
     gaps[0] -= certain_errors
-    return float(np.abs(gaps).sum() / (len(values) + certain)) if len(values) + certain else math.nan
+    return float(np.abs(gaps).sum() / voxels) if voxels else math.nan
 
 
 def average_precision(uncertainty: np.ndarray, errors: np.ndarray) -> float:

@@ -56,7 +56,7 @@ class Trials:
                 on_scan = OnScan(prepared, prediction, scan.geometry)
                 classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
                 truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))
-                figures = case_figures(truth, *on_scan.cropped({name: on_scan.map(name) for name in DEFAULT_MAPS}))
+                figures, _ = case_figures(truth, *on_scan.cropped({name: on_scan.map(name) for name in DEFAULT_MAPS}))
                 scores = prediction.scores().case
             except Exception as error:
                 raise UncertaintyError(failure_sentence(case, error)) from error

@@ -1,12 +1,13 @@
 """One case's figures against its labels: Dice, its drift under sampling, and how well each map finds errors."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 from monai_unc.decision.truth import Truth
-from monai_unc.evaluation.metrics import average_precision, mean, uce
+from monai_unc.evaluation.metrics import average_precision, binned, mean, uce
 from monai_unc.io.saved import Box
 
 #: "Near the structure" is the union of mask and label, dilated by this many voxels.
@@ -14,8 +15,19 @@ MARGIN = 3
 MAPS = ("error_probability", "uncertainty", "one_pass", "all_zero")
 
 
-def case_figures(truth: Truth, box: Box, maps: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """Keys such as ``dice``, ``dice/liver`` and ``uce_near/one_pass``. The maps are 0 outside ``box``."""
+class CaseFigures(NamedTuple):
+    """
+    Attributes:
+        figures: with keys such as ``dice``, ``dice/liver`` and ``uce_near/one_pass``.
+        bins: each map's voxels near the structure, `binned`.
+    """
+
+    figures: dict[str, float]
+    bins: dict[str, np.ndarray]
+
+
+def case_figures(truth: Truth, box: Box, maps: Mapping[str, np.ndarray]) -> CaseFigures:
+    """The maps are 0 outside ``box``."""
     names = list(truth.true)
     shape = truth.true[names[0]].shape
 
@@ -46,10 +58,12 @@ def case_figures(truth: Truth, box: Box, maps: Mapping[str, np.ndarray]) -> dict
     errors = np.logical_or.reduce(list(wrong.values()))
     near = np.logical_or.reduce([*truth.predicted.values(), *truth.true.values()])
     near = ndimage.binary_dilation(near, iterations=MARGIN)
+    bins = {}
     for name in MAPS:
         cropped = np.zeros_like(maps["one_pass"]) if name == "all_zero" else maps[name]
         values = whole(cropped)[near].astype(np.float32)
         figures[f"uce/{name}"] = uce_whole(cropped, errors)
         figures[f"uce_near/{name}"] = uce(values, errors[near])
         figures[f"average_precision_near/{name}"] = average_precision(values, errors[near])
-    return figures
+        bins[name] = binned(values, errors[near])
+    return CaseFigures(figures, bins)

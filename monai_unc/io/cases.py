@@ -31,7 +31,7 @@ def find_cases(source: str | os.PathLike[str], exclude: str | os.PathLike[str] |
     """
     path = Path(os.path.abspath(source))  # noqa: PTH100 - resolving links would rename the cases
     if not path.exists():
-        raise UncertaintyError(f"{source} does not exist.")
+        raise UncertaintyError(f"{source} does not exist; give a scan, a folder, a dataset.json or a CSV of cases.")
     if path.is_dir():
         found = _group_channels(_walk(path, None if exclude is None else Path(exclude).resolve()))
     elif path.suffix.lower() == ".json":

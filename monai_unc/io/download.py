@@ -95,13 +95,16 @@ def _fetch(source: Source, path: Path) -> None:
             while block := response.read(2**20):
                 bar.advance(task, stream.write(block))
     except (OSError, HTTPException, ValueError) as error:
-        raise UncertaintyError(f"Cannot download {url}: {first_line(error)}.") from None
+        raise UncertaintyError(
+            f"Cannot download {url} ({first_line(error)}); try again, or copy the file to this machine as "
+            f"FOLDER/{source.name} and set MONAI_UNC_MIRROR=file:///FOLDER."
+        ) from None
     if size not in (None, path.stat().st_size):
         raise UncertaintyError(f"The download of {url} broke off; run the command again.")
     if source.checksum is None:
         print(f"No checksum is published for {source.name}, so it is not verified.", file=sys.stderr)
     elif not check_hash(path, source.checksum.value, source.checksum.algorithm):
-        raise UncertaintyError(f"{url} does not have the published {source.checksum.algorithm} checksum.")
+        raise UncertaintyError(f"{url} does not have the published {source.checksum.algorithm} checksum; try again.")
 
 
 def _unpack(path: Path, folder: Path) -> None:

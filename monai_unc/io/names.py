@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-_RUN_FILES = {"run.json", "scores.csv", "report.html", "evaluation.json"}
+_RUN_FILES = {"run.json", "scores.csv", "report.html", "evaluation.json", "applied_policy.json"}
 _MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
 
 

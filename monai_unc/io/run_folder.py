@@ -15,6 +15,8 @@ from monai_unc.io.write import partial_path, writing
 
 TABLE_FILE = "scores.csv"
 EVALUATION_FILE = "evaluation.json"
+REPORT_FILE = "report.html"
+POLICY_FILE = "applied_policy.json"
 DEFAULT_MAPS = ("uncertainty", "error_probability")
 OPTIONAL_MAPS = ("mean", "std", "entropy", "mutual_information", "range")
 
@@ -38,6 +40,12 @@ class RunFolder:
     def saved_file(self, case: str) -> Path:
         return self.path / case / f"{case}.npz"
 
+    def views_file(self, case: str) -> Path:
+        return self.path / case / f"{case}_views.json"
+
+    def preview_file(self, case: str) -> Path:
+        return self.path / case / f"{case}_preview.png"
+
     def case_names(self) -> list[str]:
         """The cases that have a record."""
         folders = self.path.iterdir() if self.path.is_dir() else ()
@@ -49,7 +57,9 @@ class RunFolder:
     def finished(self) -> tuple[RunRecord, list[CaseRecord]]:
         """The records of a run that has come to its end."""
         if not is_run_folder(self.path):
-            raise UncertaintyError(f"{self.path} is not the output folder of a run; it has no {RUN_FILE}.")
+            raise UncertaintyError(
+                f"{self.path} is not the output folder of a run (no {RUN_FILE}); give the -o of `monai-unc run`."
+            )
         run = RunRecord.load(self.path / RUN_FILE)
         records = list(self.records())
         if run.seconds is None or not records:
@@ -94,13 +104,18 @@ class RunFolder:
         else:
             for name in self._started():
                 self.clear(name)
-        with writing(self.path):
-            for summary in (TABLE_FILE, EVALUATION_FILE):  # these stand only for a run that has ended
-                (self.path / summary).unlink(missing_ok=True)
+        self.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)  # these stand only for a run that has ended
+        if not run.policy_sha256:
+            self.remove(POLICY_FILE)
         run.save(self.path / RUN_FILE)
         for case in cases:
             self.clear(case.name)
         return cases
+
+    def remove(self, *names: str) -> None:
+        with writing(self.path):
+            for name in names:
+                (self.path / name).unlink(missing_ok=True)
 
     def clear(self, case: str) -> None:
         """Remove what we wrote for a case, its record first. Other people's files stay."""
@@ -114,7 +129,8 @@ class RunFolder:
 
     def _files(self, case: str) -> list[Path]:
         kinds = ("seg", *DEFAULT_MAPS, *OPTIONAL_MAPS)
-        return [self.record_file(case), self.saved_file(case), *(self.volume_file(case, kind) for kind in kinds)]
+        others = (self.record_file, self.saved_file, self.views_file, self.preview_file)
+        return [*(file(case) for file in others), *(self.volume_file(case, kind) for kind in kinds)]
 
     def _started(self) -> list[str]:
         """The cases that have a record, or whose writing was cut short. The mask is written after a map."""
@@ -126,7 +142,7 @@ class RunFolder:
         ]
 
     def _refuse_foreign_files(self, cases: Collection[Case]) -> None:
-        ours = [self.path / name for name in (RUN_FILE, TABLE_FILE, EVALUATION_FILE)]
+        ours = [self.path / name for name in (RUN_FILE, TABLE_FILE, EVALUATION_FILE, REPORT_FILE, POLICY_FILE)]
         ours += [self.record_file(name) for name in self.case_names()]
         for path in ours + [path for case in cases for path in self._files(case.name)]:
             if path.exists():

@@ -1,12 +1,13 @@
 """Optional dependencies."""
 
 import importlib.util
+import shlex
+import sys
 
 from monai_unc.errors import UncertaintyError
 
 
 def require(module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise UncertaintyError(
-            f'This model needs {module}; install it with pip install ".[{extra}]" in the monai-unc source folder.'
-        )
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"monai-unc[{extra}]"])
+        raise UncertaintyError(f"This model needs {module}; install it with: {command}")

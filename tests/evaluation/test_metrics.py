@@ -85,10 +85,19 @@ def test_a_cases_figures_worked_by_hand():
     column = np.array([0.5, 0, 0, 0.25]).reshape(4, 1, 1)
     maps = dict.fromkeys(["error_probability", "uncertainty", "one_pass"], column) | {"std": column[None]}
     maps |= {"one_pass_mask": mask[None, 5:9] > 0, "sampled_mask": labels[None, 5:9] > 0}
-    figures = case_figures(Truth.of(mask, labels, {"organ": [1]}, "labels"), np.s_[5:9, 0:1, 0:1], maps)
+    figures, _ = case_figures(Truth.of(mask, labels, {"organ": [1]}, "labels"), np.s_[5:9, 0:1, 0:1], maps)
     assert figures["dice/organ"] == pytest.approx(4 / 7)
     assert figures["drift"] == pytest.approx(6 / 7 - 4 / 7)
     assert figures["uce/all_zero"] == pytest.approx(3 / 20)
     assert figures["uce_class_std"] == pytest.approx((0.5 + 0.75 + 1) / 20)
     assert figures["uce_near/error_probability"] == pytest.approx((0.5 + 0.75 + 1) / 11)
     assert figures["average_precision_near/error_probability"] == pytest.approx((2 + 3 / 11) / 3)
+
+
+def test_the_curves_have_the_areas_and_points_of_their_definitions():
+    familiar, unfamiliar = np.array([1, 2, 2, 5, np.inf]), np.array([2, 4, np.inf])
+    passed_unfamiliar, passed_familiar = metrics.roc(familiar, unfamiliar)
+    assert np.trapezoid(passed_familiar, passed_unfamiliar) == pytest.approx(metrics.auroc(familiar, unfamiliar))
+    assert metrics.risk_coverage(np.array([3, 1, 2]), np.array([0.6, 0.0, 0.3])) == pytest.approx([0, 0.15, 0.3])
+    bins = metrics.binned(np.array([0.0, 0.02, 0.5, 1.0]), np.array([False, True, False, True]))
+    np.testing.assert_allclose(metrics.reliability(bins), [[0.01, 0.5, 1], [0.5, 0, 1]])

@@ -1,43 +1,29 @@
 import json
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from segment_anything.modeling import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
 from skimage.transform import resize
-from transformers import SamImageProcessorPil, SamProcessor
+from transformers import SamProcessor
 
 from monai_unc import TTAFlip, TTARotate, UncertaintyError, load_medsam
 from monai_unc.io.scan import Geometry, Scan
-from monai_unc.models.medsam.checkpoint import load_sam
 from monai_unc.models.medsam.intensity import check_window, to_bytes
 from monai_unc.models.medsam.network import boxes_of
 from monai_unc.sampling import sampler
 from monai_unc.sampling.grid import Grid
 from tests.models.nnunet_folders import unperturbed
+from tests.models.tiny_sam import SIDE, in_hub_format, tiny_sam
 from tests.support import oblique_affine, record, save, smooth_noise, volume
 
-SIDE = 128
 BOX = [10, 6, 38, 30]
 PIXELS = (np.stack([smooth_noise((40, 56), seed) for seed in range(3)], -1) * 30 + 120).astype(np.uint8)
 
 
 @pytest.fixture(scope="module")
 def original():
-    """segment-anything's own model, with a shrunken encoder."""
-    torch.manual_seed(0)
-    norm = partial(torch.nn.LayerNorm, eps=1e-6)
-    encoder = ImageEncoderViT(
-        SIDE, 16, 3, 16, 2, 2, norm_layer=norm, use_rel_pos=True, window_size=14, global_attn_indexes=[1]
-    )
-    decoder = MaskDecoder(transformer_dim=256, transformer=TwoWayTransformer(2, 256, 8, 2048))
-    model = Sam(encoder, PromptEncoder(256, (SIDE // 16,) * 2, (SIDE, SIDE), 16), decoder).eval()
-    for name, weight in model.named_parameters():
-        if "pos" in name or "hypernetworks" in name:
-            weight.data.normal_(0, 0.1)
-    return model
+    return tiny_sam()
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +54,7 @@ def test_an_original_checkpoint_gives_what_medsams_own_recipe_gives(original, pt
 
 
 def test_a_hub_format_folder_gives_what_transformers_own_processor_gives(pth, picture, tmp_path):
-    sam = load_sam(pth)
-    images = SamImageProcessorPil(size={"longest_edge": SIDE}, pad_size={"height": SIDE, "width": SIDE})
-    sam.save_pretrained(tmp_path / "hub")
-    images.save_pretrained(tmp_path / "hub")
+    sam, images = in_hub_format(pth, tmp_path / "hub")
     inputs = SamProcessor(images)(Image.open(picture), input_boxes=[[BOX]], return_tensors="pt")
     with torch.no_grad():
         masks = sam(
@@ -169,3 +152,21 @@ def test_windows():
     assert shown([0, *range(1, 202), 1e6], None)[100:103] == [125, 126, 128]  # percentiles 2.005 and 200.995
     with pytest.raises(UncertaintyError, match="LEVEL,WIDTH"):
         check_window("liver")
+
+
+def test_tuning_the_decoder_encodes_each_image_once(cli, pth, picture, tmp_path):
+    calls = []
+    Image.fromarray(np.uint8(255 * (PIXELS[..., 0] > 120))).save(tmp_path / "skin_mask.png")
+    model = [pth, picture, "--boxes", picture.with_name("boxes.csv"), "--preprocess", "medsam", "--samples", 2]
+    search = ["--placement", "decoder", "--tta", "none", "--max-drift", 1, "--labels", tmp_path]
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: calls.append(type(module).__name__)
+    ):
+        cli("tune", *model, *search, "-o", tmp_path / "all.json")
+    assert calls.count("SamPatchEmbeddings") == 1
+    cli("tune", *model, *search, "--dropout", "signal", "--rate", 0.32, "-o", tmp_path / "one.json")
+    among_all, ((key, alone),) = (
+        json.loads((tmp_path / f"{name}.trials.json").read_text())["trials"].items() for name in ("all", "one")
+    )
+    assert len(among_all) == 12
+    assert dict(among_all)[key]["fiu_od"] == alone["fiu_od"]

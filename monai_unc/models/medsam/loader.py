@@ -39,7 +39,8 @@ def load_medsam(
         window: how a scan's values become 0 to 255; see `check_window`.
         box_jitter: in each sample, move each side of a box by up to this share of its size.
     """
-    require("transformers", "medsam")
+    for module in ("transformers", "skimage"):
+        require(module, "medsam")
     from monai_unc.models.medsam.checkpoint import load_sam, locate, own_preprocessing
     from monai_unc.models.medsam.network import BoxPrompted, MedSamInput, PromptedSlices, SamInput
     from monai_unc.models.medsam.segmenter import MedSam

@@ -53,7 +53,10 @@ def _official(weights: str, configuration: str) -> os.PathLike[str]:
     if configuration not in _CONFIGURATIONS:
         raise UncertaintyError(f"configuration is {configuration!r}, but must be one of {', '.join(_CONFIGURATIONS)}.")
     require("nnunetv2", "nnunet")
-    archive = download(weights)
+    try:
+        archive = download(weights)
+    except UncertaintyError as error:
+        raise UncertaintyError(f"{error} To run your own nnU-Net instead, pass its folder as --model-dir.") from None
     for plans in sorted(archive.glob(f"**/{configuration}/*/*/plans.pkl")):
         return plans.parent
     raise UncertaintyError(f"The official weights in {archive} hold no {configuration} model.")

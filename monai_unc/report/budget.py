@@ -1,0 +1,36 @@
+"""Keeping the page small, however many cases it holds."""
+
+from monai_unc.report.views import Slice, Views
+
+#: Bytes that all cases' slices share. With the text of 500 cases, the page stays under 50 MB.
+PICTURE_BUDGET = 44_000_000
+#: A flagged case gets this many times the room of another.
+FLAGGED_SHARE = 3
+#: Slices stay sharp if each plane can have this many.
+_ENOUGH = 5
+
+
+def _size(shown: Slice) -> int:
+    return len(shown.model_dump_json(exclude={"small"}))
+
+
+def fitted(views: Views, allowance: float, room: int) -> tuple[Views, int]:
+    """The slices that are most worth showing, and their bytes.
+
+    Each plane's first slice may exceed the case's ``allowance``, but not the page's ``room``.
+    """
+    crowded = sum(_size(each) for plane in views.planes for each in plane.slices[:_ENOUGH]) > allowance
+    kept: list[list[Slice]] = [[] for _ in views.planes]
+    used = 0
+    for rank in range(max((len(plane.slices) for plane in views.planes), default=0)):
+        for plane, slices in zip(views.planes, kept, strict=True):
+            if len(slices) == rank < len(plane.slices):
+                found = plane.slices[rank]
+                shown = found.model_copy(update={"layers": (crowded and found.small) or found.layers, "small": None})
+                if rank == 0 or used + _size(shown) <= allowance:
+                    slices.append(shown)
+                    used += _size(shown)
+    if used > room:
+        return views.model_copy(update={"planes": []}), 0
+    planes = [plane.model_copy(update={"slices": slices}) for plane, slices in zip(views.planes, kept, strict=True)]
+    return views.model_copy(update={"planes": planes}), used

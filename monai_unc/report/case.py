@@ -1,0 +1,42 @@
+"""Making and keeping a case's pictures, so that a report needs neither inference nor the scans."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from monai_unc.io.names import Case
+from monai_unc.io.read import UnreadableScan, read_image, read_scan
+from monai_unc.io.records import CaseRecord
+from monai_unc.io.run_folder import RunFolder, hash_input
+from monai_unc.io.scan import Geometry, Needs
+from monai_unc.io.write import whole_file, write_text
+from monai_unc.report.preview import draw_preview
+from monai_unc.report.views import Views, make_views
+
+
+def save_pictures(
+    folder: RunFolder, record: CaseRecord, case: Case, geometry: Geometry, mask: np.ndarray, uncertainty: np.ndarray
+) -> Views:
+    """The scan is shown only while its file is still the one that was segmented. Until then nothing is kept."""
+    scan = None
+    if hash_input(case) == record.input_sha256:
+        with suppress(UnreadableScan, MemoryError):
+            scan = read_scan(case.files[:1], Needs())
+    classes = [each.labels for each in record.classes.values()]
+    views = make_views(scan.geometry if scan else geometry, scan, mask, classes, uncertainty)
+    if scan:
+        with whole_file(folder.preview_file(record.case)) as stream:
+            draw_preview(record, views).save(stream, "PNG", compress_level=3)
+        write_text(folder.views_file(record.case), views.model_dump_json())
+    return views
+
+
+def views_of(folder: RunFolder, record: CaseRecord) -> Views:
+    """The saved views, or else new ones from the case's mask and map."""
+    if folder.views_file(record.case).is_file():
+        return Views.load(folder.views_file(record.case))
+    mask, uncertainty = (read_image(folder.volume_file(record.case, kind)) for kind in ("seg", "uncertainty"))
+    labels = mask.data[0] if len(mask.data) == 1 else mask.data
+    case = Case(record.case, tuple(map(Path, record.files)))
+    return save_pictures(folder, record, case, mask.geometry, labels, uncertainty.data[0])

@@ -1,0 +1,26 @@
+"""The report's colours. They are the same for every case and run, and differ in lightness as well as in hue."""
+
+import numpy as np
+from matplotlib import colormaps
+
+#: A standard deviation of probabilities cannot exceed this.
+TOP = 0.5
+LEVELS = 20
+
+_OUTLINES = ("#4dd9ff", "#2ee66b", "#ffffff", "#6f8cff", "#b8b8b8")
+
+
+def outline_colour(number: int) -> str:
+    """Cool or neutral, so that no outline can be taken for uncertainty."""
+    return _OUTLINES[number % len(_OUTLINES)]
+
+
+def scale() -> np.ndarray:
+    """Uint8 RGBA ``(LEVELS, 4)`` for equal steps from 0 to `TOP`. The lowest step is clear."""
+    colours = colormaps["inferno"](np.linspace(0.4, 0.98, LEVELS))
+    colours[:, 3] = np.interp(np.arange(LEVELS), [0, 1, 8], [0, 0.25, 0.8])
+    return (255 * colours).round().astype(np.uint8)
+
+
+def colour(uncertainty: np.ndarray) -> np.ndarray:
+    return scale()[np.clip(uncertainty * (LEVELS / TOP), 0, LEVELS - 1).astype(np.intp)]

@@ -1,0 +1,112 @@
+"""``report.html``: one file that loads nothing from anywhere."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from monai_unc.decision.policy import Policy
+from monai_unc.decision.scales import scales_of
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.evaluation import Evaluation
+from monai_unc.io.names import printable
+from monai_unc.io.records import CaseRecord
+from monai_unc.io.run_folder import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RunFolder
+from monai_unc.io.write import whole_file
+from monai_unc.report import charts, cohort, colours, worklist
+from monai_unc.report.budget import FLAGGED_SHARE, PICTURE_BUDGET, fitted
+from monai_unc.report.case import views_of
+
+_MOST_VOLUME_COLUMNS = 4
+
+
+def _cases(folder: RunFolder, records: Sequence[CaseRecord]) -> Iterator[dict[str, Any]]:
+    """What the page's script shows of each case. One case's pictures are in memory at a time."""
+    shares = [0 if each.status == "failed" else FLAGGED_SHARE if each.review else 1 for each in records]
+    room, waiting = PICTURE_BUDGET, sum(shares)
+    for record, share in zip(records, shares, strict=True):
+        views, problem = None, "There is no mask and no map for this case."
+        if share:
+            try:
+                views, used = fitted(views_of(folder, record), room * share / waiting, room)
+                problem = "" if views.planes else f"The page is full; see {folder.preview_file(record.case).name}."
+                room -= used
+            except UncertaintyError as error:
+                problem = f"The pictures cannot be shown. {error}"
+            waiting -= share
+        yield {
+            **record.model_dump(include={"case", "scores"}),
+            "reasons": worklist.reasons(record),
+            "flag": worklist.flag(record),
+            "classes": _classes(record),
+            "views": views and views.model_dump(),
+            "problem": printable(problem),
+        }
+
+
+def _classes(record: CaseRecord) -> list[dict[str, Any]]:
+    classes = []
+    for number, (name, found) in enumerate(record.classes.items()):
+        facts = [worklist.volume(found)[1]]
+        if expected := found.expected:
+            facts.append("expected Dice {:.2f} ({:.2f} to {:.2f})".format(expected.dice, *expected.dice_interval))
+        band = {key: [round(value, 3) for value in values] for key, values in found.membership}
+        classes.append({"name": name, "colour": colours.outline_colour(number), "facts": ", ".join(facts), **band})
+    return classes
+
+
+def _applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
+    path = folder.path / POLICY_FILE
+    policy = Policy.load(path) if sha256 and path.is_file() else None
+    return policy if policy and policy.sha256 == sha256 else None
+
+
+def write_report(folder: RunFolder) -> None:
+    """From the saved files of a finished run. Hold the folder's lock."""
+    run, records = folder.finished()
+    records = worklist.most_doubtful_first(records)
+    policy = _applied_policy(folder, run.policy_sha256)
+    scales = scales_of(policy) if policy else {}
+    evaluated = folder.path / EVALUATION_FILE
+    evaluation = Evaluation.load(evaluated) if evaluated.is_file() else None
+    dice, values = cohort.dice_of(evaluation), cohort.score_values(records)
+    if policy:
+        among = {name: scales[name]._asdict() for name in policy.scores}
+    else:
+        among = {"fiu_od": {"values": values.get("fiu_od", []), "threshold": None}}
+    classes = list(dict.fromkeys(name for each in records for name in each.classes))
+    templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    page = templates.get_template("report.html").stream(
+        title=printable(folder.path.resolve().name),
+        run=run,
+        policy=policy,
+        records=records,
+        counts=Counter(map(worklist.flag, records)),
+        scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in records)],
+        classes=classes[:_MOST_VOLUME_COLUMNS],
+        cases=_cases(folder, records),
+        shared={"among": among, "calibrated": bool(policy), "scores": worklist.SCORES, "flags": worklist.FLAGS},
+        colour_scale=colours.scale().tolist(),
+        top=colours.TOP,
+        distributions=charts.distributions(values, scales) if values else None,
+        charts=cohort.evaluation_charts(evaluation, run.policy_sha256) if evaluation else [],
+        dice=dice,
+        worst=cohort.worst_unflagged(records, dice),
+        worklist=worklist,
+    )
+    with whole_file(folder.path / REPORT_FILE) as stream:
+        page.dump(stream, "utf-8")
+
+
+def remake_report(folder: RunFolder, policy: Policy | None = None) -> None:
+    """With a policy, the cases' records and the table are flagged anew too, so that all files agree."""
+    run, records = folder.finished()
+    if policy is None and any(each.policy_sha256 != run.policy_sha256 for each in records):
+        policy = _applied_policy(folder, run.policy_sha256)
+    with folder.locked():
+        if policy:
+            policy.apply(folder)
+            folder.write_table()
+        write_report(folder)

@@ -1,0 +1,76 @@
+"""A case's PNG: the most doubtful slice of each plane. It shows no flag, as another policy may change that."""
+
+from functools import cache
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from monai_unc.io.records import CaseRecord
+from monai_unc.report import colours
+from monai_unc.report.views import Plane, Views, decode
+
+_SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 360, 22, 56, 66, 620
+_TEXT, _FAINT = "#f2f4f7", "#a9b2bf"
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf", size)
+
+
+def _panel(plane: Plane, pixels_per_mm: float) -> Image.Image:
+    width, height = np.maximum(np.multiply(plane.size, plane.spacing) * pixels_per_mm, 1).round().astype(int).tolist()
+    shown, panel = plane.slices[0], Image.new("RGBA", (width, height), "black")
+    for layer in filter(None, (shown.layers.scan, shown.layers.uncertainty)):
+        panel.alpha_composite(decode(layer).convert("RGBA").resize(panel.size, Image.Resampling.BILINEAR))
+    pen = ImageDraw.Draw(panel)
+    for number, loops in enumerate(shown.outlines):
+        for loop in loops:
+            points = np.reshape(loop, (-1, 2)).cumsum(axis=0) / 2 / plane.size * panel.size
+            pen.line([*points.ravel().tolist(), *points[0].tolist()], colours.outline_colour(number), width=2)
+    return panel
+
+
+def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, top: int) -> None:
+    def label(left: float, text: str, fill: str = _FAINT) -> float:
+        pen.text((left, top + 7), text, fill, _font(13), anchor="lm")
+        return left + pen.textlength(text, _font(13)) + 8
+
+    left = label(_MARGIN, "uncertainty 0")
+    for step, rgba in enumerate(colours.scale()):
+        pen.rectangle((left + 5 * step, top, left + 5 * step + 4, top + 14), tuple(rgba))
+    left = label(left + 5 * colours.LEVELS + 6, f"{colours.TOP:g}") + 10
+    for number, (name, found) in enumerate(record.classes.items()):
+        if found.voxels:
+            left = label(left, f"\N{EM DASH} {name}", colours.outline_colour(number)) + 4
+    pen.text((_MARGIN, top + 22), "Low uncertainty does not prove the mask right.", _FAINT, _font(13))
+
+
+def draw_preview(record: CaseRecord, views: Views) -> Image.Image:
+    """All planes share one scale in mm."""
+    longest = max((max(np.multiply(each.size, each.spacing)) for each in views.planes), default=1)
+    side = _SIDE if len(views.planes) > 1 else _NARROWEST - 2 * _MARGIN
+    panels = [_panel(each, side / longest) for each in views.planes]
+    tallest = max((each.height for each in panels), default=0) + 2 * _MARGIN
+    width = max(sum(each.width + 2 * _MARGIN for each in panels), _NARROWEST)
+    sheet = Image.new("RGB", (width, _HEAD + tallest + _FOOT), "black")
+    pen = ImageDraw.Draw(sheet, "RGBA")
+    score = record.scores["fiu_od"]
+    summary = "empty mask" if record.status == "empty" else "" if score is None else f"FIU-OD {score:.3f}"
+    pen.text((_MARGIN, 10), f"{record.case}   {summary}", _TEXT, _font(17))
+    left, middle = _MARGIN, _HEAD + tallest / 2
+    for plane, panel in zip(views.planes, panels, strict=True):
+        top, centre, gap = round(middle - panel.height / 2), left + panel.width / 2, _MARGIN / 2
+        sheet.paste(panel, (left, top))
+        if plane.count > 1:
+            title = f"{plane.name} {plane.slices[0].number}/{plane.count}"
+            pen.text((centre, _HEAD - 8), title, _FAINT, _font(13), anchor="mm")
+        sides = [(left - gap, middle), (left + panel.width + gap, middle)]
+        ends = [(centre, top - gap), (centre, top + panel.height + gap)]
+        for letter, place in zip(plane.letters, sides + ends, strict=False):
+            pen.text(place, letter, _TEXT, _font(13), anchor="mm")
+        left += panel.width + 2 * _MARGIN
+    _legend(pen, record, _HEAD + tallest + 12)
+    return sheet

@@ -1,0 +1,113 @@
+import itertools
+
+import nibabel as nib
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis.extra.numpy import arrays
+from matplotlib.path import Path
+
+from monai_unc.io.scan import LPS_TO_RAS, Geometry, Scan
+from monai_unc.report import colours
+from monai_unc.report.budget import fitted
+from monai_unc.report.views import MOST_SLICES, decode, make_views, outlines, slices_that_matter
+from monai_unc.report.window import choose_window
+from tests.support import oblique_affine
+
+SHAPE, SPACING = (20, 30, 10), (1.0, 0.5, 3.0)
+
+
+def views(voxels, affine, mask=None, uncertainty=None, **keywords):
+    geometry = Geometry.from_affine(voxels.shape, affine, **keywords)
+    voxels = voxels.reshape(geometry.shape).astype(np.float32)
+    mask = (voxels > 0).astype(np.uint8) if mask is None else mask
+    uncertainty = 0.4 * (voxels > 0) if uncertainty is None else uncertainty
+    return make_views(geometry, Scan(voxels[None], geometry), mask, [[1]], uncertainty.astype(np.float32))
+
+
+def filled(loops, width, height):
+    """The voxels whose centres the loops enclose an odd number of times."""
+    centres = 2 * np.indices((width, height)).T.reshape(-1, 2) + 1
+    inside = [Path(np.reshape(loop, (-1, 2)).cumsum(axis=0)).contains_points(centres) for loop in loops]
+    return (np.sum([np.zeros(len(centres)), *inside], axis=0) % 2 == 1).reshape(height, width)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_every_axis_order_shows_the_patients_right_front_and_top_where_the_letters_say(order):
+    marker = np.zeros(SHAPE)
+    marker[16:19, 24:28, 8] = 1  # to the right, in front and on top
+    for signs in itertools.product((1, -1), repeat=3):
+        image = nib.Nifti1Image(marker, oblique_affine(SPACING)).as_reoriented(np.array([order, signs]).T)
+        planes = views(image.get_fdata(), image.affine).planes
+        assert [(each.name, each.letters) for each in planes] == [
+            ("Axial", "RLAP"),
+            ("Coronal", "RLSI"),
+            ("Sagittal", "APSI"),
+        ]
+        assert [each.box for each in planes] == [(1, 2, 4, 6), (1, 1, 4, 2), (2, 1, 6, 2)]
+        np.testing.assert_allclose([each.spacing for each in planes], [(1, 0.5), (1, 3), (0.5, 3)], rtol=1e-5)
+        assert planes[0].slices[0].number == (9 if signs[2] == 1 else 2)
+        for plane in planes:
+            shown, (left, top, right, bottom) = plane.slices[0], plane.box
+            expected = np.zeros(plane.size[::-1], bool)
+            expected[top:bottom, left:right] = True
+            assert np.array_equal(np.asarray(decode(shown.layers.scan).convert("L")) > 100, expected)
+            assert np.array_equal(np.asarray(decode(shown.layers.uncertainty))[..., 3] > 0, expected)
+            assert np.array_equal(filled(shown.outlines[0], *plane.size), expected)
+
+
+@given(arrays(bool, (7, 9)))
+def test_outlines_enclose_exactly_the_mask(mask):
+    assert np.array_equal(filled(outlines(mask), 9, 7), mask)
+
+
+def test_a_large_picture_is_upright_without_letters_and_keeps_one_doubtful_pixel():
+    pixels, uncertainty = np.zeros((2100, 1500)), np.zeros((2100, 1500, 1))
+    pixels[:300, :100], uncertainty[2000, 1400] = 255, 0.5
+    (plane,) = views(pixels, LPS_TO_RAS, uncertainty=uncertainty, is_picture=True).planes
+    assert (plane.letters, plane.size, plane.box) == ("", (2100, 1500), (0, 0, 300, 100))
+    shown = np.asarray(decode(plane.slices[0].layers.uncertainty))
+    assert max(shown.shape) == 512
+    row, column = np.argwhere((shown == colours.scale()[-1]).all(axis=-1))[0]
+    assert (column / shown.shape[1], row / shown.shape[0]) == pytest.approx((2000 / 2100, 1400 / 1500), abs=0.01)
+
+
+def test_overlapping_channels_each_get_their_outline():
+    mask = np.zeros((2, *SHAPE), np.uint8)
+    mask[0, 2:12, 2:12], mask[1, 4:8, 4:8] = 1, 1
+    shown = views(mask[0], np.eye(4), mask).planes[0]
+    assert [filled(loops, *shown.size).sum() for loops in shown.slices[0].outlines] == [100, 16]
+
+
+def test_the_slices_start_with_the_most_doubtful_and_reach_a_lone_spot():
+    doubt = np.zeros(300)
+    doubt[20:120], doubt[70], doubt[280] = 5, 9, 1
+    chosen = slices_that_matter(doubt, doubt >= 5)
+    assert (chosen[0], len(set(chosen))) == (70, MOST_SLICES)
+    assert 280 in chosen
+    assert doubt[chosen].all()
+    everywhere = slices_that_matter(0 * doubt, doubt < 0)
+    assert np.diff(sorted([0, *everywhere, 299])).max() < 40
+
+
+def test_the_colour_scale_rises_in_lightness_so_that_it_needs_no_hue():
+    rgba = colours.scale() / 255
+    assert (np.diff(rgba[:, :3] @ [0.2126, 0.7152, 0.0722] * rgba[:, 3]) > 0).all()
+
+
+@pytest.mark.parametrize(("inside", "low", "high"), [(60, -160, 240), (-800, -1350, 150), (700, -500, 1300)])
+def test_a_ct_is_windowed_for_what_the_mask_holds(inside, low, high):
+    voxels = np.full((1, *SHAPE), -1000, np.float32)
+    voxels[0, 5:10] = inside
+    assert choose_window(Scan(voxels, Geometry.from_affine(SHAPE, np.eye(4))), voxels[0] == inside)[:2] == (low, high)
+
+
+def test_a_case_gives_up_its_later_slices_first():
+    whole = views(np.random.default_rng(0).normal(size=SHAPE), np.eye(4))
+    _, needed = fitted(whole, np.inf, 10**9)
+    half, used = fitted(whole, needed / 2, 10**9)
+    assert 0.4 * needed < used <= needed / 2
+    for kept, plane in zip(half.planes, whole.planes, strict=True):
+        assert kept.slices == plane.slices[: len(kept.slices)]
+    assert [len(each.slices) for each in fitted(whole, 0, 10**9)[0].planes] == [1, 1, 1]
+    assert fitted(whole, 0, 10)[0].planes == []
