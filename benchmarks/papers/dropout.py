@@ -50,14 +50,18 @@ class _Study:
         toy = bench.size == "toy"
         self.few, self.many = (2, 3) if toy else (5, 30)
         self.counts = (2, 3) if toy else (2, 5, 10, 30)
-        self.rates = RATES[::5] if toy else RATES
+        self.rates = RATES[3:4] if toy else RATES
         self.placements = PLACEMENTS[:1] if task.costly_encoder else PLACEMENTS
 
     def measure(self, scans: list, settings: list[Setting]) -> dict[Setting, Measured]:
-        # Settings of one placement share the work upstream of it.
-        settings = sorted(set(settings), key=lambda each: (each.placement, each))
-        recipes = [Recipe(tta="none", **each._asdict()) for each in settings]
-        return dict(zip(settings, measure(self.bench, self.task, scans, recipes), strict=True))
+        """Drift is taken from the same pass at rate 0, because an nnU-Net's mask also averages mirrors."""
+        settings = sorted(set(settings), key=lambda each: (each.placement, each))  # neighbours share upstream work
+        recipes = [Recipe(tta="none", **each._asdict()) for each in [Setting("signal", "decoder", 0.0, 2), *settings]]
+        control, *measured = measure(self.bench, self.task, scans, recipes)
+        for figures in measured:
+            figures |= {key: figures[key] - control[key] for key in figures if key.startswith("drift")}
+            figures["volume_drift"] = (1 + figures["volume_drift"]) / (1 + control["volume_drift"]) - 1
+        return dict(zip(settings, measured, strict=True))
 
     def rows(self, patients: str, measured: dict[Setting, Measured]) -> list[Row]:
         return [

@@ -130,7 +130,9 @@ def train_unet(
             break
         torch.manual_seed(epoch)
         if training.anneal:
-            optimizer.param_groups[0]["lr"] = training.learning_rate * np.cos(np.pi / 2 * epoch / training.epochs).item()
+            optimizer.param_groups[0]["lr"] = (
+                training.learning_rate * np.cos(np.pi / 2 * epoch / training.epochs).item()
+            )
         _epoch(network, optimizer, *fitted)
         losses.append(_validation_loss(network, *held_out))
         print(f"Epoch {epoch + 1}: validation loss {losses[-1]:.4f}", flush=True)
@@ -138,6 +140,8 @@ def train_unet(
             with whole_file(bundle / "models" / "model.pt") as partial:
                 torch.save(network.state_dict(), partial)
         with whole_file(checkpoint) as partial:
-            torch.save({"network": network.state_dict(), "optimizer": optimizer.state_dict(), "losses": losses}, partial)
+            torch.save(
+                {"network": network.state_dict(), "optimizer": optimizer.state_dict(), "losses": losses}, partial
+            )
     config.write_text(json.dumps(_config(training), indent=2))
     return bundle

@@ -51,25 +51,29 @@ class SmallPlan:
 
 def _write_raw(pairs: Sequence[tuple[Path, Path]], channels: Sequence[str], labels: Sequence[str], raw: Path) -> None:
     """One file a channel, and labels counted from 0, as nnU-Net wants them."""
-    images, truths = raw / "imagesTr", raw / "labelsTr"
-    for folder in (images, truths):
+    truths = raw / "labelsTr"
+    for folder in (raw / "imagesTr", truths):
         folder.mkdir(parents=True, exist_ok=True)
     ending = "".join(pairs[0][0].suffixes)
+    listed = {}  # without a list, nnU-Net starts twelve processes to find the files, at every step
     for image, label in pairs:
         name = image.name.removesuffix(ending)
+        files = [f"imagesTr/{name}_{number:04}{ending}" for number in range(len(channels))]
+        listed[name] = {"images": files, "label": f"labelsTr/{name}{ending}"}
         if ending == ".png":
-            Image.open(image).convert("L").save(images / f"{name}_0000.png")
+            Image.open(image).convert("L").save(raw / files[0])
             Image.open(label).convert("L").point(lambda value: value > 0).save(truths / f"{name}.png")
             continue
         volumes = nib.four_to_three(nib.load(image))
-        for number, volume in enumerate(volumes):
-            nib.save(volume, images / f"{name}_{number:04}{ending}")
+        for file, volume in zip(files, volumes, strict=True):
+            nib.save(volume, raw / file)
         nib.save(nib.Nifti1Image(np.uint8(nib.load(label).dataobj), volumes[0].affine), truths / f"{name}{ending}")
     description = {
         "channel_names": dict(enumerate(channels)),
         "labels": {name: number for number, name in enumerate(["background", *labels])},
         "numTraining": len(pairs),
         "file_ending": ending,
+        "dataset": listed,
     }
     (raw / "dataset.json").write_text(json.dumps(description))
 
@@ -88,7 +92,7 @@ def train_nnunet(
             _write_raw(pairs, channels, labels, work / "raw" / _NAME)
             _prepare(plan, work / "preprocessed" / _NAME)
         if device().type == "cpu":
-            os.environ["nnUNet_n_proc_DA"] = "0"  # workers that augment would only take the network's cores
+            os.environ.update(nnUNet_n_proc_DA="0")  # workers that augment would only take the network's cores
         _fit(plan, resuming)
     return model
 

@@ -70,7 +70,8 @@ def run(bench: Bench) -> None:
             if scan == task.report[0]:
                 _draw(maps, bench.results / "sobel.png")
             for kind in KINDS:
-                kept[kind].append(np.corrcoef(gradients(maps[kind]).ravel(), gradients(maps["unperturbed"]).ravel())[0, 1])
+                pair = [gradients(maps[name]).ravel() for name in (kind, "unperturbed")]
+                kept[kind].append(np.corrcoef(pair)[0, 1])
     p_value = paired(*map(np.array, kept.values()))
     rows = [
         {"dropout": kind, "n": len(values), **interval("correlation", np.array(values)), "p_kinds": p_value}

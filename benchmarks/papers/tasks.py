@@ -19,7 +19,7 @@ _PROSTATE = SmallPlan(
     strides=((1, 1, 1), (1, 2, 2), (2, 2, 2), (2, 2, 2)),
     kernels=((1, 3, 3), *[(3, 3, 3)] * 3),
     batch=2,
-    epochs=24,
+    epochs=44,
 )
 _LIVER = SmallPlan(
     spacing=(2.0, 2.0),

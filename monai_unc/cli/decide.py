@@ -7,6 +7,7 @@ import typer
 
 from monai_unc.cli.options import Model, Scans, with_settings
 from monai_unc.cli.output import one_sentence, print_evaluation, print_tuning
+from monai_unc.decision import defaults
 from monai_unc.errors import UncertaintyError
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
@@ -48,8 +49,10 @@ def calibrate(
     run: Run,
     output: Annotated[Path, typer.Option("--output", "-o", help="The policy to write.")] = Path("policy.json"),
     labels: Annotated[Path | None, _LABELS] = None,
-    false_alarm: Annotated[float, typer.Option(help="The share of ordinary scans that may be flagged.")] = 0.05,
-    scores: Annotated[str, typer.Option(help="What to compare, separated by commas.")] = "fiu_od,feature_distance",
+    false_alarm: Annotated[
+        float, typer.Option(help="The share of ordinary scans that may be flagged.")
+    ] = defaults.FALSE_ALARM,
+    scores: Annotated[str, typer.Option(help="What to compare, separated by commas.")] = ",".join(defaults.SCORES),
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a run on ordinary scans into a policy. With labels, it also predicts Dice and volume."""

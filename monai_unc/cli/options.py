@@ -27,7 +27,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         "views": (int, "Distinct TTA views that the samples share. Default: one each."),
         "dropout": (str, "frequency (default), signal, native or none."),
         "placement": (str, "encoder, decoder (default) or global."),
-        "rate": (float, "Probability of dropping. Default: 0.08; for MedSAM 0.02."),
+        "rate": (float, "Probability of dropping. Default: 0.08; for MedSAM 0.01."),
         "tta": (str, "full, flip or none. Default: full; for MedSAM none."),
         "seed": (int, "Default: 0."),
         "probe": (int, "After this many samples, skip windows of certain background. Default: 0, never."),

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.decision import quality
-from monai_unc.decision.policy import DEFAULT_SCORES, FEATURES, Outcome, Policy, Reference, check_scores
+from monai_unc.decision import defaults, quality
+from monai_unc.decision.policy import FEATURES, Outcome, Policy, Reference, check_scores
 from monai_unc.decision.truth import Truth
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.labels import Labels
@@ -22,7 +22,11 @@ PREDICTIVE = 0.1
 
 
 def calibrate(
-    run: Path, *, false_alarm: float = 0.05, scores: Sequence[str] = DEFAULT_SCORES, labels: Path | None = None
+    run: Path,
+    *,
+    false_alarm: float = defaults.FALSE_ALARM,
+    scores: Sequence[str] = defaults.SCORES,
+    labels: Path | None = None,
 ) -> tuple[Policy, list[str]]:
     """The policy, and sentences about it for the user."""
     folder = RunFolder(run)

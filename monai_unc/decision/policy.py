@@ -25,7 +25,6 @@ from monai_unc.io.saved import read_features
 from monai_unc.measures.summary import SCORE_NAMES
 
 FEATURES = "feature_distance"
-DEFAULT_SCORES = ("fiu_od", FEATURES)
 
 _UNFAMILIAR = {
     "encoder": "the way the network responds to it",

@@ -45,7 +45,8 @@ def evaluate(
     if not 0 < pass_rate <= 1:
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
     cohort = Cohort.open(run, policy, patient_pattern)
-    counts, figures = {printable(run): cohort.counts()}, {}
+    counts = {printable(run): cohort.counts()}
+    figures: dict[str, np.ndarray] = {}
     tables: dict[str, Table] = {}
     curves: dict[str, dict[str, Curve]] = {}
     if labels is not None:

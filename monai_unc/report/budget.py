@@ -2,8 +2,8 @@
 
 from monai_unc.report.views import Slice, Views
 
-#: Bytes that all cases' slices share. With the text of 500 cases, the page stays under 50 MB.
-PICTURE_BUDGET = 44_000_000
+#: Bytes that all cases share. With the worklist of 500 cases and the charts, the page stays under 50 MB.
+CASES_BUDGET = 46_000_000
 #: A flagged case gets this many times the room of another.
 FLAGGED_SHARE = 3
 #: Slices stay sharp if each plane can have this many.

@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -17,7 +18,7 @@ from monai_unc.report.worklist import SCORES
 _INK, _FAINT, _LIMIT = "#e8ecf1", "#8993a1", "#ffb340"
 _LINES = ("#56b4e9", "#e69f00", "#d98cc0", "#2ec79a", "#f0e442")
 _DASHES = ("-", "--", "-.", ":", (0, (6, 2)))
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
     **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color"), _FAINT),
     "axes.spines.top": False,

@@ -1,5 +1,6 @@
 """``report.html``: one file that loads nothing from anywhere."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from monai_unc.io.records import CaseRecord
 from monai_unc.io.run_folder import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RunFolder
 from monai_unc.io.write import whole_file
 from monai_unc.report import charts, cohort, colours, worklist
-from monai_unc.report.budget import FLAGGED_SHARE, PICTURE_BUDGET, fitted
+from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.case import views_of
 
 _MOST_VOLUME_COLUMNS = 4
@@ -24,8 +25,9 @@ _MOST_VOLUME_COLUMNS = 4
 def _cases(folder: RunFolder, records: Sequence[CaseRecord]) -> Iterator[dict[str, Any]]:
     """What the page's script shows of each case. One case's pictures are in memory at a time."""
     shares = [0 if each.status == "failed" else FLAGGED_SHARE if each.review else 1 for each in records]
-    room, waiting = PICTURE_BUDGET, sum(shares)
-    for record, share in zip(records, shares, strict=True):
+    facts = [_facts(each) for each in records]
+    room, waiting = CASES_BUDGET - len(json.dumps(facts)), sum(shares)
+    for record, share, text in zip(records, shares, facts, strict=True):
         views, problem = None, "There is no mask and no map for this case."
         if share:
             try:
@@ -35,17 +37,10 @@ def _cases(folder: RunFolder, records: Sequence[CaseRecord]) -> Iterator[dict[st
             except UncertaintyError as error:
                 problem = f"The pictures cannot be shown. {error}"
             waiting -= share
-        yield {
-            **record.model_dump(include={"case", "scores"}),
-            "reasons": worklist.reasons(record),
-            "flag": worklist.flag(record),
-            "classes": _classes(record),
-            "views": views and views.model_dump(),
-            "problem": printable(problem),
-        }
+        yield text | {"views": views and views.model_dump(), "problem": printable(problem)}
 
 
-def _classes(record: CaseRecord) -> list[dict[str, Any]]:
+def _facts(record: CaseRecord) -> dict[str, Any]:
     classes = []
     for number, (name, found) in enumerate(record.classes.items()):
         facts = [worklist.volume(found)[1]]
@@ -53,7 +48,8 @@ def _classes(record: CaseRecord) -> list[dict[str, Any]]:
             facts.append("expected Dice {:.2f} ({:.2f} to {:.2f})".format(expected.dice, *expected.dice_interval))
         band = {key: [round(value, 3) for value in values] for key, values in found.membership}
         classes.append({"name": name, "colour": colours.outline_colour(number), "facts": ", ".join(facts), **band})
-    return classes
+    verdict = {"flag": worklist.flag(record), "reasons": worklist.reasons(record)}
+    return {"case": record.case, "scores": record.scores, "classes": classes, **verdict}
 
 
 def _applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:

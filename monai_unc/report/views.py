@@ -160,7 +160,7 @@ def make_views(
         classes: each class's labels.
     """
     labels = np.moveaxis(mask.reshape(-1, *geometry.shape), 0, -1)
-    structure = labels.any(axis=-1)
+    structure = labels.max(axis=-1) > 0
     window = scan and choose_window(scan, structure)
 
     def cut(turn: Callable[[np.ndarray], np.ndarray], index: int) -> Slice:
@@ -178,7 +178,7 @@ def make_views(
 
     planes = []
     for name, letters, (through, down, across), turn in _turnings(geometry):
-        chosen = slices_that_matter(turn(uncertainty).sum(axis=(1, 2)), turn(structure).any(axis=(1, 2)))
+        chosen = slices_that_matter(turn(uncertainty).sum(axis=(1, 2)), turn(structure).max(axis=(1, 2)))
         planes.append(
             Plane(
                 name=name,
@@ -186,7 +186,7 @@ def make_views(
                 spacing=(geometry.spacing[across], geometry.spacing[down]),
                 letters=letters,
                 count=geometry.shape[through],
-                box=_box(turn(structure).any(axis=0)),
+                box=_box(turn(structure).max(axis=0)),
                 slices=[cut(turn, index) for index in chosen],
             )
         )

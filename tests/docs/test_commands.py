@@ -1,0 +1,95 @@
+"""Each page's shell commands, in order, in a folder where their placeholders are tiny models and scans."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from monai_unc.io.run_folder import RunFolder
+from monai_unc.models.medsam import checkpoint
+from monai_unc.resources import BUNDLES
+from tests.models.hosts import host
+from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
+from tests.models.tiny_sam import in_hub_format, tiny_sam
+from tests.support import ROOT, save, smooth_noise
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: ``.ci/run`` runs the first, and ``tests/benchmarks`` the second at toy size.
+ELSEWHERE = ("make ", "python -m benchmarks")
+SHAPE = (8, 8, 8)
+SETS = {"SCANS": 1, "TUNING_SCANS": 1, "CALIBRATION_SCANS": 19, "TEST_SCANS": 2, "ODD_SCANS": 2, "CT_SCANS": 1}
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    return [line for line in "".join(blocks).replace("\\\n", "").splitlines() if not line.startswith(ELSEWHERE)]
+
+
+def write_scans(root):
+    seeds = iter(range(99))
+    for folder, count in (SETS | {"PROSTATE_SCANS": 19, "NEW_PROSTATE_SCANS": 1}).items():
+        for seed in [next(seeds) for _ in range(count)]:
+            voxels = 100 + 30 * smooth_noise(SHAPE, seed)
+            save(root / "LABELS" / f"scan{seed}.nii.gz", np.uint8(voxels > 100) + (voxels > 130))
+            save(root / folder / f"scan{seed}.nii.gz", np.stack([voxels, voxels.T], -1) if "PROS" in folder else voxels)
+    shutil.copy(root / "SCANS" / "scan0.nii.gz", root / "one_scan.nii.gz")
+    (root / "boxes.csv").write_text("case,slice,x0,y0,x1,y1\nscan0,4,1,1,6,6\n")
+    save(root / "ROUGH_MASKS" / "scan0.nii.gz", np.pad(np.ones((4, 4, 1), np.uint8), [(2, 2), (2, 2), (3, 4)]))
+
+
+def write_models(root, cache):
+    model = v2_folder(root, configurations={"3d_fullres": configuration(list(SHAPE), [1.0] * 3)})
+    for name in ("MODEL", "MY_MODEL"):
+        (root / name).symlink_to(model)
+    for task, channels in (("prostate", ["nonCT"] * 2), ("liver", ["CT"])):
+        folder = v1_folder(cache / f"msd_{task}_weights", v1_plans([v1_stage(SHAPE, [1.0] * 3)], channels))
+        path = folder / "fold_0" / "model_final_checkpoint.model"
+        state = torch.load(path, weights_only=False)
+        state["state_dict"]["module.seg_outputs.1.weight"][0] = -1  # so that no mask is empty
+        torch.save(state, path)
+    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 2}
+    host(root / "spleen", network=network | {"channels": [2, 4, 4], "strides": [2, 2]}, handlers=[])
+    (cache / "medsam_weights").mkdir()
+    torch.save(tiny_sam().state_dict(), root / "my_medsam.pth")
+    shutil.copy(root / "my_medsam.pth", cache / "medsam_weights" / "medsam_vit_b.pth")
+    in_hub_format(root / "my_medsam.pth", root / "facebook" / "sam-vit-base")
+
+
+@pytest.fixture(scope="module")
+def placeholders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("docs")
+    (root / "bundles").symlink_to(BUNDLES)
+    write_scans(root)
+    write_models(root, root / "cache")
+    return root
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypatch):
+    for each in placeholders.iterdir():
+        (tmp_path / each.name).symlink_to(each)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(checkpoint, "check_hash", lambda path, *_: path.name == "medsam_vit_b.pth")
+    if page.name == "report.md":  # it takes a policy as given
+        cli("run", "MODEL", "CALIBRATION_SCANS", "-o", "calibration")
+        cli("calibrate", "calibration")
+    for line in commands(page):
+        output = re.search(r" run .*(?:-o|--output_dir) (\w+)", line)
+        if output:  # each such line is an example of its own
+            shutil.rmtree(output[1], ignore_errors=True)
+        if line.startswith("monai-unc"):
+            cli(*shlex.split(line, comments=True)[1:])
+        else:
+            done = subprocess.run(line, shell=True, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+        if output:
+            assert all(each.samples > 1 for each in RunFolder(Path(output[1])).finished()[1])
+            assert Path(output[1], "report.html").is_file()
