@@ -1,6 +1,6 @@
-"""The evidence behind the default recipe: variations of it on every task's choosing patients.
+"""The evidence behind the default recipe: variations of a base recipe on every task's choosing patients.
 
-Each scan also runs as a degraded copy, so that there are bad masks to catch. The default alone then runs on the
+Each scan also runs as a degraded copy, so that there are bad masks to catch. Each model's default then runs on the
 other patients.
 """
 
@@ -22,7 +22,7 @@ from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.tta import TTAFlip, TTAGamma, TTANoise, TTARotate, TTAScale
 
 VARIATIONS: dict[str, dict[str, Any]] = {
-    "default": {},
+    "base": {},
     "no dropout": {"dropout": "none"},
     "no TTA": {"tta": "none"},
     "flips only": {"tta": "flip"},
@@ -75,8 +75,8 @@ def _compare(bench: Bench, task: Task, recipes: dict[str, Recipe]) -> list[Row]:
     return rows
 
 
-def _confirm(bench: Bench, task: Task, recipe: Recipe) -> Row:
-    (figures,) = measure(bench, task, task.report, [recipe])
+def _confirm(bench: Bench, task: Task) -> Row:
+    (figures,) = measure(bench, task, task.report, [None])
     row: Row = {"task": task.name, "n": len(task.report)}
     for name, key in FIGURES.items():
         row |= interval(name, figures[key])
@@ -93,7 +93,7 @@ def run(bench: Bench, names: list[str]) -> None:
         recipes = {name: recipe.with_samples(2) for name, recipe in recipes.items()}
     tasks = build(bench, names)
     write_rows(bench.results / "defaults.csv", [row for task in tasks for row in _compare(bench, task, recipes)])
-    write_rows(bench.results / "defaults_held_out.csv", [_confirm(bench, task, recipes["default"]) for task in tasks])
+    write_rows(bench.results / "defaults_held_out.csv", [_confirm(bench, task) for task in tasks])
 
 
 if __name__ == "__main__":

@@ -16,19 +16,20 @@ from monai_unc.sampling.recipe import Recipe
 Measured = dict[str, np.ndarray]
 
 
-def _on_scan(task: Task, scan: Path, recipes: Sequence[Recipe], journals: Path) -> list[Figures | None]:
+def _on_scan(task: Task, scan: Path, recipes: Sequence[Recipe | None], journals: Path) -> list[Figures | None]:
     with opened(task.model, task.settings | {"dataset_dir": scan}) as workflow:
         evaluator = workflow.evaluator
         evaluator.load_weights()
         (case,) = evaluator.cases
         trials = Trials(evaluator.segmenter, Labels(task.labels), journals / scan.parent.name / f"{case.name}.json")
-        if tried := len(list(trials.run(case, recipes))):
+        chosen = [each or evaluator.recipe for each in recipes]
+        if tried := len(list(trials.run(case, chosen))):
             print(f"{task.name}, {case.name}: {tried} recipes", flush=True)
-        return [trials.result(case, recipe) for recipe in recipes]
+        return [trials.result(case, recipe) for recipe in chosen]
 
 
-def measure(bench: Bench, task: Task, scans: Sequence[Path], recipes: Sequence[Recipe]) -> list[Measured]:
-    """One entry for each recipe."""
+def measure(bench: Bench, task: Task, scans: Sequence[Path], recipes: Sequence[Recipe | None]) -> list[Measured]:
+    """One entry for each recipe. None is the model's default."""
     by_scan = bench.each(_on_scan, [(task, scan, recipes, bench.work / task.name / "trials") for scan in scans])
     return [
         {key: np.array([each.get(key) for each in results], dtype=float) for key in results[0]}

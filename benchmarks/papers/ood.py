@@ -25,7 +25,7 @@ METHODS = {
     "CV": ("paper", "cv"),
     "APE": ("paper", "ape"),
     "FIU-SQ": ("paper", "fiu_sq"),
-    "FIU-OD, frequency dropout": ("default", "fiu_od"),
+    "FIU-OD with frequency dropout": ("default", "fiu_od"),
     "One pass": ("default", "soft_dice"),
     "Default policy": ("default", "extremity"),
 }
@@ -45,8 +45,10 @@ def noisy(images: list[Path], deviation: float, folder: Path) -> list[Path]:
 
 
 def _pictures(bench: Bench) -> dict[str, list[Path]]:
-    familiar, unfamiliar = {"full": (None, None), "reduced": (300, 140), "toy": (19, 3)}[bench.size]
+    familiar, unfamiliar = {"full": (None, None), "reduced": (None, 140), "toy": (19, 3)}[bench.size]
     sets = {part: [image for image, _ in bench.data.skin(part)[:familiar]] for part in ("test", "val")}
+    if bench.size == "reduced":
+        del sets["test"][:300]
     sets |= {"nuclei": bench.data.nuclei()[:unfamiliar], "chest": bench.data.chest()[:unfamiliar]}
     for name, deviation in NOISE.items():
         sets[name] = noisy(sets["test"][:unfamiliar], deviation, bench.work / "skin" / name)

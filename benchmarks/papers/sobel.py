@@ -3,6 +3,7 @@
 The map is the liver network's, after its first encoder step.
 """
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
 from monai_unc.sampling.sampler import predicting
 
 RATE = 0.1
-KINDS = {"signal": signal_dropout, "frequency": frequency_dropout}
+KINDS = {"signal": signal_dropout, "frequency": partial(frequency_dropout, axes=(2, 3))}
 
 
 def _features(evaluator: UncertaintyEvaluator, case: Case) -> torch.Tensor:

@@ -113,7 +113,7 @@ def skin(bench: Bench) -> Task:
     if bench.size == "toy":
         train, validation = train[:96], validation[:20]
     model = train_unet(train, validation, _SKIN[bench.size], bench.work / "skin" / "model")
-    return _task(bench, "skin", model, validation[:24], test[:60], mirror_axes=[0, 1])
+    return _task(bench, "skin", model, validation[:24], test[300:360], mirror_axes=[0, 1])
 
 
 def _build(bench: Bench, name: str) -> Task:

@@ -29,6 +29,7 @@ FEATURES = "feature_distance"
 _UNFAMILIAR = {
     "encoder": "the way the network responds to it",
     "spectrum": "its sharpness, noise or ghosting",
+    "picture": "its grain at full size",
 }
 
 

@@ -18,7 +18,7 @@ from monai_unc.io.read import UnreadableScan, read_scan
 from monai_unc.io.records import CaseRecord, ClassRecord, Membership, Provenance
 from monai_unc.io.run_folder import DEFAULT_MAPS, hash_input
 from monai_unc.io.saved import Box
-from monai_unc.io.scan import Geometry
+from monai_unc.io.scan import Geometry, Scan
 from monai_unc.measures.features import image_features
 from monai_unc.measures.summary import SCORE_NAMES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
@@ -85,6 +85,7 @@ class CaseRunner:
         scan = read_scan(case.files, self.segmenter.needs)
         geometry, notes = scan.geometry, scan.notes
         prepared = self.segmenter.prepare(scan, case)
+        features = _image_features(scan, prepared)
         del scan
         prediction = self._sample(prepared, progress)
         on_scan = OnScan(prepared, prediction, geometry)
@@ -105,8 +106,7 @@ class CaseRunner:
         }
         volumes = {name: on_scan.map(name) for name in self.maps}
         box, cropped = on_scan.cropped({name: volumes[name] for name in DEFAULT_MAPS})
-        features = prediction.features | _image_features(prepared)
-        return findings, Arrays(geometry, volumes | {"seg": on_scan.mask}, box, cropped, features)
+        return findings, Arrays(geometry, volumes | {"seg": on_scan.mask}, box, cropped, prediction.features | features)
 
     def _sample(self, prepared: Prepared, progress: Callable[[int, int], None]) -> Prediction:
         """The statistics live beside the network, or on the host if a GPU cannot hold them. The draws are the same."""
@@ -117,10 +117,14 @@ class CaseRunner:
         return sample(prepared.image, prepared.predictor, self.recipe, progress)
 
 
-def _image_features(prepared: Prepared) -> dict[str, np.ndarray]:
+def _image_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
+    """A picture that the model shrinks is also taken as it came, because shrinking averages noise away."""
     predictor, image = prepared.predictor, prepared.image.numpy()
     axes = [axis for axis in range(image.ndim - 1) if axis != predictor.slice_axis]
-    return image_features(image[: predictor.image_channels], axes)
+    features = image_features(image[: predictor.image_channels], axes)
+    if scan.geometry.is_picture and abs(np.linalg.det(prepared.from_scan)) < 0.99:
+        features["picture"] = image_features(scan.data[..., 0], (0, 1))["spectrum"]
+    return features
 
 
 def _class_record(on_scan: OnScan, channel: int, scores: ClassScores) -> ClassRecord:

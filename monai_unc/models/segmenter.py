@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from torch import Tensor
+from torch import Tensor, nn
 
 from monai_unc.io.names import Case
 from monai_unc.io.records import ModelRecord
@@ -59,6 +59,12 @@ class Segmenter(ABC):
     needs: Needs
     predictor: Predictor
     recipe_defaults: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Instance normalisation restores the energy that dropout takes. Batch normalisation cannot, so masks shrink.
+        kinds = nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+        if any(isinstance(each, kinds) for each in self.predictor.networks[0].modules()):
+            self.recipe_defaults = {"preserve_energy": True} | self.recipe_defaults
 
     @abstractmethod
     def prepare(self, scan: Scan, case: Case) -> Prepared:

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 TOP = 0.5
 LEVELS = 20
 
-_OUTLINES = ("#4dd9ff", "#2ee66b", "#ffffff", "#6f8cff", "#b8b8b8")
+_OUTLINES = ("#4dd9ff", "#ffffff", "#2ee66b", "#6f8cff", "#b8b8b8")
 
 
 def outline_colour(number: int) -> str:

@@ -29,7 +29,9 @@ def _panel(plane: Plane, pixels_per_mm: float) -> Image.Image:
     for number, loops in enumerate(shown.outlines):
         for loop in loops:
             points = np.reshape(loop, (-1, 2)).cumsum(axis=0) / 2 / plane.size * panel.size
-            pen.line([*points.ravel().tolist(), *points[0].tolist()], colours.outline_colour(number), width=2)
+            closed = [*points.ravel().tolist(), *points[0].tolist()]
+            pen.line(closed, "black", width=3)
+            pen.line(closed, colours.outline_colour(number))
     return panel
 
 

@@ -105,7 +105,7 @@ def test_a_full_disk_stops_the_batch_and_leaves_no_half_case(run, scans, monkeyp
     calls = itertools.count()
 
     def fsync(_):
-        if next(calls) >= 8:
+        if next(calls) >= 10:  # run.json, the seven files of case a, and two maps of case b
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)

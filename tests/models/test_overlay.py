@@ -184,3 +184,39 @@ def test_the_zoos_prostate_bundle_runs_with_the_weights_that_its_handler_loads(c
     cli("run", bundle, scan, "-o", tmp_path / "out", "--samples", 2, "--dropout", "native")
     assert np.unique(volume(tmp_path / "out", "scan", "seg")).tolist() == [2]
     assert record(tmp_path / "out", "scan")["provenance"]["model"]["weights_sha256"] == hash_weights([weights])
+
+
+def test_a_colour_network_without_metadata_takes_a_picture_saved_as_grey(cli, tmp_path):
+    network = {"_target_": "BasicUNet", "spatial_dims": 2, "in_channels": 3, "features": [2] * 6}
+    model = host(tmp_path / "model", network=network, handlers=[])
+    grey = Image.fromarray(np.uint8(120 + 30 * smooth_noise((32, 32))))
+    (tmp_path / "pictures").mkdir()
+    for mode in ("L", "RGB"):
+        grey.convert(mode).save(tmp_path / "pictures" / f"{mode}.png")
+    cli("run", model, tmp_path / "pictures", "-o", tmp_path / "out", "--samples", 2)
+    assert np.array_equal(*(volume(tmp_path / "out", mode, "uncertainty") for mode in ("L", "RGB")))
+
+
+@pytest.mark.parametrize(("norm", "preserved"), [("batch", True), ("instance", False)])
+def test_dropout_keeps_the_energy_where_the_network_cannot_restore_it(cli, tmp_path, norm, preserved):
+    network = {"_target_": "BasicUNet", "spatial_dims": 2, "features": [2] * 6, "norm": norm}
+    model = host(tmp_path / "model", network=network, handlers=[])
+    Image.fromarray(np.uint8(120 + 30 * smooth_noise((32, 32)))).save(tmp_path / "a.png")
+    (tmp_path / "recipe.json").write_text('{"preserve_energy": false}')
+    for out, options, expected in (("own", [], preserved), ("given", ["--recipe", tmp_path / "recipe.json"], False)):
+        cli("run", model, tmp_path / "a.png", "-o", tmp_path / out, "--samples", 2, *options)
+        assert record(tmp_path / out, "a")["provenance"]["recipe"]["preserve_energy"] is expected
+
+
+def test_a_policy_sees_grain_that_shrinking_a_picture_averages_away(cli, tmp_path):
+    model = host(tmp_path / "model", before=[step("Resized", spatial_size=[16, 16], mode="area")], dims=2)
+    grain = 12 * (np.indices((64, 64)).sum(axis=0) % 2 * 2 - 1)
+    for folder, seeds, added in (("usual", range(19), 0), ("grainy", [30], grain)):
+        (tmp_path / folder).mkdir()
+        for seed in seeds:
+            pixels = (120 + 20 * smooth_noise((64, 64), seed)).round() + added
+            Image.fromarray(np.uint8(pixels)).save(tmp_path / folder / f"{seed}.png")
+        cli("run", model, tmp_path / folder, "-o", tmp_path / f"{folder}_out", *QUICK)
+    cli("calibrate", tmp_path / "usual_out", "-o", tmp_path / "policy.json", "--scores", "feature_distance")
+    cli("report", tmp_path / "grainy_out", "--policy", tmp_path / "policy.json")
+    assert "grain at full size" in record(tmp_path / "grainy_out", "30")["reasons"][0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from monai.inferers import SliceInferer
+from monai.networks.nets import UNETR, BasicUNet, SwinUNETR
 from monai.transforms import Orientationd
 from torch import Tensor, nn
 
@@ -85,6 +86,8 @@ def load_bundle(
     convolution = next((each for each in network.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
     flat = isinstance(convolution, nn.Conv2d) or isinstance(inferer, SliceInferer)
     channels = _first(formats.get("inputs")).get("num_channels") or getattr(network, "in_channels", None)
+    if not channels and convolution and isinstance(network, BasicUNet | UNETR | SwinUNETR):
+        channels = convolution.in_channels  # these do not keep the number, but begin with that convolution
     return Bundle(
         family="bundle",
         needs=Needs(None if before.changes_channels else channels, 2 if flat else 3),

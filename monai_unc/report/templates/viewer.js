@@ -16,9 +16,9 @@ function viewBox({ size, spacing, box }) {
 function layers(plane, slice, classes) {
   const [width, height] = plane.size.map((voxels, n) => voxels * plane.spacing[n]);
   const image = (href, kind) => svg("image", { href, class: kind, width, height, preserveAspectRatio: "none" });
-  const outlines = slice.outlines.map((loops, n) => {
+  const outlines = slice.outlines.flatMap((loops, n) => {
     const d = loops.map(([x, y, ...steps]) => `M${x} ${y}l${steps.join(" ")}z`).join("");
-    return svg("path", { d, stroke: classes[n].colour });
+    return [svg("path", { d, class: "halo" }), svg("path", { d, stroke: classes[n].colour })];
   });
   const halfVoxels = `scale(${plane.spacing[0] / 2} ${plane.spacing[1] / 2})`;
   return [
