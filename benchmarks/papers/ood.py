@@ -45,7 +45,7 @@ def noisy(images: list[Path], deviation: float, folder: Path) -> list[Path]:
 
 
 def _pictures(bench: Bench) -> dict[str, list[Path]]:
-    familiar, unfamiliar = {"full": (None, None), "reduced": (None, 140), "toy": (19, 3)}[bench.size]
+    familiar, unfamiliar = (19, 3) if bench.size == "toy" else (None, None)
     sets = {part: [image for image, _ in bench.data.skin(part)[:familiar]] for part in ("test", "val")}
     if bench.size == "reduced":
         del sets["test"][:300]
