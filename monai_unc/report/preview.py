@@ -23,8 +23,11 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 def _panel(plane: Plane, pixels_per_mm: float) -> Image.Image:
     width, height = np.maximum(np.multiply(plane.size, plane.spacing) * pixels_per_mm, 1).round().astype(int).tolist()
     shown, panel = plane.slices[0], Image.new("RGBA", (width, height), "black")
-    for layer in filter(None, (shown.layers.scan, shown.layers.uncertainty)):
-        panel.alpha_composite(decode(layer).convert("RGBA").resize(panel.size, Image.Resampling.BILINEAR))
+    for layer, mode in ((shown.layers.scan, "L"), (shown.layers.uncertainty, "RGBA")):
+        if layer:
+            panel.alpha_composite(
+                decode(layer).convert(mode).resize(panel.size, Image.Resampling.BILINEAR).convert("RGBA")
+            )
     pen = ImageDraw.Draw(panel)
     for number, loops in enumerate(shown.outlines):
         for loop in loops:
