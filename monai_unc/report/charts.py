@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
+from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -37,7 +37,7 @@ def _svg(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
 
 
-@rc_context(_STYLE)
+@style.context(_STYLE, after_reset=True)
 def distributions(scores: Mapping[str, Sequence[float]], scales: Mapping[str, Scale]) -> str:
     """A histogram of each score, over that of the calibration cases and with the policy's threshold."""
     columns = min(len(scores), 4)
@@ -64,7 +64,7 @@ def distributions(scores: Mapping[str, Sequence[float]], scales: Mapping[str, Sc
     return _svg(figure)
 
 
-@rc_context(_STYLE)
+@style.context(_STYLE, after_reset=True)
 def curves(lines: Mapping[str, Curve], xlabel: str, ylabel: str, *, diagonal: bool) -> str:
     figure = Figure(figsize=(4.2, 3.8))
     axes = figure.add_axes((0.16, 0.13, 0.81, 0.84), xlabel=xlabel, ylabel=ylabel, xlim=(-0.02, 1.02))
