@@ -14,7 +14,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 from monai_unc.engine.launch import OVERLAY_PREFIX
 from monai_unc.errors import UncertaintyError, as_refusal
 from monai_unc.models.medsam.loader import is_sam_checkpoint
-from monai_unc.models.nnunet.folder import is_nnunet_folder, not_a_model
+from monai_unc.models.nnunet.folder import is_nnunet_model, not_a_model
 from monai_unc.resources import BUNDLES
 
 _HOST_IDS = ("network", "preprocessing", "inferer", "postprocessing", "handlers")
@@ -34,7 +34,7 @@ def literal(value: Any) -> Any:
 def _bundle_for(model: str) -> tuple[Path, dict[str, Any]]:
     """The bundle's folder, and the settings that the model implies."""
     path = Path(model)
-    if is_nnunet_folder(path):
+    if is_nnunet_model(path):
         return BUNDLES / "nnunet", {"model_dir": path}
     if _inference_config(path):
         return path, {}

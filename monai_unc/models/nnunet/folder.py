@@ -13,7 +13,7 @@ from monai_unc.models.nnunet.base import NnUNet
 from monai_unc.models.nnunet.folds import Folds
 
 
-def is_nnunet_folder(folder: Path) -> bool:
+def is_nnunet_model(folder: Path) -> bool:
     return (folder / "plans.json").is_file() or (folder / "plans.pkl").is_file()
 
 
@@ -32,7 +32,7 @@ def load_nnunet(
             go in as stored, and a batch of mixed orders is refused.
     """
     folder = Path(model_dir)
-    if not is_nnunet_folder(folder):
+    if not is_nnunet_model(folder):
         raise UncertaintyError(not_a_model(folder))
     require("nnunetv2", "nnunet")
     from monai_unc.models.nnunet.v1 import load_v1
@@ -48,6 +48,6 @@ def not_a_model(folder: Path) -> str:
     nearby: Sequence[Path] = [
         path.parent for depth in (1, 2, 3) for path in sorted(folder.glob("*/" * depth + "plans.*"))
     ]
-    nearby = [each for each in (folder.parent, *nearby) if is_nnunet_folder(each)]
+    nearby = [each for each in (folder.parent, *nearby) if is_nnunet_model(each)]
     hint = f"; did you mean {' or '.join(map(str, nearby[:3]))}?" if nearby else "."
     return f"{folder} is not an nnU-Net trained-model folder, which holds the plans and the folds{hint}"
