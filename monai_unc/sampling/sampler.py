@@ -21,7 +21,7 @@ from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.replay import Replays
-from monai_unc.sampling.sites import Site
+from monai_unc.sampling.sites import RandomInput, Site
 from monai_unc.sampling.view import View
 from monai_unc.sampling.wrapper import DropoutWrapper, evaluating
 
@@ -62,6 +62,30 @@ def check_recipe(predictor: Predictor, recipe: Recipe) -> None:
         cause = "mirror_axes is not set" if predictor.mirror_axes is None else "the model allows no mirroring"
         raise UncertaintyError(f"tta is flip, but {cause}; use tta full or none.")
     wrap(predictor.networks[0], recipe, None)
+
+
+def check_variation(predictor: Predictor, recipe: Recipe) -> None:
+    """Refuse a recipe whose samples would leave out a fold, or be all alike and so make every mask look certain."""
+    folds = len(predictor.networks)
+    if sample_count(predictor, recipe) < folds:
+        raise UncertaintyError(
+            f"samples is {recipe.samples}, so some of the {folds} folds would never be sampled; use {folds} or more."
+        )
+    drops = recipe.dropout == "native" or (recipe.dropout != "none" and recipe.rate > 0)
+    draws_inputs = any(isinstance(each, RandomInput) for each in predictor.networks[0].modules())
+    if not (folds > 1 or drops or draws_inputs or recipe.reuses_members or _views_differ(predictor, recipe)):
+        raise UncertaintyError(
+            "With these settings nothing varies between samples, so every mask would look certain; "
+            "use dropout at a rate over 0, or tta full."
+        )
+
+
+def _views_differ(predictor: Predictor, recipe: Recipe) -> bool:
+    image = torch.rand(1, 6, 6, 6, generator=torch.Generator().manual_seed(0))
+    grid = predictor.grid(image)
+    shown = (view.apply(image, grid.spacing) for view, _ in draw_views(recipe, grid))
+    first = next(shown)
+    return any(not torch.allclose(each, first, atol=1e-6) for each in shown)
 
 
 def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...]:
