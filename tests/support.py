@@ -1,5 +1,6 @@
 """Small scans and networks that many tests share."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -97,3 +98,25 @@ def assert_overlays(output, scan):
     for corner in np.vstack([np.zeros(dims, int), np.diag(ours.GetSize())]).tolist():
         expected = theirs.TransformIndexToPhysicalPoint(corner + [0] * (theirs.GetDimension() - dims))
         np.testing.assert_allclose(ours.TransformIndexToPhysicalPoint(corner), expected[:dims], atol=1e-3)
+
+
+def table(out):
+    with (out / "scores.csv").open() as stream:
+        return {row["case"]: row for row in csv.DictReader(stream)}
+
+
+def correct_mask(out, case, place=0):
+    """Move one foreground voxel in the case's mask, as a person with an editor might. Returns the file's bytes."""
+    path = out / case / f"{case}_seg.nii.gz"
+    image = nib.load(path)
+    labels = np.asanyarray(image.dataobj).copy()
+    inside, outside = (tuple(np.argwhere(each)[place]) for each in (labels > 0, labels == 0))
+    labels[inside], labels[outside] = 0, labels[inside]
+    nib.save(nib.Nifti1Image(labels, None, image.header), path)
+    return path.read_bytes()
+
+
+def as_written_by_0_2_0(out):
+    """That version kept no ledgers."""
+    for path in list(out.rglob(".monai_unc.*")):
+        path.unlink()

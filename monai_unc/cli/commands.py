@@ -45,13 +45,14 @@ def run(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Keep complete cases; do the rest.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")] = False,
+    retry: Annotated[bool, typer.Option("--retry", help="Also try scans that have killed the process twice.")] = False,
 ) -> None:
     """Give each scan the model's mask, uncertainty maps and scores."""
     from monai_unc.engine.workflow import run_workflow
 
     batch = {"dataset_dir": scans, "output_dir": output, "maps": maps, "resume": resume, "overwrite": overwrite}
     with one_sentence():
-        run_workflow(model, settings | batch | {"policy": policy})
+        run_workflow(model, settings | batch | {"policy": policy, "retry": retry})
 
 
 @app.command()

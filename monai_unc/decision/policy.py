@@ -10,17 +10,17 @@ from pydantic import BaseModel, Field, model_validator
 
 from monai_unc.decision import outliers, quality
 from monai_unc.errors import UncertaintyError
+from monai_unc.io.layout import POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.io.ledger import Owner, in_the_way
 from monai_unc.io.records import (
-    RUN_FILE,
     CaseRecord,
     ClassRecord,
     ModelRecord,
     Provenance,
     Record,
-    RunRecord,
     differences,
 )
-from monai_unc.io.run_folder import POLICY_FILE, REPORT_FILE, TABLE_FILE, RunFolder
+from monai_unc.io.run_folder import RunFolder
 from monai_unc.io.saved import read_features
 from monai_unc.measures.summary import SCORE_NAMES
 
@@ -110,17 +110,28 @@ class Policy(Record):
     def judge_saved(self, folder: RunFolder, record: CaseRecord) -> CaseRecord:
         return self.judge(record, read_features(folder.saved_file(record.case)) if record.status == "ok" else {})
 
+    def check_room(self, folder: RunFolder) -> None:
+        """Refuse a folder in which another file of the user's stands where the policy's copy goes."""
+        if folder.owner(folder.path / POLICY_FILE) is Owner.USER and not self._has_copy(folder):
+            raise in_the_way(folder.path / POLICY_FILE)
+
+    def _has_copy(self, folder: RunFolder) -> bool:
+        copy = Policy.load_if_whole(folder.path / POLICY_FILE)
+        return copy is not None and copy.sha256 == self.sha256
+
     def apply(self, folder: RunFolder) -> None:
         """Flag a locked folder's saved cases anew, and keep a copy of the policy there."""
-        run = RunRecord.load(folder.path / RUN_FILE)
+        run = folder.run_record()
         self.check(run)
+        self.check_room(folder)
         judged = [self.judge_saved(folder, each) for each in folder.records() if each.policy_sha256 != self.sha256]
         # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
         folder.remove(TABLE_FILE, REPORT_FILE)
-        self.save(folder.path / POLICY_FILE)
-        run.model_copy(update={"policy_sha256": self.sha256}).save(folder.path / RUN_FILE)
+        if not self._has_copy(folder):
+            folder.save(folder.path / POLICY_FILE, self)
+        folder.save(folder.path / RUN_FILE, run.model_copy(update={"policy_sha256": self.sha256}))
         for record in judged:
-            record.save(folder.record_file(record.case))
+            folder.save(folder.record_file(record.case), record)
 
     def _compare(
         self, record: CaseRecord, features: Mapping[str, np.ndarray], others: list[Reference]

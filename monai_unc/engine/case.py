@@ -13,10 +13,11 @@ import torch
 from monai_unc.decision.policy import Policy
 from monai_unc.engine.on_scan import OnScan
 from monai_unc.errors import UncertaintyError, first_line, root_cause
+from monai_unc.io.layout import DEFAULT_MAPS
 from monai_unc.io.names import Case, printable
 from monai_unc.io.read import UnreadableScan, read_scan
 from monai_unc.io.records import CaseRecord, ClassRecord, Membership, Provenance
-from monai_unc.io.run_folder import DEFAULT_MAPS, hash_input
+from monai_unc.io.run_folder import hash_input
 from monai_unc.io.saved import Box
 from monai_unc.io.scan import Geometry, Scan
 from monai_unc.measures.features import image_features
@@ -57,13 +58,20 @@ class CaseRunner:
 
     def __call__(self, case: Case, progress: Callable[[int, int], None]) -> CaseResult:
         """Whatever goes wrong stays with this case, as a record with status ``failed``."""
-        start = time.perf_counter()
-        digest = hash_input(case)
+        start, digest = time.perf_counter(), hash_input(case)
         try:
             findings, arrays = self._measure(case, progress)
         except Exception as error:
-            notes = [printable(failure_sentence(case, error))]
-            findings, arrays = {"status": "failed", "notes": notes, "scores": dict.fromkeys(SCORE_NAMES)}, None
+            return self.failure(case, failure_sentence(case, error), start)
+        return self._result(case, digest, findings, arrays, start)
+
+    def failure(self, case: Case, sentence: str, start: float | None = None) -> CaseResult:
+        findings = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORE_NAMES)}
+        return self._result(case, hash_input(case), findings, None, start or time.perf_counter())
+
+    def _result(
+        self, case: Case, digest: str | None, findings: dict[str, Any], arrays: Arrays | None, start: float
+    ) -> CaseResult:
         files = [printable(path) for path in case.files]
         record = CaseRecord(
             case=case.name,

@@ -1,56 +1,46 @@
-"""The handlers that write a run's files."""
+"""The observers that write a run's files. Each is also a handler for `UncertaintyEvaluator`."""
 
-from typing import Any
+from contextlib import suppress
 
-from monai_unc.engine.evaluator import RunEvents, UncertaintyEvaluator
+from monai_unc.engine.batch import Batch, Observer
+from monai_unc.engine.case import CaseResult
+from monai_unc.io.names import Case
 from monai_unc.io.saved import write_saved
-from monai_unc.io.write import write_volume
-from monai_unc.report.case import save_pictures
+from monai_unc.report.case import NoPictures, drawing, save_pictures
 from monai_unc.report.page import write_report
 
 
-class CaseSaver:
+class CaseSaver(Observer):
     """Writes each case's maps, mask and statistics, and last its JSON."""
 
-    def attach(self, engine: UncertaintyEvaluator) -> None:
-        engine.add_event_handler(RunEvents.CASE_COMPLETED, self)
-
-    def __call__(self, engine: UncertaintyEvaluator) -> None:
-        result, folder = engine.result, engine.folder
-        case = result.record.case
+    def case_done(self, batch: Batch, case: Case, result: CaseResult) -> None:
+        folder, record = batch.folder, result.record
         try:
             if arrays := result.arrays:
-                for kind, voxels in arrays.volumes.items():
-                    write_volume(folder.volume_file(case, kind), voxels, arrays.geometry)
-                write_saved(folder.saved_file(case), arrays.box, arrays.cropped, arrays.features)
-            result.record.save(folder.record_file(case))
+                folder.save_volumes(case.name, arrays.volumes, arrays.geometry, record.mask_origin)
+                with folder.writing(folder.saved_file(case.name)) as staged:
+                    write_saved(staged, arrays.box, arrays.cropped, arrays.features)
+            folder.save(folder.record_file(case.name), record)
         except BaseException:
-            folder.clear(case)
+            folder.clear(case.name)
             raise
 
 
-class ScoreTableSaver:
+class ScoreTableSaver(Observer):
     """Writes ``scores.csv`` from the case files, so that it covers every rank and every resumed run."""
 
-    def attach(self, engine: UncertaintyEvaluator) -> None:
-        engine.add_event_handler(RunEvents.BATCH_COMPLETED, self)
-
-    def __call__(self, engine: UncertaintyEvaluator) -> None:
-        engine.folder.write_table()
+    def results_ready(self, batch: Batch) -> None:
+        batch.folder.write_table()
 
 
-class ReportSaver:
+class ReportSaver(Observer):
     """Draws each case's pictures on the rank that ran it, and writes ``report.html`` when the batch ends."""
 
-    def attach(self, engine: UncertaintyEvaluator) -> None:
-        engine.add_event_handler(RunEvents.CASE_COMPLETED, self._draw)
-        engine.add_event_handler(RunEvents.BATCH_COMPLETED, self._write)
-
-    def _draw(self, engine: UncertaintyEvaluator) -> None:
-        if arrays := engine.result.arrays:
+    def case_done(self, batch: Batch, case: Case, result: CaseResult) -> None:
+        if arrays := result.arrays:
             mask, uncertainty = arrays.volumes["seg"], arrays.volumes["uncertainty"]
-            case: Any = engine.state.batch
-            save_pictures(engine.folder, engine.result.record, case, arrays.geometry, mask, uncertainty)
+            with suppress(NoPictures), drawing():  # the report tries again, and says what is missing
+                save_pictures(batch.folder, result.record, case, arrays.geometry, mask, uncertainty)
 
-    def _write(self, engine: UncertaintyEvaluator) -> None:
-        write_report(engine.folder)
+    def results_ready(self, batch: Batch) -> None:
+        write_report(batch.folder)

@@ -1,34 +1,25 @@
 """Telling the user how far a run has come."""
 
-from ignite.engine import Events
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from monai_unc.engine.evaluator import RunEvents, UncertaintyEvaluator
-from monai_unc.io.run_folder import REPORT_FILE
+from monai_unc.engine.batch import Batch, Observer
+from monai_unc.engine.case import CaseResult
+from monai_unc.io.layout import REPORT_FILE
+from monai_unc.io.names import Case, printable
+from monai_unc.io.records import describe_left_out, examples
+from monai_unc.sampling.sampler import sample_count
 
 
-class SamplingProgress:
+class SamplingProgress(Observer):
     """A line for each finished case on standard error and, on a terminal, a bar with cases, samples and time left."""
 
-    def attach(self, engine: UncertaintyEvaluator) -> None:
-        engine.add_event_handler(RunEvents.CASES_CHOSEN, self._start)
-        engine.add_event_handler(RunEvents.SAMPLE_COMPLETED, self._sample)
-        engine.add_event_handler(RunEvents.CASE_COMPLETED, self._case)
-        engine.add_event_handler(Events.COMPLETED | RunEvents.RUN_ABORTED, self._stop)
-        engine.add_event_handler(RunEvents.BATCH_COMPLETED, self._close)
-
-    def _start(self, engine: UncertaintyEvaluator) -> None:
+    def batch_started(self, batch: Batch) -> None:
         self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self.done, self.total = 0, len(engine.todo)
-        if engine.ranks.rank == 0:
-            recipe = engine.recipe
-            injected = f" ({recipe.placement}, rate {recipe.rate})" if recipe.dropout in ("frequency", "signal") else ""
-            tta = recipe.tta if isinstance(recipe.tta, str) else "as listed"
-            self.console.print(
-                f"{len(engine.cases)} case(s) on {engine.state.device}: {engine.sample_count} samples, "
-                f"dropout {recipe.dropout}{injected}, tta {tta}, seed {recipe.seed}"
-            )
+        self.done, self.total = 0, len(batch.todo)
+        if batch.ranks.rank == 0:
+            self.total += len(batch.plan.suspects) + len(batch.plan.killers)
+            self._introduce(batch)
         self.bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -37,30 +28,49 @@ class SamplingProgress:
             console=self.console,
             transient=True,
             speed_estimate_period=3600,
-            disable=engine.ranks.rank > 0 or not self.console.is_terminal,
+            disable=batch.ranks.rank > 0 or not self.console.is_terminal,
         )
         self.task = self.bar.add_task(f"case 1/{self.total}", total=self.total)
         self.bar.start()
 
-    def _sample(self, engine: UncertaintyEvaluator) -> None:
-        done, total = engine.samples
+    def _introduce(self, batch: Batch) -> None:
+        recipe, plan = batch.runner.recipe, batch.plan
+        injected = f" ({recipe.placement}, rate {recipe.rate})" if recipe.dropout in ("frequency", "signal") else ""
+        tta = recipe.tta if isinstance(recipe.tta, str) else "as listed"
+        samples = sample_count(batch.runner.segmenter.predictor, recipe)
+        self.console.print(
+            f"{len(plan.cases)} case(s) on {batch.runner.device}: {samples} samples, "
+            f"dropout {recipe.dropout}{injected}, tta {tta}, seed {recipe.seed}"
+        )
+        for line in describe_left_out(batch.left_out):
+            self.console.print(f"Left out {line}")
+        if plan.corrected:
+            self.console.print(f"Kept masks that someone has changed: {examples(list(map(printable, plan.corrected)))}")
+        if plan.suspects:
+            names = examples([case.name for case in plan.suspects])
+            self.console.print(
+                f"The last run died during {names}, which will be tried last and fails if it dies again."
+            )
+
+    def sample_done(self, done: int, total: int) -> None:
         description = f"case {self.done + 1}/{self.total}, sample {done}/{total}"
         self.bar.update(self.task, completed=self.done + done / total, description=description)
 
-    def _case(self, engine: UncertaintyEvaluator) -> None:
+    def case_done(self, batch: Batch, case: Case, result: CaseResult) -> None:
         self.done += 1
         self.bar.update(self.task, completed=self.done)
-        record = engine.result.record
+        record = result.record
         score = record.scores["fiu_od"]
         outcome = record.status if score is None else f"{record.status}, FIU-OD {score:.3f}"
         outcome += ", REVIEW" if record.review and record.status == "ok" else ""
         line = f"[{self.done}/{self.total}] {record.case}: {outcome}, {record.seconds:.1f} s."
         self.console.print(" ".join([line, *record.reasons]))
 
-    def _stop(self) -> None:
-        if hasattr(self, "bar") and not self.bar.disable:
+    def batch_ended(self, batch: Batch, *, finished: bool) -> None:
+        if not self.bar.disable:
             self.bar.stop()
-
-    def _close(self, engine: UncertaintyEvaluator) -> None:
-        hint = f"; start with {REPORT_FILE}" if (engine.folder.path / REPORT_FILE).is_file() else ""
-        self.console.print(f"Results are in {engine.folder.path}{hint}")
+        for line in batch.folder.describe_set_aside():
+            self.console.print(line)
+        if finished and batch.ranks.rank == 0:
+            hint = f"; start with {REPORT_FILE}" if (batch.folder.path / REPORT_FILE).is_file() else ""
+            self.console.print(f"Results are in {printable(batch.folder.path)}{hint}")

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.io.layout import DEFAULT_MAPS, OPTIONAL_MAPS
 from monai_unc.io.records import FORMAT_VERSION
-from monai_unc.io.run_folder import DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.io.sealed import SEAL
 from monai_unc.io.text import read_json
 from monai_unc.sampling.recipe import Recipe
 
@@ -29,6 +30,7 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
         advice = "upgrade monai-unc to open it" if isinstance(version, int) else "write it as a plain whole number"
         raise UncertaintyError(f"{path} has format_version {version!r}; {advice}.")
     content.pop("tuning", None)
+    content.pop(SEAL, None)
     settings = content["recipe"] if isinstance(content.get("recipe"), dict) else content
     try:
         Recipe(**settings)

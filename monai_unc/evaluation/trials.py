@@ -9,10 +9,11 @@ from monai_unc.engine.on_scan import OnScan
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import case_figures
 from monai_unc.io.labels import Labels
+from monai_unc.io.layout import DEFAULT_MAPS
 from monai_unc.io.names import Case
 from monai_unc.io.read import read_scan
 from monai_unc.io.records import Record, hash_files
-from monai_unc.io.run_folder import DEFAULT_MAPS, hash_input
+from monai_unc.io.run_folder import hash_input
 from monai_unc.models.segmenter import Segmenter, hash_json
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import Shared, sample

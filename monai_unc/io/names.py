@@ -5,27 +5,21 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
-_RUN_FILES = {"run.json", "scores.csv", "report.html", "evaluation.json", "applied_policy.json"}
+from monai_unc.io.layout import RUN_FILES, SET_ASIDE
+
 _MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
-
-
-class Found(NamedTuple):
-    """Files, and the name that they or a list suggest."""
-
-    name: str
-    files: tuple[Path, ...]
 
 
 @dataclass(frozen=True)
 class Case:
-    """``files`` holds one file, or one for each channel."""
+    """``files`` holds one file, or one for each channel. The name is the files' own unless a list gave it."""
 
     name: str
     files: tuple[Path, ...]
+    named_by_user: bool = field(default=False, compare=False)
 
 
 def printable(text: str | Path) -> str:
@@ -39,10 +33,10 @@ def safe_name(text: str) -> str:
     name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", name) or "_"
     if len(name.encode()) > _MAX_BYTES:
         name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}_{_digest(text)}"
-    return f"{name}_" if name.lower() in _RUN_FILES else name
+    return f"{name}_" if name.lower() in (*RUN_FILES, SET_ASIDE) else name
 
 
-def name_cases(found: list[Found]) -> list[Case]:
+def name_cases(found: list[Case]) -> list[Case]:
     """Cases that share a name get their folders in front (``site_a_scan``), or else their file's ending behind."""
     names = [safe_name(each.name) for each in found]
     clashing: dict[str, list[int]] = {}
@@ -57,8 +51,14 @@ def name_cases(found: list[Found]) -> list[Case]:
         ending = found[index].files[0].name.removeprefix(found[index].name)
         names[index] = safe_name(f"{names[index]}_{ending.strip('._').replace('.', '_')}")
     for index in _clashes(names):
-        names[index] = safe_name(f"{names[index]}_{_digest(repr(found[index]))}")
-    return [Case(name, each.files) for name, each in zip(names, found, strict=True)]
+        given = f"Found(name={found[index].name!r}, files={found[index].files!r})"  # stored names came from this text
+        names[index] = safe_name(f"{names[index]}_{_digest(given)}")
+    return [replace(each, name=name) for name, each in zip(names, found, strict=True)]
+
+
+def with_digest(case: Case) -> Case:
+    """The case under a name that its path sets apart from any other."""
+    return replace(case, name=safe_name(f"{case.name}_{_digest(str(case.files[0]))}"))
 
 
 def _clashes(names: list[str]) -> list[int]:

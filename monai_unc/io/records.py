@@ -2,18 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from monai_unc.errors import UncertaintyError, explain
+from monai_unc.io.names import printable
 from monai_unc.io.text import read_text
 from monai_unc.io.write import write_text
 
 FORMAT_VERSION = 1
-RUN_FILE = "run.json"
+_EXAMPLES = 8
+
+
+class DamagedRecord(UncertaintyError):
+    """The file is missing, cut short, or no such record. One of a newer version is not damaged."""
 
 
 class _Part(BaseModel):
@@ -25,13 +31,23 @@ class Record(_Part):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        text = read_text(path)
+        try:
+            text = read_text(path)
+        except UncertaintyError as error:
+            raise DamagedRecord(str(error)) from None
         try:
             if (version := Record.model_validate_json(text).format_version) > FORMAT_VERSION:
                 raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
             return cls.model_validate_json(text)
         except ValidationError as error:
-            raise UncertaintyError(f"{path} is damaged or not ours: {explain(error, cls.model_fields)}") from None
+            raise DamagedRecord(f"{path} is damaged or not ours: {explain(error, cls.model_fields)}") from None
+
+    @classmethod
+    def load_if_whole(cls, path: Path) -> Self | None:
+        try:
+            return cls.load(path)
+        except DamagedRecord:
+            return None
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=2) + "\n")
@@ -54,10 +70,25 @@ class Provenance(_Part):
     device: str
 
 
+class LeftOut(_Part):
+    """A file, a folder or a list's row that became no case. ``reason`` is what such things are, as in "masks"."""
+
+    source: str
+    reason: str
+
+    @classmethod
+    def of(cls, source: str | Path, reason: str) -> Self:
+        return cls(source=printable(source), reason=reason)
+
+
 class RunRecord(Provenance, Record):
+    """``cases`` holds each case's status once the run has ended."""
+
     maps: list[str]
     policy_sha256: str | None = None
     seconds: float | None = None
+    cases: dict[str, str] = {}
+    left_out: list[LeftOut] = []
 
 
 class Membership(_Part):
@@ -107,13 +138,27 @@ class CaseRecord(Record):
     seconds: float
     provenance: Provenance
 
+    @property
+    def mask_origin(self) -> str:
+        return mask_origin(self.input_sha256, self.prompts_sha256, self.provenance)
 
-def is_run_folder(folder: Path) -> bool:
-    """Whether its ``run.json`` is ours, of whatever version."""
-    try:
-        return '"weights_sha256"' in read_text(folder / RUN_FILE)
-    except UncertaintyError:
-        return False
+
+def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:
+    """For each reason, how many and which, such as ``masks (2): a_seg.nii.gz, b_seg.nii.gz``."""
+    groups = defaultdict(list)
+    for each in left_out:
+        groups[each.reason].append(each.source)
+    return [f"{reason} ({len(sources)}): {examples(sources)}" for reason, sources in groups.items()]
+
+
+def examples(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+    return ", ".join(names[:_EXAMPLES]) + more
+
+
+def mask_origin(input_sha256: str | None, prompts_sha256: str | None, provenance: Provenance) -> str:
+    """One hash of what a mask is made from: the scan, its prompts and the weights."""
+    return hashlib.sha256(f"{input_sha256} {prompts_sha256} {provenance.model.weights_sha256}".encode()).hexdigest()
 
 
 def hash_files(paths: Iterable[Path]) -> str | None:

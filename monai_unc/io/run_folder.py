@@ -1,78 +1,132 @@
-"""The output folder: who may write it, what it already holds, and where each file goes."""
+"""The output folder: what it holds, and the only ways in which its files are written and removed."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.io import unrecorded
+from monai_unc.io.compressed import unpacked_size
 from monai_unc.io.formats import with_data_file
+from monai_unc.io.layout import LEDGER_FILE, LOCK_FILE, RUN_FILE, SET_ASIDE, TABLE_FILE, RunLayout
+from monai_unc.io.ledger import Entries, Ledger, Owner, read_entries
 from monai_unc.io.names import Case, printable
-from monai_unc.io.records import RUN_FILE, CaseRecord, RunRecord, differences, hash_files, is_run_folder
+from monai_unc.io.read import read_image
+from monai_unc.io.records import CaseRecord, DamagedRecord, Record, RunRecord, examples, hash_files
+from monai_unc.io.scan import Geometry
 from monai_unc.io.table import write_table
-from monai_unc.io.write import partial_path, writing
+from monai_unc.io.write import write_volume, writing
 
-TABLE_FILE = "scores.csv"
-EVALUATION_FILE = "evaluation.json"
-REPORT_FILE = "report.html"
-POLICY_FILE = "applied_policy.json"
-DEFAULT_MAPS = ("uncertainty", "error_probability")
-OPTIONAL_MAPS = ("mean", "std", "entropy", "mutual_information", "range")
+_Stored = TypeVar("_Stored", bound=Record)
 
 
 def hash_input(case: Case) -> str | None:
     return hash_files(path for listed in case.files for path in with_data_file(listed))
 
 
-class RunFolder:
-    """A case is complete once its JSON stands, with a status other than ``failed``."""
+class RunFolder(RunLayout):
+    """A case is complete once its JSON stands, with a status other than ``failed``.
+
+    Attributes:
+        set_aside: where the files are now that this object moved out of the way.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
+        self.set_aside: list[Path] = []
 
-    def volume_file(self, case: str, kind: str) -> Path:
-        return self.path / case / f"{case}_{kind}.nii.gz"
+    def holds_a_run(self) -> bool:
+        """Of whatever version, and even if its ``run.json`` is damaged."""
+        if not (self.path / RUN_FILE).is_file():
+            return read_entries(self.path) is not None
+        try:
+            if read_entries(self.path) or b'"weights_sha256"' in (self.path / RUN_FILE).read_bytes():
+                return True
+            return any(CaseRecord.load_if_whole(self.record_file(name)) for name in self.subfolders())
+        except OSError:
+            return False
 
-    def record_file(self, case: str) -> Path:
-        return self.path / case / f"{case}.json"
+    def subfolders(self) -> list[str]:
+        folders = self.path.iterdir() if self.path.is_dir() else ()
+        return sorted(each.name for each in folders if each.is_dir() and each.name != SET_ASIDE)
 
-    def saved_file(self, case: str) -> Path:
-        return self.path / case / f"{case}.npz"
+    def written_names(self, case: str) -> list[str]:
+        """The names of the files that we wrote for a case, whatever has become of them."""
+        if entries := read_entries(self.path, case):
+            return list(entries.files)
+        return unrecorded.case_names(self, case, in_unrecorded_run=self._is_unrecorded())
 
-    def views_file(self, case: str) -> Path:
-        return self.path / case / f"{case}_views.json"
-
-    def preview_file(self, case: str) -> Path:
-        return self.path / case / f"{case}_preview.png"
+    def written_files(self) -> list[Path]:
+        own = [LEDGER_FILE, LOCK_FILE, *self.ledger().entries.files]
+        of_cases = [self.path / case / name for case in self.subfolders() for name in self.written_names(case)]
+        return [*(self.path / name for name in own), *of_cases, *self.path.glob(f"*/{LEDGER_FILE}")]
 
     def case_names(self) -> list[str]:
         """The cases that have a record."""
-        folders = self.path.iterdir() if self.path.is_dir() else ()
-        return sorted(each.name for each in folders if each.is_dir() and self.record_file(each.name).is_file())
+        present = [name for name in self.subfolders() if self.record_file(name).is_file()]
+        return [name for name in present if self.record_file(name).name in self.written_names(name)]
 
     def records(self) -> Iterator[CaseRecord]:
-        return (CaseRecord.load(self.record_file(name)) for name in self.case_names())
+        return (self._load(CaseRecord, self.record_file(name)) for name in self.case_names())
+
+    def run_record(self) -> RunRecord:
+        return self._load(RunRecord, self.path / RUN_FILE)
+
+    @staticmethod
+    def _load(kind: type[_Stored], path: Path) -> _Stored:
+        try:
+            return kind.load(path)
+        except DamagedRecord:
+            raise DamagedRecord(f"{path} is missing or damaged; run the batch again with --resume.") from None
 
     def finished(self) -> tuple[RunRecord, list[CaseRecord]]:
         """The records of a run that has come to its end."""
-        if not is_run_folder(self.path):
+        if not self.holds_a_run():
             raise UncertaintyError(
                 f"{self.path} is not the output folder of a run (no {RUN_FILE}); give the -o of `monai-unc run`."
             )
-        run = RunRecord.load(self.path / RUN_FILE)
-        records = list(self.records())
+        run, records = self.run_record(), list(self.records())
         if run.seconds is None or not records:
             raise UncertaintyError(f"The run in {self.path} has not finished; run it again with --resume.")
         return run, records
 
-    def write_table(self) -> None:
-        write_table(self.path / TABLE_FILE, self.records())
+    def _is_unrecorded(self) -> bool:
+        return not (self.path / LEDGER_FILE).is_file() and (self.path / RUN_FILE).is_file()
+
+    def ledger(self, case: str | None = None) -> Ledger:
+        """Of a case's folder, or of the run's own files. It is read anew each time, as other ranks write too."""
+        folder = self.path if case is None else self.path / case
+        entries = read_entries(self.path, case)
+        if entries is None and case is not None:
+            entries = unrecorded.case_entries(self, case, in_unrecorded_run=self._is_unrecorded())
+        elif entries is None:
+            entries = unrecorded.run_entries(self) if self.holds_a_run() else Entries(files={})
+        return Ledger(folder, entries, self.path, self.set_aside)
+
+    def _ledger_of(self, path: Path) -> Ledger:
+        return self.ledger(None if path.parent == self.path else path.parent.name)
+
+    def owner(self, path: Path) -> Owner:
+        return self._ledger_of(path).owner(path)
+
+    def is_corrected(self, mask: Path) -> bool:
+        """Whether someone has changed this mask of ours. An empty or cut file is damage, not a correction."""
+        ledger = self._ledger_of(mask)
+        changed = ledger.owner(mask) is Owner.SHARED and hash_files([mask]) != ledger.entries.likely_mask
+        return changed and is_whole_volume(mask)
+
+    def corrected_masks(self, case: str) -> list[Path]:
+        return [mask for mask in self.mask_files(case) if mask.exists() and self.is_corrected(mask)]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system lifts the lock when its process ends, however that happens."""
-        lock = FileLock(self.path / ".lock", timeout=0)
+        lock = FileLock(self.path / LOCK_FILE, timeout=0)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -80,99 +134,79 @@ class RunFolder:
             except Timeout:
                 raise UncertaintyError(f"Another run is writing to {self.path}; wait for it to end.") from None
         try:
+            if self.holds_a_run():
+                self._write_missing_ledgers()
             yield
         finally:
             lock.release()
 
-    def begin(self, run: RunRecord, prompts: Mapping[Case, str | None], *, resume: bool, overwrite: bool) -> list[Case]:
-        """Claim the locked folder for a run, and return the cases that are still to do.
+    def _write_missing_ledgers(self) -> None:
+        for case in self.subfolders():
+            if read_entries(self.path, case) is None and (ledger := self.ledger(case)).entries.files:
+                ledger.update()
+        if read_entries(self.path) is None:
+            self.ledger().update()
 
-        Args:
-            prompts: every case, with the hash of its prompts if the model takes any.
-        """
-        cases = list(prompts)
-        if not is_run_folder(self.path):
-            self._refuse_foreign_files(cases)
-        elif resume:
-            self._check_same_run(run)
-            cases = [case for case in cases if not self._is_complete(case, prompts[case], run.maps)]
-        elif not overwrite and any(record.status != "failed" for record in self.records()):
-            raise UncertaintyError(
-                f"{self.path} already holds results; pass --resume to add to them, --overwrite to replace them, "
-                "or choose another folder."
-            )
-        else:
-            for name in self._started():
-                self.clear(name)
-        self.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)  # these stand only for a run that has ended
-        if not run.policy_sha256:
-            self.remove(POLICY_FILE)
-        run.save(self.path / RUN_FILE)
-        for case in cases:
-            self.clear(case.name)
-        return cases
+    def writing(self, path: Path) -> AbstractContextManager[Path]:
+        """Gives the path to write one of the folder's files to; see `Ledger.writing`."""
+        return self._ledger_of(path).writing(path)
+
+    def save(self, path: Path, record: Record) -> None:
+        with self.writing(path) as staged:
+            record.save(staged)
+
+    def save_volumes(self, case: str, volumes: Mapping[str, np.ndarray], geometry: Geometry, origin: str) -> None:
+        """A mask that someone has corrected stays in its place. ``origin`` is from `mask_origin`."""
+        corrected = self.corrected_masks(case)
+        for (kind, voxels), ending in itertools.product(volumes.items(), geometry.output_endings):
+            if (path := self.volume_file(case, kind, ending)) not in corrected:
+                with self.writing(path) as staged:
+                    write_volume(staged, voxels, geometry)
+        self.ledger(case).update(mask_of=origin)
+
+    def describe_set_aside(self) -> list[str]:
+        """A sentence, if any file was moved."""
+        moved = [printable(path) for path in self.set_aside]
+        return [f"Files that may hold someone's changes had to make way, and are kept as {examples(moved)}"] * bool(
+            moved
+        )
+
+    def write_table(self) -> None:
+        with self.writing(self.path / TABLE_FILE) as staged:
+            write_table(staged, self.records())
 
     def remove(self, *names: str) -> None:
-        with writing(self.path):
-            for name in names:
-                (self.path / name).unlink(missing_ok=True)
+        self.ledger().remove(*(self.path / name for name in names))
 
     def clear(self, case: str) -> None:
-        """Remove what we wrote for a case, its record first. Other people's files stay."""
-        folder = self.path / case
-        with writing(folder):
-            for path in self._files(case):
-                path.unlink(missing_ok=True)
-                partial_path(path).unlink(missing_ok=True)
-            if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
-                folder.rmdir()
+        """Remove what we wrote for a case, its record first. A corrected mask and other people's files stay."""
+        ledger = self.ledger(case)
+        paths = dict.fromkeys([*self.case_files(case, ()), *(ledger.folder / name for name in ledger.entries.files)])
+        for mask in self.corrected_masks(case):
+            del paths[mask]
+        if ledger.folder.is_dir():
+            ledger.remove(*paths)
+            ledger.close_if_empty()
 
-    def _files(self, case: str) -> list[Path]:
-        kinds = ("seg", *DEFAULT_MAPS, *OPTIONAL_MAPS)
-        others = (self.record_file, self.saved_file, self.views_file, self.preview_file)
-        return [*(file(case) for file in others), *(self.volume_file(case, kind) for kind in kinds)]
 
-    def _started(self) -> list[str]:
-        """The cases that have a record, or whose writing was cut short. The mask is written after a map."""
-        folders = [each.name for each in self.path.iterdir() if each.is_dir()]
-        return [
-            name
-            for name in folders
-            if self.record_file(name).is_file() or self.volume_file(name, DEFAULT_MAPS[0]).is_file()
-        ]
+def is_whole_volume(path: Path) -> bool:
+    """Its gzip stream is whole, or it is an image all the same."""
+    try:
+        with path.open("rb") as stream:
+            return unpacked_size(stream) > 0
+    except (UncertaintyError, OSError):
+        pass
+    try:
+        read_image(path)
+    except UncertaintyError:
+        return False
+    return True
 
-    def _refuse_foreign_files(self, cases: Collection[Case]) -> None:
-        ours = [self.path / name for name in (RUN_FILE, TABLE_FILE, EVALUATION_FILE, REPORT_FILE, POLICY_FILE)]
-        ours += [self.record_file(name) for name in self.case_names()]
-        for path in ours + [path for case in cases for path in self._files(case.name)]:
-            if path.exists():
-                raise UncertaintyError(f"{path} exists and belongs to no run of ours; choose another output folder.")
 
-    def _check_same_run(self, run: RunRecord) -> None:
-        earlier = RunRecord.load(self.path / RUN_FILE)
-        if earlier.policy_sha256 and not run.policy_sha256:
-            raise UncertaintyError(f"The cases in {self.path} were flagged by a policy; pass --policy to resume.")
-        if changes := differences(earlier, run, "maps"):
-            raise UncertaintyError(
-                f"{self.path} holds the results of another model or recipe ({changes}); choose another folder."
-            )
-
-    def _is_complete(self, case: Case, prompts: str | None, maps: list[str]) -> bool:
-        if not self.record_file(case.name).is_file():
-            return False
-        record = CaseRecord.load(self.record_file(case.name))
-        if record.status == "failed":
-            return False
-        digest = hash_input(case)
-        if digest is None:
-            raise UncertaintyError(
-                f"{printable(case.files[0])} cannot be read to compare it with its result in {self.path}; "
-                "restore it or take it off the list."
-            )
-        if digest != record.input_sha256 and record.source != printable(case.files[0]):
-            raise UncertaintyError(
-                f"{self.path} holds case {case.name} from another scan, {record.source}; choose another folder."
-            )
-        files = [self.saved_file(case.name), *(self.volume_file(case.name, kind) for kind in ("seg", *maps))]
-        whole = all(path.is_file() for path in files)
-        return whole and (digest, prompts) == (record.input_sha256, record.prompts_sha256)
+def is_a_runs_mask(path: Path) -> bool:
+    """Whether the file is a model's mask as some run wrote it."""
+    path = path.resolve()
+    folder, case = RunFolder(path.parent.parent), path.parent.name
+    if path not in folder.mask_files(case) or path.name not in (entries := folder.ledger(case).entries).files:
+        return False
+    return not folder.is_corrected(path) or entries.mask_of is None  # without a record, no correction can be told

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 from zlib import error as ZlibError
 
 import numpy as np
@@ -31,13 +31,24 @@ def write_saved(path: Path, box: Box, maps: Mapping[str, np.ndarray], features: 
 def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
     try:
         with np.load(path) as stored:
-            if (version := stored["format_version"]) > FORMAT_VERSION:
-                raise UncertaintyError(f"it has format_version {version}; upgrade monai-unc")
-            return {
-                name.removeprefix(_FEATURES): stored[name] for name in stored if name.startswith(_FEATURES) == features
-            }
+            version = stored["format_version"]
+            wanted = [name for name in stored if name.startswith(_FEATURES) == features]
+            arrays = {name.removeprefix(_FEATURES): stored[name] for name in wanted}
     except (OSError, ValueError, KeyError, EOFError, BadZipFile, ZlibError) as error:
-        raise UncertaintyError(f"Cannot read {path} ({first_line(error)}).") from None
+        raise UncertaintyError(
+            f"Cannot read {path} ({first_line(error)}); run the batch again with --resume."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
+    return arrays
+
+
+def is_whole_saved(path: Path) -> bool:
+    try:
+        with ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, EOFError, BadZipFile, ZlibError):
+        return False
 
 
 def read_features(path: Path) -> dict[str, np.ndarray]:

@@ -13,7 +13,7 @@ from monai.data import MetaTensor
 from torch import Tensor, nn
 
 from monai_unc.io.names import Case
-from monai_unc.io.records import ModelRecord
+from monai_unc.io.records import LeftOut, ModelRecord
 from monai_unc.io.scan import Needs, Scan
 from monai_unc.sampling.predictor import Predictor
 
@@ -81,6 +81,10 @@ class Segmenter(ABC):
 
     def check_batch(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any batch
         """Refuse cases that cannot be run together."""
+
+    def unused_prompts(self, cases: Sequence[Case]) -> list[LeftOut]:
+        """The rows of a list of prompts that none of these cases takes."""
+        return []
 
     def hash_prompts(self, case: Case) -> str | None:
         """Of whatever the model reads for this case beside its scan."""

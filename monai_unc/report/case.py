@@ -1,18 +1,36 @@
 """Making and keeping a case's pictures, so that a report needs neither inference nor the scans."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
+from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.io.names import Case
 from monai_unc.io.read import UnreadableScan, read_image, read_scan
 from monai_unc.io.records import CaseRecord
+from monai_unc.io.resume import MOST_ATTEMPTS, attempt, deaths
 from monai_unc.io.run_folder import RunFolder, hash_input
 from monai_unc.io.scan import Geometry, Needs
-from monai_unc.io.write import whole_file, write_text
+from monai_unc.io.write import WriteError, whole_file, write_text
 from monai_unc.report.preview import draw_preview
 from monai_unc.report.views import Views, make_views
+
+
+class NoPictures(UncertaintyError):
+    """A case's pictures could not be drawn. Its results are none the worse."""
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Whatever goes wrong inside becomes `NoPictures`, unless the disk is full."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except Exception as error:
+        raise NoPictures(f"The pictures cannot be shown: {first_line(error)}.") from error
 
 
 def save_pictures(
@@ -26,17 +44,21 @@ def save_pictures(
     classes = [each.labels for each in record.classes.values()]
     views = make_views(scan.geometry if scan else geometry, scan, mask, classes, uncertainty)
     if scan:
-        with whole_file(folder.preview_file(record.case)) as stream:
+        with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
             draw_preview(record, views).save(stream, "PNG", compress_level=3)
-        write_text(folder.views_file(record.case), views.model_dump_json())
+        with folder.writing(folder.views_file(record.case)) as staged:
+            write_text(staged, views.model_dump_json())
     return views
 
 
 def views_of(folder: RunFolder, record: CaseRecord) -> Views:
     """The saved views, or else new ones from the case's mask and map."""
-    if folder.views_file(record.case).is_file():
-        return Views.load(folder.views_file(record.case))
-    mask, uncertainty = (read_image(folder.volume_file(record.case, kind)) for kind in ("seg", "uncertainty"))
-    labels = mask.data[0] if len(mask.data) == 1 else mask.data
-    case = Case(record.case, tuple(map(Path, record.files)))
-    return save_pictures(folder, record, case, mask.geometry, labels, uncertainty.data[0])
+    if views := Views.load_if_whole(folder.views_file(record.case)):
+        return views
+    if deaths(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
+        raise UncertaintyError("the process was killed while it drew them")
+    with attempt(folder, record.case, record.mask_origin):
+        mask, uncertainty = (read_image(folder.volume_file(record.case, kind)) for kind in ("seg", "uncertainty"))
+        labels = mask.data[0] if len(mask.data) == 1 else mask.data
+        case = Case(record.case, tuple(map(Path, record.files)))
+        return save_pictures(folder, record, case, mask.geometry, labels, uncertainty.data[0])

@@ -9,15 +9,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_unc.decision.policy import Policy
 from monai_unc.decision.scales import scales_of
-from monai_unc.errors import UncertaintyError
 from monai_unc.io.evaluation import Evaluation
+from monai_unc.io.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, TABLE_FILE
+from monai_unc.io.ledger import Owner
 from monai_unc.io.names import printable
 from monai_unc.io.records import CaseRecord
-from monai_unc.io.run_folder import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RunFolder
+from monai_unc.io.run_folder import RunFolder
 from monai_unc.io.write import whole_file
 from monai_unc.report import charts, cohort, colours, worklist
 from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
-from monai_unc.report.case import views_of
+from monai_unc.report.case import NoPictures, drawing, views_of
 
 _MOST_VOLUME_COLUMNS = 4
 
@@ -31,11 +32,12 @@ def _cases(folder: RunFolder, records: Sequence[CaseRecord]) -> Iterator[dict[st
         views, problem = None, "There is no mask and no map for this case."
         if share:
             try:
-                views, used = fitted(views_of(folder, record), room * share / waiting, room)
+                with drawing():
+                    views, used = fitted(views_of(folder, record), room * share / waiting, room)
                 problem = "" if views.planes else f"The page is full; see {folder.preview_file(record.case).name}."
                 room -= used
-            except UncertaintyError as error:
-                problem = f"The pictures cannot be shown. {error}"
+            except NoPictures as error:
+                problem = str(error)
             waiting -= share
         yield text | {"views": views and views.model_dump(), "problem": printable(problem)}
 
@@ -53,8 +55,7 @@ def _facts(record: CaseRecord) -> dict[str, Any]:
 
 
 def _applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
-    path = folder.path / POLICY_FILE
-    policy = Policy.load(path) if sha256 and path.is_file() else None
+    policy = Policy.load_if_whole(folder.path / POLICY_FILE) if sha256 else None
     return policy if policy and policy.sha256 == sha256 else None
 
 
@@ -65,7 +66,7 @@ def write_report(folder: RunFolder) -> None:
     policy = _applied_policy(folder, run.policy_sha256)
     scales = scales_of(policy) if policy else {}
     evaluated = folder.path / EVALUATION_FILE
-    evaluation = Evaluation.load(evaluated) if evaluated.is_file() else None
+    evaluation = None if folder.owner(evaluated) is Owner.USER else Evaluation.load_if_whole(evaluated)
     dice, values = cohort.dice_of(evaluation), cohort.score_values(records)
     if policy:
         among = {name: scales[name]._asdict() for name in policy.scores}
@@ -92,11 +93,11 @@ def write_report(folder: RunFolder) -> None:
         worst=cohort.worst_unflagged(records, dice),
         worklist=worklist,
     )
-    with whole_file(folder.path / REPORT_FILE) as stream:
+    with folder.writing(folder.path / REPORT_FILE) as staged, whole_file(staged) as stream:
         page.dump(stream, "utf-8")
 
 
-def remake_report(folder: RunFolder, policy: Policy | None = None) -> None:
+def remake_report(folder: RunFolder, policy: Policy | None = None, evaluation: Evaluation | None = None) -> None:
     """With a policy, the cases' records and the table are flagged anew too, so that all files agree."""
     run, records = folder.finished()
     if policy is None and any(each.policy_sha256 != run.policy_sha256 for each in records):
@@ -104,5 +105,8 @@ def remake_report(folder: RunFolder, policy: Policy | None = None) -> None:
     with folder.locked():
         if policy:
             policy.apply(folder)
+        if evaluation:
+            folder.save(folder.path / EVALUATION_FILE, evaluation)
+        if folder.owner(folder.path / TABLE_FILE) is Owner.NOBODY:
             folder.write_table()
         write_report(folder)

@@ -5,8 +5,8 @@ import typer
 
 from monai_unc import Recipe
 from monai_unc.cli import app
+from monai_unc.io.layout import DEFAULT_MAPS, OPTIONAL_MAPS
 from monai_unc.io.records import CaseRecord
-from monai_unc.io.run_folder import DEFAULT_MAPS, OPTIONAL_MAPS
 from monai_unc.report.worklist import SCORES
 from tests.support import ROOT
 

@@ -1,4 +1,3 @@
-import csv
 import errno
 import gzip
 import hashlib
@@ -17,7 +16,7 @@ import torch
 from monai_unc.io.run_folder import RunFolder
 from monai_unc.resources import BUNDLES
 from tests.io.forms import cut, damaged
-from tests.models.hosts import QUICK, host, step
+from tests.models.hosts import QUICK, host
 from tests.support import (
     SHARED,
     Threshold,
@@ -27,33 +26,13 @@ from tests.support import (
     record,
     save,
     smooth_noise,
+    table,
     volume,
 )
 
 
-def table(out):
-    with (out / "scores.csv").open() as stream:
-        return {row["case"]: row for row in csv.DictReader(stream)}
-
-
 def stamps(out):
     return {path.parent.name: path.stat().st_mtime_ns for path in out.glob("*/*.json")}
-
-
-@pytest.fixture
-def scans(tmp_path):
-    for seed, name in enumerate("abc"):
-        save(tmp_path / "scans" / f"{name}.nii.gz", smooth_noise((12, 10, 8), seed))
-    return tmp_path / "scans"
-
-
-@pytest.fixture
-def run(cli, tmp_path, scans):
-    """Runs a tiny model on ``scans``, into a folder inside it."""
-    bundle = host(tmp_path / "host", [step("Spacingd", pixdim=[1, 1, 1])])
-    return lambda *options, code=0, source=scans: cli(
-        "run", bundle, source, "-o", scans / "out", *QUICK, *options, code=code
-    )
 
 
 def test_a_failure_stays_with_its_case_and_resuming_retries_it(run, scans):
@@ -70,7 +49,7 @@ def test_a_failure_stays_with_its_case_and_resuming_retries_it(run, scans):
     ]
     assert rows["b"]["fiu_od"] == rows["d"]["fiu_od"] == ""
     assert record(out, "b")["reasons"] == [f"{scans / 'b.nii.gz'}: the file is truncated."]
-    assert [path.name for path in (out / "b").iterdir()] == ["b.json"]
+    assert [path.name for path in (out / "b").glob("[!.]*")] == ["b.json"]
 
     before = stamps(out)
     (scans / "b.nii.gz").write_bytes(good)
@@ -81,7 +60,7 @@ def test_a_failure_stays_with_its_case_and_resuming_retries_it(run, scans):
 
     damaged(scans / "a.nii.gz", cut)
     run("--resume", code=1)
-    assert [path.name for path in (out / "a").iterdir()] == ["a.json"]
+    assert [path.name for path in (out / "a").glob("[!.]*")] == ["a.json"]
 
 
 @pytest.mark.parametrize(
@@ -102,14 +81,12 @@ def test_a_scan_that_resampling_would_blow_up_is_refused(run, scans):
 
 
 def test_a_full_disk_stops_the_batch_and_leaves_no_half_case(run, scans, monkeypatch):
-    calls = itertools.count()
-
     def fsync(_):
-        if next(calls) >= 10:  # run.json, the seven files of case a, and two maps of case b
+        if (scans / "out" / "b" / "b_error_probability.nii.gz").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)
-    assert run(code=2).endswith("b_seg.nii.gz: No space left on device.\n")
+    assert run(code=2).endswith(": No space left on device.\n")
     assert sorted(path.name for path in (scans / "out").glob("[!.]*")) == ["a", "run.json"]
 
 

@@ -14,9 +14,10 @@ import pytest
 import torch
 
 from monai_unc.engine.workflow import run_workflow
+from monai_unc.errors import CasesFailed
 from tests.io.forms import claiming
 from tests.models.hosts import OVERLAY, QUICK, host
-from tests.support import ROOT, options, record, save, smooth_noise
+from tests.support import ROOT, Threshold, options, record, save, smooth_noise, table
 
 
 def contents(out):
@@ -26,7 +27,9 @@ def contents(out):
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         if path.suffix == ".html":
             content = content.replace(f"<bdi>{out.name}<".encode(), b"").replace(f": {out.name}<".encode(), b"")
-        files[path.relative_to(out)] = json.loads(content) | {"seconds": 0} if path.suffix == ".json" else content
+        files[path.relative_to(out)] = (
+            json.loads(content) | {"seconds": 0, "cases": 0} if path.suffix == ".json" else content
+        )
     return files
 
 
@@ -66,6 +69,36 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path, pr
     run_workflow(model, settings | {"output_dir": out})
     assert contents(out) == expected
     assert not list(out.rglob("*.partial"))
+
+
+def run_where_one_scan_kills(model, settings):
+    forward = Threshold.forward
+    Threshold.forward = lambda self, image: os.kill(os.getpid(), 9) if image.shape[-1] == 5 else forward(self, image)
+    try:
+        run_workflow(model, settings)
+    except CasesFailed:
+        sys.exit(1)
+
+
+def test_a_scan_that_kills_the_process_fails_by_name_and_the_rest_finish(tmp_path, processes):
+    scans, out = write_scans(tmp_path / "scans", 3), tmp_path / "out"
+    save(scans / "scan1.nii.gz", smooth_noise((5, 5, 5)))
+    model = str(host(tmp_path / "host"))
+    settings = {"dataset_dir": scans, "output_dir": out, "samples": 2, "sites": "conv", "resume": True}
+
+    def exit_code():
+        process = processes.Process(target=run_where_one_scan_kills, args=(model, settings))
+        process.start()
+        process.join()
+        return process.exitcode
+
+    assert exit_code() == -9
+    for expected in (-9, 1, 1):  # the first death could have been a power cut, so the scan gets one more try, last
+        assert exit_code() == expected
+        assert [row["status"] for row in table(out).values()] == ["ok", "failed", "ok"]
+        assert "scan1.nii.gz: the process was killed" in (out / "report.html").read_text()
+    run_workflow(model, settings | {"retry": True})
+    assert record(out, "scan1")["status"] == "ok"
 
 
 @pytest.mark.parametrize("cases", [3, 1])

@@ -1,12 +1,13 @@
 import json
 import os
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_unc import UncertaintyError, find_cases
-from monai_unc.io.names import Found, name_cases
+from monai_unc.io.names import Case, name_cases
 
 
 def touch(root, *names):
@@ -24,8 +25,6 @@ def test_a_folder_tree(tmp_path):
     touch(
         tmp_path, "p_0000.nii.gz", "p_0001.nii.gz", "q_0003.nii", "labelsTr/p.nii.gz", "notes.txt", "out/p/p_seg.nii.gz"
     )
-    touch(tmp_path, "earlier/p/p_seg.nii.gz")
-    (tmp_path / "earlier" / "run.json").write_text('{"model": {"weights_sha256": ""}}')
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     assert listed(tmp_path, tmp_path, exclude=tmp_path / "out") == {
         "a_scan": ["a/scan.nii.gz"],
@@ -71,6 +70,37 @@ def test_a_csv_as_spreadsheets_save_it(tmp_path, text):
 def test_a_csv_with_a_column_for_each_channel(tmp_path):
     (tmp_path / "cases.csv").write_text("case,image_1,image_0\np,adc.nii,t2.nii\n")
     assert listed(tmp_path / "cases.csv", tmp_path) == {"p": ["t2.nii", "adc.nii"]}
+    (tmp_path / "cases.csv").write_text("image,image 2,path\nt2.nii,adc.nii,somewhere\n")
+    assert listed(tmp_path / "cases.csv", tmp_path) == {"t2": ["t2.nii", "adc.nii"]}
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("a.csv", "cp1252"), ("a.csv", "utf-8"), ("a.txt", "utf-16")])
+def test_a_list_in_each_of_excels_encodings(tmp_path, name, encoding):
+    text = 'case;image;notes\r\nMüller;sc\\Müller.nii.gz;"25 °C,\r\nthen 30 €"\r\n'
+    (tmp_path / name).write_bytes(text.replace(";", "\t" if name == "a.txt" else ";").encode(encoding))
+    assert listed(tmp_path / name, tmp_path) == {"Müller": ["sc/Müller.nii.gz"]}
+
+
+def test_an_excel_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    page = book.create_sheet("Cases")
+    for row in (["Cohort 2026"], [], ["Case", "Image", "Age"], [7, "a.nii.gz", 61.5], ["008", "b.nii.gz"], [None]):
+        page.append(row)
+    book.save(tmp_path / "cases.xlsx")
+    assert listed(tmp_path / "cases.xlsx", tmp_path) == {"7": ["a.nii.gz"], "008": ["b.nii.gz"]}
+    book.copy_worksheet(page)
+    book.save(tmp_path / "cases.xlsx")
+    with pytest.raises(UncertaintyError, match="a list on each of the sheets Cases, Cases Copy"):
+        find_cases(tmp_path / "cases.xlsx")
+
+
+def test_rows_that_become_no_case_are_named(tmp_path):
+    (tmp_path / "cases.csv").write_text("image\na.nii\n# b.nii\na.nii\n")
+    assert [(each.source[-6:], each.reason) for each in find_cases(tmp_path / "cases.csv").left_out] == [
+        ("line 3", "comments"),
+        ("line 4", "repeats of an earlier entry"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +110,11 @@ def test_a_csv_with_a_column_for_each_channel(tmp_path):
         ("cases.csv", b"a.nii.gz\nb.nii.gz\n", "no header with an `image` column"),
         ("cases.csv", b"case,image\na,a.nii\nb,\n", "line 3: the row names no image"),
         ("cases.csv", b"case,image\na,b,c.nii\n", "line 2: there are more cells"),
-        ("cases.csv", "image\né.nii\n".encode("cp1252"), "save it as UTF-8"),
+        ("cases.csv", b'case,image,notes\na,a.nii,"moved\nb,b.nii,ok\n', "line 2: a quote is left open"),
+        ("cases.csv", b'image;notes\na.nii;ok\nb.nii;"5 cm\nc.nii;3 cm"\n', "line 3: a quote is left open"),
+        ("cases.csv", b"case,image\n# 1,a.nii\n#2,b.nii\n", "line 2: '# 1' could be a name or the start of a comment"),
+        ("cases.xlsx", b"case,image\n", "is not an Excel workbook"),
+        ("cases.ods", b"PK", "neither a scan .* nor a list"),
         ("dataset.json", b'{"training": [{"label": "a.nii"}]}', "entry 1 of `training` names no image"),
         ("dataset.json", b'{"training": [1,]}', "not valid JSON"),
     ],
@@ -97,7 +131,7 @@ NAMES = st.one_of(st.text(max_size=300), st.sampled_from(["..", "../x", "/x", "A
 @given(st.lists(NAMES, min_size=1, max_size=6))
 def test_names_are_distinct_and_stay_inside_the_output_folder(tmp_path_factory, names):
     root = tmp_path_factory.getbasetemp()
-    cases = name_cases([Found(name, (root / f"{number}.nii",)) for number, name in enumerate(names)])
+    cases = name_cases([Case(name, (root / f"{number}.nii",)) for number, name in enumerate(names)])
     assert len({case.name.casefold() for case in cases}) == len(names)
     for case in cases:
         assert (root / case.name).resolve().parent == root.resolve()

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -46,3 +47,26 @@ def test_boxes_as_spreadsheets_save_them(tmp_path, text):
 def test_a_doubtful_box_is_refused(tmp_path, row, message):
     with pytest.raises(UncertaintyError, match=message):
         boxes(tmp_path, HEADER + row)
+
+
+def test_a_box_without_a_class_among_named_ones_is_refused(tmp_path):
+    box = {"case": "007", "slice": 2, "x0": 1, "y0": 1, "x1": 9, "y1": 9}
+    with pytest.raises(UncertaintyError, match="box 1: the box names no class"):
+        boxes(tmp_path, json.dumps([box, box | {"class": "liver"}]), "boxes.json")
+
+
+def test_composed_and_decomposed_letters_are_one_class(tmp_path):
+    assert [box[0] for box in boxes(tmp_path, HEADER + "007,2,l\u00e9sion,1,1,9,9\n007,3,le\u0301sion,1,1,9,9")] == [
+        1,
+        1,
+    ]
+
+
+def test_every_row_is_matched_refused_or_named(tmp_path):
+    path, case = tmp_path / "boxes.csv", Case("ct_01", (Path(),))
+    path.write_text(HEADER + "ct_01,1,a,1,1,9,9\nCT_01,2,a,1,1,9,9\nct_02,3,a,1,1,9,9\n")
+    assert [box.k for box in open_boxes(path).boxes(case, Geometry.from_affine((9, 9, 5), np.eye(4)))] == [1, 2]
+    assert [each.source for each in open_boxes(path).unused([case])] == [f"{path}, line 4"]
+    path.write_text(path.read_text() + "ct-1,4,b,1,1,9,9\n")
+    with pytest.raises(UncertaintyError, match="line 5: there is a case ct_01 but none ct-1"):
+        open_boxes(path).unused([case])

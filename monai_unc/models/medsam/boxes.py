@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +13,9 @@ from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.io import formats
 from monai_unc.io.labels import Labels
 from monai_unc.io.names import Case, safe_name
-from monai_unc.io.records import hash_files
+from monai_unc.io.records import LeftOut, hash_files
 from monai_unc.io.scan import Geometry
-from monai_unc.io.spreadsheet import column_name, read_rows
+from monai_unc.io.spreadsheet import ENDINGS, Layout, column_name, read_sheet
 from monai_unc.io.text import read_json
 from monai_unc.models.segmenter import OutputClass, hash_json
 
@@ -48,7 +48,7 @@ class MaskBoxes:
     """A box around each connected part of each label in each slice."""
 
     def __init__(self, source: Path) -> None:
-        self._labels = Labels(source)
+        self._labels = Labels(source, reference=False)
 
     def boxes(self, case: Case, geometry: Geometry) -> list[Box]:
         labels = self._labels.read(case, geometry)
@@ -67,21 +67,25 @@ class MaskBoxes:
         except UncertaintyError:
             return None
 
+    def unused(self, cases: Sequence[Case]) -> list[LeftOut]:
+        return []
+
 
 class ListedBoxes:
     """Classes that are numbers keep them as labels. Names are numbered in alphabetical order over the whole file."""
 
     def __init__(self, path: Path) -> None:
-        rows = _json_rows(path) if path.suffix.lower() == ".json" else _csv_rows(path)
+        rows, self._comments = (_json_rows(path), []) if path.suffix.lower() == ".json" else _sheet_rows(path)
         if not rows:
             raise UncertaintyError(f"{path} lists no boxes.")
-        kinds = _classes(path, {str(row.get("class") or "foreground") for _, row in rows})
+        kinds = _classes(path, {_class_name(row) for _, row in rows})
         self._boxes: dict[str, list[Box]] = {}
+        self._places: dict[str, list[str]] = {}
         for place, row in rows:
             where = f"{path}, {place}"
             if row.get("case") in (None, ""):
                 raise UncertaintyError(f"{where}: the box names no case.")
-            if ("class" in row) != bool(row.get("class")) and len(kinds) > 1:
+            if row.get("class") in (None, "") and len(kinds) > 1:
                 raise UncertaintyError(f"{where}: the box names no class.")
             x0, y0, x1, y1 = (_number(where, name, row.get(name)) for name in _CORNERS)
             if x1 <= x0 or y1 <= y0:
@@ -90,15 +94,29 @@ class ListedBoxes:
             if k is not None and k != int(k):
                 raise UncertaintyError(f"{where}: slice is {k}, but must be a whole number.")
             corners = math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1)
-            box = Box(kinds[str(row.get("class") or "foreground")], None if k is None else int(k), *corners)
+            box = Box(kinds[_class_name(row)], None if k is None else int(k), *corners)
             name = str(row["case"]).strip()
             name = formats.stem(Path(name)) if formats.ending(Path(name)) and "/" not in name else name
-            self._boxes.setdefault(safe_name(name), []).append(box)
+            self._boxes.setdefault(safe_name(name).casefold(), []).append(box)
+            self._places.setdefault(safe_name(name).casefold(), []).append(where)
+
+    def unused(self, cases: Sequence[Case]) -> list[LeftOut]:
+        """The rows of other cases than these. One that looks like a slip in the name of one of these is refused."""
+        names = {case.name.casefold() for case in cases}
+        alike = {_loosely(case.name): case.name for case in cases}
+        left_out = list(self._comments)
+        for name in self._boxes.keys() - names:
+            if meant := alike.get(_loosely(name)):
+                raise UncertaintyError(
+                    f"{self._places[name][0]}: there is a case {meant} but none {name}; correct or remove the row."
+                )
+        others = (place for name, places in self._places.items() if name not in names for place in places)
+        return left_out + [LeftOut.of(place, "boxes of cases that are not in this batch") for place in others]
 
     def boxes(self, case: Case, geometry: Geometry) -> list[Box]:
         width, height, depth = geometry.shape
         found = []
-        for box in dict.fromkeys(self._boxes.get(case.name, [])):
+        for box in dict.fromkeys(self._boxes.get(case.name.casefold(), [])):
             if box.k is None and depth > 1:
                 raise UncertaintyError("the scan is a volume, so each of its boxes needs a slice.")
             # A margin around a structure may cross the edge; a box that lies mostly outside has other coordinates.
@@ -116,11 +134,21 @@ class ListedBoxes:
         return found
 
     def digest(self, case: Case) -> str | None:
-        return hash_json(sorted(map(repr, self._boxes.get(case.name, []))))
+        return hash_json(sorted(map(repr, self._boxes.get(case.name.casefold(), []))))
 
 
 def open_boxes(source: Path) -> ListedBoxes | MaskBoxes:
-    return ListedBoxes(source) if source.suffix.lower() in (".csv", ".tsv", ".json") else MaskBoxes(source)
+    return ListedBoxes(source) if source.suffix.lower() in (*ENDINGS, ".json") else MaskBoxes(source)
+
+
+def _loosely(name: str) -> tuple[str, ...]:
+    """Its words and numbers, without case, gaps and leading zeros."""
+    return tuple(part.lstrip("0") for part in re.findall(r"\d+|[^\W\d_]+", name.casefold()))
+
+
+def _class_name(row: Mapping[str, Any]) -> str:
+    name = row.get("class")
+    return "foreground" if name in (None, "") else unicodedata.normalize("NFC", str(name).strip())
 
 
 def _canonical(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,11 +156,15 @@ def _canonical(row: Mapping[str, Any]) -> dict[str, Any]:
     return {_SYNONYMS[key]: value for key, value in named.items() if key in _SYNONYMS} | named
 
 
-def _csv_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
+def _sheet_rows(path: Path) -> tuple[list[tuple[str, dict[str, Any]]], list[LeftOut]]:
     def is_header(names: Collection[str]) -> bool:
         return {"case", *_CORNERS} <= {_SYNONYMS.get(name, name) for name in names}
 
-    return [(f"line {line}", _canonical(row)) for line, row in read_rows(path, is_header, "case, x0, y0, x1 and y1")]
+    def is_box(row: Mapping[str, str]) -> bool:
+        return all(re.match(r"-?\d", _canonical(row).get(name, "")) for name in _CORNERS)
+
+    sheet = read_sheet(path, Layout("case, x0, y0, x1 and y1", is_header, is_box))
+    return [(f"line {line}", _canonical(row)) for line, row in sheet.rows], sheet.comments
 
 
 def _json_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:

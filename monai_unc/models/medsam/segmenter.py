@@ -13,6 +13,7 @@ from torch import Tensor
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.limits import check_voxels
 from monai_unc.io.names import Case
+from monai_unc.io.records import LeftOut
 from monai_unc.io.scan import Scan
 from monai_unc.models.medsam.boxes import Box, ListedBoxes, MaskBoxes
 from monai_unc.models.medsam.intensity import Window, to_bytes
@@ -44,7 +45,10 @@ class MedSam(Segmenter):
         return self._prompts().digest(case)
 
     def check_batch(self, cases: Sequence[Case]) -> None:
-        self._prompts()
+        self.unused_prompts(cases)
+
+    def unused_prompts(self, cases: Sequence[Case]) -> list[LeftOut]:
+        return self._prompts().unused(cases)
 
     def prepare(self, scan: Scan, case: Case) -> Prepared:
         """The network's grid is the scan's own as (k, j, i), from the first slice with a box to the last."""
