@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from monai_unc.decision import defaults, quality
+from monai_unc.decision.label_checks import LabelTally
 from monai_unc.decision.policy import FEATURES, Outcome, Policy, Reference, check_scores
-from monai_unc.decision.truth import Truth
+from monai_unc.decision.truth import Truth, labelled_records
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.labels import Labels
 from monai_unc.io.records import CaseRecord, RunRecord
@@ -33,15 +34,15 @@ def calibrate(
     stored, records = folder.finished()
     usable = [each for each in records if each.status != "failed"]
     distinct = list({each.input_sha256: each for each in usable}.values())
-    truth = None if labels is None else Labels(labels)
-    references = [reference(folder, each, scores, truth) for each in distinct]
+    outcomes, about_labels = ({}, []) if labels is None or not distinct else _outcomes(folder, distinct, Labels(labels))
+    references = [_reference(folder, each, scores, outcomes.get(each.case, {})) for each in distinct]
     policy = make_policy(stored, references, distinct, false_alarm, scores)
     notes = [f"{len(distinct)} cases calibrate {', '.join(scores)} to a false-alarm rate of {false_alarm:g}."]
     if failed := len(records) - len(usable):
         notes.append(f"{failed} failed case(s) have no scores and were left out; failed cases are always flagged.")
     if copies := len(usable) - len(distinct):
         notes.append(f"{copies} case(s) were copies of another, and count once.")
-    return policy, notes + _about_dice(references)
+    return policy, notes + about_labels + _about_dice(references)
 
 
 def make_policy(
@@ -73,16 +74,34 @@ def make_policy(
     )
 
 
-def reference(folder: RunFolder, record: CaseRecord, scores: Sequence[str], labels: Labels | None) -> Reference:
-    features = read_features(folder.saved_file(record.case)) if FEATURES in scores else {}
-    outcomes = {}
-    if labels is not None:
+def _outcomes(
+    folder: RunFolder, records: list[CaseRecord], labels: Labels
+) -> tuple[dict[str, dict[str, Outcome]], list[str]]:
+    """Each labelled case's outcome for each class, and sentences on how many cases have one."""
+    labelled, corrected = labelled_records(folder, records, labels)
+    outcomes: dict[str, dict[str, Outcome]] = {}
+    tally = LabelTally(labels.source)
+    for record in labelled:
         truth = Truth.read(folder, record, labels)
-        for name, found in record.classes.items():
-            ratio = quality.log_ratio(int(np.count_nonzero(truth.true[name])), found.voxels)
-            outcomes[name] = Outcome(
-                predictors=quality.predictors(found), dice=truth.dice(name), log_volume_ratio=ratio
+        tally.add(truth)
+        outcomes[record.case] = {
+            name: Outcome(
+                predictors=quality.predictors(found),
+                dice=truth.dice(name),
+                log_volume_ratio=quality.log_ratio(int(np.count_nonzero(truth.true[name])), found.voxels),
             )
+            for name, found in record.classes.items()
+        }
+    tally.refuse_copies()
+    tally.refuse_misfits()
+    notes = [f"{len(labelled)} of the {len(records)} cases have labels."]
+    if corrected:
+        notes.append(f"{len(corrected)} more have labels, which are not used because their masks were changed.")
+    return outcomes, notes
+
+
+def _reference(folder: RunFolder, record: CaseRecord, scores: Sequence[str], outcomes: dict[str, Outcome]) -> Reference:
+    features = read_features(folder.saved_file(record.case)) if FEATURES in scores else {}
     return Reference(
         input_sha256=record.input_sha256,
         empty=record.status == "empty",

@@ -1,5 +1,6 @@
 """A finished case's mask beside its reference labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +9,28 @@ import numpy as np
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.labels import Labels
 from monai_unc.io.names import Case
-from monai_unc.io.read import read_image
+from monai_unc.io.read import UnreadableScan, read_image
 from monai_unc.io.records import CaseRecord
 from monai_unc.io.run_folder import RunFolder
+
+
+def case_of(record: CaseRecord) -> Case:
+    return Case(record.case, tuple(map(Path, record.files)))
+
+
+def labelled_records(
+    folder: RunFolder, records: Sequence[CaseRecord], labels: Labels
+) -> tuple[list[CaseRecord], list[CaseRecord]]:
+    """The cases that can be measured against their labels, and those whose mask is no longer the model's."""
+    names = {case.name for case in labels.labelled([case_of(each) for each in records])}
+    corrected = [each for each in records if each.case in names and folder.is_corrected(folder.mask_file(each.case))]
+    names -= {each.case for each in corrected}
+    if not names:
+        raise UncertaintyError(
+            f"The masks of all labelled cases in {folder.path} were changed after the run, so they no longer show what "
+            "the model did; run it again into another folder."
+        )
+    return [each for each in records if each.case in names], corrected
 
 
 @dataclass(frozen=True)
@@ -33,8 +53,11 @@ class Truth:
 
     @classmethod
     def read(cls, folder: RunFolder, record: CaseRecord, labels: Labels) -> "Truth":
-        mask = read_image(folder.volume_file(record.case, "seg"))
-        case = Case(record.case, tuple(map(Path, record.files)))
+        try:
+            mask = read_image(folder.mask_file(record.case))
+        except UnreadableScan as error:
+            raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
+        case = case_of(record)
         classes = {name: each.labels for name, each in record.classes.items()}
         voxels = mask.data[0] if len(mask.data) == 1 else mask.data
         return cls.of(voxels, labels.read(case, mask.geometry), classes, labels.file(case))

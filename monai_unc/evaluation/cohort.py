@@ -2,11 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
+from monai_unc.decision.label_checks import LabelTally
 from monai_unc.decision.outliers import HIGHER_IS_BETTER
 from monai_unc.decision.policy import Policy
 from monai_unc.decision.truth import Truth
@@ -34,6 +37,10 @@ class Cohort:
             policy.check(run)
             records = [policy.judge_saved(folder, each) for each in records]
         return cls(folder, run, records, np.array([_patient(each.case, patient_pattern) for each in records]))
+
+    def only(self, names: Collection[str]) -> "Cohort":
+        kept = [each.case in names for each in self.records]
+        return replace(self, records=list(compress(self.records, kept)), patients=self.patients[kept])
 
     def counts(self) -> dict[str, int]:
         statuses = Counter(each.status for each in self.records)
@@ -65,12 +72,15 @@ class Cohort:
 
         A failed case has Dice 0, and NaN for what needs a map.
         """
-        cases = [
-            CaseFigures({}, {})
-            if each.status == "failed"
-            else case_figures(Truth.read(self.folder, each, labels), *read_maps(self.folder.saved_file(each.case)))
-            for each in self.records
-        ]
+        cases, tally = [], LabelTally(labels.source)
+        for each in self.records:
+            if each.status == "failed":
+                cases.append(CaseFigures({}, {}))
+                continue
+            truth = Truth.read(self.folder, each, labels)
+            tally.add(truth)
+            cases.append(case_figures(truth, *read_maps(self.folder.saved_file(each.case))))
+        tally.refuse_copies()
         rows, bins = [each.figures for each in cases], [each.bins for each in cases if each.bins]
         keys = dict.fromkeys(["dice", "drift", *(key for row in rows for key in row)])
         is_dice = {key: key.partition("/")[0] == "dice" for key in keys}

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_unc.decision.policy import Policy
+from monai_unc.decision.truth import labelled_records
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
@@ -46,27 +47,30 @@ def evaluate(
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
     cohort = Cohort.open(run, policy, patient_pattern)
     counts = {printable(run): cohort.counts()}
+    labelled = cohort
     figures: dict[str, np.ndarray] = {}
     tables: dict[str, Table] = {}
     curves: dict[str, dict[str, Curve]] = {}
     if labels is not None:
         truth = Labels(labels)
-        figures, bins = cohort.figures(truth)
-        doubts, risk = _ranking_doubts(cohort), 1 - figures["dice"]
+        others = [Cohort.open(path, None, patient_pattern) for path in compare]
+        labelled = _labelled(cohort, others, truth, counts[printable(run)])
+        figures, bins = labelled.figures(truth)
+        doubts, risk = _ranking_doubts(labelled), 1 - figures["dice"]
         coverage = np.arange(1, len(risk) + 1) / len(risk)
         curves["reliability"] = {name: _curve(*metrics.reliability(each)) for name, each in bins.items()}
         curves["risk_coverage"] = {
             name: _curve(coverage, metrics.risk_coverage(doubt, risk)) for name, doubt in doubts.items()
         }
         tables |= {
-            "masks": _masks(figures, cohort.patients),
-            "maps": _maps(figures, cohort.patients),
-            "ranking": _ranking(doubts, figures["dice"], cohort.patients),
+            "masks": _masks(figures, labelled.patients),
+            "maps": _maps(figures, labelled.patients),
+            "ranking": _ranking(doubts, figures["dice"], labelled.patients),
         }
-        for path in compare:
-            other = Cohort.open(path, None, patient_pattern)
-            counts[printable(path)] = other.counts()
-            tables[f"against {printable(path)}"] = _comparison(cohort, figures, other, other.figures(truth)[0])
+        for path, whole in zip(compare, others, strict=True):
+            counts[printable(path)] = whole.counts()
+            other = whole.only({each.case for each in labelled.records})
+            tables[f"against {printable(path)}"] = _comparison(labelled, figures, other, other.figures(truth)[0])
     for path in ood:
         other = Cohort.open(path, policy, None)
         counts[printable(path)] = other.counts()
@@ -75,7 +79,7 @@ def evaluate(
         curves[title] = {name: _curve(*metrics.roc(*pair)) for name, pair in pairs.items()}
     cases = {
         record.case: {key: _number(values[index]) for key, values in figures.items()}
-        for index, record in enumerate(cohort.records)
+        for index, record in enumerate(labelled.records)
     }
     return Evaluation(
         counts=counts,
@@ -85,6 +89,17 @@ def evaluate(
         curves={title: lines for title, lines in curves.items() if lines},
         policy_sha256=cohort.records[0].policy_sha256,
     )
+
+
+def _labelled(cohort: Cohort, compared: Sequence[Cohort], labels: Labels, counts: dict[str, int]) -> Cohort:
+    """The cases that have labels, and the model's own mask in every run. Their number is added to ``counts``."""
+    records, corrected = labelled_records(cohort.folder, cohort.records, labels)
+    changed = {each.case for other in compared for each in labelled_records(other.folder, records, labels)[1]}
+    labelled = cohort.only({each.case for each in records} - changed)
+    counts["with labels"] = len(labelled.records)
+    if corrected or changed:
+        counts["left out because their masks were changed"] = len(corrected) + len(changed)
+    return labelled
 
 
 def _curve(x: np.ndarray, y: np.ndarray) -> Curve:
