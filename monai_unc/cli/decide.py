@@ -11,13 +11,8 @@ from monai_unc.decision import defaults
 from monai_unc.errors import UncertaintyError
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")]
-_LABELS = typer.Option(help="A folder with a label image for each case.")
-
-
-def _refuse_to_replace(output: Path, overwrite: bool) -> None:
-    if output.exists() and not overwrite:
-        raise UncertaintyError(f"{output} exists; pass --overwrite to replace it, or choose another name.")
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output file of this command.")]
+_LABELS = typer.Option(help="A folder with a label image for each case, or for some.")
 
 
 @with_settings
@@ -34,15 +29,17 @@ def tune(
 ) -> None:
     """Search dropout, placement, rate and TTA on labelled scans. Those that you give stay fixed."""
     from monai_unc.engine.workflow import opened
-    from monai_unc.evaluation.tune import Search, tune
+    from monai_unc.evaluation.tune import Search, journal_of, tune
+    from monai_unc.io.sealed import OutputFile
 
     with one_sentence():
-        _refuse_to_replace(output, overwrite or output.with_suffix(".trials.json").exists())
+        file = OutputFile.at(output, "recipe", "tuning")
+        file.check(overwrite=overwrite, continuing=journal_of(file.path).exists())
         search = Search(objective, max_drift, minutes, frozenset(settings))
         with opened(model, settings | {"dataset_dir": scans}) as workflow:
-            content = tune(workflow.evaluator, labels, output, search, lambda line: typer.echo(line, err=True))
+            content = tune(workflow.evaluator, labels, file, search, lambda line: typer.echo(line, err=True))
     print_tuning(content["tuning"])
-    typer.echo(f"The first row is now in {output}; pass it to `run` with --recipe.")
+    typer.echo(f"The first row is now in {file.path}; pass it to `run` with --recipe.")
 
 
 def calibrate(
@@ -57,12 +54,14 @@ def calibrate(
 ) -> None:
     """Turn a run on ordinary scans into a policy. With labels, it also predicts Dice and volume."""
     from monai_unc.decision.calibrate import calibrate
+    from monai_unc.io.sealed import OutputFile
 
     with one_sentence():
-        _refuse_to_replace(output, overwrite)
+        file = OutputFile.at(output, "policy", "false_alarm")
+        file.check(overwrite=overwrite)
         policy, notes = calibrate(run, false_alarm=false_alarm, scores=scores.replace(",", " ").split(), labels=labels)
-        policy.save(output)
-    typer.echo("\n".join([*notes, f"The policy is in {output}; pass it to `run` or `report` with --policy."]))
+        notes += file.write(policy.model_dump_json(indent=2))
+    typer.echo("\n".join([*notes, f"The policy is in {file.path}; pass it to `run` or `report` with --policy."]))
 
 
 def evaluate(
@@ -80,7 +79,8 @@ def evaluate(
     """Measure a saved run against labels and unfamiliar scans, for OUT/evaluation.json and the report."""
     from monai_unc.decision.policy import Policy
     from monai_unc.evaluation.evaluate import evaluate
-    from monai_unc.io.run_folder import EVALUATION_FILE, REPORT_FILE, RunFolder
+    from monai_unc.io.layout import EVALUATION_FILE, REPORT_FILE
+    from monai_unc.io.run_folder import RunFolder
     from monai_unc.report.page import remake_report
 
     with one_sentence():
@@ -95,9 +95,11 @@ def evaluate(
             pass_rate=pass_rate,
             patient_pattern=patients,
         )
-        evaluation.save(run / EVALUATION_FILE)
-        remake_report(RunFolder(run))
+        folder = RunFolder(run)
+        remake_report(folder, evaluation=evaluation)
     print_evaluation(evaluation)
+    for line in folder.describe_set_aside():
+        typer.echo(line)
     typer.echo(f"These figures and each case's are in {run / EVALUATION_FILE}, and the curves in {REPORT_FILE}.")
 
 
@@ -107,9 +109,11 @@ def report(
 ) -> None:
     """Remake OUT/report.html from the saved results, without inference."""
     from monai_unc.decision.policy import Policy
-    from monai_unc.io.run_folder import REPORT_FILE, RunFolder
+    from monai_unc.io.layout import REPORT_FILE
+    from monai_unc.io.run_folder import RunFolder
     from monai_unc.report.page import remake_report
 
+    folder = RunFolder(run)
     with one_sentence():
-        remake_report(RunFolder(run), Policy.load(policy) if policy else None)
-    typer.echo(f"The report is in {run / REPORT_FILE}")
+        remake_report(folder, Policy.load(policy) if policy else None)
+    typer.echo("\n".join([*folder.describe_set_aside(), f"The report is in {run / REPORT_FILE}"]))

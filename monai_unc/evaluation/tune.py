@@ -17,8 +17,8 @@ from monai_unc.evaluation.metrics import mean
 from monai_unc.evaluation.trials import Trials
 from monai_unc.io.labels import Labels
 from monai_unc.io.names import Case
-from monai_unc.io.records import FORMAT_VERSION
-from monai_unc.io.write import write_text
+from monai_unc.io.records import FORMAT_VERSION, describe_left_out
+from monai_unc.io.sealed import OutputFile
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import check_recipe
@@ -158,22 +158,28 @@ def describe(row: dict[str, Any]) -> str:
     return f"dropout {row['dropout']}{where}, tta {row['tta']}: {figures}"
 
 
+def journal_of(recipe: Path) -> Path:
+    return recipe.with_suffix(".trials.json")
+
+
 def tune(
-    evaluator: UncertaintyEvaluator, labels: Path, output: Path, search: Search, say: Callable[[str], None]
+    evaluator: UncertaintyEvaluator, labels: Path, output: OutputFile, search: Search, say: Callable[[str], None]
 ) -> dict[str, Any]:
     """Write the best recipe to ``output`` with the table behind it, and return that file's content.
 
     Trials are kept beside it in ``NAME.trials.json``, and a second search starts from those.
     """
     truth, segmenter = Labels(labels), evaluator.segmenter
-    for case in evaluator.cases:
-        truth.file(case)
+    labelled = truth.labelled(evaluator.cases)
+    for line in describe_left_out(getattr(evaluator.cases, "left_out", ())):
+        say(f"Left out {line}")
+    say(f"{len(labelled)} of the {len(evaluator.cases)} cases have labels.")
     evaluator.load_weights()
     segmenter.check_batch(evaluator.cases)
     # Neighbouring names are often one patient, and the first rounds see few cases.
-    cases = [evaluator.cases[index] for index in np.random.default_rng(0).permutation(len(evaluator.cases))]
+    cases = [labelled[index] for index in np.random.default_rng(0).permutation(len(labelled))]
     recipes = candidates(evaluator.recipe, segmenter.predictor, search.fixed)
-    halving = _Halving(Trials(segmenter, truth, output.with_suffix(".trials.json")), cases, search, say)
+    halving = _Halving(Trials(segmenter, truth, journal_of(output.path)), cases, search, say)
     best, compared = halving.run(recipes)
     chosen = halving.row(best, compared)
     if abs(chosen["drift"]) > search.max_drift:
@@ -196,5 +202,6 @@ def tune(
             ],
         },
     }
-    write_text(output, json.dumps(content, indent=2) + "\n")
+    for line in output.write(json.dumps(content, indent=2)):
+        say(line)
     return content
