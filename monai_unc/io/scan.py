@@ -1,6 +1,7 @@
 """A scan in memory, and the grid that its results are written on."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import nibabel as nib
 import numpy as np
@@ -9,6 +10,37 @@ from monai_unc.errors import UncertaintyError
 
 #: ITK's world axes point left, posterior and up; NIfTI's point right, anterior and up.
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True, eq=False)
+class ItkGrid:
+    """Where ITK places a file's voxels.
+
+    Attributes:
+        affine: from voxel index to LPS world coordinates, in the file's own numbers, as ITK converts no units.
+        unit: of those numbers.
+    """
+
+    affine: np.ndarray
+    unit: str = "mm"
+
+    def is_kept_by(self, header: nib.Nifti1Header) -> bool:
+        """Whether ITK's filters take a NIfTI file with this header for the same space.
+
+        They allow a millionth of a voxel, which float32 misses for most origins; and ITK reads no tilt from NIfTI.
+        """
+        if isinstance(header, nib.Nifti2Header):  # which ITK cannot read
+            return False
+        stored = LPS_TO_RAS @ header.get_sform()
+        spacing = nib.affines.voxel_sizes(self.affine)
+        direction = self.affine[:3, :3] / spacing
+        errors = (
+            (stored[:3, 3] - self.affine[:3, 3]) / spacing[0],
+            (header["pixdim"][1:4] - spacing) / spacing[0],
+            stored[:3, :3] / nib.affines.voxel_sizes(stored) - direction,
+            (direction @ direction.T - np.eye(3)) / 50,  # beyond 1e-4 ITK turns to the qform
+        )
+        return all(np.abs(error).max() < 0.9e-6 for error in errors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +55,8 @@ class Geometry:
         header: holds geometry and nothing else; every output is written with a copy.
         dims: 2 or 3.
         is_picture: the file has neither orientation nor spacing, so ``affine`` is only a convention.
+        has_spacing: False where the file states no voxel size, and 1 stands in for it.
+        itk: where ITK places the file, unless it does so by ``header``.
     """
 
     shape: tuple[int, ...]
@@ -31,6 +65,8 @@ class Geometry:
     header: nib.Nifti1Header
     dims: int = 3
     is_picture: bool = False
+    has_spacing: bool = True
+    itk: ItkGrid | None = None
 
     def __post_init__(self) -> None:
         check_affine(self.affine)
@@ -39,12 +75,24 @@ class Geometry:
     def from_affine(cls, shape: tuple[int, ...], affine: np.ndarray, *, is_picture: bool = False) -> "Geometry":
         """For a 2D or 3D grid that did not come from a NIfTI file."""
         check_affine(affine)
-        header = nib.Nifti1Header()
+        header = nib.Nifti1Header() if max(shape) < 2**15 else nib.Nifti2Header()
         header.set_qform(affine, code="scanner")
         header.set_sform(affine, code="scanner")
         header.set_xyzt_units("mm")
         spacing = tuple(nib.affines.voxel_sizes(affine).tolist())
         return cls((*shape, 1)[:3], affine, spacing, header, len(shape), is_picture)
+
+    @classmethod
+    def without_spacing(cls, shape: tuple[int, ...], itk_spacing: Sequence[float], *, is_picture: bool) -> "Geometry":
+        """Models get voxels of size 1. Outputs get the size that ITK makes of the file's print resolution."""
+        in_itk = cls.from_affine(shape, LPS_TO_RAS @ np.diag([*itk_spacing, 1, 1]))
+        plain = cls.from_affine(shape, LPS_TO_RAS, is_picture=is_picture)
+        return replace(plain, header=in_itk.header, has_spacing=False)
+
+    @property
+    def output_endings(self) -> tuple[str, ...]:
+        """The formats to write each output in: NIfTI, and NRRD too if ITK would not lay the NIfTI file on the scan."""
+        return (".nii.gz",) if self.itk is None or self.itk.is_kept_by(self.header) else (".nii.gz", ".nrrd")
 
     @property
     def orientation(self) -> str | None:
@@ -53,7 +101,7 @@ class Geometry:
 
     @property
     def voxel_ml(self) -> float | None:
-        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000 if self.dims == 3 else None
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000 if self.dims == 3 and self.has_spacing else None
 
     @property
     def upright_affine(self) -> np.ndarray:
@@ -64,16 +112,26 @@ class Geometry:
         return upright
 
     def matches(self, other: "Geometry") -> bool:
-        """The same voxels in the same places, to a twentieth of a voxel at every corner."""
+        """The same voxels in the same places, to a twentieth of a voxel at every corner.
+
+        A grid without spacing takes the other's.
+        """
         if self.shape != other.shape:
             return False
         corners = np.indices((2, 2, 2)).reshape(3, -1).T * self.shape
-        moved = nib.affines.apply_affine(np.linalg.inv(self.affine) @ other.affine, corners)
+        change = np.linalg.inv(self.affine) @ other.affine
+        if not (self.has_spacing and other.has_spacing):
+            change[:3, :3] /= nib.affines.voxel_sizes(change)
+        moved = nib.affines.apply_affine(change, corners)
         return bool(np.abs(moved - corners).max() < 0.05)
 
 
+def spans_space(affine: np.ndarray) -> bool:
+    return bool(np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3)
+
+
 def check_affine(affine: np.ndarray) -> None:
-    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+    if not spans_space(affine):
         raise UncertaintyError("the header's orientation or spacing is zero or not a number.")
 
 

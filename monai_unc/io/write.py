@@ -11,6 +11,7 @@ import nibabel as nib
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.io.nrrd_output import write_nrrd
 from monai_unc.io.scan import Geometry
 
 
@@ -53,9 +54,16 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
 
 
 def write_volume(path: Path, voxels: np.ndarray, geometry: Geometry) -> None:
-    """Write ``(i, j, k)`` or ``(C, i, j, k)`` as ``.nii.gz``, in the array's own type, with no text in the header."""
+    """Write ``(i, j, k)`` or ``(C, i, j, k)`` in the array's own type, with no text in the header.
+
+    ``path`` ends in one of ``geometry.output_endings``.
+    """
     if voxels.shape[-3:] != geometry.shape:
         raise ValueError(f"{path.name} has shape {voxels.shape}, but its scan has {geometry.shape}.")
+    if path.suffix == ".nrrd":
+        with whole_file(path) as stream:
+            write_nrrd(stream, voxels, geometry)
+        return
     stored = np.moveaxis(voxels, 0, -1) if voxels.ndim == 4 else voxels.reshape(geometry.shape[: geometry.dims])
     kind = nib.Nifti2Image if isinstance(geometry.header, nib.Nifti2Header) else nib.Nifti1Image
     image = kind(stored, None, geometry.header, dtype=stored.dtype)
