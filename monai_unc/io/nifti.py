@@ -1,116 +1,58 @@
 """Reading NIfTI-1, NIfTI-2 and their ``.hdr``/``.img`` pairs."""
 
-import math
 from pathlib import Path
-from typing import Any
 
 import nibabel as nib
-import numpy as np
 
-from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.io.compressed import unpacked_size
-from monai_unc.io.limits import check_voxels
-from monai_unc.io.scan import Geometry, Scan, check_affine
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.compressed import first_bytes, is_gzip, open_unpacked
+from monai_unc.io.nifti_geometry import header_geometry
+from monai_unc.io.scan import Geometry, Scan
+from monai_unc.io.voxel_block import VoxelBlock
 
-_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns; the rest mean mm
-_MOST_DEFLATE_RATIO = 1032
-_GEOMETRY_FIELDS = (
-    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
-    *("sform_code", "srow_x", "srow_y", "srow_z"),
-)
+
+def recognises(start: bytes) -> bool:
+    return _magic(start) is not None
+
+
+def data_files(path: Path) -> list[Path]:
+    if path.suffix.lower() != ".hdr":
+        return []
+    names = [path.with_suffix(each.upper() if path.suffix.isupper() else each) for each in (".img", ".img.gz")]
+    if found := list(filter(Path.is_file, names)):
+        return found[:1]
+    return [] if _magic(first_bytes(path)) in (b"n+1", b"n+2") else names[:1]
 
 
 def geometry(path: Path) -> Geometry:
-    return _geometry(_open(path))
+    return header_geometry(_open(path).header)[0]
 
 
 def read(path: Path) -> Scan:
-    image = _open(path)
-    grid = _geometry(image)
-    _check_complete(image)
-    if image.get_data_dtype().kind not in "iuf":
-        raise UncertaintyError(f"the voxels are {image.header.get_value_label('datatype')}, not real numbers.")
-    if sum(size > 1 for size in image.shape[3:]) > 1:
-        raise UncertaintyError(f"the image is {dimensions(image.shape)}, with more than one axis beyond space.")
-    data = np.asarray(image.dataobj, dtype=np.float32).reshape(*grid.shape, -1)
-    return Scan(np.moveaxis(data, -1, 0), grid)
+    block = _open(path)
+    grid, notes = header_geometry(block.header)
+    return Scan(block.read(), grid, notes)
 
 
-def _open(path: Path) -> Any:
-    image = nib.load(path, mmap=False)
-    if not isinstance(image, nib.Nifti1Pair):
-        raise UncertaintyError("the file is in the old Analyze format, which records no orientation.")
-    if len(image.shape) < 2 or min(image.shape) < 1:
-        raise UncertaintyError(f"the header claims {dimensions(image.shape)} voxels, which is not an image.")
-    data_file = Path(image.file_map["image"].filename or path)
-    capacity = data_file.stat().st_size * (_MOST_DEFLATE_RATIO if _is_gzip(data_file) else 2)
-    if _expected_bytes(image) > capacity:
-        raise UncertaintyError(
-            f"the header claims {dimensions(image.shape)} voxels, far more than the file holds; "
-            "it is truncated or damaged."
-        )
-    check_voxels(image.shape, "the image has")
-    return image
+def _magic(start: bytes) -> bytes | None:
+    found = (start[344:348], start[4:8])
+    return next((magic for magic in (b"n+1", b"ni1", b"n+2", b"ni2") if magic + b"\0" in found), None)
 
 
-def _is_gzip(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
-
-
-def _expected_bytes(image: Any) -> int:
-    return image.dataobj.offset + math.prod(int(size) for size in image.shape) * image.get_data_dtype().itemsize
-
-
-def _check_complete(image: Any) -> None:
-    """nibabel allocates what the header claims before it finds out that the file is shorter."""
-    path = Path(image.file_map["image"].filename)
-    size = path.stat().st_size
-    if _is_gzip(path):
-        with path.open("rb") as stream:
-            size = unpacked_size(stream)
-    if size < _expected_bytes(image):
-        raise UncertaintyError(
-            f"the file is truncated: the header claims {dimensions(image.shape)} voxels, more than the file holds."
-        )
-
-
-def _geometry(image: Any) -> Geometry:
-    source = image.header
-    unit = int(source["xyzt_units"]) % 8
-    mm = _MM_PER_UNIT.get(unit, 1.0)
-    affine = _affine(source)
-    affine[:3] *= mm
-    lengths = nib.affines.voxel_sizes(affine)
-    stated = source["pixdim"][1:4].astype(float) * mm
-    spacing = np.where(np.isclose(stated, lengths, rtol=1e-5, atol=0), stated, lengths)
-
-    header = nib.Nifti1Header() if max(image.shape) < 2**15 else nib.Nifti2Header()
-    for name in _GEOMETRY_FIELDS:
-        header[name] = source[name]
-    header["pixdim"][:4] = source["pixdim"][:4]
-    header["xyzt_units"] = unit
-    shape = tuple(int(size) for size in (*image.shape, 1)[:3])
-    return Geometry(shape, affine, tuple(spacing.tolist()), header, min(len(image.shape), 3))
-
-
-def _affine(header: Any) -> np.ndarray:
-    """The sform, else the qform. They may differ by a rigid motion, as after registration, and by nothing else."""
-    qform, _ = header.get_qform(coded=True)
-    sform, _ = header.get_sform(coded=True)
-    if qform is None and sform is None:
-        raise UncertaintyError("the header has no orientation: qform_code and sform_code are both 0.")
-    affine = np.array(qform if sform is None else sform, dtype=float)
-    check_affine(affine)
-    if qform is not None and sform is not None:
-        q_axes, s_axes = qform[:3, :3], sform[:3, :3]
-        volume_ratio = np.linalg.det(s_axes) / np.linalg.det(q_axes)
-        if volume_ratio < 0 or (np.sum(q_axes * s_axes, axis=0) < 0).sum() > 1:
-            codes = ["".join(map(str, nib.aff2axcodes(form))) for form in (qform, sform)]
-            raise UncertaintyError(
-                f"the qform ({codes[0]}) and sform ({codes[1]}) disagree about left and right, or another direction."
-            )
-        # Under gantry tilt the qform holds either the step between slices or their distance.
-        same_lengths = np.isclose(nib.affines.voxel_sizes(qform), nib.affines.voxel_sizes(sform), rtol=0.01)
-        if not (same_lengths.all() or (same_lengths.sum() == 2 and np.isclose(volume_ratio, 1, rtol=0.01))):
-            raise UncertaintyError("the qform and sform disagree about the voxel size.")
-    return affine
+def _open(path: Path) -> VoxelBlock:
+    """Not ``nibabel.load``, which goes by the ending and fails on a rounded quaternion."""
+    with open_unpacked(path, is_gzip(path)) as stream:
+        start = stream.read(nib.Nifti2Header.sizeof_hdr)
+    magic = _magic(start)
+    if magic is None:
+        if nib.AnalyzeHeader.may_contain_header(start):
+            raise UncertaintyError("the file is in the old Analyze format, which records no orientation.")
+        raise UncertaintyError("the file cannot be read, as it is damaged or not an image; export the scan again.")
+    kind = nib.Nifti2Header if magic.endswith(b"2") else nib.Nifti1Header
+    header = kind(start[: kind.sizeof_hdr])
+    signed = kind(start[: kind.sizeof_hdr], check=False)["pixdim"][1:4]
+    header["pixdim"][1:4][signed < 0] *= -1  # nibabel drops the sign, but ITK mirrors by it, so outputs need it
+    if pair := data_files(path):
+        return VoxelBlock(header, pair[0], pair[0].suffix.lower() == ".gz")
+    header.set_data_offset(header.get_data_offset() or kind.single_vox_offset)
+    return VoxelBlock(header, path, is_gzip(path))
