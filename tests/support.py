@@ -81,9 +81,12 @@ def bundle_run(config, cwd=None, **settings):
 
 
 def assert_overlays(output, scan):
-    """The output has the scan's place in the world, in each of nibabel and ITK that can read the scan."""
+    """The output has the scan's place in the world, in each of nibabel and ITK that can read the scan.
+
+    ITK gets the NRRD copy of the output, if there is one.
+    """
     checked = 0
-    if scan.suffix.lower() not in (".nrrd", ".mha", ".png"):
+    if scan.suffix.lower() in (".nii", ".gz", ".hdr", ".mgz", ".mgh"):
         np.testing.assert_allclose(nib.load(output).affine, nib.load(scan).affine, rtol=1e-6, atol=1e-6)
         assert nib.load(output).shape[:3] == nib.load(scan).shape[:3]
         checked += 1
@@ -92,8 +95,11 @@ def assert_overlays(output, scan):
     except RuntimeError:
         assert checked
         return
-    ours = sitk.ReadImage(output)
+    copy = output.with_name(output.name.replace(".nii.gz", ".nrrd"))
+    ours = sitk.ReadImage(copy if copy.exists() else output)
     dims = ours.GetDimension()
+    if dims == theirs.GetDimension():
+        sitk.Mask(theirs, ours != 0)  # raises unless both occupy the same physical space
     assert ours.GetSize() == theirs.GetSize()[:dims]
     for corner in np.vstack([np.zeros(dims, int), np.diag(ours.GetSize())]).tolist():
         expected = theirs.TransformIndexToPhysicalPoint(corner + [0] * (theirs.GetDimension() - dims))

@@ -8,7 +8,7 @@ from types import ModuleType
 import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.io import formats, itk, nifti, picture
+from monai_unc.io import formats, picture
 from monai_unc.io.limits import check_voxels
 from monai_unc.io.scan import Geometry, Needs, Scan
 
@@ -23,13 +23,13 @@ def _reader(path: Path) -> Iterator[ModuleType]:
     try:
         if path.name.startswith("._"):
             raise UncertaintyError("this is a macOS companion file, not an image.")
-        ending = formats.ending(path)
-        if ending is None:
+        reader = formats.reader(path)
+        if reader is None:
             raise UncertaintyError(f"the file is not one of {', '.join(formats.ENDINGS)}.")
         for needed in formats.with_data_file(path):
             if not needed.is_file():
                 raise UncertaintyError(f"{'the file' if needed == path else needed.name} does not exist.")
-        yield nifti if ending in formats.NIFTI else itk if ending in formats.ITK else picture
+        yield reader
     except UncertaintyError as error:
         raise UnreadableScan(f"{path}: {error}") from None
     except MemoryError:
@@ -61,16 +61,22 @@ def read_scan(files: Sequence[Path], needs: Needs) -> Scan:
             if not other.geometry.matches(scan.geometry):
                 raise UncertaintyError(f"this channel does not lie on the grid of {files[0].name}.")
             others.append(other.data)
+            scan.notes += [note for note in other.notes if note not in scan.notes]
     if others:
         scan.data = np.concatenate([scan.data, *others])
     with _reader(files[0]):
-        _check_dims(scan.geometry, needs)
-        if scan.geometry.is_picture and not others:
-            scan.data = picture.fit_channels(scan.data, needs.channels)
-        if needs.channels not in (None, len(scan.data)):
-            hint = "; if these numbered files are separate scans, list them in a CSV" if others else ""
-            raise UncertaintyError(f"{len(scan.data)} channel(s) found, but the network takes {needs.channels}{hint}.")
-        _check_values(scan)
+        return fit_scan(scan, needs, from_several_files=bool(others))
+
+
+def fit_scan(scan: Scan, needs: Needs, *, from_several_files: bool = False) -> Scan:
+    """Check a scan's dimensions, channels and values against the model, and repair it in place where that is safe."""
+    _check_dims(scan.geometry, needs)
+    if scan.geometry.is_picture and not from_several_files:
+        scan.data = picture.fit_channels(scan.data, needs.channels)
+    if needs.channels not in (None, len(scan.data)):
+        hint = "; if these numbered files are separate scans, list them in a CSV" if from_several_files else ""
+        raise UncertaintyError(f"{len(scan.data)} channel(s) found, but the network takes {needs.channels}{hint}.")
+    _check_values(scan)
     return scan
 
 

@@ -1,15 +1,25 @@
 """One scan, saved in the ways that scanners and tools really save it."""
 
 import gzip
+import zlib
 
 import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
 
+from monai_unc.io.write import write_volume
 from tests.support import oblique_affine, smooth_noise
 
 VOXELS = np.round(smooth_noise((9, 8, 7)) * 50 + 300)
 AFFINE = oblique_affine([0.8, 1.0, 2.5])
+
+
+def write_outputs(folder, scan):
+    """The scan's first channel as ``map.nii.gz``, and in whichever other format its outputs take."""
+    (folder / "map.nrrd").unlink(missing_ok=True)
+    for ending in scan.geometry.output_endings:
+        write_volume(folder / f"map{ending}", scan.data[0], scan.geometry)
+    return folder / "map.nii.gz"
 
 
 def nifti(path, voxels=VOXELS, qform=AFFINE, sform=AFFINE, kind=nib.Nifti1Image, endian="<", dtype=None, **fields):
@@ -37,6 +47,22 @@ def damaged(path, change):
     return path
 
 
+def data_damaged(path, change, compress=False):
+    through_itk(path, compress)
+    (data_file,) = (each for each in path.parent.glob(f"{path.stem}.*") if each != path)
+    damaged(data_file, change) if change else data_file.unlink()
+    return path
+
+
+def mgh(path):
+    nib.save(nib.MGHImage(VOXELS, AFFINE), path)
+    return path
+
+
+def negative_pixdim(path):
+    return damaged(path, lambda old: old[:80] + np.float32(-0.8).tobytes() + old[84:])
+
+
 def flip_bit(content):
     return content[:-60] + bytes([content[-60] ^ 1]) + content[-59:]
 
@@ -61,6 +87,9 @@ SAME = {
     "two.nii.gz": lambda path: nifti(path, kind=nib.Nifti2Image),
     "qform.nii.gz": lambda path: nifti(path, sform=None),
     "stale_pixdim.nii.gz": lambda path: nifti(path, qform=None),
+    "unset_thickness.nii": lambda path: nifti(path, qform=None, pixdim=[1, 0.8, 1, 0, 1, 1, 1, 1]),
+    "negative_pixdim.nii": lambda path: negative_pixdim(nifti(path)),
+    "zero_offset.nii": lambda path: damaged(nifti(path), lambda old: old[:108] + bytes(4) + old[112:]),
     "registered.nii.gz": lambda path: nifti(path, qform=oblique_affine([0.8, 1.0, 2.5], (0, 0, 0))),
     "scaled.nii.gz": lambda path: nifti(path, VOXELS.astype(float), dtype=np.int16),
     "big_endian.nii.gz": lambda path: nifti(path, endian=">"),
@@ -70,6 +99,12 @@ SAME = {
     "text.nii.gz": lambda path: nifti(path, descrip=b"SECRET", aux_file=b"SECRET", db_name=b"SECRET"),
     "itk.nrrd": lambda path: through_itk(path, True),
     "itk.mha": through_itk,
+    "detached.mhd": through_itk,
+    "detached_packed.mhd": lambda path: through_itk(path, True),
+    "detached.nhdr": through_itk,
+    "detached_packed.nhdr": lambda path: through_itk(path, True),
+    "freesurfer.mgz": mgh,
+    "freesurfer.mgh": mgh,
 }
 
 #: File names, how to save each, and the cause that its refusal must name.
@@ -99,5 +134,16 @@ REFUSED = {
         lambda path: damaged(through_itk(path), lambda old: old.replace(b"= 9 8 7", b"= 30000 30000 30000")),
         "limit",
     ),
+    "cut.mhd": (lambda path: data_damaged(path, cut), "truncated"),
+    "cut.nhdr": (lambda path: data_damaged(path, cut), "truncated"),
+    "cut_packed.mhd": (lambda path: data_damaged(path, cut, True), "truncated"),
+    "flipped.nhdr": (lambda path: data_damaged(path, flip_bit, True), "corrupt"),
+    "short.mhd": (lambda path: data_damaged(path, lambda _: zlib.compress(bytes(99)), True), "truncated"),
+    "alone.mhd": (lambda path: data_damaged(path, None), "alone.raw does not exist"),
+    "cut.mgz": (lambda path: damaged(mgh(path), cut), "truncated"),
+    "cut.mgh": (lambda path: damaged(mgh(path), cut), "truncated"),
+    "no_ras.mgh": (lambda path: damaged(mgh(path), lambda old: old[:28] + bytes(2) + old[30:]), "no orientation"),
+    "mirrored.nii": (lambda path: negative_pixdim(nifti(path, sform=None)), "negative"),
+    "pixdim.nii": (lambda path: nifti(path, qform=None, pixdim=[1, 2, 2, 2, 1, 1, 1, 1]), "voxel size"),
     "._companion.nii.gz": (nifti, "macOS companion"),
 }

@@ -16,8 +16,7 @@ from monai_unc.io.names import Case
 from monai_unc.io.read import read_image, read_scan
 from monai_unc.io.regrid import regrid
 from monai_unc.io.scan import Needs
-from monai_unc.io.write import write_volume
-from tests.io.forms import AFFINE, REFUSED, SAME, VOXELS, nifti
+from tests.io.forms import AFFINE, REFUSED, SAME, VOXELS, nifti, write_outputs
 from tests.support import SHARED, assert_overlays, needs_shared, oblique_affine, save, smooth_noise
 
 VOLUME = Needs(1, 3)
@@ -30,7 +29,7 @@ def test_every_way_to_save_a_scan_reads_the_same_and_its_outputs_overlay(tmp_pat
     scan = read_scan([path], VOLUME)
     np.testing.assert_allclose(scan.data[0], VOXELS, atol=0.01)
     np.testing.assert_allclose(scan.geometry.affine, AFFINE, atol=1e-4)
-    write_volume(tmp_path / "map.nii.gz", scan.data[0], scan.geometry)
+    write_outputs(tmp_path, scan)
     assert_overlays(tmp_path / "map.nii.gz", path)
     assert np.array_equal(nib.load(tmp_path / "map.nii.gz").get_fdata(), scan.data[0])
     assert b"SECRET" not in gzip.decompress((tmp_path / "map.nii.gz").read_bytes())
@@ -47,7 +46,7 @@ def test_gantry_tilt_is_kept(tmp_path):
     tilted = np.diag([0.8, 0.8, 3.0, 1.0])
     tilted[1, 2] = 1.0
     scan = read_scan([nifti(tmp_path / "tilted.nii.gz", qform=tilted, sform=tilted)], VOLUME)
-    write_volume(tmp_path / "map.nii.gz", scan.data[0], scan.geometry)
+    write_outputs(tmp_path, scan)
     assert_overlays(tmp_path / "map.nii.gz", tmp_path / "tilted.nii.gz")
     assert scan.geometry.voxel_ml == pytest.approx(0.8 * 0.8 * 3 / 1000)
 
@@ -91,7 +90,7 @@ def test_a_grey_picture_is_read_as_a_viewer_shows_it(tmp_path, mode):
     for channels in (1, 3):
         scan = read_scan([tmp_path / "scan.png"], Needs(channels))
         assert np.array_equal(scan.data[..., 0], [GREY.T] * channels)
-    write_volume(tmp_path / "map.nii.gz", scan.data[0], scan.geometry)
+    write_outputs(tmp_path, scan)
     assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "map.nii.gz")), GREY)
     if mode not in ("turned", "LA"):  # ITK ignores the rotation, and cannot read grey with alpha
         assert_overlays(tmp_path / "map.nii.gz", tmp_path / "scan.png")
@@ -141,5 +140,5 @@ def test_other_projects_files_are_read_as_their_own_libraries_read_them(tmp_path
         scan = read_image(path)
         own = nib.load(path).get_fdata() if "nibabel" in path.name else sitk.GetArrayFromImage(sitk.ReadImage(path)).T
         np.testing.assert_allclose(np.moveaxis(scan.data, 0, -1).reshape(own.shape), own, rtol=1e-6)
-        write_volume(tmp_path / "map.nii.gz", scan.data[0], scan.geometry)
+        write_outputs(tmp_path, scan)
         assert_overlays(tmp_path / "map.nii.gz", path)
