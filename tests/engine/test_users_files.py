@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from typer.testing import CliRunner
 
 from monai_unc.cli import app
@@ -219,3 +220,16 @@ def test_a_record_of_a_newer_version_is_not_taken_for_damage(run, out):
     run()
     (out / "a" / "a.json").write_text(json.dumps(record(out, "a") | {"format_version": 99}))
     assert "upgrade monai-unc" in run("--resume", code=2)
+
+
+def test_a_scan_that_nifti_cannot_place_gets_nrrd_outputs_too_under_the_same_care(run, scans, out):
+    scan = sitk.GetImageFromArray(smooth_noise((8, 10, 12)))
+    scan.SetOrigin((-187.123456789, 201.987654321, -1043.3))
+    sitk.WriteImage(scan, scans / "d.mhd")
+    path = out / "d" / "d_seg.nrrd"
+    run()
+    assert sitk.GetArrayFromImage(sitk.Mask(scan, sitk.ReadImage(path))).any()
+    sitk.WriteImage(1 - sitk.ReadImage(path), path)
+    mine = path.read_bytes()
+    assert "Kept masks" in run("--overwrite")
+    assert (path.read_bytes(), list(table(out))) == (mine, ["a", "b", "c", "d"])
