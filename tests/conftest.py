@@ -7,6 +7,7 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 from monai_unc.cli import app
+from monai_unc.io import transfer
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 
@@ -31,6 +32,7 @@ def no_downloads(monkeypatch, tmp_path):
     """No test reaches a publisher's server or the user's cache."""
     monkeypatch.setenv("MONAI_UNC_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("MONAI_UNC_MIRROR", (tmp_path / "nothing").as_uri())
+    monkeypatch.setattr(transfer, "WAITS", (0, 0))
 
 
 @pytest.fixture

@@ -1,23 +1,22 @@
 """Fetching what ``data_manifests/`` lists into a cache."""
 
+import hashlib
 import os
 import shutil
 import sys
-from http.client import HTTPException
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from tarfile import TarError
 from typing import Literal
-from urllib.request import urlopen
-from zipfile import BadZipFile
 
 from filelock import FileLock
-from monai.apps import check_hash, extractall
 from pydantic import BaseModel
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
 
 from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.io import zenodo
+from monai_unc.io.archive import BadArchive, unpack
 from monai_unc.io.records import Record
+from monai_unc.io.transfer import NETWORK_ERRORS, fetch
 from monai_unc.io.write import partial_path, writing
 from monai_unc.resources import MANIFESTS
 
@@ -26,9 +25,15 @@ class Checksum(BaseModel):
     algorithm: Literal["md5", "sha256"]
     value: str
 
+    def matches(self, path: Path) -> bool:
+        """MONAI's ``check_hash`` would log to standard output."""
+        with path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, lambda: hashlib.new(self.algorithm, usedforsecurity=False))
+        return digest.hexdigest() == self.value
+
 
 class Source(BaseModel):
-    """``checksum`` is None where none is published."""
+    """``checksum`` is None where none is published, or where Zenodo is asked for it."""
 
     url: str
     name: str
@@ -58,6 +63,29 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MONAI_UNC_CACHE") or default)
 
 
+@contextmanager
+def locked(target: Path) -> Iterator[None]:
+    """One process at a time fills a folder of the cache."""
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock")):
+            yield
+
+
+@contextmanager
+def whole_folder(target: Path) -> Iterator[Path]:
+    """An empty hidden folder that becomes ``target`` once it is filled."""
+    staging = partial_path(target)
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir()
+        yield staging
+        shutil.rmtree(target, ignore_errors=True)
+        staging.rename(target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
 def download(name: str) -> Path:
     """The folder with the entry's files, unpacked. It appears whole or not at all, and is fetched once."""
     entry = manifest(name)
@@ -65,57 +93,61 @@ def download(name: str) -> Path:
     target = cache_folder() / name
     if target.is_dir():
         return target
-    staging = partial_path(target)
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{name}.lock")):
-            if target.is_dir():  # another process was faster
-                return target
-            shutil.rmtree(staging, ignore_errors=True)
-            try:
-                (staging / name).mkdir(parents=True)
-                for source in entry.files:
-                    _fetch(source, staging / source.name)
-                    _unpack(staging / source.name, staging / name)
-                (staging / name).rename(target)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+    with locked(target):
+        if target.is_dir():  # another process was faster
+            return target
+        received = target.with_name(f".{name}.received")  # outlives a failure, so that the next command resumes
+        received.mkdir(exist_ok=True)
+        for source in entry.files:
+            _receive(source, received / source.name)
+        with whole_folder(target) as folder:
+            for source in entry.files:
+                _install(received / source.name, folder)
+        shutil.rmtree(received)
     return target
 
 
-def _fetch(source: Source, path: Path) -> None:
-    """MONAI's ``download_url`` has no time-out, and puts tens of GB into the system's temporary folder."""
+def _receive(source: Source, path: Path) -> None:
+    """MONAI's ``download_url`` has no time-out, and neither it nor pooch resumes."""
     mirror = os.environ.get("MONAI_UNC_MIRROR")
     url = f"{mirror.rstrip('/')}/{source.name}" if mirror else source.url
-    bar = Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True))
     try:
-        with urlopen(url, timeout=60) as response, path.open("wb") as stream, bar:
-            size = int(response.headers.get("Content-Length", 0)) or None
-            task = bar.add_task(source.name, total=size)
-            while block := response.read(2**20):
-                bar.advance(task, stream.write(block))
-    except (OSError, HTTPException, ValueError) as error:
+        checksum = source.checksum or (None if mirror else _zenodos_checksum(source))
+        if checksum and path.is_file() and checksum.matches(path):
+            return
+        fetch(url, path)
+    except UncertaintyError:
+        raise
+    except (*NETWORK_ERRORS, ValueError) as error:
         raise UncertaintyError(
-            f"Cannot download {url} ({first_line(error)}); try again, or copy the file to this machine as "
-            f"FOLDER/{source.name} and set MONAI_UNC_MIRROR=file:///FOLDER."
+            f"Cannot download {url} ({first_line(error)}); run the command again to resume, or copy the file to this "
+            f"machine as FOLDER/{source.name} and set MONAI_UNC_MIRROR=file:///FOLDER."
         ) from None
-    if size not in (None, path.stat().st_size):
-        raise UncertaintyError(f"The download of {url} broke off; run the command again.")
-    if source.checksum is None:
-        print(f"No checksum is published for {source.name}, so it is not verified.", file=sys.stderr)
-    elif not check_hash(path, source.checksum.value, source.checksum.algorithm):
-        raise UncertaintyError(f"{url} does not have the published {source.checksum.algorithm} checksum; try again.")
+    if checksum is None:
+        reason = (
+            "Zenodo is not asked for the checksum of a mirror's"
+            if zenodo.record_url(source.url)
+            else "No checksum is published for"
+        )
+        print(f"{reason} {source.name}, so it is not verified.", file=sys.stderr)
+    elif checksum.matches(path):
+        print(f"{source.name} has the published {checksum.algorithm} checksum.", file=sys.stderr)
+    else:
+        path.unlink()
+        raise UncertaintyError(f"{url} does not have the published {checksum.algorithm} checksum; try again.")
 
 
-def _unpack(path: Path, folder: Path) -> None:
+def _zenodos_checksum(source: Source) -> Checksum | None:
+    record = zenodo.record_url(source.url)
+    return Checksum(algorithm="md5", value=zenodo.listed_md5(record, source.name)) if record else None
+
+
+def _install(path: Path, folder: Path) -> None:
     if path.suffix not in (".zip", ".tar"):
         path.rename(folder / path.name)
         return
-    unpacked = path.with_suffix(".unpacked")
     try:
-        extractall(path, unpacked, has_base=False)  # refuses links, and paths that lead outside
-    except (ValueError, TarError, BadZipFile) as error:
-        raise UncertaintyError(f"{path.name} cannot be unpacked: {first_line(error)}.") from None
-    for each in unpacked.iterdir():
-        each.replace(folder / each.name)
-    path.unlink()
+        unpack(path, folder)
+    except BadArchive:
+        path.unlink()
+        raise

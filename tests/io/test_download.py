@@ -10,7 +10,8 @@ from monai_unc.io import download
 
 
 def left_in_cache():
-    return [path.name for path in download.cache_folder().iterdir() if path.suffix != ".lock"]
+    files = (path for path in download.cache_folder().rglob("*") if path.is_file())
+    return [path.name for path in files if path.suffix not in (".lock", ".stamp")]
 
 
 def test_every_manifest_is_listed_and_names_its_sources(cli):
