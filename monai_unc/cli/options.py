@@ -12,8 +12,8 @@ import typer
 Model = Annotated[
     str,
     typer.Argument(
-        help="An nnU-Net trained-model folder, a MONAI bundle, a MedSAM checkpoint, or one of our bundles: "
-        "hippocampus, msd_prostate, msd_liver, medsam."
+        help="An nnU-Net trained-model folder or checkpoint, a MONAI bundle, a MedSAM checkpoint, "
+        "or one of our bundles: hippocampus, msd_prostate, msd_liver, medsam."
     ),
 ]
 
@@ -35,6 +35,13 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         "fft_axes": (str, "auto (default), all or in_plane."),
     },
     "Any model": {"device": (str, "cpu, cuda or cuda:N. Default: CUDA where there is one.")},
+    "nnU-Net and MedSAM": {
+        "checkpoint": (
+            str,
+            "For nnU-Net: final (default), best or a file's name in each fold. "
+            "For MedSAM: a .pth, a hub-format folder or a name on the hub, instead of the official weights.",
+        )
+    },
     "nnU-Net": {
         "folds": (str, "Such as 0,1 or all. Default: every numbered fold."),
         "orientation": (str, "The axis order that the model was trained on, such as RAS, or stored."),
@@ -43,7 +50,6 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     },
     "MedSAM": {
         "boxes": (Path, "A CSV or JSON file of boxes, or a rough mask or a folder of them."),
-        "checkpoint": (str, "A .pth, a hub-format folder or a name on the hub, instead of the official weights."),
         "preprocess": (str, "medsam or sam; needed unless the checkpoint shows which."),
         "window": (str, "LEVEL,WIDTH, or abdomen, lung, bone, brain or percentile."),
         "box_jitter": (float, "Move each side of a box by up to this share of its size. Default: 0."),

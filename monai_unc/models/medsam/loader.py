@@ -19,7 +19,7 @@ from monai_unc.sampling.tta import bounded
 
 def is_sam_checkpoint(path: Path) -> bool:
     hub_format = (path / "config.json").is_file()
-    return hub_format or (path.is_file() and path.suffix in (".pth", ".pt") and path.name != "checkpoint_final.pth")
+    return hub_format or (path.is_file() and path.suffix in (".pth", ".pt"))
 
 
 def load_medsam(

@@ -10,6 +10,7 @@ from monai_unc.io.limits import check_voxels
 from monai_unc.io.names import Case
 from monai_unc.io.scan import Scan
 from monai_unc.models.nnunet.axes import STORED, Axes, refuse_mixed_orders
+from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
 from monai_unc.models.segmenter import OutputClass, Segmenter
 from monai_unc.sampling.sampler import predicting
 
@@ -18,12 +19,14 @@ from monai_unc.sampling.sampler import predicting
 class NnUNet(Segmenter):
     """
     Attributes:
+        checkpoint: the name of the file that was read in each fold.
         plans_sha256: of everything in the folder, beside the weights, that decides the output.
         previous: the first stage of a cascade. It runs unperturbed, and its mask is an input of this one.
     """
 
     classes: tuple[OutputClass, ...]
     folds: list[str]
+    checkpoint: str
     orientation: str | None
     plans_sha256: str
     previous: "NnUNet | None" = None
@@ -37,6 +40,8 @@ class NnUNet(Segmenter):
             refuse_mixed_orders(cases)
 
     def settings(self) -> dict[str, Any]:
+        final = self.checkpoint in (V1_CHECKPOINTS["final"], V2_CHECKPOINTS["final"])
+        unusual = {"checkpoint": None if final else self.checkpoint}
         return {
             "plans_sha256": self.plans_sha256,
             "folds": self.folds,
@@ -44,6 +49,7 @@ class NnUNet(Segmenter):
             "mirror_axes": list(self.predictor.mirror_axes or ()),
             "classes": {each.name: list(each.labels) for each in self.classes},
             "previous_stage": self.previous and self.previous.record().model_dump(),
+            **{name: value for name, value in unusual.items() if value},
         }
 
     def previous_mask(self, scan: Scan, case: Case) -> np.ndarray | None:

@@ -1,6 +1,7 @@
-"""Opening a trained-model folder."""
+"""Opening a trained-model folder, or one checkpoint in it."""
 
 import os
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,36 +11,90 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.models.extras import require
 from monai_unc.models.nnunet.axes import check_orientation
 from monai_unc.models.nnunet.base import NnUNet
-from monai_unc.models.nnunet.folds import Folds
+from monai_unc.models.nnunet.choices import Choices
+from monai_unc.models.nnunet.folds import Folds, fold_of
 
 
-def is_nnunet_model(folder: Path) -> bool:
+def is_nnunet_model(path: Path) -> bool:
+    """Whether `load_nnunet` is the one to open this, or to say what is wrong with it."""
+    if not path.is_file():
+        return _has_plans(path)
+    return path.suffix == ".model" or _has_plans(path.parent) or _in_fold(path) is not None or _is_v2_checkpoint(path)
+
+
+def _has_plans(folder: Path) -> bool:
     return (folder / "plans.json").is_file() or (folder / "plans.pkl").is_file()
+
+
+def _in_fold(file: Path) -> Path | None:
+    """The file's path within a trained-model folder. It may be a link into one, or a link out of one."""
+    paths = (file.parent.resolve() / file.name, file.resolve())
+    return next((path for path in paths if fold_of(path.parent.name) and _has_plans(path.parent.parent)), None)
+
+
+def _is_v2_checkpoint(file: Path) -> bool:
+    """Names do not tell it from MedSAM's. This looks at the keys without unpickling them."""
+    try:
+        with zipfile.ZipFile(file) as saved:
+            return any(
+                b"network_weights" in saved.read(name) for name in saved.namelist() if name.endswith("/data.pkl")
+            )
+    except (OSError, zipfile.BadZipFile):
+        return False
 
 
 def load_nnunet(
     model_dir: str | os.PathLike[str],
     *,
     folds: Folds = None,
+    checkpoint: str | None = None,
     orientation: str | None = None,
     device: torch.device | str = "cpu",
 ) -> NnUNet:
     """
     Args:
-        model_dir: the v1 or v2 folder that holds the plans and the folds.
+        model_dir: the v1 or v2 folder that holds the plans and the folds, or one checkpoint file in it.
         folds: numbers or ``all``. By default every numbered fold there is, or else ``all``.
+        checkpoint: ``final`` (the default), ``best``, or the name of a file in each fold.
         orientation: the axis order that the model was trained on, such as ``RAS``, or ``stored``. By default scans
             go in as stored, and a batch of mixed orders is refused.
     """
     folder = Path(model_dir)
-    if not is_nnunet_model(folder):
+    if folder.is_file():
+        folder, folds, checkpoint = _one_checkpoint(folder, folds, checkpoint)
+    if not _has_plans(folder):
         raise UncertaintyError(not_a_model(folder))
     require("nnunetv2", "nnunet")
     from monai_unc.models.nnunet.v1 import load_v1
     from monai_unc.models.nnunet.v2 import load_v2
 
     load = load_v2 if (folder / "plans.json").is_file() else load_v1
-    return load(folder, folds, check_orientation(orientation), torch.device(device))
+    choices = Choices(
+        folds=folds,
+        checkpoint="final" if checkpoint is None else str(checkpoint),
+        orientation=check_orientation(orientation),
+        device=torch.device(device),
+    )
+    return load(folder, choices)
+
+
+def _one_checkpoint(file: Path, folds: Folds, checkpoint: str | None) -> tuple[Path, Folds, str]:
+    """The folder, fold and checkpoint that a file stands for."""
+    placed = _in_fold(file)
+    if file.suffix in (".json", ".pkl", ".png", ".txt") and (placed or _has_plans(file.parent)):
+        raise UncertaintyError(
+            f"{file} is not a checkpoint; give the folder {placed.parent.parent if placed else file.parent}."
+        )
+    if placed is None:
+        raise UncertaintyError(
+            f"{file} cannot run without its nnU-Net folder; put it in a folder such as fold_0, beside which lie "
+            "plans.json and dataset.json, or v1's plans.pkl."
+        )
+    if folds is not None or checkpoint is not None:
+        raise UncertaintyError(
+            f"{file} is one checkpoint of one fold; to set folds or checkpoint, give the folder {placed.parent.parent}."
+        )
+    return placed.parent.parent, fold_of(placed.parent.name), placed.name
 
 
 def not_a_model(folder: Path) -> str:
@@ -48,6 +103,6 @@ def not_a_model(folder: Path) -> str:
     nearby: Sequence[Path] = [
         path.parent for depth in (1, 2, 3) for path in sorted(folder.glob("*/" * depth + "plans.*"))
     ]
-    nearby = [each for each in (folder.parent, *nearby) if is_nnunet_model(each)]
+    nearby = [each for each in (folder.parent, *nearby) if _has_plans(each)]
     hint = f"; did you mean {' or '.join(map(str, nearby[:3]))}?" if nearby else "."
     return f"{folder} is not an nnU-Net trained-model folder, which holds the plans and the folds{hint}"

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from batchgenerators.augmentations.utils import resize_segmentation
 from nnunetv2.preprocessing.cropping.cropping import crop_to_nonzero
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg_to_shape
@@ -17,7 +16,8 @@ from monai_unc.io.names import Case
 from monai_unc.io.scan import Needs, Scan
 from monai_unc.models.nnunet.axes import Axes
 from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
-from monai_unc.models.nnunet.folds import Folds, find_checkpoints, first_stage
+from monai_unc.models.nnunet.choices import Choices
+from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_checkpoints, first_stage
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
@@ -65,20 +65,22 @@ class NnUNetV1(NnUNet):
         return Prepared(image, from_scan, self.predictor, self.classes, deliver)
 
 
-def load_v1(folder: Path, folds: Folds, orientation: str | None, device: torch.device) -> NnUNet:
-    checkpoints = find_checkpoints(folder, "model_final_checkpoint.model", folds)
-    plans = Plans.read(next(iter(checkpoints.values())).with_suffix(".model.pkl"))
+def load_v1(folder: Path, choices: Choices) -> NnUNet:
+    checkpoints = find_checkpoints(folder, V1_CHECKPOINTS, choices.checkpoint, choices.folds)
+    by_fold = {fold: Plans.read(Path(f"{path}.pkl")) for fold, path in checkpoints.items()}
+    check_alike(folder, by_fold)
+    plans = next(iter(by_fold.values()))
     networks = []
     for path in checkpoints.values():
         checkpoint = load_checkpoint(path)
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise UncertaintyError(f"{path} is not an nnU-Net v1 checkpoint.")
-        networks.append(load_weights(plans.build_network(), checkpoint["state_dict"], path).to(device))
+        networks.append(load_weights(plans.build_network(), checkpoint["state_dict"], path).to(choices.device))
     previous = None
     if plans.cascade:
         own = folder.resolve()
         beside = own.parent.parent.parent / "3d_lowres" / own.parent.name / own.name.replace("CascadeFullRes", "")
-        previous = load_v1(first_stage(own, beside), folds, orientation, device)
+        previous = load_v1(first_stage(own, beside), choices)
     dims = len(plans.patch)
     rules = read_rules(folder / "postprocessing.json")
     predictor = Predictor(
@@ -98,7 +100,8 @@ def load_v1(folder: Path, folds: Folds, orientation: str | None, device: torch.d
         predictor=predictor,
         classes=numbered_classes(["background", *(f"class_{label}" for label in range(1, plans.classes))]),
         folds=list(checkpoints),
-        orientation=orientation,
+        checkpoint=path.name,
+        orientation=choices.orientation,
         plans_sha256=hash_json([asdict(plans), rules]),
         previous=previous,
         plans=plans,

@@ -56,7 +56,7 @@ class Plans:
 
     @classmethod
     def read(cls, sidecar: Path) -> "Plans":
-        """From ``model_final_checkpoint.model.pkl``; ``plans.pkl`` does not say which stage a folder holds."""
+        """From the ``.pkl`` beside a checkpoint; ``plans.pkl`` does not say which stage a folder holds."""
         content = load_pickle(sidecar)
         try:
             return cls._parse(sidecar, content["name"], content["init"], content["plans"])

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from torch import Tensor
 
@@ -13,7 +12,8 @@ from monai_unc.io.names import Case
 from monai_unc.io.scan import Needs, Scan
 from monai_unc.models.nnunet.axes import Axes
 from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
-from monai_unc.models.nnunet.folds import Folds, find_checkpoints, first_stage
+from monai_unc.models.nnunet.choices import Choices
+from monai_unc.models.nnunet.folds import V2_CHECKPOINTS, check_alike, find_checkpoints, first_stage
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import OutputClass, Prepared, hash_json
@@ -65,23 +65,25 @@ def _classes(plans: Plans) -> tuple[OutputClass, ...]:
     return tuple(sorted(named, key=lambda each: each.labels))
 
 
-def load_v2(folder: Path, folds: Folds, orientation: str | None, device: torch.device) -> NnUNet:
-    checkpoints = find_checkpoints(folder, "checkpoint_final.pth", folds)
-    networks = []
-    for path in checkpoints.values():
+def load_v2(folder: Path, choices: Choices) -> NnUNet:
+    checkpoints = find_checkpoints(folder, V2_CHECKPOINTS, choices.checkpoint, choices.folds)
+    networks, trained = [], {}
+    for fold, path in checkpoints.items():
         checkpoint = load_checkpoint(path)
         if not isinstance(checkpoint, dict) or not {"init_args", "trainer_name", "network_weights"} <= set(checkpoint):
             raise UncertaintyError(f"{path} is not an nnU-Net v2 checkpoint.")
+        mirror_axes = tuple(checkpoint.get("inference_allowed_mirroring_axes") or ())
         plans = Plans.read(folder, checkpoint["init_args"]["configuration"])
+        trained[fold] = plans.configuration.configuration, mirror_axes
+        check_alike(folder, trained)
         network = plans.build_network(checkpoint["trainer_name"])
-        networks.append(load_weights(network, checkpoint["network_weights"], path).to(device))
+        networks.append(load_weights(network, checkpoint["network_weights"], path).to(choices.device))
     previous = None
     if stage := plans.configuration.previous_stage_name:
         own = folder.resolve()
         beside = own.parent / f"{own.name.rpartition('__')[0]}__{Path(stage).name}"
-        previous = load_v2(first_stage(own, beside), folds, orientation, device)
+        previous = load_v2(first_stage(own, beside), choices)
     dims = len(plans.configuration.patch_size)
-    mirror_axes = checkpoint.get("inference_allowed_mirroring_axes") or ()
     predictor = Predictor(
         tuple(networks),
         "sigmoid" if plans.labels.has_regions else "softmax",
@@ -99,7 +101,8 @@ def load_v2(folder: Path, folds: Folds, orientation: str | None, device: torch.d
         predictor=predictor,
         classes=_classes(plans),
         folds=list(checkpoints),
-        orientation=plans.reader_orientation or orientation,
+        checkpoint=path.name,
+        orientation=plans.reader_orientation or choices.orientation,
         plans_sha256=hash_json([*decisive, plans.manager.transpose_forward, plans.labels.regions_class_order]),
         previous=previous,
         plans=plans,
