@@ -12,7 +12,7 @@ import typer
 Model = Annotated[
     str,
     typer.Argument(
-        help="An nnU-Net trained-model folder or checkpoint, a MONAI bundle, a MedSAM checkpoint, "
+        help="An nnU-Net trained-model folder, checkpoint or exported zip, a MONAI bundle, a MedSAM checkpoint, "
         "or one of our bundles: hippocampus, msd_prostate, msd_liver, medsam."
     ),
 ]
@@ -46,7 +46,10 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         "folds": (str, "Such as 0,1 or all. Default: every numbered fold."),
         "orientation": (str, "The axis order that the model was trained on, such as RAS, or stored."),
         "model_dir": (Path, "For msd_prostate and msd_liver: your own model instead of the official one."),
-        "configuration": (str, "Which official model: 2d, 3d_fullres (default), 3d_lowres or 3d_cascade_fullres."),
+        "configuration": (
+            str,
+            "Which model of a zip or of the official weights, such as 2d. Official default: 3d_fullres.",
+        ),
     },
     "MedSAM": {
         "boxes": (Path, "A CSV or JSON file of boxes, or a rough mask or a folder of them."),

@@ -27,14 +27,12 @@ def load_decathlon(
         weights: the official archive's name in ``data_manifests/``, used unless ``model_dir`` is given.
         channels: the task's input channels.
         class_names: the task's labels from 1 on.
-        configuration: which model of the official archive; by default ``3d_fullres``.
+        configuration: which model of the official archive, by default ``3d_fullres``, or of a zip in ``model_dir``.
         settings: for `load_nnunet`.
     """
     if model_dir is None:
-        model_dir = _official(weights, configuration or "3d_fullres")
-    elif configuration is not None:
-        raise UncertaintyError("configuration picks one of the official models, so it does not go with model_dir.")
-    model = load_nnunet(model_dir, **settings)
+        model_dir, configuration = _official(weights, configuration or "3d_fullres"), None
+    model = load_nnunet(model_dir, configuration=configuration, **settings)
     if model.needs.channels != channels:
         raise UncertaintyError(f"{model_dir} takes {model.needs.channels} channel(s), but this task has {channels}.")
     classes = numbered_classes(["background", *class_names])
@@ -56,7 +54,9 @@ def _official(weights: str, configuration: str) -> os.PathLike[str]:
     try:
         archive = download(weights)
     except UncertaintyError as error:
-        raise UncertaintyError(f"{error} To run your own nnU-Net instead, pass its folder as --model-dir.") from None
+        raise UncertaintyError(
+            f"{str(error).removesuffix('.')}; your own nnU-Net can run instead, with --model-dir."
+        ) from None
     for plans in sorted(archive.glob(f"**/{configuration}/*/*/plans.pkl")):
         return plans.parent
     raise UncertaintyError(f"The official weights in {archive} hold no {configuration} model.")

@@ -1,4 +1,4 @@
-"""Opening a trained-model folder, or one checkpoint in it."""
+"""Opening a trained-model folder, one checkpoint in it, or an exported zip."""
 
 import os
 import zipfile
@@ -12,6 +12,7 @@ from monai_unc.models.extras import require
 from monai_unc.models.nnunet.axes import check_orientation
 from monai_unc.models.nnunet.base import NnUNet
 from monai_unc.models.nnunet.choices import Choices
+from monai_unc.models.nnunet.exported import is_zip, unpacked_model
 from monai_unc.models.nnunet.folds import Folds, fold_of
 
 
@@ -19,7 +20,9 @@ def is_nnunet_model(path: Path) -> bool:
     """Whether `load_nnunet` is the one to open this, or to say what is wrong with it."""
     if not path.is_file():
         return _has_plans(path)
-    return path.suffix == ".model" or _has_plans(path.parent) or _in_fold(path) is not None or _is_v2_checkpoint(path)
+    if is_zip(path) or path.suffix == ".model" or _in_fold(path):
+        return True
+    return _is_v2_checkpoint(path) or (path.suffix != ".pth" and _has_plans(path.parent))
 
 
 def _has_plans(folder: Path) -> bool:
@@ -46,6 +49,7 @@ def _is_v2_checkpoint(file: Path) -> bool:
 def load_nnunet(
     model_dir: str | os.PathLike[str],
     *,
+    configuration: str | None = None,
     folds: Folds = None,
     checkpoint: str | None = None,
     orientation: str | None = None,
@@ -53,14 +57,21 @@ def load_nnunet(
 ) -> NnUNet:
     """
     Args:
-        model_dir: the v1 or v2 folder that holds the plans and the folds, or one checkpoint file in it.
+        model_dir: the v1 or v2 folder that holds the plans and the folds, one checkpoint file in it, or an exported zip.
+        configuration: which model of a zip that holds several, such as ``3d_fullres``.
         folds: numbers or ``all``. By default every numbered fold there is, or else ``all``.
         checkpoint: ``final`` (the default), ``best``, or the name of a file in each fold.
         orientation: the axis order that the model was trained on, such as ``RAS``, or ``stored``. By default scans
             go in as stored, and a batch of mixed orders is refused.
     """
     folder = Path(model_dir)
-    if folder.is_file():
+    if is_zip(folder):
+        folder = unpacked_model(folder, None if configuration is None else str(configuration))
+    elif configuration is not None:
+        raise UncertaintyError(
+            f"configuration picks a model from a zip or the official weights; leave it out for {folder}."
+        )
+    elif folder.is_file():
         folder, folds, checkpoint = _one_checkpoint(folder, folds, checkpoint)
     if not _has_plans(folder):
         raise UncertaintyError(not_a_model(folder))
