@@ -122,7 +122,7 @@ def test_state_dicts_of_the_published_shapes_load_strictly(tmp_path, organ, plan
     sidecar.write_bytes(pickle.dumps({"name": "nnUNetTrainerV2", "init": (None,) * 9, "plans": plans(32)}, 3))
     shapes = json.loads((REAL / f"state_dict_shapes_{organ}_3d.json").read_text())
     state = {name: torch.zeros(shape) for name, shape in shapes.items()}
-    network = load_weights(Plans.read(sidecar).build_network(), state, sidecar)
+    network = load_weights(Plans.parse(sidecar, load_pickle(sidecar)).build_network(), state, sidecar)
     assert sum(weight.numel() for weight in network.parameters()) == size
 
 

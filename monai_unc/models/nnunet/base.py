@@ -20,6 +20,7 @@ class NnUNet(Segmenter):
     """
     Attributes:
         checkpoint: the name of the file that was read in each fold.
+        trusted_trainers: the unknown trainers that the user vouched for.
         plans_sha256: of everything in the folder, beside the weights, that decides the output.
         previous: the first stage of a cascade. It runs unperturbed, and its mask is an input of this one.
     """
@@ -27,6 +28,7 @@ class NnUNet(Segmenter):
     classes: tuple[OutputClass, ...]
     folds: list[str]
     checkpoint: str
+    trusted_trainers: list[str]
     orientation: str | None
     plans_sha256: str
     previous: "NnUNet | None" = None
@@ -41,7 +43,7 @@ class NnUNet(Segmenter):
 
     def settings(self) -> dict[str, Any]:
         final = self.checkpoint in (V1_CHECKPOINTS["final"], V2_CHECKPOINTS["final"])
-        unusual = {"checkpoint": None if final else self.checkpoint}
+        unusual = {"checkpoint": None if final else self.checkpoint, "trusted_trainers": self.trusted_trainers}
         return {
             "plans_sha256": self.plans_sha256,
             "folds": self.folds,

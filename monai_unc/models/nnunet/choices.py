@@ -13,5 +13,6 @@ class Choices:
 
     folds: Folds
     checkpoint: str
+    trusted_trainers: tuple[str, ...]
     orientation: str | None
     device: torch.device

@@ -52,6 +52,7 @@ def load_nnunet(
     configuration: str | None = None,
     folds: Folds = None,
     checkpoint: str | None = None,
+    trust_trainer: str | Sequence[str] | None = None,
     orientation: str | None = None,
     device: torch.device | str = "cpu",
 ) -> NnUNet:
@@ -61,6 +62,7 @@ def load_nnunet(
         configuration: which model of a zip that holds several, such as ``3d_fullres``.
         folds: numbers or ``all``. By default every numbered fold there is, or else ``all``.
         checkpoint: ``final`` (the default), ``best``, or the name of a file in each fold.
+        trust_trainer: the name of an unknown trainer, or several, that you know to keep the network of the plans.
         orientation: the axis order that the model was trained on, such as ``RAS``, or ``stored``. By default scans
             go in as stored, and a batch of mixed orders is refused.
     """
@@ -80,9 +82,11 @@ def load_nnunet(
     from monai_unc.models.nnunet.v2 import load_v2
 
     load = load_v2 if (folder / "plans.json").is_file() else load_v1
+    trusted = trust_trainer if isinstance(trust_trainer, list | tuple) else str(trust_trainer or "").split(",")
     choices = Choices(
         folds=folds,
         checkpoint="final" if checkpoint is None else str(checkpoint),
+        trusted_trainers=tuple(name.strip() for name in trusted if name),
         orientation=check_orientation(orientation),
         device=torch.device(device),
     )

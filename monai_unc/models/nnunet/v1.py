@@ -18,11 +18,12 @@ from monai_unc.models.nnunet.axes import Axes
 from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_checkpoints, first_stage
+from monai_unc.models.nnunet.trainers import V1_TRAINERS
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import Prepared, hash_json, numbered_classes
-from monai_unc.models.weights import load_checkpoint, load_weights
+from monai_unc.models.weights import load_checkpoint, load_pickle, load_weights
 from monai_unc.sampling.predictor import Predictor
 
 
@@ -67,11 +68,13 @@ class NnUNetV1(NnUNet):
 
 def load_v1(folder: Path, choices: Choices) -> NnUNet:
     checkpoints = find_checkpoints(folder, V1_CHECKPOINTS, choices.checkpoint, choices.folds)
-    by_fold = {fold: Plans.read(Path(f"{path}.pkl")) for fold, path in checkpoints.items()}
-    check_alike(folder, by_fold)
-    plans = next(iter(by_fold.values()))
-    networks = []
-    for path in checkpoints.values():
+    networks, trained, trusted = [], {}, set()
+    for fold, path in checkpoints.items():
+        sidecar = Path(f"{path}.pkl")
+        description = load_pickle(sidecar)
+        plans = trained[fold] = Plans.parse(sidecar, description)
+        trusted |= V1_TRAINERS.vouched_for(description["name"], choices.trusted_trainers, path)
+        check_alike(folder, trained)
         checkpoint = load_checkpoint(path)
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise UncertaintyError(f"{path} is not an nnU-Net v1 checkpoint.")
@@ -101,6 +104,7 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         classes=numbered_classes(["background", *(f"class_{label}" for label in range(1, plans.classes))]),
         folds=list(checkpoints),
         checkpoint=path.name,
+        trusted_trainers=sorted(trusted),
         orientation=choices.orientation,
         plans_sha256=hash_json([asdict(plans), rules]),
         previous=previous,

@@ -1,6 +1,5 @@
 """Reading the plans that nnU-Net v1 stores beside each checkpoint."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,6 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.models.nnunet.v1_network import UNetV1
-from monai_unc.models.weights import load_pickle
-
-#: Trainers that keep the standard network. Others may change only an activation, which no weight would show.
-_TRAINERS = re.compile(
-    r"nnUNetTrainerV2(CascadeFullRes)?(_(DP|DDP|fp32|\d+epochs?|ep\d+|DA\d|insaneDA|Loss_\w+|noMirroring|nomirror))*"
-)
 
 
 @dataclass(frozen=True)
@@ -55,9 +48,8 @@ class Plans:
     mirrors: bool
 
     @classmethod
-    def read(cls, sidecar: Path) -> "Plans":
+    def parse(cls, sidecar: Path, content: Any) -> "Plans":
         """From the ``.pkl`` beside a checkpoint; ``plans.pkl`` does not say which stage a folder holds."""
-        content = load_pickle(sidecar)
         try:
             return cls._parse(sidecar, content["name"], content["init"], content["plans"])
         except (KeyError, IndexError, TypeError, AttributeError) as error:
@@ -65,8 +57,6 @@ class Plans:
 
     @classmethod
     def _parse(cls, sidecar: Path, trainer: str, arguments: tuple[Any, ...], plans: dict[str, Any]) -> "Plans":
-        if not _TRAINERS.fullmatch(trainer):
-            raise UncertaintyError(f"{sidecar} is refused: its trainer {trainer!r} is not one that monai-unc allows.")
         preprocessor = plans.get("preprocessor_name")
         if preprocessor not in (None, "GenericPreprocessor", "PreprocessorFor2D"):
             raise UncertaintyError(

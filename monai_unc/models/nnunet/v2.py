@@ -14,6 +14,7 @@ from monai_unc.models.nnunet.axes import Axes
 from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V2_CHECKPOINTS, check_alike, find_checkpoints, first_stage
+from monai_unc.models.nnunet.trainers import V2_TRAINERS
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import OutputClass, Prepared, hash_json
@@ -67,11 +68,12 @@ def _classes(plans: Plans) -> tuple[OutputClass, ...]:
 
 def load_v2(folder: Path, choices: Choices) -> NnUNet:
     checkpoints = find_checkpoints(folder, V2_CHECKPOINTS, choices.checkpoint, choices.folds)
-    networks, trained = [], {}
+    networks, trained, trusted = [], {}, set()
     for fold, path in checkpoints.items():
         checkpoint = load_checkpoint(path)
         if not isinstance(checkpoint, dict) or not {"init_args", "trainer_name", "network_weights"} <= set(checkpoint):
             raise UncertaintyError(f"{path} is not an nnU-Net v2 checkpoint.")
+        trusted |= V2_TRAINERS.vouched_for(str(checkpoint["trainer_name"]), choices.trusted_trainers, path)
         mirror_axes = tuple(checkpoint.get("inference_allowed_mirroring_axes") or ())
         plans = Plans.read(folder, checkpoint["init_args"]["configuration"])
         trained[fold] = plans.configuration.configuration, mirror_axes
@@ -102,6 +104,7 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
         classes=_classes(plans),
         folds=list(checkpoints),
         checkpoint=path.name,
+        trusted_trainers=sorted(trusted),
         orientation=plans.reader_orientation or choices.orientation,
         plans_sha256=hash_json([*decisive, plans.manager.transpose_forward, plans.labels.regions_class_order]),
         previous=previous,
