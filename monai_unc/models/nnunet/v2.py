@@ -17,7 +17,7 @@ from monai_unc.models.nnunet.folds import V2_CHECKPOINTS, check_alike, find_chec
 from monai_unc.models.nnunet.trainers import V2_TRAINERS
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
-from monai_unc.models.segmenter import OutputClass, Prepared, hash_json
+from monai_unc.models.segmenter import OutputClass, Prepared, hash_json, numbered_classes
 from monai_unc.models.weights import load_checkpoint, load_weights
 from monai_unc.sampling.predictor import Predictor
 
@@ -40,6 +40,12 @@ class NnUNetV2(NnUNet):
             configuration,
             self.plans.dataset,
         )
+        if not labels.has_regions:
+            scan.notes += [
+                f"{each.name} is {each.labels[0]} in the mask, as in nnU-Net's own, though dataset.json says {value}."
+                for each, value in zip(self.classes, labels.all_labels, strict=True)
+                if each.labels != (value,)
+            ]
         if self.previous:
             data = np.concatenate([data, *(coarse == label for label in labels.foreground_labels)])
 
@@ -63,7 +69,10 @@ def _classes(plans: Plans) -> tuple[OutputClass, ...]:
     ]
     if plans.labels.has_regions:
         return tuple(each for each in named if any(each.labels))
-    return tuple(sorted(named, key=lambda each: each.labels))
+    # nnU-Net has a channel for each distinct value, and writes the channel's number even where the values have gaps.
+    return numbered_classes(
+        "_or_".join(each.name for each in named if each.labels == (value,)) for value in plans.labels.all_labels
+    )
 
 
 def load_v2(folder: Path, choices: Choices) -> NnUNet:

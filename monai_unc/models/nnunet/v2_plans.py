@@ -57,6 +57,11 @@ class Plans:
                 configuration = manager.get_configuration(name)
                 _check_names(path, content, configuration.configuration)
                 labels = manager.get_label_manager(dataset)
+            if labels.has_regions and (strays := set(labels.regions_class_order) - {0, *labels.all_labels}):
+                raise UncertaintyError(
+                    f"The regions_class_order in {folder / 'dataset.json'} paints {min(strays)}, which is in none of "
+                    "its labels; correct the file."
+                )
             return cls(manager, configuration, labels, dataset, _READERS[content["image_reader_writer"]])
         except UncertaintyError:
             raise
