@@ -1,7 +1,8 @@
 """What nnU-Net v1 and v2 share."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from monai_unc.io.limits import check_voxels
 from monai_unc.io.names import Case
 from monai_unc.io.scan import Scan
 from monai_unc.models.nnunet.axes import STORED, Axes, refuse_mixed_orders
+from monai_unc.models.nnunet.channels import refuse_other_order
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
-from monai_unc.models.segmenter import OutputClass, Segmenter
+from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.sampling.sampler import predicting
 
 
@@ -19,6 +21,8 @@ from monai_unc.sampling.sampler import predicting
 class NnUNet(Segmenter):
     """
     Attributes:
+        channel_names: of a scan's channels, in the order that it must have them.
+        channel_order: for each input of the network, the scan's channel. None where they are the same.
         checkpoint: the name of the file that was read in each fold.
         trusted_trainers: the unknown trainers that the user vouched for.
         plans_sha256: of everything in the folder, beside the weights, that decides the output.
@@ -26,6 +30,8 @@ class NnUNet(Segmenter):
     """
 
     classes: tuple[OutputClass, ...]
+    channel_names: tuple[str, ...]
+    channel_order: tuple[int, ...] | None = None
     folds: list[str]
     checkpoint: str
     trusted_trainers: list[str]
@@ -40,10 +46,24 @@ class NnUNet(Segmenter):
     def check_batch(self, cases: Sequence[Case]) -> None:
         if self.orientation is None:
             refuse_mixed_orders(cases)
+        refuse_other_order(cases, self.channel_names)
+
+    def prepare(self, scan: Scan, case: Case) -> Prepared:
+        if self.channel_order:
+            scan = replace(scan, data=scan.data[list(self.channel_order)])
+        return self.preprocess(scan, case)
+
+    @abstractmethod
+    def preprocess(self, scan: Scan, case: Case) -> Prepared:
+        """nnU-Net's own steps, for a scan whose channels are in the network's order."""
 
     def settings(self) -> dict[str, Any]:
         final = self.checkpoint in (V1_CHECKPOINTS["final"], V2_CHECKPOINTS["final"])
-        unusual = {"checkpoint": None if final else self.checkpoint, "trusted_trainers": self.trusted_trainers}
+        unusual = {
+            "checkpoint": None if final else self.checkpoint,
+            "trusted_trainers": self.trusted_trainers,
+            "channel_order": list(self.channel_order or ()),
+        }
         return {
             "plans_sha256": self.plans_sha256,
             "folds": self.folds,
@@ -58,7 +78,7 @@ class NnUNet(Segmenter):
         """``(1, i, j, k)``; None unless this is a cascade."""
         if self.previous is None:
             return None
-        prepared = self.previous.prepare(scan, case)
+        prepared = self.previous.preprocess(replace(scan, notes=[]), case)
         with predicting(prepared.predictor):
             return prepared.deliver(prepared.predictor.baseline(prepared.image.as_tensor()))[None]
 

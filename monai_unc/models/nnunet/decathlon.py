@@ -7,6 +7,7 @@ from typing import Any
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.download import download
 from monai_unc.models.extras import require
+from monai_unc.models.nnunet.channels import channel_order
 from monai_unc.models.nnunet.folder import load_nnunet
 from monai_unc.models.segmenter import Segmenter, numbered_classes
 
@@ -16,7 +17,7 @@ _CONFIGURATIONS = ("2d", "3d_fullres", "3d_lowres", "3d_cascade_fullres")
 def load_decathlon(
     *,
     weights: str,
-    channels: int,
+    channels: Sequence[str],
     class_names: Sequence[str],
     model_dir: str | os.PathLike[str] | None = None,
     configuration: str | None = None,
@@ -25,16 +26,27 @@ def load_decathlon(
     """
     Args:
         weights: the official archive's name in ``data_manifests/``, used unless ``model_dir`` is given.
-        channels: the task's input channels.
+        channels: the names of the task's channels, in the order that its scans have them.
         class_names: the task's labels from 1 on.
         configuration: which model of the official archive, by default ``3d_fullres``, or of a zip in ``model_dir``.
         settings: for `load_nnunet`.
     """
+    if not isinstance(channels, list | tuple):
+        raise UncertaintyError(f'channels is {channels!r}, but must list their names, such as ["T2", "ADC"].')
     if model_dir is None:
         model_dir, configuration = _official(weights, configuration or "3d_fullres"), None
     model = load_nnunet(model_dir, configuration=configuration, **settings)
-    if model.needs.channels != channels:
-        raise UncertaintyError(f"{model_dir} takes {model.needs.channels} channel(s), but this task has {channels}.")
+    if model.needs.channels != len(channels):
+        raise UncertaintyError(
+            f"{model_dir} takes {model.needs.channels} channel(s), but this task has {len(channels)}."
+        )
+    order = channel_order(model.channel_names, channels)
+    if order is None:
+        raise UncertaintyError(
+            f"{model_dir} takes {', '.join(model.channel_names)}, but this task has {', '.join(channels)}; "
+            "run it as an nnU-Net on scans with its own channels."
+        )
+    model.channel_names, model.channel_order = tuple(channels), None if list(order) == sorted(order) else order
     classes = numbered_classes(["background", *class_names])
     if model.predictor.activation == "sigmoid":
         return model  # regions keep the names that their author gave them

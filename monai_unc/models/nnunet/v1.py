@@ -16,6 +16,7 @@ from monai_unc.io.names import Case
 from monai_unc.io.scan import Needs, Scan
 from monai_unc.models.nnunet.axes import Axes
 from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
+from monai_unc.models.nnunet.channels import listed_names
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_checkpoints, first_stage
 from monai_unc.models.nnunet.trainers import V1_TRAINERS
@@ -32,7 +33,7 @@ class NnUNetV1(NnUNet):
     plans: Plans
     rules: list[Rule]
 
-    def prepare(self, scan: Scan, case: Case) -> Prepared:
+    def preprocess(self, scan: Scan, case: Case) -> Prepared:
         plans = self.plans
         axes = Axes.of(scan.geometry, self.orientation, plans.transpose)
         spacing, target = axes.spacing, target_spacing(axes, plans.spacing)
@@ -84,6 +85,9 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         own = folder.resolve()
         beside = own.parent.parent.parent / "3d_lowres" / own.parent.name / own.name.replace("CascadeFullRes", "")
         previous = load_v1(first_stage(own, beside), choices)
+    channel_names = listed_names(
+        description["plans"].get("modalities") or dict(enumerate(each.scheme for each in plans.channels))
+    )
     dims = len(plans.patch)
     rules = read_rules(folder / "postprocessing.json")
     predictor = Predictor(
@@ -102,6 +106,7 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         needs=Needs(len(plans.channels), dims),
         predictor=predictor,
         classes=numbered_classes(["background", *(f"class_{label}" for label in range(1, plans.classes))]),
+        channel_names=channel_names,
         folds=list(checkpoints),
         checkpoint=path.name,
         trusted_trainers=sorted(trusted),

@@ -26,7 +26,7 @@ from monai_unc.sampling.predictor import Predictor
 class NnUNetV2(NnUNet):
     plans: Plans
 
-    def prepare(self, scan: Scan, case: Case) -> Prepared:
+    def preprocess(self, scan: Scan, case: Case) -> Prepared:
         manager, configuration, labels = self.plans.manager, self.plans.configuration, self.plans.labels
         axes = Axes.of(scan.geometry, self.orientation)  # nnU-Net transposes by itself
         transposed = Axes.of(scan.geometry, self.orientation, manager.transpose_forward)
@@ -102,15 +102,16 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
         mirror_axes=tuple(int(axis) + 3 - dims for axis in mirror_axes),
         averages_mirrors=True,
         slice_axis=0 if dims == 2 else None,
-        image_channels=plans.image_channels,
+        image_channels=len(plans.channel_names),
         autocast=True,
     )
     decisive = [plans.configuration.configuration, plans.manager.foreground_intensity_properties_per_channel]
     return NnUNetV2(
         family="nnunet_v2",
-        needs=Needs(plans.image_channels, dims),
+        needs=Needs(len(plans.channel_names), dims),
         predictor=predictor,
         classes=_classes(plans),
+        channel_names=plans.channel_names,
         folds=list(checkpoints),
         checkpoint=path.name,
         trusted_trainers=sorted(trusted),

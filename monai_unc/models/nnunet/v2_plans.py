@@ -13,6 +13,7 @@ from torch import nn
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.io.text import read_json
+from monai_unc.models.nnunet.channels import listed_names
 
 _UNETS = "dynamic_network_architectures.architectures"
 _NETWORKS = {
@@ -71,8 +72,8 @@ class Plans:
             ) from None
 
     @property
-    def image_channels(self) -> int:
-        return len(self.dataset.get("channel_names") or self.dataset["modality"])
+    def channel_names(self) -> tuple[str, ...]:
+        return listed_names(self.dataset.get("channel_names") or self.dataset["modality"])
 
     def build_network(self, trainer: str) -> nn.Module:
         """Trainers are never imported. Of nnU-Net's own U-Net trainers, only one departs from the plans."""
