@@ -45,6 +45,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     "nnU-Net": {
         "folds": (str, "Such as 0,1 or all. Default: every numbered fold."),
         "trust_trainer": (str, "The name of an unknown trainer that you know to keep the network of the plans."),
+        "trust_intensities": (bool, "Run scans whose values seem to have other units than the training scans'."),
         "orientation": (str, "The axis order that the model was trained on, such as RAS, or stored."),
         "model_dir": (Path, "For msd_prostate and msd_liver: your own model instead of the official one."),
         "configuration": (

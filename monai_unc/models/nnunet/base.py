@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from monai_unc.errors import UncertaintyError
 from monai_unc.io.limits import check_voxels
 from monai_unc.io.names import Case
 from monai_unc.io.scan import Scan
 from monai_unc.models.nnunet.axes import STORED, Axes, refuse_mixed_orders
 from monai_unc.models.nnunet.channels import refuse_other_order
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
+from monai_unc.models.nnunet.intensities import TrainedRange
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.sampling.sampler import predicting
 
@@ -25,6 +27,8 @@ class NnUNet(Segmenter):
         channel_order: for each input of the network, the scan's channel. None where they are the same.
         checkpoint: the name of the file that was read in each fold.
         trusted_trainers: the unknown trainers that the user vouched for.
+        trained_ranges: for each input of the network that is normalised with the training scans' statistics.
+        trust_intensities: a scan that does not fit those gets a note instead of failing.
         plans_sha256: of everything in the folder, beside the weights, that decides the output.
         previous: the first stage of a cascade. It runs unperturbed, and its mask is an input of this one.
     """
@@ -35,6 +39,8 @@ class NnUNet(Segmenter):
     folds: list[str]
     checkpoint: str
     trusted_trainers: list[str]
+    trained_ranges: dict[int, TrainedRange]
+    trust_intensities: bool
     orientation: str | None
     plans_sha256: str
     previous: "NnUNet | None" = None
@@ -51,6 +57,11 @@ class NnUNet(Segmenter):
     def prepare(self, scan: Scan, case: Case) -> Prepared:
         if self.channel_order:
             scan = replace(scan, data=scan.data[list(self.channel_order)])
+        for number, trained in self.trained_ranges.items():
+            if misfit := trained.misfit(scan.data[number], scan.geometry.is_picture):
+                if not self.trust_intensities:
+                    raise UncertaintyError(f"{misfit}, or pass --trust-intensities if the training scans were like it.")
+                scan.notes.append(f"The scan ran on trust, although {misfit.partition(';')[0]}.")
         return self.preprocess(scan, case)
 
     @abstractmethod

@@ -14,5 +14,6 @@ class Choices:
     folds: Folds
     checkpoint: str
     trusted_trainers: tuple[str, ...]
+    trust_intensities: bool
     orientation: str | None
     device: torch.device

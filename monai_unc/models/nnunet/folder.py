@@ -53,6 +53,7 @@ def load_nnunet(
     folds: Folds = None,
     checkpoint: str | None = None,
     trust_trainer: str | Sequence[str] | None = None,
+    trust_intensities: bool = False,
     orientation: str | None = None,
     device: torch.device | str = "cpu",
 ) -> NnUNet:
@@ -63,6 +64,7 @@ def load_nnunet(
         folds: numbers or ``all``. By default every numbered fold there is, or else ``all``.
         checkpoint: ``final`` (the default), ``best``, or the name of a file in each fold.
         trust_trainer: the name of an unknown trainer, or several, that you know to keep the network of the plans.
+        trust_intensities: run scans whose values seem to have other units than the training scans'.
         orientation: the axis order that the model was trained on, such as ``RAS``, or ``stored``. By default scans
             go in as stored, and a batch of mixed orders is refused.
     """
@@ -87,6 +89,7 @@ def load_nnunet(
         folds=folds,
         checkpoint="final" if checkpoint is None else str(checkpoint),
         trusted_trainers=tuple(name.strip() for name in trusted if name),
+        trust_intensities=str(trust_intensities).lower() == "true",  # ``monai.bundle run`` hands on text
         orientation=check_orientation(orientation),
         device=torch.device(device),
     )

@@ -19,6 +19,7 @@ from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
 from monai_unc.models.nnunet.channels import listed_names
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_checkpoints, first_stage
+from monai_unc.models.nnunet.intensities import TrainedRange
 from monai_unc.models.nnunet.trainers import V1_TRAINERS
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
@@ -110,6 +111,12 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         folds=list(checkpoints),
         checkpoint=path.name,
         trusted_trainers=sorted(trusted),
+        trained_ranges={
+            number: TrainedRange(name, each.clip[0], each.mean, each.clip[1])
+            for number, (name, each) in enumerate(zip(channel_names, plans.channels, strict=True))
+            if each.scheme in ("CT", "CT2")
+        },
+        trust_intensities=choices.trust_intensities,
         orientation=choices.orientation,
         plans_sha256=hash_json([asdict(plans), rules]),
         previous=previous,

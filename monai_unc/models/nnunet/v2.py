@@ -115,6 +115,8 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
         folds=list(checkpoints),
         checkpoint=path.name,
         trusted_trainers=sorted(trusted),
+        trained_ranges=plans.trained_ranges,
+        trust_intensities=choices.trust_intensities,
         orientation=plans.reader_orientation or choices.orientation,
         plans_sha256=hash_json([*decisive, plans.manager.transpose_forward, plans.labels.regions_class_order]),
         previous=previous,

@@ -14,6 +14,7 @@ from torch import nn
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.io.text import read_json
 from monai_unc.models.nnunet.channels import listed_names
+from monai_unc.models.nnunet.intensities import TrainedRange
 
 _UNETS = "dynamic_network_architectures.architectures"
 _NETWORKS = {
@@ -74,6 +75,17 @@ class Plans:
     @property
     def channel_names(self) -> tuple[str, ...]:
         return listed_names(self.dataset.get("channel_names") or self.dataset["modality"])
+
+    @property
+    def trained_ranges(self) -> dict[int, TrainedRange]:
+        ranges = {}
+        for number, (name, scheme) in enumerate(
+            zip(self.channel_names, self.configuration.normalization_schemes, strict=False)
+        ):
+            if scheme == "CTNormalization":
+                known = self.manager.foreground_intensity_properties_per_channel[str(number)]
+                ranges[number] = TrainedRange(name, known["percentile_00_5"], known["mean"], known["percentile_99_5"])
+        return ranges
 
     def build_network(self, trainer: str) -> nn.Module:
         """Trainers are never imported. Of nnU-Net's own U-Net trainers, only one departs from the plans."""
