@@ -59,7 +59,7 @@ def load_nnunet(
 ) -> NnUNet:
     """
     Args:
-        model_dir: the v1 or v2 folder that holds the plans and the folds, one checkpoint file in it, or an exported zip.
+        model_dir: the v1 or v2 folder with the plans and the folds, one checkpoint file in it, or an exported zip.
         configuration: which model of a zip that holds several, such as ``3d_fullres``.
         folds: numbers or ``all``. By default every numbered fold there is, or else ``all``.
         checkpoint: ``final`` (the default), ``best``, or the name of a file in each fold.
