@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
+from monai_unc.io.download import Checksum
 from monai_unc.io.run_folder import RunFolder
-from monai_unc.models.medsam import checkpoint
 from monai_unc.resources import BUNDLES
 from tests.models.hosts import host
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
@@ -77,7 +77,7 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
         (tmp_path / each.name).symlink_to(each)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(checkpoint, "check_hash", lambda path, *_: path.name == "medsam_vit_b.pth")
+    monkeypatch.setattr(Checksum, "matches", lambda _, path: path.name == "medsam_vit_b.pth")
     if page.name == "report.md":  # it takes a policy as given
         cli("run", "MODEL", "CALIBRATION_SCANS", "-o", "calibration")
         cli("calibrate", "calibration")

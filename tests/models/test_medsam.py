@@ -54,7 +54,7 @@ def test_an_original_checkpoint_gives_what_medsams_own_recipe_gives(original, pt
 
 
 def test_a_hub_format_folder_gives_what_transformers_own_processor_gives(pth, picture, tmp_path):
-    sam, images = in_hub_format(pth, tmp_path / "hub")
+    sam, images = in_hub_format(pth, tmp_path / "facebook" / "sam-vit-base")
     inputs = SamProcessor(images)(Image.open(picture), input_boxes=[[BOX]], return_tensors="pt")
     with torch.no_grad():
         masks = sam(
@@ -63,13 +63,19 @@ def test_a_hub_format_folder_gives_what_transformers_own_processor_gives(pth, pi
     (expected,) = images.post_process_masks(
         masks, inputs["original_sizes"], inputs["reshaped_input_sizes"], binarize=False
     )
-    model = load_medsam(tmp_path / "hub", boxes=picture.with_name("boxes.csv"))
+    model = load_medsam(tmp_path / "facebook" / "sam-vit-base", boxes=picture.with_name("boxes.csv"))
     torch.testing.assert_close(unperturbed(model, picture), expected, atol=0.01, rtol=0)
 
 
 def test_an_unknown_checkpoints_preprocessing_is_never_guessed(pth):
     with pytest.raises(UncertaintyError, match="set `preprocess`"):
         load_medsam(pth)
+
+
+def test_a_hub_copy_that_states_sams_preprocessing_is_not_believed(cli, pth, picture, tmp_path):
+    in_hub_format(pth, tmp_path / "copy")
+    check = ["check", tmp_path / "copy", picture, "--boxes", picture.with_name("boxes.csv")]
+    assert "set `preprocess`" in cli(*check, code=2)
 
 
 def test_sites_have_the_token_grid_and_leave_the_last_upscaling_alone(cli, pth, picture):

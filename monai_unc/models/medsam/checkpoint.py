@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from monai.apps import check_hash
 from safetensors.torch import load_file
 from transformers import SamConfig, SamModel
 
@@ -53,15 +52,16 @@ def locate(checkpoint: str | Path) -> Path:
 
 
 def own_preprocessing(path: Path) -> str:
-    """What the checkpoint itself shows. The file's format says nothing: SAM and two MedSAMs share both formats."""
+    """Only the publishers' own checkpoints are known.
+
+    The format says nothing, as SAM and two MedSAMs share both. Nor does ``preprocessor_config.json``: transformers
+    writes SAM's values into it by default, whatever the weights were trained with.
+    """
     official = manifest("medsam_weights").files[0].checksum
-    if path.is_file() and official and check_hash(path, official.value, official.algorithm):
+    if path.is_file() and official and official.matches(path):
         return "medsam"
-    if (path / "preprocessor_config.json").is_file():
-        stated = read_json(path / "preprocessor_config.json")
-        imagenet = [round(each, 3) for each in stated.get("image_mean", [])] == [0.485, 0.456, 0.406]
-        if imagenet and stated.get("do_normalize") and stated.get("do_pad"):
-            return "sam"
+    if re.search(r"(^|/|models--)facebook(/|--)sam-vit-(base|large|huge)(/snapshots/\w+)?$", path.as_posix()):
+        return "sam"
     raise UncertaintyError(
         f"{path} does not show how its images were prepared; set `preprocess` to medsam (stretched to 1024 x 1024 "
         "and scaled to 0..1) or sam (padded, with ImageNet's mean and deviation)."
