@@ -33,6 +33,7 @@ _READERS = {
     "SimpleITKIO": None,
     "NibabelIO": None,
     "NaturalImage2DIO": None,
+    "Tiff3DIO": None,
     "SimpleITKIOWithReorient": "RAS",
     "NibabelIOWithReorient": "RAS",
 }
