@@ -6,7 +6,7 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError
 
-_MOST_VOXELS = 1_000_000
+_FEWEST_VOXELS, _MOST_VOXELS = 50, 1_000_000
 
 
 class Storage(Enum):
@@ -31,7 +31,7 @@ def not_hounsfield(channel: np.ndarray, storage: Storage) -> str:
 def other_storage(channel: np.ndarray) -> Storage | None:
     """None if the values can be Hounsfield units. A crop may lack air, fat or bone, so no one tissue is demanded."""
     values = unpadded(channel)
-    if not values.size:
+    if values.size < _FEWEST_VOXELS:
         return None
     low, high = np.percentile(values, [0.5, 99.5])
     if low > -12 and high < 12:

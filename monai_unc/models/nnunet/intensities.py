@@ -3,12 +3,12 @@
 Every other scheme takes its statistics from the scan itself, and so forgives an offset or a scale.
 """
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from monai_unc.models.hounsfield import Storage, not_hounsfield, other_storage, share, unpadded
+from monai_unc.models.nnunet.channels import sequence_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class TrainedRange:
     @property
     def _is_ct(self) -> bool:
         """The scheme also serves MR and PET, whose values are never negative."""
-        return self.low < 0 or bool(re.search(r"(?<![a-z])(n?c|c?e|cb|nc?e)?ct", self.name.lower()))
+        return self.low < 0 or not (sequence_of(self.name) or self.name.lower().startswith(("mr", "nonct")))
 
     @property
     def _has_offset(self) -> bool:
