@@ -13,6 +13,7 @@ from monai_unc.models.medsam.intensity import check_window, to_bytes
 from monai_unc.models.medsam.network import boxes_of
 from monai_unc.sampling import sampler
 from monai_unc.sampling.grid import Grid
+from tests.models.ct_phantom import NOT_HOUNSFIELD, trunk
 from tests.models.nnunet_folders import unperturbed
 from tests.models.tiny_sam import SIDE, in_hub_format, tiny_sam
 from tests.support import oblique_affine, record, save, smooth_noise, volume
@@ -176,3 +177,29 @@ def test_tuning_the_decoder_encodes_each_image_once(cli, pth, picture, tmp_path)
     )
     assert len(among_all) == 12
     assert dict(among_all)[key]["fiu_od"] == alone["fiu_od"]
+
+
+def test_a_ct_without_its_units_is_not_taken_for_an_mr(cli, pth, tmp_path):
+    scans = {name: store(trunk()) for name, (store, _) in NOT_HOUNSFIELD.items()}
+    mr = np.abs((trunk() > -500) * (1000 + 200 * smooth_noise(trunk().shape)) + 20 * smooth_noise(trunk().shape, 1))
+    scans |= {"mr": mr, "mr_unit": mr / mr.max()}
+    for name, voxels in scans.items():
+        save(tmp_path / "scans" / f"{name}.nii.gz", voxels)
+    rows = "".join(f"{name},4,10,10,30,30\n" for name in scans)
+    (tmp_path / "boxes.csv").write_text(f"case,slice,x0,y0,x1,y1\n{rows}")
+    options = ["--boxes", tmp_path / "boxes.csv", "--preprocess", "medsam", "--samples", 2]
+    cli("run", pth, tmp_path / "scans", "-o", tmp_path / "out", *options, code=1)
+    for name, (_, cause) in NOT_HOUNSFIELD.items():
+        case = record(tmp_path / "out", name)
+        assert case["status"] == "failed" and cause in case["reasons"][0]
+    for name in ("mr", "mr_unit"):
+        assert "not taken for CT" in record(tmp_path / "out", name)["reasons"][-1]
+
+
+def test_a_window_in_a_scans_own_values_shows_what_hounsfield_units_would():
+    def shown(voxels, window):
+        return to_bytes(Scan(voxels[None], Geometry.from_affine(voxels.shape, np.eye(4))), check_window(window))
+
+    assert np.array_equal(shown(trunk() + 1024, "1064,400"), shown(trunk(), None))
+    with pytest.raises(UncertaintyError, match="offset"):
+        shown(trunk() + 1024, "abdomen")
