@@ -185,7 +185,7 @@ def test_a_mask_is_never_drawn_on_another_scan(cli, opened, cohort, tmp_path):
 
 
 def test_a_stored_run_without_pictures_gets_its_report(cli, opened, tmp_path):
-    stored = shutil.copytree(ROOT / "tests" / "stored" / "v1", tmp_path / "v1")
+    stored = shutil.copytree(ROOT / "tests" / "stored" / "v0.1.0", tmp_path / "v1")
     cli("report", stored / "run")
     assert "holds no copy" in opened(stored / "run").inner_text("body")
     cli("report", stored / "run", "--policy", stored / "policy.json")
