@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 
 from monai_unc.engine.workflow import run_workflow
-from monai_unc.io.run_folder import RunFolder
+from monai_unc.runs.folder import RunFolder
 
 
 def listing(files: list[Path], path: Path) -> Path:

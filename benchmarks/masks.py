@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from benchmarks.common import dice, listing, run, written
 from benchmarks.hippocampus_sets import NNUNET, held_out, other_anatomy
-from monai_unc.io.run_folder import RunFolder
+from monai_unc.runs.folder import RunFolder
 
 
 def class_dice(folder: RunFolder, reference: Path) -> list[float]:

@@ -14,14 +14,14 @@ import numpy as np
 
 from benchmarks.common import listing, run
 from benchmarks.hippocampus_sets import ARTEFACTS, NNUNET, degraded, held_out, other_anatomy
+from monai_unc.calibration.calibrate import calibrate
 from monai_unc.cli.output import print_evaluation
-from monai_unc.decision.calibrate import calibrate
 from monai_unc.decision.policy import Policy
 from monai_unc.evaluation.evaluate import evaluate
 from monai_unc.evaluation.metrics import auroc
-from monai_unc.io.records import CaseRecord
-from monai_unc.io.run_folder import RunFolder
-from monai_unc.io.saved import read_features
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.saved import read_features
 
 SPLITS = 200
 DEGRADED = ("noise", "blur", "ghosting", "thick_slices")

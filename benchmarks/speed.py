@@ -19,10 +19,10 @@ from benchmarks.phantom import phantom_model, phantom_scan
 from benchmarks.timing import Cost, Measure, alternate, call, command
 from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load_medsam, load_nnunet
 from monai_unc.engine import launch
-from monai_unc.io.read import read_scan
 from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.sampler import sample
+from monai_unc.scans.read import read_scan
 
 BIN = Path(sys.executable).parent
 ROWS = ("layer", "decoder", "tta", "batch", "sam", "probe", "samples", "voxels", "help", "ct")

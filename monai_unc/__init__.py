@@ -8,7 +8,7 @@ from typing import Any
 
 _HOMES = {
     "errors": ["UncertaintyError"],
-    "io.cases": ["find_cases"],
+    "cases.find": ["find_cases"],
     "measures.scores": ["ape", "cv", "depth_groups", "fiu_od", "fiu_sq", "fuzzy_band", "pairwise_dice", "soft_dice"],
     "sampling.dropout": ["FrequencyDropout", "SignalDropout"],
     "sampling.inferer": ["UncertaintyInferer"],
@@ -22,8 +22,8 @@ _HOMES = {
     "models.nnunet.decathlon": ["load_decathlon"],
     "models.nnunet.folder": ["load_nnunet"],
     "engine.evaluator": ["UncertaintyEvaluator"],
-    "engine.handlers": ["CaseSaver", "ReportSaver", "ScoreTableSaver"],
-    "engine.progress": ["SamplingProgress"],
+    "batch.savers": ["CaseSaver", "ReportSaver", "ScoreTableSaver"],
+    "batch.progress": ["SamplingProgress"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 

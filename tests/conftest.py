@@ -7,7 +7,7 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 from monai_unc.cli import app
-from monai_unc.io import transfer
+from monai_unc.downloads import transfer
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 

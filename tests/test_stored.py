@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from monai_unc import Recipe
+from monai_unc.core.settings import read_recipe
 from monai_unc.decision.policy import Policy
-from monai_unc.engine.settings import read_recipe
-from monai_unc.io.run_folder import RunFolder
-from monai_unc.io.saved import read_maps
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.saved import read_maps
 from tests.stored_models import FAMILIES
 from tests.support import ROOT, record, volume
 

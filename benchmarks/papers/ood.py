@@ -14,7 +14,7 @@ from benchmarks import common
 from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.papers.tasks import skin
-from monai_unc.decision.calibrate import calibrate
+from monai_unc.calibration.calibrate import calibrate
 from monai_unc.evaluation.cohort import Cohort
 from monai_unc.evaluation.evaluate import evaluate
 from monai_unc.evaluation.metrics import roc

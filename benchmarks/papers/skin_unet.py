@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from monai_unc.engine.launch import device
-from monai_unc.io.write import whole_file
+from monai_unc.files.write import whole_file
 
 BATCH = 16
 

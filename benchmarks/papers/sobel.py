@@ -16,11 +16,11 @@ from benchmarks.papers.tables import interval, paired, write_rows
 from benchmarks.papers.tasks import liver
 from monai_unc.engine.evaluator import UncertaintyEvaluator
 from monai_unc.engine.workflow import opened
-from monai_unc.io.names import Case
-from monai_unc.io.read import read_scan
+from monai_unc.runs.names import Case
 from monai_unc.sampling.blocks import find_blocks
 from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
 from monai_unc.sampling.sampler import predicting
+from monai_unc.scans.read import read_scan
 
 RATE = 0.1
 KINDS = {"signal": signal_dropout, "frequency": partial(frequency_dropout, axes=(2, 3))}

@@ -24,7 +24,7 @@ def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="Output folder.")] = Path("monai-unc-demo"),
 ) -> None:
     """Run the embedded hippocampus model on four small scans. Works offline."""
-    from monai_unc.engine.demo import run_demo
+    from monai_unc.batch.demo import run_demo
 
     with one_sentence():
         print_scores(run_demo(output))
@@ -59,7 +59,7 @@ def run(
 @with_settings
 def check(settings: dict[str, Any], model: Model, scan: Annotated[Path, typer.Argument(help="One scan.")]) -> None:
     """Try a model and recipe on one scan: sites, FFT axes, geometry, drift and time. Writes nothing."""
-    from monai_unc.engine.check import check
+    from monai_unc.core.check import check
     from monai_unc.engine.workflow import opened
 
     with one_sentence(), opened(model, settings | {"dataset_dir": scan}) as workflow:
@@ -83,7 +83,7 @@ def bundles(name: Annotated[str | None, typer.Argument(help="One bundle, such as
 @app.command()
 def download(name: Annotated[str | None, typer.Argument(help="Leave out to list the names.")] = None) -> None:
     """Fetch a public data set or weight file into the cache, and print its folder."""
-    from monai_unc.io.download import download, manifest, manifest_names
+    from monai_unc.downloads.cache import download, manifest, manifest_names
 
     with one_sentence():
         if name is None:

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from monai_unc.calibration import defaults
 from monai_unc.cli.options import Model, Scans, with_settings
 from monai_unc.cli.output import one_sentence, print_evaluation, print_tuning
-from monai_unc.decision import defaults
 from monai_unc.errors import UncertaintyError
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
@@ -30,7 +30,7 @@ def tune(
     """Search dropout, placement, rate and TTA on labelled scans. Those that you give stay fixed."""
     from monai_unc.engine.workflow import opened
     from monai_unc.evaluation.tune import Search, journal_of, tune
-    from monai_unc.io.sealed import OutputFile
+    from monai_unc.runs.sealed import OutputFile
 
     with one_sentence():
         file = OutputFile.at(output, "recipe", "tuning")
@@ -53,8 +53,8 @@ def calibrate(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a run on ordinary scans into a policy. With labels, it also predicts Dice and volume."""
-    from monai_unc.decision.calibrate import calibrate
-    from monai_unc.io.sealed import OutputFile
+    from monai_unc.calibration.calibrate import calibrate
+    from monai_unc.runs.sealed import OutputFile
 
     with one_sentence():
         file = OutputFile.at(output, "policy", "false_alarm")
@@ -79,9 +79,9 @@ def evaluate(
     """Measure a saved run against labels and unfamiliar scans, for OUT/evaluation.json and the report."""
     from monai_unc.decision.policy import Policy
     from monai_unc.evaluation.evaluate import evaluate
-    from monai_unc.io.layout import EVALUATION_FILE, REPORT_FILE
-    from monai_unc.io.run_folder import RunFolder
     from monai_unc.report.page import remake_report
+    from monai_unc.runs.folder import RunFolder
+    from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE
 
     with one_sentence():
         if more_ood and (compare or not ood):
@@ -109,9 +109,9 @@ def report(
 ) -> None:
     """Remake OUT/report.html from the saved results, without inference."""
     from monai_unc.decision.policy import Policy
-    from monai_unc.io.layout import REPORT_FILE
-    from monai_unc.io.run_folder import RunFolder
     from monai_unc.report.page import remake_report
+    from monai_unc.runs.folder import RunFolder
+    from monai_unc.runs.layout import REPORT_FILE
 
     folder = RunFolder(run)
     with one_sentence():

@@ -12,9 +12,9 @@ from rich.table import Table
 from monai_unc.errors import UncertaintyError, dimensions
 
 if TYPE_CHECKING:
-    from monai_unc.engine.check import Check
-    from monai_unc.io.evaluation import Estimate, Evaluation
-    from monai_unc.io.records import CaseRecord
+    from monai_unc.core.check import Check
+    from monai_unc.runs.evaluation import Estimate, Evaluation
+    from monai_unc.runs.records import CaseRecord
 
 
 @contextmanager

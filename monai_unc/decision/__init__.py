@@ -1,1 +1,1 @@
-"""Calibrating a policy on ordinary scans, and applying it to new ones."""
+"""Evidence in, findings out. Nothing here touches a file or writes a sentence."""

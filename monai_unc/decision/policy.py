@@ -10,9 +10,11 @@ from pydantic import BaseModel, Field, model_validator
 
 from monai_unc.decision import outliers, quality
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.layout import POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
-from monai_unc.io.ledger import Owner, in_the_way
-from monai_unc.io.records import (
+from monai_unc.measures.summary import SCORE_NAMES
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.ledger import Owner, in_the_way
+from monai_unc.runs.records import (
     CaseRecord,
     ClassRecord,
     ModelRecord,
@@ -20,9 +22,7 @@ from monai_unc.io.records import (
     Record,
     differences,
 )
-from monai_unc.io.run_folder import RunFolder
-from monai_unc.io.saved import read_features
-from monai_unc.measures.summary import SCORE_NAMES
+from monai_unc.runs.saved import read_features
 
 FEATURES = "feature_distance"
 

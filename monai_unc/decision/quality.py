@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from monai_unc.decision.outliers import doubt
-from monai_unc.io.records import ClassRecord, Expected
+from monai_unc.runs.records import ClassRecord, Expected
 
 COVERAGE = 0.9
 #: With fewer labelled cases a 90% interval is the whole range.

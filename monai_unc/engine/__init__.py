@@ -1,1 +1,1 @@
-"""The MONAI evaluator and handlers that join reading, models, sampling and writing."""
+"""The adapters for MONAI's workflows."""

@@ -13,14 +13,14 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator
 
+from monai_unc.batch.loop import Batch, Observer
+from monai_unc.core.model import CaseRunner
+from monai_unc.core.settings import choose_maps, choose_recipe, switch
 from monai_unc.decision.policy import Policy
-from monai_unc.engine.batch import Batch, Observer
-from monai_unc.engine.case import CaseRunner
-from monai_unc.engine.settings import choose_maps, choose_recipe, switch
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.names import Case
-from monai_unc.io.records import Provenance
 from monai_unc.models.segmenter import Segmenter
+from monai_unc.runs.names import Case
+from monai_unc.runs.records import Provenance
 from monai_unc.sampling.sampler import check_recipe
 
 _PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunetv2", "transformers")

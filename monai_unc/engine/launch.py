@@ -14,10 +14,10 @@ from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, run
 from monai.utils import ensure_tuple
 
+from monai_unc.cases.find import find_cases
 from monai_unc.errors import UncertaintyError, as_refusal
-from monai_unc.io.cases import find_cases
-from monai_unc.io.names import Case
 from monai_unc.resources import BUNDLES
+from monai_unc.runs.names import Case
 
 #: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
 OVERLAY_PREFIX = "uncertainty#"

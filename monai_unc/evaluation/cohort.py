@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.decision.label_checks import LabelTally
+from monai_unc.cases.label_checks import LabelTally
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import Truth
 from monai_unc.decision.outliers import HIGHER_IS_BETTER
 from monai_unc.decision.policy import Policy
-from monai_unc.decision.truth import Truth
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import CaseFigures, case_figures
-from monai_unc.io.labels import Labels
-from monai_unc.io.records import CaseRecord, RunRecord
-from monai_unc.io.run_folder import RunFolder
-from monai_unc.io.saved import read_maps
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.records import CaseRecord, RunRecord
+from monai_unc.runs.saved import read_maps
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import labelled_records
 from monai_unc.decision.policy import Policy
-from monai_unc.decision.truth import labelled_records
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
 from monai_unc.evaluation.voxels import MAPS
-from monai_unc.io.evaluation import Curve, Estimate, Evaluation, Table
-from monai_unc.io.labels import Labels
-from monai_unc.io.names import printable
-from monai_unc.io.records import differences
 from monai_unc.measures.summary import SCORE_NAMES
+from monai_unc.runs.evaluation import Curve, Estimate, Evaluation, Table
+from monai_unc.runs.names import printable
+from monai_unc.runs.records import differences
 
 _ONE_PASS_SCORE, _VOLUME = "soft_dice", "volume"
 

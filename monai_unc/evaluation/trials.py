@@ -3,20 +3,20 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from monai_unc.decision.truth import Truth
-from monai_unc.engine.case import failure_sentence
-from monai_unc.engine.on_scan import OnScan
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import Truth
+from monai_unc.core.model import failure_sentence
+from monai_unc.core.on_scan import OnScan
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import case_figures
-from monai_unc.io.labels import Labels
-from monai_unc.io.layout import DEFAULT_MAPS
-from monai_unc.io.names import Case
-from monai_unc.io.read import read_scan
-from monai_unc.io.records import Record, hash_files
-from monai_unc.io.run_folder import hash_input
 from monai_unc.models.segmenter import Segmenter, hash_json
+from monai_unc.runs.folder import hash_input
+from monai_unc.runs.layout import DEFAULT_MAPS
+from monai_unc.runs.names import Case
+from monai_unc.runs.records import Record, hash_files
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import Shared, sample
+from monai_unc.scans.read import read_scan
 
 Figures = dict[str, float | None]
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from monai_unc.cases.labels import Labels
 from monai_unc.engine.evaluator import UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.metrics import mean
 from monai_unc.evaluation.trials import Trials
-from monai_unc.io.labels import Labels
-from monai_unc.io.names import Case
-from monai_unc.io.records import FORMAT_VERSION, describe_left_out
-from monai_unc.io.sealed import OutputFile
+from monai_unc.runs.names import Case
+from monai_unc.runs.records import FORMAT_VERSION, describe_left_out
+from monai_unc.runs.sealed import OutputFile
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import check_recipe

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.decision.truth import Truth
+from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import average_precision, binned, mean, uce
-from monai_unc.io.saved import Box
+from monai_unc.runs.saved import Box
 
 #: "Near the structure" is the union of mask and label, dilated by this many voxels.
 MARGIN = 3

@@ -12,10 +12,10 @@ import torch
 from monai.data import MetaTensor
 from torch import Tensor, nn
 
-from monai_unc.io.names import Case
-from monai_unc.io.records import LeftOut, ModelRecord
-from monai_unc.io.scan import Needs, Scan
+from monai_unc.runs.names import Case
+from monai_unc.runs.records import LeftOut, ModelRecord
 from monai_unc.sampling.predictor import Predictor
+from monai_unc.scans.scan import Needs, Scan
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Keeping the page small, however many cases it holds."""
 
-from monai_unc.report.views import Slice, Views
+from monai_unc.report.slices import Slice, Views
 
 #: Bytes that all cases share. With the worklist of 500 cases and the charts, the page stays under 50 MB.
 CASES_BUDGET = 46_000_000

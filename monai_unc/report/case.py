@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.io.names import Case
-from monai_unc.io.read import UnreadableScan, read_image, read_scan
-from monai_unc.io.records import CaseRecord
-from monai_unc.io.resume import MOST_ATTEMPTS, attempt, deaths
-from monai_unc.io.run_folder import RunFolder, hash_input
-from monai_unc.io.scan import Geometry, Needs
-from monai_unc.io.write import WriteError, whole_file, write_text
+from monai_unc.files.write import WriteError, whole_file, write_text
 from monai_unc.report.preview import draw_preview
-from monai_unc.report.views import Views, make_views
+from monai_unc.report.slices import Views, make_views
+from monai_unc.runs.folder import RunFolder, hash_input
+from monai_unc.runs.names import Case
+from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
+from monai_unc.scans.read import UnreadableScan, read_image, read_scan
+from monai_unc.scans.scan import Geometry, Needs
 
 
 class NoPictures(UncertaintyError):

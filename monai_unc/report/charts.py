@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from monai_unc.decision.scales import Scale
-from monai_unc.io.evaluation import Curve
 from monai_unc.report.worklist import SCORES
+from monai_unc.runs.evaluation import Curve
 
 _INK, _FAINT, _LIMIT = "#e8ecf1", "#8993a1", "#ffb340"
 _LINES = ("#56b4e9", "#e69f00", "#d98cc0", "#2ec79a", "#f0e442")

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from monai_unc.io.evaluation import Curve, Evaluation
-from monai_unc.io.records import CaseRecord
 from monai_unc.report import charts
 from monai_unc.report.worklist import SCORES
+from monai_unc.runs.evaluation import Curve, Evaluation
+from monai_unc.runs.records import CaseRecord
 
 WORST_SHOWN = 10
 

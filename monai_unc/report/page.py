@@ -9,16 +9,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_unc.decision.policy import Policy
 from monai_unc.decision.scales import scales_of
-from monai_unc.io.evaluation import Evaluation
-from monai_unc.io.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, TABLE_FILE
-from monai_unc.io.ledger import Owner
-from monai_unc.io.names import printable
-from monai_unc.io.records import CaseRecord
-from monai_unc.io.run_folder import RunFolder
-from monai_unc.io.write import whole_file
+from monai_unc.files.write import whole_file
 from monai_unc.report import charts, cohort, colours, worklist
 from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.case import NoPictures, drawing, views_of
+from monai_unc.runs.evaluation import Evaluation
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, TABLE_FILE
+from monai_unc.runs.ledger import Owner
+from monai_unc.runs.names import printable
+from monai_unc.runs.records import CaseRecord
 
 _MOST_VOLUME_COLUMNS = 4
 

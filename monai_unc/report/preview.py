@@ -7,9 +7,9 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from monai_unc.io.records import CaseRecord
 from monai_unc.report import colours
-from monai_unc.report.views import Plane, Views, decode
+from monai_unc.report.slices import Plane, Views, decode
+from monai_unc.runs.records import CaseRecord
 
 _SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 360, 22, 56, 66, 620
 _TEXT, _FAINT = "#f2f4f7", "#a9b2bf"

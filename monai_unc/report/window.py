@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monai_unc.io.scan import Scan
+from monai_unc.scans.scan import Scan
 
 #: By the median inside the mask: up to which Hounsfield value each window applies, its name, level and width.
 _CT_WINDOWS = ((-300, "lung", -600, 1500), (300, "soft tissue", 40, 400), (np.inf, "bone", 400, 1800))

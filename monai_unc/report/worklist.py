@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from monai_unc.io.records import CaseRecord, ClassRecord
+from monai_unc.runs.records import CaseRecord, ClassRecord
 
 #: Each score's title, and what it tells.
 SCORES = {

@@ -13,7 +13,7 @@ from benchmarks.papers.command import Bench
 from benchmarks.papers.measure import measure
 from monai_unc import Recipe
 from monai_unc.evaluation import metrics, trials
-from monai_unc.io.run_folder import RunFolder
+from monai_unc.runs.folder import RunFolder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
 from tests.support import SHARED, needs_shared
 

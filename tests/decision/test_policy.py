@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from monai_unc.decision.policy import Policy
-from monai_unc.io.run_folder import RunFolder
+from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.support import Threshold, record
 

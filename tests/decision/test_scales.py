@@ -1,8 +1,8 @@
 import pytest
 
-from monai_unc.decision.calibrate import calibrate
+from monai_unc.calibration.calibrate import calibrate
 from monai_unc.decision.scales import scales_of
-from monai_unc.io.run_folder import RunFolder
+from monai_unc.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize(("name", "worse"), [("fiu_od", 1), ("pairwise_dice", -1)])

@@ -5,9 +5,9 @@ import typer
 
 from monai_unc import Recipe
 from monai_unc.cli import app
-from monai_unc.io.layout import DEFAULT_MAPS, OPTIONAL_MAPS
-from monai_unc.io.records import CaseRecord
 from monai_unc.report.worklist import SCORES
+from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.runs.records import CaseRecord
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import accuracy_score, roc_auc_score, roc_curve
 
-from monai_unc.decision.truth import Truth
+from monai_unc.cases.truth import Truth
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.voxels import case_figures
 

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from monai_unc.io.run_folder import RunFolder
-from monai_unc.io.scan import Geometry, Scan
-from monai_unc.report.views import make_views
+from monai_unc.report.slices import make_views
+from monai_unc.runs.folder import RunFolder
+from monai_unc.scans.scan import Geometry, Scan
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.models.hosts import host
 from tests.support import ROOT, record, save, smooth_noise, volume

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis.extra.numpy import arrays
 from matplotlib.path import Path
 
-from monai_unc.io.scan import LPS_TO_RAS, Geometry, Scan
 from monai_unc.report import colours
 from monai_unc.report.budget import fitted
-from monai_unc.report.views import MOST_SLICES, decode, make_views, outlines, slices_that_matter
+from monai_unc.report.slices import MOST_SLICES, decode, make_views, outlines, slices_that_matter
 from monai_unc.report.window import choose_window
+from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
 
 SHAPE, SPACING = (20, 30, 10), (1.0, 0.5, 3.0)

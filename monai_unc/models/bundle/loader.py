@@ -11,13 +11,13 @@ from monai.transforms import Orientationd
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.names import Case
-from monai_unc.io.scan import Needs, Scan
 from monai_unc.measures.statistics import Activation
 from monai_unc.models.bundle.postprocessing import Postprocessing
 from monai_unc.models.bundle.preprocessing import Preprocessing, describe
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_json, numbered_classes
+from monai_unc.runs.names import Case
 from monai_unc.sampling.inferer import monai_predictor
+from monai_unc.scans.scan import Needs, Scan
 
 
 @dataclass(eq=False, kw_only=True)

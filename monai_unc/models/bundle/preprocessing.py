@@ -14,8 +14,8 @@ from monai.data import MetaTensor, to_affine_nd
 from monai.utils import MetaKeys, SpaceKeys
 
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.io.limits import check_voxels
-from monai_unc.io.scan import Scan
+from monai_unc.scans.limits import check_voxels
+from monai_unc.scans.scan import Scan
 
 _CHANNEL_STEPS = (
     transforms.RepeatChanneld,

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from scipy import ndimage
 
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.spreadsheet import ENDINGS, Layout, column_name, read_sheet
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.io import formats
-from monai_unc.io.labels import Labels
-from monai_unc.io.names import Case, safe_name
-from monai_unc.io.records import LeftOut, hash_files
-from monai_unc.io.scan import Geometry
-from monai_unc.io.spreadsheet import ENDINGS, Layout, column_name, read_sheet
-from monai_unc.io.text import read_json
+from monai_unc.files.text import read_json
 from monai_unc.models.segmenter import OutputClass, hash_json
+from monai_unc.runs.names import Case, safe_name
+from monai_unc.runs.records import LeftOut, hash_files
+from monai_unc.scans import formats
+from monai_unc.scans.scan import Geometry
 
 _CORNERS = ("x0", "y0", "x1", "y1")
 _SYNONYMS = {

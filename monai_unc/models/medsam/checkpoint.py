@@ -10,9 +10,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import SamConfig, SamModel
 
+from monai_unc.downloads.cache import manifest
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.io.download import manifest
-from monai_unc.io.text import read_json
+from monai_unc.files.text import read_json
 from monai_unc.models.weights import load_checkpoint, load_weights
 
 _POSITIONS = ("shared_image_embedding.positional_embedding", "prompt_encoder.shared_embedding.positional_embedding")

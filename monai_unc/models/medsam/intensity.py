@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.scan import Scan
 from monai_unc.models.hounsfield import (
     Storage,
     check_hounsfield,
@@ -14,6 +13,7 @@ from monai_unc.models.hounsfield import (
     share,
     unpadded,
 )
+from monai_unc.scans.scan import Scan
 
 #: Level and width in Hounsfield units.
 CT_WINDOWS = {"abdomen": (40.0, 400.0), "lung": (-600.0, 1500.0), "bone": (400.0, 1800.0), "brain": (40.0, 80.0)}

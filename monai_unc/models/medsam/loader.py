@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from monai_unc.downloads.cache import download
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.download import download
-from monai_unc.io.scan import Needs
 from monai_unc.models.extras import require
 from monai_unc.models.medsam.boxes import open_boxes
 from monai_unc.models.medsam.intensity import check_window
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.tta import bounded
+from monai_unc.scans.scan import Needs
 
 
 def is_sam_checkpoint(path: Path) -> bool:

@@ -11,14 +11,14 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.limits import check_voxels
-from monai_unc.io.names import Case
-from monai_unc.io.records import LeftOut
-from monai_unc.io.scan import Scan
 from monai_unc.models.medsam.boxes import Box, ListedBoxes, MaskBoxes
 from monai_unc.models.medsam.intensity import Window, to_bytes
 from monai_unc.models.medsam.network import BoxPrompted, MedSamInput, PromptedSlices
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
+from monai_unc.runs.names import Case
+from monai_unc.runs.records import LeftOut
+from monai_unc.scans.limits import check_voxels
+from monai_unc.scans.scan import Scan
 
 MAX_BOXES_PER_SLICE = 64
 

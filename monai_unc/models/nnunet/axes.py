@@ -9,9 +9,9 @@ import torch
 from monai.data import MetaTensor
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.names import Case
-from monai_unc.io.read import read_geometry
-from monai_unc.io.scan import Geometry
+from monai_unc.runs.names import Case
+from monai_unc.scans.read import read_geometry
+from monai_unc.scans.scan import Geometry
 
 STORED = "stored"
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.limits import check_voxels
-from monai_unc.io.names import Case
-from monai_unc.io.scan import Scan
 from monai_unc.models.nnunet.axes import STORED, Axes, refuse_mixed_orders
 from monai_unc.models.nnunet.channels import refuse_other_order
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
 from monai_unc.models.nnunet.intensities import TrainedRange
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
+from monai_unc.runs.names import Case
 from monai_unc.sampling.sampler import predicting
+from monai_unc.scans.limits import check_voxels
+from monai_unc.scans.scan import Scan
 
 
 @dataclass(eq=False, kw_only=True)

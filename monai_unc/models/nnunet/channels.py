@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.names import Case
-from monai_unc.io.text import read_json
+from monai_unc.files.text import read_json
+from monai_unc.runs.names import Case
 
 # CT is not among these: authors give that name to any channel that should be normalised like one.
 _SEQUENCES = {

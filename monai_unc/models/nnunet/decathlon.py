@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from monai_unc.downloads.cache import download
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.download import download
 from monai_unc.models.extras import require
 from monai_unc.models.nnunet.channels import channel_order
 from monai_unc.models.nnunet.folder import load_nnunet

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from zipfile import ZipInfo
 
+from monai_unc.downloads.cache import cache_folder, locked, whole_folder
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.archive import unpack, zip_members
-from monai_unc.io.download import cache_folder, locked, whole_folder
+from monai_unc.files.archive import unpack, zip_members
 from monai_unc.models.nnunet.folds import fold_of
 from monai_unc.models.segmenter import hash_json
 

@@ -12,8 +12,6 @@ from nnunetv2.preprocessing.resampling.default_resampling import resample_data_o
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.io.names import Case
-from monai_unc.io.scan import Needs, Scan
 from monai_unc.models.nnunet.axes import Axes
 from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
 from monai_unc.models.nnunet.channels import listed_names
@@ -26,7 +24,9 @@ from monai_unc.models.nnunet.v1_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import Prepared, hash_json, numbered_classes
 from monai_unc.models.weights import load_checkpoint, load_pickle, load_weights
+from monai_unc.runs.names import Case
 from monai_unc.sampling.predictor import Predictor
+from monai_unc.scans.scan import Needs, Scan
 
 
 @dataclass(eq=False, kw_only=True)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.io.text import read_json
+from monai_unc.files.text import read_json
 
 #: A region's labels, and the size in mm³ from which a lesser component stays too.
 Rule = tuple[list[int], float | None]

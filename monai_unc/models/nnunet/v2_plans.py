@@ -12,7 +12,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import nn
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.io.text import read_json
+from monai_unc.files.text import read_json
 from monai_unc.models.nnunet.channels import listed_names
 from monai_unc.models.nnunet.intensities import TrainedRange
 

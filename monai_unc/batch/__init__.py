@@ -1,0 +1,1 @@
+"""Many cases into one run folder."""

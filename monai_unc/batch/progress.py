@@ -1,0 +1,76 @@
+"""Telling the user how far a run has come."""
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from monai_unc.batch.loop import Batch, Observer
+from monai_unc.core.model import CaseResult
+from monai_unc.runs.layout import REPORT_FILE
+from monai_unc.runs.names import Case, printable
+from monai_unc.runs.records import describe_left_out, examples
+from monai_unc.sampling.sampler import sample_count
+
+
+class SamplingProgress(Observer):
+    """A line for each finished case on standard error and, on a terminal, a bar with cases, samples and time left."""
+
+    def batch_started(self, batch: Batch) -> None:
+        self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.done, self.total = 0, len(batch.todo)
+        if batch.ranks.rank == 0:
+            self.total += len(batch.plan.suspects) + len(batch.plan.killers)
+            self._introduce(batch)
+        self.bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=self.console,
+            transient=True,
+            speed_estimate_period=3600,
+            disable=batch.ranks.rank > 0 or not self.console.is_terminal,
+        )
+        self.task = self.bar.add_task(f"case 1/{self.total}", total=self.total)
+        self.bar.start()
+
+    def _introduce(self, batch: Batch) -> None:
+        recipe, plan = batch.runner.recipe, batch.plan
+        injected = f" ({recipe.placement}, rate {recipe.rate})" if recipe.dropout in ("frequency", "signal") else ""
+        tta = recipe.tta if isinstance(recipe.tta, str) else "as listed"
+        samples = sample_count(batch.runner.segmenter.predictor, recipe)
+        self.console.print(
+            f"{len(plan.cases)} case(s) on {batch.runner.device}: {samples} samples, "
+            f"dropout {recipe.dropout}{injected}, tta {tta}, seed {recipe.seed}"
+        )
+        for line in describe_left_out(batch.left_out):
+            self.console.print(f"Left out {line}")
+        if plan.corrected:
+            self.console.print(f"Kept masks that someone has changed: {examples(list(map(printable, plan.corrected)))}")
+        if plan.suspects:
+            names = examples([case.name for case in plan.suspects])
+            self.console.print(
+                f"The last run died during {names}, which will be tried last and fails if it dies again."
+            )
+
+    def sample_done(self, done: int, total: int) -> None:
+        description = f"case {self.done + 1}/{self.total}, sample {done}/{total}"
+        self.bar.update(self.task, completed=self.done + done / total, description=description)
+
+    def case_done(self, batch: Batch, case: Case, result: CaseResult) -> None:
+        self.done += 1
+        self.bar.update(self.task, completed=self.done)
+        record = result.record
+        score = record.scores["fiu_od"]
+        outcome = record.status if score is None else f"{record.status}, FIU-OD {score:.3f}"
+        outcome += ", REVIEW" if record.review and record.status == "ok" else ""
+        line = f"[{self.done}/{self.total}] {record.case}: {outcome}, {record.seconds:.1f} s."
+        self.console.print(" ".join([line, *record.reasons]))
+
+    def batch_ended(self, batch: Batch, *, finished: bool) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+        for line in batch.folder.describe_set_aside():
+            self.console.print(line)
+        if finished and batch.ranks.rank == 0:
+            hint = f"; start with {REPORT_FILE}" if (batch.folder.path / REPORT_FILE).is_file() else ""
+            self.console.print(f"Results are in {printable(batch.folder.path)}{hint}")

@@ -1,0 +1,1 @@
+"""From finished runs on ordinary scans to a policy."""

@@ -1,0 +1,1 @@
+"""Finding a batch's cases and their labels."""

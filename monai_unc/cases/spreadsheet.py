@@ -1,0 +1,131 @@
+"""Reading a list as spreadsheets and people save it: an Excel workbook, or a CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import openpyxl
+from bs4 import UnicodeDammit
+
+from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.runs.records import LeftOut
+
+WORKBOOKS = (".xlsx", ".xlsm")
+ENDINGS = (".csv", ".tsv", ".txt", *WORKBOOKS)
+
+#: A row's line number and cells.
+_Line = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What tells one kind of list from the text around it.
+
+    Attributes:
+        header: completes "has no header with ...".
+        is_header: takes a row's cells as column names.
+        is_entry: whether a row, keyed by column name, holds what an entry of the list does.
+    """
+
+    header: str
+    is_header: Callable[[Collection[str]], bool]
+    is_entry: Callable[[Mapping[str, str]], bool]
+
+
+@dataclass
+class Sheet:
+    """``rows`` holds each row's line number, and its cells by lower-case column name."""
+
+    rows: list[tuple[int, dict[str, str]]] = field(default_factory=list)
+    comments: list[LeftOut] = field(default_factory=list)
+
+
+def column_name(cell: str) -> str:
+    return re.sub(r"[\s_-]+", "_", cell.strip().lower())
+
+
+def read_sheet(path: Path, layout: Layout) -> Sheet:
+    """The rows below the header. Titles may stand above it; empty rows and repeats of the header are skipped."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UncertaintyError(f"Cannot read {path}: {error.strerror}.") from None
+    sheet = (_from_workbook if path.suffix.lower() in WORKBOOKS else _from_csv)(path, content, layout)
+    if sheet is None:
+        raise UncertaintyError(f"{path} has no header with {layout.header}.")
+    return sheet
+
+
+def _from_workbook(path: Path, content: bytes, layout: Layout) -> Sheet | None:
+    try:
+        pages = {
+            page.title: [["" if value is None else str(value) for value in row] for row in page.values]
+            for page in openpyxl.load_workbook(io.BytesIO(content), data_only=True).worksheets
+        }
+    except Exception as error:  # zipfile, the XML parser and openpyxl each have their own kinds
+        raise UncertaintyError(f"{path} is not an Excel workbook ({first_line(error)}); save it again.") from None
+    lists = {title: sheet for title, rows in pages.items() if (sheet := _sheet(path, enumerate(rows, 1), layout))}
+    if len(lists) > 1:
+        raise UncertaintyError(f"{path} has a list on each of the sheets {', '.join(lists)}; keep only one of them.")
+    return next(iter(lists.values()), None)
+
+
+def _from_csv(path: Path, content: bytes, layout: Layout) -> Sheet | None:
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    sheets = (_sheet(path, _csv_lines(path, text, delimiter), layout, delimiter) for delimiter in ",;\t")
+    return next(filter(None, sheets), None)
+
+
+def _csv_lines(path: Path, text: str, delimiter: str) -> Iterator[_Line]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UncertaintyError(f"{path}, line {line}: {first_line(error)}; is a quote left open?") from None
+
+
+def _sheet(path: Path, lines: Iterable[_Line], layout: Layout, delimiter: str | None = None) -> Sheet | None:
+    """None if no line is a header."""
+    header: list[str] | None = None
+    sheet = Sheet()
+    for line, raw in lines:
+        cells = [cell.strip() for cell in raw]
+        names = [column_name(cell) for cell in cells]
+        if header is None and layout.is_header(names):
+            header = names
+        if header is None:
+            continue
+        where = f"{path}, line {line}"
+        swallowed = (text.split(delimiter) for cell in cells if delimiter for text in cell.splitlines()[1:])
+        if any(
+            layout.is_entry(dict(zip(header, (part.strip(' "') for part in parts), strict=False)))
+            for parts in swallowed
+        ):
+            raise UncertaintyError(f"{where}: a quote is left open and takes in the rows below; close or remove it.")
+        if not any(cells) or names == header:
+            continue
+        if not re.match(r"#(\s|$)", cells[0]):
+            sheet.rows.append((line, _row(where, header, cells)))
+        elif any(cells[1:]) and layout.is_entry(dict(zip(header, cells, strict=False))):
+            raise UncertaintyError(
+                f"{where}: {cells[0]!r} could be a name or the start of a comment; remove the # or the row."
+            )
+        else:
+            sheet.comments.append(LeftOut.of(where, "comments"))
+    return None if header is None else sheet
+
+
+def _row(where: str, header: list[str], cells: list[str]) -> dict[str, str]:
+    if any(cells[len(header) :]):
+        raise UncertaintyError(f"{where}: there are more cells than columns; quote cells with commas.")
+    row: dict[str, str] = {}
+    for name, cell in zip(header, cells + [""] * len(header), strict=False):
+        if name and row.setdefault(name, cell) != cell:
+            raise UncertaintyError(f"{where}: two columns are named {name}.")
+    return row

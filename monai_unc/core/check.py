@@ -1,0 +1,116 @@
+"""A trial of a model and recipe on one scan, which writes nothing."""
+
+import time
+from dataclasses import dataclass
+
+import nibabel as nib
+import numpy as np
+import torch
+from scipy import stats
+
+from monai_unc.core.model import failure_sentence
+from monai_unc.core.on_scan import OnScan
+from monai_unc.engine.evaluator import UncertaintyEvaluator
+from monai_unc.errors import UncertaintyError
+from monai_unc.measures.scores import count_bits
+from monai_unc.measures.statistics import hard_masks
+from monai_unc.models.segmenter import Prepared
+from monai_unc.sampling.prediction import Prediction
+from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.sampler import fft_axes, sample, sample_count
+from monai_unc.scans.read import read_scan
+from monai_unc.scans.regrid import regrid
+from monai_unc.scans.scan import Scan
+
+TRIAL_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Check:
+    """
+    Attributes:
+        sites: each site that fired, with its channels and spatial size.
+        fft_axes: the directions that frequency dropout transforms.
+        image_correlation: of ranks, between the scan and the network's input brought back by geometry.
+        mask_dice: between the delivered mask and the network's own brought back by geometry; None if both are empty.
+        drift: for each predicted class, the samples' mean volume against the unperturbed one, as a fraction.
+        seconds: estimated for one such case under the full recipe.
+    """
+
+    recipe: Recipe
+    samples: int
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    sites: dict[str, tuple[int, ...]]
+    fft_axes: list[str]
+    image_correlation: float
+    mask_dice: float | None
+    drift: dict[str, float]
+    seconds: float
+
+
+def check(evaluator: UncertaintyEvaluator) -> Check:
+    """Uses the evaluator's first case."""
+    case, segmenter, recipe = evaluator.cases[0], evaluator.segmenter, evaluator.recipe
+    evaluator.load_weights()
+    segmenter.check_batch([case])
+    trial = recipe.with_samples(TRIAL_SAMPLES)
+    start = time.perf_counter()
+    try:
+        scan = read_scan(case.files, segmenter.needs)
+        prepared = segmenter.prepare(scan, case)
+        prediction = sample(prepared.image, prepared.predictor, trial)
+        on_scan = OnScan(prepared, prediction, scan.geometry)
+        for name in evaluator.maps:
+            on_scan.map(name)
+        prediction.scores()
+    except Exception as error:
+        raise UncertaintyError(failure_sentence(case, error)) from error
+    remaining = sample_count(prepared.predictor, recipe) - prediction.statistics.count
+    seconds = time.perf_counter() - start + remaining * prediction.seconds_per_sample
+    axes = fft_axes(prepared.predictor, recipe, prepared.predictor.grid(prepared.image))
+    return Check(
+        recipe=recipe,
+        samples=prediction.statistics.count,
+        shape=tuple(prepared.image.shape[1:]),
+        spacing=prediction.spacing,
+        sites={name: shape[1:] for name, shape in prediction.sites.items()},
+        fft_axes=[_direction(prepared, scan, axis) for axis in axes] if recipe.dropout == "frequency" else [],
+        image_correlation=_image_correlation(prepared, scan),
+        mask_dice=_mask_dice(prediction, on_scan),
+        drift=_drift(prediction, on_scan),
+        seconds=seconds,
+    )
+
+
+def _direction(prepared: Prepared, scan: Scan, axis: int) -> str:
+    own = int(np.abs(prepared.from_scan[axis, :3]).argmax())
+    if scan.geometry.dims == 2:
+        return "xyz"[own]
+    return ("left-right", "back-front", "foot-head")[int(nib.io_orientation(scan.geometry.affine)[own, 0])]
+
+
+def _image_correlation(prepared: Prepared, scan: Scan) -> float:
+    back = regrid(np.atleast_3d(prepared.image.numpy()[0]), prepared.from_scan, scan.geometry.shape, np.nan)
+    seen = np.isfinite(back)
+    step = max(np.count_nonzero(seen) // 10**6, 1)
+    return float(stats.spearmanr(scan.data[0][seen][::step], back[seen][::step]).statistic)
+
+
+def _mask_dice(prediction: Prediction, on_scan: OnScan) -> float | None:
+    masks = hard_masks(prediction.baseline, prediction.statistics.activation)
+    overlap = total = 0.0
+    for channel in on_scan.foreground:
+        back, delivered = on_scan.regrid(masks[channel].float()) > 0.5, on_scan.class_mask(channel)
+        overlap += np.count_nonzero(back & delivered)
+        total += np.count_nonzero(back) + np.count_nonzero(delivered)
+    return float(2 * overlap / total) if total else None
+
+
+def _drift(prediction: Prediction, on_scan: OnScan) -> dict[str, float]:
+    masks = hard_masks(prediction.baseline, prediction.statistics.activation)
+    return {
+        on_scan.classes[channel].name: float(count_bits(prediction.statistics.masks(channel)).mean() / usual - 1)
+        for channel in on_scan.foreground
+        if (usual := int(torch.count_nonzero(masks[channel])))
+    }

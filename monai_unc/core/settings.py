@@ -1,0 +1,55 @@
+"""From a workflow's settings to checked values."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.files.text import read_json
+from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.runs.records import FORMAT_VERSION
+from monai_unc.runs.sealed import SEAL
+from monai_unc.sampling.recipe import Recipe
+
+
+def choose_recipe(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Recipe:
+    """Settings that are not None win over the file that ``settings["recipe"]`` names, and that over ``defaults``."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    stored = read_recipe(given.pop("recipe")) if "recipe" in given else {}
+    return Recipe(**{**defaults, **stored, **given})
+
+
+def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings in a ``recipe.json``, a run's ``run.json`` or a policy."""
+    path = Path(file)
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise UncertaintyError(f'{path} is not a recipe, which looks like {{"samples": 30, "rate": 0.08}}.')
+    if (version := content.pop("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
+        advice = "upgrade monai-unc to open it" if isinstance(version, int) else "write it as a plain whole number"
+        raise UncertaintyError(f"{path} has format_version {version!r}; {advice}.")
+    content.pop("tuning", None)
+    content.pop(SEAL, None)
+    settings = content["recipe"] if isinstance(content.get("recipe"), dict) else content
+    try:
+        Recipe(**settings)
+    except UncertaintyError as error:
+        raise UncertaintyError(f"{path}: {error}") from None
+    return settings
+
+
+def choose_maps(maps: str | Sequence[str] | None) -> list[str]:
+    """The two maps that every run writes, and those asked for."""
+    listed = maps if isinstance(maps, list | tuple) else str(maps or "").replace(",", " ").split()
+    for name in listed:
+        if name not in DEFAULT_MAPS + OPTIONAL_MAPS:
+            raise UncertaintyError(f"maps holds {name!r}, but takes only {', '.join(OPTIONAL_MAPS)}.")
+    return [*DEFAULT_MAPS, *(name for name in OPTIONAL_MAPS if name in listed)]
+
+
+def switch(name: str, value: Any) -> bool:
+    """``monai.bundle run`` hands ``--resume false`` on as text, which would count as true."""
+    if str(value).lower() not in ("true", "false"):
+        raise UncertaintyError(f"{name} is {value!r}, but must be true or false.")
+    return str(value).lower() == "true"

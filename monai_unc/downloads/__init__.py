@@ -1,0 +1,1 @@
+"""Fetching public weights and data."""

@@ -1,0 +1,134 @@
+"""Fetching one large file over a connection that may drop."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.client import HTTPException
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.error import HTTPError, URLError
+from urllib.request import Request, urlopen
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+from monai_unc.errors import first_line
+from monai_unc.files.write import writing
+
+#: Seconds before each further try. The count starts again whenever a try got further than any before it.
+WAITS = (1, 2, 4, 8, 16)
+NETWORK_ERRORS = (OSError, HTTPException)
+_SECONDS_BETWEEN_LINES = 30
+
+T = TypeVar("T")
+
+
+def request(url: str, headers: Mapping[str, str] | None = None) -> Any:
+    """Zenodo has refused the User-Agents that libraries send by default."""
+    return urlopen(
+        Request(url, headers={"User-Agent": f"monai-unc/{version('monai-unc')}", **(headers or {})}), timeout=60
+    )
+
+
+def with_retries(attempt: Callable[[], T], reached: Callable[[], int] = int) -> T:
+    """``reached`` tells how far the work has got."""
+    failures, furthest = 0, reached()
+    while True:
+        try:
+            return attempt()
+        except NETWORK_ERRORS as error:
+            if reached() > furthest:
+                failures, furthest = 0, reached()
+            if failures == len(WAITS) or not _may_pass(error):
+                raise
+            print(f"The transfer failed ({first_line(error)}); trying again in {WAITS[failures]} s.", file=sys.stderr)
+            time.sleep(WAITS[failures])
+            failures += 1
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, HTTPError):
+        return error.code >= 500 or error.code in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    reason = error.reason if isinstance(error, URLError) else error
+    return not isinstance(reason, str | FileNotFoundError | PermissionError | IsADirectoryError)
+
+
+def fetch(url: str, path: Path) -> None:
+    """Complete ``path``, which may hold the start of the file from an earlier try or command."""
+    with_retries(lambda: _fetch_rest(url, path), lambda: _size(path))
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _fetch_rest(url: str, path: Path) -> None:
+    """With ``If-Range``, a server whose file has changed since sends the new one whole."""
+    stamp, start = path.with_name(f"{path.name}.stamp"), _size(path)
+    headers = {"Range": f"bytes={start}-"} if start else {}
+    if start and _size(stamp):
+        headers["If-Range"] = stamp.read_text()
+    try:
+        response = request(url, headers)
+    except HTTPError as error:
+        if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE or not start:
+            raise
+        if error.headers.get("Content-Range") != f"bytes */{start}":  # else all of it is here already
+            path.unlink()
+            _fetch_rest(url, path)
+        return
+    with response:
+        start, size = _extent(response, start)
+        with writing(path):
+            stream = path.open("r+b" if start else "wb", buffering=0)
+            stream.seek(start)
+            tag = response.headers.get("ETag", "")
+            stamp.write_text(tag if tag.startswith('"') else response.headers.get("Last-Modified", ""))
+        with stream, _progress(path.name, start, size) as show:
+            while block := response.read1(2**20):
+                with writing(path):
+                    while block:
+                        block = block[stream.write(block) :]
+                show(stream.tell())
+            if size is not None and stream.tell() < size:
+                raise ConnectionError(f"the connection closed after {decimal(stream.tell())} of {decimal(size)}")
+
+
+def _extent(response: Any, asked_from: int) -> tuple[int, int | None]:
+    """Where in the file the answer starts, and the file's size. A server is free to ignore ``Range``."""
+    if response.status != HTTPStatus.PARTIAL_CONTENT:
+        length = response.headers.get("Content-Length", "")
+        return 0, int(length) if length.isdigit() else None
+    sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
+    if not sent or int(sent[1]) > asked_from:
+        raise HTTPException("the server sent another part of the file than was asked for")
+    return int(sent[1]), None if sent[2] == "*" else int(sent[2])
+
+
+@contextmanager
+def _progress(name: str, start: int, size: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. Elsewhere, as in a job's log, a line for each tenth and at least every half minute."""
+    resumed = f", of which {decimal(start)} are here already" if start else ""
+    print(f"Downloading {name}: {decimal(size) if size else 'size unknown'}{resumed}.", file=sys.stderr)
+    console = Console(stderr=True)
+    if console.is_interactive:
+        with Progress(*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn(), console=console) as bar:
+            task = bar.add_task(name, total=size, completed=start)
+            yield lambda done: bar.update(task, completed=done)
+        return
+    last_tenth, last_time = 0, time.monotonic()
+
+    def show(done: int) -> None:
+        nonlocal last_tenth, last_time
+        tenth = 10 * done // size if size else 0
+        if tenth > last_tenth or time.monotonic() - last_time > _SECONDS_BETWEEN_LINES:
+            last_tenth, last_time = tenth, time.monotonic()
+            share = f" of {decimal(size)} ({100 * done // size}%)" if size else ""
+            print(f"{name}: {decimal(done)}{share}", file=sys.stderr)
+
+    yield show

@@ -1,1 +1,0 @@
-"""Finding cases, reading scans, and writing maps and records."""

@@ -1,0 +1,1 @@
+"""Run folders: their records, who owns each file, and resuming."""

@@ -1,0 +1,142 @@
+"""The record of what we wrote into one folder. Only a file that still has its recorded hash is ever deleted."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum, auto
+from pathlib import Path
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.files.write import WriteError, partial_path, writing
+from monai_unc.runs.layout import LEDGER_FILE, SET_ASIDE
+from monai_unc.runs.names import safe_name
+from monai_unc.runs.records import Record, hash_files
+
+
+class Owner(Enum):
+    NOBODY = auto()  #: there is no such file, or it is empty
+    US = auto()  #: we wrote these very bytes
+    SHARED = auto()  #: we wrote a file of this name, but it was changed or damaged since, or we cannot tell
+    USER = auto()  #: we never wrote a file of this name
+
+
+class Entries(Record):
+    """
+    Attributes:
+        case: whose folder this is; None for the run's own. A renamed copy of a case's folder is the user's.
+        files: each file's SHA-256. There are two while a file is being replaced, and none if it is not known.
+        mask_of: identifies the scan and weights that the folder's mask was made from.
+        likely_mask: in the place of a hash that was never recorded, that of a mask which seems to be the model's.
+        attempted, attempts: the same for a case that was begun, and how often it was begun without coming to an end.
+    """
+
+    case: str | None = None
+    files: dict[str, list[str]]
+    mask_of: str | None = None
+    likely_mask: str | None = None
+    attempted: str | None = None
+    attempts: int = 0
+
+
+def read_entries(root: Path, case: str | None = None) -> Entries | None:
+    """Of a run's folder, or of a case's in it. None where there is no such ledger that can be read."""
+    entries = Entries.load_if_whole(root / (case or "") / LEDGER_FILE)
+    if entries is None or safe_name(entries.case or "") != safe_name(case or ""):
+        return None
+    return entries if all(name == Path(name).name != ".." for name in entries.files) else None
+
+
+def _staged(path: Path) -> Path:
+    return path.with_name(f".new.{path.name}")
+
+
+class Ledger:
+    """Writes and removes the files of ``folder``. A hash is recorded before its file appears, so a kill loses none.
+
+    Args:
+        root: the run's folder, which is ``folder`` or its parent.
+        moved: receives the new path of each file that is set aside.
+    """
+
+    def __init__(self, folder: Path, entries: Entries, root: Path, moved: list[Path]) -> None:
+        self.folder, self.entries = folder, entries
+        self._root, self._moved = root, moved
+
+    def update(self, **changes: object) -> None:
+        self.entries = self.entries.model_copy(update=changes)
+        self.entries.save(self.folder / LEDGER_FILE)
+
+    def owner(self, path: Path) -> Owner:
+        plain = not path.is_symlink() and path.is_file()
+        if not os.path.lexists(path) or (plain and path.stat().st_size == 0):
+            return Owner.NOBODY
+        if path.name not in self.entries.files:
+            return Owner.USER
+        hashes = self.entries.files[path.name]
+        return Owner.US if hashes and plain and hash_files([path]) in hashes else Owner.SHARED
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """Gives a hidden path to write to. That file then takes the place of ``path``."""
+        staged = _staged(path)
+        try:
+            yield staged
+            with writing(path):
+                self._place(staged, path)
+        except UncertaintyError as error:
+            raise type(error)(str(error).replace(str(staged), str(path))) from None
+        finally:
+            if staged.parent.is_dir():
+                staged.unlink(missing_ok=True)
+
+    def _place(self, staged: Path, path: Path) -> None:
+        digest, owner, files = hash_files([staged]), self.owner(path), self.entries.files
+        before = hash_files([path])
+        if digest == before and owner is not Owner.SHARED:
+            return
+        if owner is Owner.USER:
+            raise in_the_way(path)
+        if owner is Owner.SHARED and digest != before:
+            self.set_aside(path)
+        self.update(files=files | {path.name: [digest, *[before] * (owner is Owner.US)]})
+        staged.replace(path)
+        if owner is Owner.US:
+            self.update(files=files | {path.name: [digest]})
+
+    def remove(self, *paths: Path) -> None:
+        """Delete those that are ours, set aside those that were changed, and leave the user's own."""
+        recorded = [path for path in paths if path.name in self.entries.files]
+        with writing(self.folder):
+            for path in recorded:
+                if self.owner(path) is Owner.SHARED:
+                    self.set_aside(path)
+                path.unlink(missing_ok=True)
+            for path in paths:
+                for leftover in (_staged(path), partial_path(_staged(path)), partial_path(path)):
+                    leftover.unlink(missing_ok=True)
+        if recorded:
+            gone = {path.name for path in recorded}
+            with suppress(WriteError):  # cleaning up must work on a full disk
+                self.update(files={name: hashes for name, hashes in self.entries.files.items() if name not in gone})
+
+    def close_if_empty(self) -> None:
+        """Remove a ledger that has nothing to tell, and then a folder that holds nothing."""
+        stand = any(os.path.lexists(self.folder / name) for name in self.entries.files)
+        if not stand and not self.entries.attempts and self.folder.is_dir():
+            with writing(self.folder):
+                for path in (self.folder / LEDGER_FILE, partial_path(self.folder / LEDGER_FILE)):
+                    path.unlink(missing_ok=True)
+                if not self.folder.is_symlink() and not any(self.folder.iterdir()):
+                    self.folder.rmdir()
+
+    def set_aside(self, path: Path) -> None:
+        places = (self._root / SET_ASIDE / str(number) / path.relative_to(self._root) for number in itertools.count(1))
+        place = next(each for each in places if not os.path.lexists(each))
+        place.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(place)
+        self._moved.append(place)
+
+
+def in_the_way(path: Path) -> UncertaintyError:
+    return UncertaintyError(f"{path} exists and belongs to no run of ours; move it, or choose another output folder.")

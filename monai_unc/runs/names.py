@@ -1,0 +1,71 @@
+"""Giving each case a name that is safe as a folder and that no other case has."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from monai_unc.runs.layout import RUN_FILES, SET_ASIDE
+
+_MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
+
+
+@dataclass(frozen=True)
+class Case:
+    """``files`` holds one file, or one for each channel. The name is the files' own unless a list gave it."""
+
+    name: str
+    files: tuple[Path, ...]
+    named_by_user: bool = field(default=False, compare=False)
+
+
+def printable(text: str | Path) -> str:
+    """A path as text that any encoder takes, even if its bytes are not UTF-8."""
+    return os.fsencode(text).decode(errors="backslashreplace")
+
+
+def safe_name(text: str) -> str:
+    """Text that names one visible folder on any system, and nothing above it."""
+    name = unicodedata.normalize("NFC", printable(text)).replace("\N{NO-BREAK SPACE}", " ")
+    name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", name) or "_"
+    if len(name.encode()) > _MAX_BYTES:
+        name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}_{_digest(text)}"
+    return f"{name}_" if name.lower() in (*RUN_FILES, SET_ASIDE) else name
+
+
+def name_cases(found: list[Case]) -> list[Case]:
+    """Cases that share a name get their folders in front (``site_a_scan``), or else their file's ending behind."""
+    names = [safe_name(each.name) for each in found]
+    clashing: dict[str, list[int]] = {}
+    for index in _clashes(names):
+        clashing.setdefault(names[index].casefold(), []).append(index)
+    for indices in clashing.values():
+        paths = [found[index].files[0] for index in indices]
+        common = os.path.commonpath([path.parent for path in paths])
+        for index, path in zip(indices, paths, strict=True):
+            names[index] = safe_name("_".join([*path.parent.relative_to(common).parts, found[index].name]))
+    for index in _clashes(names):
+        ending = found[index].files[0].name.removeprefix(found[index].name)
+        names[index] = safe_name(f"{names[index]}_{ending.strip('._').replace('.', '_')}")
+    for index in _clashes(names):
+        given = f"Found(name={found[index].name!r}, files={found[index].files!r})"  # stored names came from this text
+        names[index] = safe_name(f"{names[index]}_{_digest(given)}")
+    return [replace(each, name=name) for name, each in zip(names, found, strict=True)]
+
+
+def with_digest(case: Case) -> Case:
+    """The case under a name that its path sets apart from any other."""
+    return replace(case, name=safe_name(f"{case.name}_{_digest(str(case.files[0]))}"))
+
+
+def _clashes(names: list[str]) -> list[int]:
+    """macOS and Windows take names that differ only in case for one folder."""
+    counts = Counter(name.casefold() for name in names)
+    return [index for index, name in enumerate(names) if counts[name.casefold()] > 1]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]

@@ -1,0 +1,192 @@
+"""The JSON records of a run folder. ``docs/outputs.md`` describes each field."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from monai_unc.errors import UncertaintyError, explain
+from monai_unc.files.text import read_text
+from monai_unc.files.write import write_text
+from monai_unc.runs.names import printable
+
+FORMAT_VERSION = 1
+_EXAMPLES = 8
+
+
+class DamagedRecord(UncertaintyError):
+    """The file is missing, cut short, or no such record. One of a newer version is not damaged."""
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Record(_Part):
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            text = read_text(path)
+        except UncertaintyError as error:
+            raise DamagedRecord(str(error)) from None
+        try:
+            if (version := Record.model_validate_json(text).format_version) > FORMAT_VERSION:
+                raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            raise DamagedRecord(f"{path} is damaged or not ours: {explain(error, cls.model_fields)}") from None
+
+    @classmethod
+    def load_if_whole(cls, path: Path) -> Self | None:
+        try:
+            return cls.load(path)
+        except DamagedRecord:
+            return None
+
+    def save(self, path: Path) -> None:
+        write_text(path, self.model_dump_json(indent=2) + "\n")
+
+
+class ModelRecord(_Part):
+    """``settings`` is everything beside the weights that decides the model's output. A model ``reorients`` if it
+    brings every scan to one axis order."""
+
+    family: str
+    weights_sha256: str
+    reorients: bool
+    settings: dict[str, Any]
+
+
+class Provenance(_Part):
+    recipe: dict[str, Any]
+    model: ModelRecord
+    versions: dict[str, str]
+    device: str
+
+
+class LeftOut(_Part):
+    """A file, a folder or a list's row that became no case. ``reason`` is what such things are, as in "masks"."""
+
+    source: str
+    reason: str
+
+    @classmethod
+    def of(cls, source: str | Path, reason: str) -> Self:
+        return cls(source=printable(source), reason=reason)
+
+
+class RunRecord(Provenance, Record):
+    """``cases`` holds each case's status once the run has ended."""
+
+    maps: list[str]
+    policy_sha256: str | None = None
+    seconds: float | None = None
+    cases: dict[str, str] = {}
+    left_out: list[LeftOut] = []
+
+
+class Membership(_Part):
+    depth: list[float]
+    lower: list[float]
+    upper: list[float]
+
+
+class Expected(_Part):
+    dice: float
+    dice_interval: tuple[float, float]
+    voxels_interval: tuple[float, float]
+    volume_ml_interval: tuple[float, float] | None
+
+
+class ClassRecord(_Part):
+    labels: list[int]
+    volume_ml: float | None
+    voxels: int
+    fiu_od: float | None
+    cv: float | None
+    ape: float | None
+    fiu_sq: float | None
+    pairwise_dice: float | None
+    soft_dice: float | None
+    membership: Membership
+    expected: Expected | None = None
+
+
+class CaseRecord(Record):
+    case: str
+    source: str
+    status: Literal["ok", "empty", "failed"]
+    review: bool | None
+    reasons: list[str]
+    notes: list[str]
+    scores: dict[str, float | None]
+    classes: dict[str, ClassRecord] = {}
+    samples: int = 0
+    probed_only: float = 0.0
+    orientation: str | None = None
+    voxel_ml: float | None = None
+    files: list[str]
+    input_sha256: str | None
+    prompts_sha256: str | None = None
+    policy_sha256: str | None = None
+    seconds: float
+    provenance: Provenance
+
+    @property
+    def mask_origin(self) -> str:
+        return mask_origin(self.input_sha256, self.prompts_sha256, self.provenance)
+
+
+def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:
+    """For each reason, how many and which, such as ``masks (2): a_seg.nii.gz, b_seg.nii.gz``."""
+    groups = defaultdict(list)
+    for each in left_out:
+        groups[each.reason].append(each.source)
+    return [f"{reason} ({len(sources)}): {examples(sources)}" for reason, sources in groups.items()]
+
+
+def examples(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+    return ", ".join(names[:_EXAMPLES]) + more
+
+
+def mask_origin(input_sha256: str | None, prompts_sha256: str | None, provenance: Provenance) -> str:
+    """One hash of what a mask is made from: the scan, its prompts and the weights."""
+    return hashlib.sha256(f"{input_sha256} {prompts_sha256} {provenance.model.weights_sha256}".encode()).hexdigest()
+
+
+def hash_files(paths: Iterable[Path]) -> str | None:
+    """SHA-256 of the files' bytes one after another; None if one cannot be read."""
+    digest = hashlib.sha256()
+    try:
+        for path in paths:
+            with path.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: digest)
+    except (OSError, ValueError):
+        return None
+    return digest.hexdigest()
+
+
+def differences(before: BaseModel, now: BaseModel, *more: str) -> str:
+    """Such as ``rate was 0.08 and is 0.16``, for the model, the recipe and any ``more`` fields. Empty if all agree."""
+    parts = {"model", "recipe", *more}
+    return "; ".join(_changes(*(each.model_dump(mode="json", include=parts) for each in (before, now))))
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    changes = []
+    for key in dict.fromkeys([*before, *now]):
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            changes += _changes(old, new)
+        elif old != new and key.endswith("_sha256"):
+            changes.append(f"the {key.removesuffix('_sha256')} changed")
+        elif old != new:
+            changes.append(f"{key} was {json.dumps(old)} and is {json.dumps(new)}")
+    return changes

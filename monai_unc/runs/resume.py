@@ -1,0 +1,199 @@
+"""Beginning a run in a folder that may hold an earlier one: what is refused, what is kept, and what is left to do."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.files.write import WriteError
+from monai_unc.runs.folder import RunFolder, hash_input, is_whole_volume
+from monai_unc.runs.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.ledger import Owner, in_the_way
+from monai_unc.runs.names import Case, printable, with_digest
+from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, differences, mask_origin
+from monai_unc.runs.saved import is_whole_saved
+from monai_unc.scans import formats, nifti
+
+#: One death may be a power cut or a time limit. After this many on the same case, the case is taken for the cause.
+MOST_ATTEMPTS = 2
+
+
+@dataclass
+class Plan:
+    """
+    Attributes:
+        cases: the whole batch, under the names that the folder knows them by.
+        todo: the cases to run now.
+        suspects: those during which the process died. They run last, when the others' results are safe.
+        killers: those during which it died again. They fail without another attempt.
+        corrected: the masks that someone has changed, and which stay.
+    """
+
+    cases: list[Case]
+    todo: list[Case] = field(default_factory=list)
+    suspects: list[Case] = field(default_factory=list)
+    killers: list[Case] = field(default_factory=list)
+    corrected: list[Path] = field(default_factory=list)
+
+
+@contextmanager
+def attempt(folder: RunFolder, case: str, origin: str) -> Iterator[None]:
+    """Leave a mark in the case's ledger that only the death of the process keeps there."""
+    folder.ledger(case).update(attempted=origin, attempts=deaths(folder, case, origin) + 1)
+    try:
+        yield
+    finally:
+        ledger = folder.ledger(case)
+        with suppress(WriteError):  # on a full disk, that is the error to show
+            ledger.update(attempted=None, attempts=0)
+        ledger.close_if_empty()
+
+
+def deaths(folder: RunFolder, case: str, origin: str) -> int:
+    entries = folder.ledger(case).entries
+    return entries.attempts if entries.attempted == origin else 0
+
+
+def begin(
+    folder: RunFolder,
+    run: RunRecord,
+    cases: Sequence[Case],
+    hash_prompts: Callable[[Case], str | None],
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    retry: bool = False,
+) -> tuple[RunRecord, Plan]:
+    """Claim the locked folder for a run. Every refusal comes before the first change.
+
+    Returns:
+        The run's record as it was saved, and the plan.
+    """
+    loaded = {name: CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()}
+    records = {name: record for name, record in loaded.items() if record}
+    if resume:
+        earlier = RunRecord.load_if_whole(folder.path / RUN_FILE) if folder.holds_a_run() else None
+        _check_same_run(folder, earlier, list(records.values()), run)
+        plan = Plan(_under_known_names(cases, records))
+        run = run.model_copy(update={"left_out": _still_left_out(earlier, run, plan.cases)})
+        open_cases = [
+            case
+            for case in plan.cases
+            if not _is_complete(folder, case, records.get(case.name), hash_prompts(case), run.maps)
+        ]
+        outdated = {name for name in loaded if name not in records} | {case.name for case in open_cases}
+    elif not overwrite and any(record is None or record.status != "failed" for record in loaded.values()):
+        raise UncertaintyError(
+            f"{folder.path} already holds results; pass --resume to add to them, --overwrite to replace them, "
+            "or choose another folder."
+        )
+    else:
+        plan, open_cases = Plan(list(cases)), list(cases)
+        outdated = {name for name in folder.subfolders() if folder.written_names(name)}
+    _refuse_users_files(folder, run, open_cases)
+
+    folder.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)  # these stand only for a run that has ended
+    if not resume:  # an earlier model's results must be gone before the record names this one
+        for name in sorted(outdated):
+            folder.clear(name)
+    folder.save(folder.path / RUN_FILE, run)
+    if not run.policy_sha256:
+        folder.remove(POLICY_FILE)
+    for name in sorted(outdated) if resume else ():
+        folder.clear(name)
+    for case in open_cases:
+        died = folder.ledger(case.name).entries.attempts
+        died = died and deaths(folder, case.name, mask_origin(hash_input(case), hash_prompts(case), run))
+        given_up = died >= MOST_ATTEMPTS and not (retry or overwrite)
+        (plan.killers if given_up else plan.suspects if died else plan.todo).append(case)
+    plan.corrected = [mask for name in folder.subfolders() for mask in folder.corrected_masks(name)]
+    return run, plan
+
+
+def _check_same_run(folder: RunFolder, earlier: RunRecord | None, records: list[CaseRecord], run: RunRecord) -> None:
+    """Where ``run.json`` is damaged, the cases' own records tell what it held."""
+    flagged = earlier.policy_sha256 if earlier else any(each.policy_sha256 for each in records)
+    if flagged and not run.policy_sha256:
+        raise UncertaintyError(f"The cases in {folder.path} were flagged by a policy; pass --policy to resume.")
+    changes = [differences(earlier, run, "maps")] if earlier else []
+    changes += [differences(each.provenance, run) for each in records]
+    if change := next(filter(None, changes), None):
+        raise UncertaintyError(
+            f"{folder.path} holds the results of another model or recipe ({change}); choose another folder."
+        )
+
+
+def _still_left_out(earlier: RunRecord | None, run: RunRecord, cases: Sequence[Case]) -> list[LeftOut]:
+    """A resumed run may search another place, so files that an earlier search left out stay on the list."""
+    now = {each.source for each in run.left_out} | {printable(path) for case in cases for path in case.files}
+    kept = [each for each in earlier.left_out if each.source not in now] if earlier else []
+    return [*(each for each in kept if os.path.lexists(each.source)), *run.left_out]
+
+
+def _under_known_names(cases: Sequence[Case], records: dict[str, CaseRecord]) -> list[Case]:
+    """A name made from a file's depends on the scan's namesakes, which come and go. A scan keeps its first name."""
+    by_files: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    moved: dict[tuple[str, str | None], str] = {}
+    for name, record in records.items():
+        by_files[tuple(record.files)].append(name)
+        if record.input_sha256 and not os.path.lexists(record.source):
+            moved[Path(record.source).name, record.input_sha256] = name
+    known: dict[Case, str] = {case: case.name for case in cases if case.named_by_user}
+    taken = set(known.values())
+    for case in cases:
+        names = by_files.get(tuple(map(printable, case.files)), [])
+        if not names and moved and (name := moved.get((printable(case.files[0].name), hash_input(case)), "")):
+            names = [name]
+        free = [name for name in names if name not in taken]
+        if free and case not in known:
+            known[case] = case.name if case.name in free else free[0]
+            taken.add(known[case])
+    folded = {name.casefold() for name in taken}
+    return [
+        replace(case, name=known[case])
+        if case in known
+        else with_digest(case)
+        if case.name.casefold() in folded
+        else case
+        for case in cases
+    ]
+
+
+def _is_complete(
+    folder: RunFolder, case: Case, record: CaseRecord | None, prompts: str | None, maps: list[str]
+) -> bool:
+    if record is None or record.status == "failed":
+        return False
+    digest = hash_input(case)
+    if digest is None:
+        raise UncertaintyError(
+            f"{printable(case.files[0])} cannot be read to compare it with its result in {folder.path}; "
+            "restore it or take it off the list."
+        )
+    if digest != record.input_sha256 and record.source != printable(case.files[0]):
+        raise UncertaintyError(
+            f"{folder.path} holds case {case.name} from another scan, {record.source}; choose another folder."
+        )
+    ledger, (_, saved, *volumes) = folder.ledger(case.name), folder.result_files(case.name, maps)
+    volumes += [path for path in folder.nrrd_copies(case.name, maps) if path.name in ledger.entries.files]
+    checks = {saved: is_whole_saved, **dict.fromkeys(volumes, is_whole_volume)}
+    return (digest, prompts) == (record.input_sha256, record.prompts_sha256) and all(
+        ledger.owner(path) is Owner.US or is_whole(path) for path, is_whole in checks.items()
+    )
+
+
+def _refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case]) -> None:
+    for name in (RUN_FILE, TABLE_FILE, REPORT_FILE):
+        if folder.owner(folder.path / name) is Owner.USER:
+            raise in_the_way(folder.path / name)
+    for case in cases:
+        ledger = folder.ledger(case.name)
+        if os.path.lexists(ledger.folder) and not ledger.folder.is_dir():
+            raise in_the_way(ledger.folder)
+        copies = [] if formats.reader(case.files[0]) is nifti else folder.nrrd_copies(case.name, run.maps)
+        for path in [*folder.case_files(case.name, run.maps), *copies]:
+            if ledger.owner(path) is Owner.USER:
+                raise in_the_way(path)

@@ -1,0 +1,42 @@
+"""``scores.csv``: one row per case."""
+
+import csv
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from monai_unc.files.write import write_text
+from monai_unc.runs.records import CaseRecord
+
+
+def as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def write_table(path: Path, records: Iterable[CaseRecord]) -> None:
+    rows = [_row(record) for record in records]
+    columns = dict.fromkeys(["case", "status", "review", *(column for row in rows for column in row)])
+    columns.pop("reasons", None)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*columns, "reasons"], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(path, text.getvalue())
+
+
+def _row(record: CaseRecord) -> dict[str, Any]:
+    row: dict[str, Any] = {
+        "case": as_text(record.case),
+        "status": record.status,
+        "review": "" if record.review is None else str(record.review).lower(),
+        **record.scores,
+    }
+    for name, each in record.classes.items():
+        row[f"fiu_od_{name}"] = each.fiu_od
+        row[f"volume_ml_{name}"] = each.volume_ml
+        if each.expected:
+            row[f"expected_dice_{name}"] = each.expected.dice
+            row[f"dice_low_{name}"], row[f"dice_high_{name}"] = each.expected.dice_interval
+    return row | {"reasons": as_text(" ".join(record.reasons))}

@@ -1,0 +1,1 @@
+"""Reading scans in every format, and writing volumes on their grids."""

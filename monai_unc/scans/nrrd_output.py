@@ -1,0 +1,37 @@
+"""An output as NRRD, which holds the tilt and the double precision that ITK does not get from NIfTI.
+
+SimpleITK's writer takes no stream and cannot state a unit, so the header's few lines are written here.
+"""
+
+import gzip
+from typing import BinaryIO
+
+import numpy as np
+
+from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid
+
+_FLOATS = {"float32": "float", "float64": "double"}  # whole numbers have NumPy's names
+
+
+def write_nrrd(stream: BinaryIO, voxels: np.ndarray, geometry: Geometry) -> None:
+    """``voxels`` is ``(i, j, k)`` or ``(C, i, j, k)``."""
+    grid, dims = geometry.itk or ItkGrid(LPS_TO_RAS @ geometry.affine), geometry.dims
+    *axes, origin = (f"({','.join(map(repr, column))})" for column in grid.affine[:dims, [*range(dims), 3]].T.tolist())
+    channels = voxels.shape[:-3]
+    lines = [
+        "NRRD0004",
+        f"type: {_FLOATS.get(voxels.dtype.name, voxels.dtype.name)}",
+        f"dimension: {len(channels) + dims}",
+        "space: left-posterior-superior" if dims == 3 else "space dimension: 2",
+        "sizes: " + " ".join(map(str, channels + geometry.shape[:dims])),
+        "space directions: " + " ".join(["none"] * len(channels) + axes),
+        "kinds: " + " ".join(["vector"] * len(channels) + ["domain"] * dims),
+        "space units: " + " ".join([f'"{grid.unit}"'] * dims),
+        f"space origin: {origin}",
+        "endian: little",
+        "encoding: gzip",
+    ]
+    stream.write("\n".join([*lines, "", ""]).encode())
+    with gzip.GzipFile("", "wb", compresslevel=1, fileobj=stream, mtime=0) as packed:
+        for plane in np.moveaxis(voxels, -1, 0):
+            packed.write(plane.astype(voxels.dtype.newbyteorder("<"), copy=False).tobytes("F"))
