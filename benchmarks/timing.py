@@ -1,4 +1,4 @@
-"""Timing calls and commands side by side. Needs Linux."""
+"""Timing calls and commands side by side. InputRequirements Linux."""
 
 import re
 import subprocess

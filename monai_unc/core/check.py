@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 from monai_unc.core.model import failure_sentence
-from monai_unc.core.on_scan import OnScan
+from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.engine.evaluator import UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.scores import count_bits
@@ -60,7 +60,7 @@ def check(evaluator: UncertaintyEvaluator) -> Check:
         scan = read_scan(case.files, segmenter.needs)
         prepared = segmenter.prepare(scan, case)
         prediction = sample(prepared.image, prepared.predictor, trial)
-        on_scan = OnScan(prepared, prediction, scan.geometry)
+        on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
         for name in evaluator.maps:
             on_scan.map(name)
         prediction.scores()
@@ -97,7 +97,7 @@ def _image_correlation(prepared: Prepared, scan: Scan) -> float:
     return float(stats.spearmanr(scan.data[0][seen][::step], back[seen][::step]).statistic)
 
 
-def _mask_dice(prediction: Prediction, on_scan: OnScan) -> float | None:
+def _mask_dice(prediction: Prediction, on_scan: PredictionOnScan) -> float | None:
     masks = hard_masks(prediction.baseline, prediction.statistics.activation)
     overlap = total = 0.0
     for channel in on_scan.foreground:
@@ -107,7 +107,7 @@ def _mask_dice(prediction: Prediction, on_scan: OnScan) -> float | None:
     return float(2 * overlap / total) if total else None
 
 
-def _drift(prediction: Prediction, on_scan: OnScan) -> dict[str, float]:
+def _drift(prediction: Prediction, on_scan: PredictionOnScan) -> dict[str, float]:
     masks = hard_masks(prediction.baseline, prediction.statistics.activation)
     return {
         on_scan.classes[channel].name: float(count_bits(prediction.statistics.masks(channel)).mean() / usual - 1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_unc.core.on_scan import OnScan
+from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.measures.features import image_features
@@ -96,7 +96,7 @@ class CaseRunner:
         features = _image_features(scan, prepared)
         del scan
         prediction = self._sample(prepared, progress)
-        on_scan = OnScan(prepared, prediction, geometry)
+        on_scan = PredictionOnScan(prepared, prediction, geometry)
         scores = prediction.scores()
         empty = not on_scan.mask.any()
         findings = {
@@ -135,7 +135,7 @@ def _image_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
     return features
 
 
-def _class_record(on_scan: OnScan, channel: int, scores: ClassScores) -> ClassRecord:
+def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) -> ClassRecord:
     voxels = int(np.count_nonzero(on_scan.class_mask(channel)))
     voxel_ml = on_scan.geometry.voxel_ml
     return ClassRecord(

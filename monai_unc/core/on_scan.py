@@ -21,7 +21,7 @@ from monai_unc.scans.scan import Geometry
 NEGLIGIBLE = 1e-4
 
 
-class OnScan:
+class PredictionOnScan:
     """The mask comes through the model's own postprocessing, and the maps by geometry alone."""
 
     def __init__(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import failure_sentence
-from monai_unc.core.on_scan import OnScan
+from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import case_figures
 from monai_unc.models.segmenter import Segmenter, hash_json
@@ -54,7 +54,7 @@ class Trials:
                     scan = read_scan(case.files, self._segmenter.needs)
                     labels, prepared = self._labels.read(case, scan.geometry), self._segmenter.prepare(scan, case)
                 prediction = sample(prepared.image, prepared.predictor, recipe, shared=shared)
-                on_scan = OnScan(prepared, prediction, scan.geometry)
+                on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
                 classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
                 truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))
                 figures, _ = case_figures(truth, *on_scan.cropped({name: on_scan.map(name) for name in DEFAULT_MAPS}))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import LeftOut, ModelRecord
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.scans.scan import Needs, Scan
+from monai_unc.scans.scan import InputRequirements, Scan
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Segmenter(ABC):
     """
 
     family: str
-    needs: Needs
+    needs: InputRequirements
     predictor: Predictor
     recipe_defaults: dict[str, Any] = field(default_factory=dict)
 

@@ -1,6 +1,6 @@
 """Keeping the page small, however many cases it holds."""
 
-from monai_unc.report.slices import Slice, Views
+from monai_unc.report.slices import Slice, SliceImages
 
 #: Bytes that all cases share. With the worklist of 500 cases and the charts, the page stays under 50 MB.
 CASES_BUDGET = 46_000_000
@@ -14,7 +14,7 @@ def _size(shown: Slice) -> int:
     return len(shown.model_dump_json(exclude={"small"}))
 
 
-def fitted(views: Views, allowance: float, room: int) -> tuple[Views, int]:
+def fitted(views: SliceImages, allowance: float, room: int) -> tuple[SliceImages, int]:
     """The slices that are most worth showing, and their bytes.
 
     Each plane's first slice may exceed the case's ``allowance``, but not the page's ``room``.

@@ -9,13 +9,13 @@ import numpy as np
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import WriteError, whole_file, write_text
 from monai_unc.report.preview import draw_preview
-from monai_unc.report.slices import Views, make_views
+from monai_unc.report.slices import SliceImages, cut_slices
 from monai_unc.runs.folder import RunFolder, hash_input
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
 from monai_unc.scans.read import UnreadableScan, read_image, read_scan
-from monai_unc.scans.scan import Geometry, Needs
+from monai_unc.scans.scan import Geometry, InputRequirements
 
 
 class NoPictures(UncertaintyError):
@@ -35,25 +35,25 @@ def drawing() -> Iterator[None]:
 
 def save_pictures(
     folder: RunFolder, record: CaseRecord, case: Case, geometry: Geometry, mask: np.ndarray, uncertainty: np.ndarray
-) -> Views:
+) -> SliceImages:
     """The scan is shown only while its file is still the one that was segmented. Until then nothing is kept."""
     scan = None
     if hash_input(case) == record.input_sha256:
         with suppress(UnreadableScan, MemoryError):
-            scan = read_scan(case.files[:1], Needs())
+            scan = read_scan(case.files[:1], InputRequirements())
     classes = [each.labels for each in record.classes.values()]
-    views = make_views(scan.geometry if scan else geometry, scan, mask, classes, uncertainty)
+    views = cut_slices(scan.geometry if scan else geometry, scan, mask, classes, uncertainty)
     if scan:
         with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
             draw_preview(record, views).save(stream, "PNG", compress_level=3)
-        with folder.writing(folder.views_file(record.case)) as staged:
+        with folder.writing(folder.slices_file(record.case)) as staged:
             write_text(staged, views.model_dump_json())
     return views
 
 
-def views_of(folder: RunFolder, record: CaseRecord) -> Views:
+def slices_of(folder: RunFolder, record: CaseRecord) -> SliceImages:
     """The saved views, or else new ones from the case's mask and map."""
-    if views := Views.load_if_whole(folder.views_file(record.case)):
+    if views := SliceImages.load_if_whole(folder.slices_file(record.case)):
         return views
     if deaths(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")

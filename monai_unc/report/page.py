@@ -12,7 +12,7 @@ from monai_unc.decision.scales import scales_of
 from monai_unc.files.write import whole_file
 from monai_unc.report import charts, cohort, colours, worklist
 from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
-from monai_unc.report.case import NoPictures, drawing, views_of
+from monai_unc.report.case import NoPictures, drawing, slices_of
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, TABLE_FILE
@@ -33,7 +33,7 @@ def _cases(folder: RunFolder, records: Sequence[CaseRecord]) -> Iterator[dict[st
         if share:
             try:
                 with drawing():
-                    views, used = fitted(views_of(folder, record), room * share / waiting, room)
+                    views, used = fitted(slices_of(folder, record), room * share / waiting, room)
                 problem = "" if views.planes else f"The page is full; see {folder.preview_file(record.case).name}."
                 room -= used
             except NoPictures as error:

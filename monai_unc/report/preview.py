@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from monai_unc.report import colours
-from monai_unc.report.slices import Plane, Views, decode
+from monai_unc.report.slices import Plane, SliceImages, decode
 from monai_unc.runs.records import CaseRecord
 
 _SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 360, 22, 56, 66, 620
@@ -53,7 +53,7 @@ def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, top: int) -> None:
     pen.text((_MARGIN, top + 22), "Low uncertainty does not prove the mask right.", _FAINT, _font(13))
 
 
-def draw_preview(record: CaseRecord, views: Views) -> Image.Image:
+def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
     """All planes share one scale in mm."""
     longest = max((max(np.multiply(each.size, each.spacing)) for each in views.planes), default=1)
     side = _SIDE if len(views.planes) > 1 else _NARROWEST - 2 * _MARGIN

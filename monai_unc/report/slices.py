@@ -66,7 +66,7 @@ class Plane(BaseModel):
     slices: list[Slice]
 
 
-class Views(Record):
+class SliceImages(Record):
     """``window`` is None where the scan could not be shown."""
 
     window: str | None
@@ -151,9 +151,9 @@ def _turnings(geometry: Geometry) -> Iterator[tuple[str, str, list[int], Callabl
             yield (name, letters, axes, turn) if geometry.dims == 3 else ("Image", "", axes, turn)
 
 
-def make_views(
+def cut_slices(
     geometry: Geometry, scan: Scan | None, mask: np.ndarray, classes: Sequence[Sequence[int]], uncertainty: np.ndarray
-) -> Views:
+) -> SliceImages:
     """
     Args:
         mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
@@ -190,4 +190,4 @@ def make_views(
                 slices=[cut(turn, index) for index in chosen],
             )
         )
-    return Views(window=window.name if window else None, planes=planes)
+    return SliceImages(window=window.name if window else None, planes=planes)

@@ -43,7 +43,7 @@ class RunLayout:
     def saved_file(self, case: str) -> Path:
         return self.path / case / f"{case}.npz"
 
-    def views_file(self, case: str) -> Path:
+    def slices_file(self, case: str) -> Path:
         return self.path / case / f"{case}_views.json"
 
     def preview_file(self, case: str) -> Path:
@@ -55,4 +55,4 @@ class RunLayout:
         return [self.record_file(case), self.saved_file(case), *volumes]
 
     def case_files(self, case: str, maps: Iterable[str]) -> list[Path]:
-        return [*self.result_files(case, maps), self.views_file(case), self.preview_file(case)]
+        return [*self.result_files(case, maps), self.slices_file(case), self.preview_file(case)]

@@ -10,7 +10,7 @@ import numpy as np
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.scans import formats, picture
 from monai_unc.scans.limits import check_voxels
-from monai_unc.scans.scan import Geometry, Needs, Scan
+from monai_unc.scans.scan import Geometry, InputRequirements, Scan
 
 
 class UnreadableScan(UncertaintyError):
@@ -50,7 +50,7 @@ def read_image(path: Path) -> Scan:
         return reader.read(path)
 
 
-def read_scan(files: Sequence[Path], needs: Needs) -> Scan:
+def read_scan(files: Sequence[Path], needs: InputRequirements) -> Scan:
     """One file, or one file per channel."""
     scan = read_image(files[0])
     others = []
@@ -68,7 +68,7 @@ def read_scan(files: Sequence[Path], needs: Needs) -> Scan:
         return fit_scan(scan, needs, from_several_files=bool(others))
 
 
-def fit_scan(scan: Scan, needs: Needs, *, from_several_files: bool = False) -> Scan:
+def fit_scan(scan: Scan, needs: InputRequirements, *, from_several_files: bool = False) -> Scan:
     """Check a scan's dimensions, channels and values against the model, and repair it in place where that is safe."""
     _check_dims(scan.geometry, needs)
     if scan.geometry.is_picture and not from_several_files:
@@ -80,7 +80,7 @@ def fit_scan(scan: Scan, needs: Needs, *, from_several_files: bool = False) -> S
     return scan
 
 
-def _check_dims(geometry: Geometry, needs: Needs) -> None:
+def _check_dims(geometry: Geometry, needs: InputRequirements) -> None:
     if needs.dims == 3 and geometry.is_picture:
         raise UncertaintyError("this is a 2D picture without orientation or spacing, not a 3D scan.")
     if needs.dims == 3 and min(geometry.shape) == 1:

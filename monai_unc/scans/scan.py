@@ -149,7 +149,7 @@ class Scan:
 
 
 @dataclass(frozen=True)
-class Needs:
+class InputRequirements:
     """What a model takes. ``channels`` is None where any number may do; a 2D model also reads volumes."""
 
     channels: int | None = None

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from monai_unc.report.slices import make_views
+from monai_unc.report.slices import cut_slices
 from monai_unc.runs.folder import RunFolder
 from monai_unc.scans.scan import Geometry, Scan
 from tests.cohorts import RECIPE, noisy, write_cohort
@@ -174,7 +174,7 @@ def test_a_mask_is_never_drawn_on_another_scan(cli, opened, cohort, tmp_path):
     cli("report", out)
     assert (out / "report.html").read_bytes() == first
 
-    RunFolder(out).views_file("case001").unlink()
+    RunFolder(out).slices_file("case001").unlink()
     cli("report", out)
     page = opened(out)
     assert "moved or changed" in page.inner_text("#problem")
@@ -198,14 +198,14 @@ def test_500_ct_sized_cases_stay_under_50_mb_and_open_in_seconds(cli, opened, fl
     organ = ndimage.zoom(blob + 0.1 * smooth_noise(blob.shape), (16, 16, 1), order=1)
     voxels = 60 * organ + np.random.default_rng(0).normal(0, 20, organ.shape)
     doubt = np.float32(0.5 * np.exp(-50 * (organ - 1) ** 2))
-    views = make_views(geometry, Scan(np.float32(voxels[None]), geometry), np.uint8(organ > 1), [[1]], doubt)
+    views = cut_slices(geometry, Scan(np.float32(voxels[None]), geometry), np.uint8(organ > 1), [[1]], doubt)
     folder = RunFolder(flagged)
     example = next(folder.records())
-    folder.views_file(example.case).write_text(views.model_dump_json())
-    assert 500 * folder.views_file(example.case).stat().st_size > 400e6
+    folder.slices_file(example.case).write_text(views.model_dump_json())
+    assert 500 * folder.slices_file(example.case).stat().st_size > 400e6
     for name in (f"ct{number}" for number in range(493)):
         example.model_copy(update={"case": name}).save(folder.record_file(name))
-        folder.views_file(name).symlink_to(folder.views_file(example.case))
+        folder.slices_file(name).symlink_to(folder.slices_file(example.case))
     cli("report", flagged)
     assert (flagged / "report.html").stat().st_size < 50e6
     start = time.perf_counter()

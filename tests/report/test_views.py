@@ -9,7 +9,7 @@ from matplotlib.path import Path
 
 from monai_unc.report import colours
 from monai_unc.report.budget import fitted
-from monai_unc.report.slices import MOST_SLICES, decode, make_views, outlines, slices_that_matter
+from monai_unc.report.slices import MOST_SLICES, cut_slices, decode, outlines, slices_that_matter
 from monai_unc.report.window import choose_window
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
@@ -22,7 +22,7 @@ def views(voxels, affine, mask=None, uncertainty=None, **keywords):
     voxels = voxels.reshape(geometry.shape).astype(np.float32)
     mask = (voxels > 0).astype(np.uint8) if mask is None else mask
     uncertainty = 0.4 * (voxels > 0) if uncertainty is None else uncertainty
-    return make_views(geometry, Scan(voxels[None], geometry), mask, [[1]], uncertainty.astype(np.float32))
+    return cut_slices(geometry, Scan(voxels[None], geometry), mask, [[1]], uncertainty.astype(np.float32))
 
 
 def filled(loops, width, height):

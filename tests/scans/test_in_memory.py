@@ -10,7 +10,7 @@ from PIL import Image
 from monai_unc import UncertaintyError
 from monai_unc.scans.in_memory import scan_from_image
 from monai_unc.scans.read import fit_scan, read_image
-from monai_unc.scans.scan import Needs
+from monai_unc.scans.scan import InputRequirements
 from tests.scans.forms import AFFINE, VOXELS, in_unit, mgh, nifti
 
 FLIP = np.diag([-1.0, -1, 1, 1])
@@ -64,7 +64,7 @@ def test_an_image_made_in_memory_is_placed_and_left_unchanged(tmp_path):
     ):
         scan = scan_from_image(image)
         assert_same(scan, path)
-        assert np.isfinite(fit_scan(scan, Needs(1, 3)).data).all()
+        assert np.isfinite(fit_scan(scan, InputRequirements(1, 3)).data).all()
         assert np.isnan(voxels[0, 0, 0])
 
 

@@ -15,11 +15,11 @@ from monai_unc.cases.labels import Labels
 from monai_unc.runs.names import Case
 from monai_unc.scans.read import read_image, read_scan
 from monai_unc.scans.regrid import regrid
-from monai_unc.scans.scan import Needs
+from monai_unc.scans.scan import InputRequirements
 from tests.scans.forms import AFFINE, REFUSED, SAME, VOXELS, nifti, write_outputs
 from tests.support import SHARED, assert_overlays, needs_shared, oblique_affine, save, smooth_noise
 
-VOLUME = Needs(1, 3)
+VOLUME = InputRequirements(1, 3)
 GREY = (smooth_noise((6, 9)) * 30 + 120).astype(np.uint8)
 
 
@@ -60,12 +60,12 @@ def test_channels_may_be_a_fourth_axis_a_fifth_a_vector_or_files(tmp_path):
     fourth = nifti(tmp_path / "4d.nii.gz", np.moveaxis(both, 0, -1))
     fifth = nifti(tmp_path / "5d.nii.gz", np.moveaxis(both, 0, -1)[:, :, :, None])
     for form in (files, [fourth], [fifth], [tmp_path / "vector.nrrd"], [tmp_path / "series.mha"]):
-        scan = read_scan(form, Needs(2, 3))
+        scan = read_scan(form, InputRequirements(2, 3))
         assert np.array_equal(scan.data, both)
         np.testing.assert_allclose(scan.geometry.affine, AFFINE, atol=1e-4)
     save(files[1], VOXELS, AFFINE + np.eye(4, k=3))
     with pytest.raises(UncertaintyError, match="does not lie on the grid of scan_0000"):
-        read_scan(files, Needs(2, 3))
+        read_scan(files, InputRequirements(2, 3))
 
 
 def test_nan_is_filled_and_noted(tmp_path):
@@ -88,7 +88,7 @@ def test_a_grey_picture_is_read_as_a_viewer_shows_it(tmp_path, mode):
         picture = picture.convert(mode)
     picture.save(tmp_path / "scan.png", exif=exif)
     for channels in (1, 3):
-        scan = read_scan([tmp_path / "scan.png"], Needs(channels))
+        scan = read_scan([tmp_path / "scan.png"], InputRequirements(channels))
         assert np.array_equal(scan.data[..., 0], [GREY.T] * channels)
     write_outputs(tmp_path, scan)
     assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "map.nii.gz")), GREY)
@@ -98,7 +98,7 @@ def test_a_grey_picture_is_read_as_a_viewer_shows_it(tmp_path, mode):
 
 def test_a_picture_that_does_not_fit_is_refused(tmp_path):
     Image.fromarray(np.stack([GREY, GREY // 2, GREY], -1)).save(tmp_path / "scan.jpg")
-    for needs, cause in ((Needs(1), "in colour"), (VOLUME, "2D picture")):
+    for needs, cause in ((InputRequirements(1), "in colour"), (VOLUME, "2D picture")):
         with pytest.raises(UncertaintyError, match=cause):
             read_scan([tmp_path / "scan.jpg"], needs)
 

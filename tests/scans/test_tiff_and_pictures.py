@@ -11,7 +11,7 @@ from PIL import Image
 from monai_unc import UncertaintyError
 from monai_unc.scans.formats import with_data_file
 from monai_unc.scans.read import read_geometry, read_image, read_scan
-from monai_unc.scans.scan import Needs
+from monai_unc.scans.scan import InputRequirements
 from tests.scans.forms import damaged, write_outputs
 from tests.support import assert_overlays
 
@@ -41,12 +41,12 @@ def stack(folder, voxels, spacing=None, name="cell_0000.tif", **options):
 def test_a_tiff_picture_is_read_as_nnunet_reads_it(tmp_path, pixels, options):
     path = stack(tmp_path, pixels, **options)
     theirs, _ = NaturalImage2DIO().read_images([str(path)])
-    scan = read_scan([path], Needs(len(theirs)))
+    scan = read_scan([path], InputRequirements(len(theirs)))
     assert np.array_equal(scan.data.transpose(0, 3, 2, 1), theirs)
     assert scan.geometry.spacing == (1, 1, 1)
     assert_overlays(write_outputs(tmp_path, scan), path)
     with pytest.raises(UncertaintyError, match="2D picture"):
-        read_scan([path], Needs(1, 3))
+        read_scan([path], InputRequirements(1, 3))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_tiff_picture_is_read_as_nnunet_reads_it(tmp_path, pixels, options):
 def test_a_tiff_stack_is_read_as_nnunet_reads_it(tmp_path, shape, spacing, options):
     files = [stack(tmp_path, noise(*shape) // n, spacing, f"cell_{n - 1:04}.tif", **options) for n in (1, 2)]
     theirs, properties = Tiff3DIO().read_images(list(map(str, files)))
-    scan = read_scan(files, Needs(2, 3))
+    scan = read_scan(files, InputRequirements(2, 3))
     assert np.array_equal(scan.data.transpose(0, 3, 2, 1), theirs)
     assert scan.geometry.spacing[::-1] == pytest.approx(properties["spacing"])
     assert scan.geometry.voxel_ml == (pytest.approx(np.prod(spacing) / 1000) if spacing else None)
@@ -79,7 +79,7 @@ def test_a_stacks_channels_are_never_taken_for_slices_or_alpha(tmp_path):
     path = stack(tmp_path, voxels, imagej=True, metadata={"axes": "ZCYX"})
     assert np.array_equal(read_image(path).data, voxels.transpose(1, 3, 2, 0))
     with pytest.raises(UncertaintyError, match="4 channel"):
-        read_scan([stack(tmp_path, noise(4, 6, 9), imagej=True, metadata={"axes": "CYX"})], Needs(3))
+        read_scan([stack(tmp_path, noise(4, 6, 9), imagej=True, metadata={"axes": "CYX"})], InputRequirements(3))
 
 
 @pytest.mark.parametrize("options", [{}, {"metadata": None, "compression": "zlib"}, {"imagej": True}])

@@ -17,7 +17,7 @@ from monai_unc.models.bundle.preprocessing import Preprocessing, describe
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_json, numbered_classes
 from monai_unc.runs.names import Case
 from monai_unc.sampling.inferer import monai_predictor
-from monai_unc.scans.scan import Needs, Scan
+from monai_unc.scans.scan import InputRequirements, Scan
 
 
 @dataclass(eq=False, kw_only=True)
@@ -90,7 +90,7 @@ def load_bundle(
         channels = convolution.in_channels  # these do not keep the number, but begin with that convolution
     return Bundle(
         family="bundle",
-        needs=Needs(None if before.changes_channels else channels, 2 if flat else 3),
+        needs=InputRequirements(None if before.changes_channels else channels, 2 if flat else 3),
         predictor=predictor,
         preprocessing=before,
         postprocessing=after,

@@ -14,7 +14,7 @@ from monai_unc.models.medsam.intensity import check_window
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.tta import bounded
-from monai_unc.scans.scan import Needs
+from monai_unc.scans.scan import InputRequirements
 
 
 def is_sam_checkpoint(path: Path) -> bool:
@@ -57,7 +57,7 @@ def load_medsam(
     network = BoxPrompted(sam, pixels, box_jitter)
     return MedSam(
         family="medsam",
-        needs=Needs(),
+        needs=InputRequirements(),
         predictor=Predictor((network,), "sigmoid", PromptedSlices(1, 1), mirror_axes=(1, 2), slice_axis=0),
         # Each view costs a pass of the encoder, which takes as long as all the decoder's draws together.
         # From rate 0.02 on, the maps are worse calibrated, and at the general 0.08 some samples lose whole organs.

@@ -26,7 +26,7 @@ from monai_unc.models.segmenter import Prepared, hash_json, numbered_classes
 from monai_unc.models.weights import load_checkpoint, load_pickle, load_weights
 from monai_unc.runs.names import Case
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.scans.scan import Needs, Scan
+from monai_unc.scans.scan import InputRequirements, Scan
 
 
 @dataclass(eq=False, kw_only=True)
@@ -104,7 +104,7 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
     )
     return NnUNetV1(
         family="nnunet_v1",
-        needs=Needs(len(plans.channels), dims),
+        needs=InputRequirements(len(plans.channels), dims),
         predictor=predictor,
         classes=numbered_classes(["background", *(f"class_{label}" for label in range(1, plans.classes))]),
         channel_names=channel_names,

@@ -19,7 +19,7 @@ from monai_unc.models.segmenter import OutputClass, Prepared, hash_json, numbere
 from monai_unc.models.weights import load_checkpoint, load_weights
 from monai_unc.runs.names import Case
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.scans.scan import Needs, Scan
+from monai_unc.scans.scan import InputRequirements, Scan
 
 
 @dataclass(eq=False, kw_only=True)
@@ -108,7 +108,7 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
     decisive = [plans.configuration.configuration, plans.manager.foreground_intensity_properties_per_channel]
     return NnUNetV2(
         family="nnunet_v2",
-        needs=Needs(len(plans.channel_names), dims),
+        needs=InputRequirements(len(plans.channel_names), dims),
         predictor=predictor,
         classes=_classes(plans),
         channel_names=plans.channel_names,
