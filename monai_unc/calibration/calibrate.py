@@ -14,7 +14,7 @@ from monai_unc.cases.truth import Truth, labelled_records
 from monai_unc.decision import quality
 from monai_unc.decision.policy import FEATURES, Outcome, Policy, Reference, check_scores
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.summary import SCORE_NAMES
+from monai_unc.measures.summary import SCORES
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.runs.saved import read_features
@@ -61,7 +61,7 @@ def make_policy(
             f"the run has {len(references)}, so add scans to it with --resume, or raise --false-alarm."
         )
     for name in set(scores) - {FEATURES}:
-        if len({each.scores[name] for each in references if not each.empty}) == 1 < len(references) - empty:
+        if len({each.scores.get(name) for each in references if not each.empty}) == 1 < len(references) - empty:
             raise UncertaintyError(
                 f"{name} is the same for every case, so it cannot flag any; use a recipe that perturbs."
             )
@@ -106,7 +106,7 @@ def _reference(folder: RunFolder, record: CaseRecord, scores: Sequence[str], out
     return Reference(
         input_sha256=record.input_sha256,
         empty=record.status == "empty",
-        scores={name: record.scores[name] for name in SCORE_NAMES},
+        scores={name: record.scores.get(name) for name in SCORES},
         # The shortest text that gives the same float32 again.
         features={name: [float(str(each)) for each in values.astype(np.float32)] for name, values in features.items()},
         outcomes=outcomes,

@@ -39,7 +39,9 @@ def _figure(value: float | None) -> str:
 
 
 def print_scores(records: Iterable["CaseRecord"]) -> None:
-    names = ("p_value", "fiu_od", "cv", "ape", "fiu_sq", "pairwise_dice", "soft_dice")
+    from monai_unc.measures.summary import SCORES
+
+    names = ("p_value", *SCORES)
     worst_first = sorted(records, key=lambda each: (each.status == "ok", -(each.scores["fiu_od"] or 0)))
     rows = [
         [each.case, "yes" if each.review else "no", *(_figure(each.scores[n]) for n in names)] for each in worst_first

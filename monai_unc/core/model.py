@@ -14,7 +14,7 @@ from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.measures.features import image_features
-from monai_unc.measures.summary import SCORE_NAMES, ClassScores
+from monai_unc.measures.summary import SCORES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.layout import DEFAULT_MAPS
@@ -66,7 +66,7 @@ class CaseRunner:
         return self._result(case, digest, findings, arrays, start)
 
     def failure(self, case: Case, sentence: str, start: float | None = None) -> CaseResult:
-        findings = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORE_NAMES)}
+        findings = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORES)}
         return self._result(case, hash_input(case), findings, None, start or time.perf_counter())
 
     def _result(

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-HIGHER_IS_BETTER = ("pairwise_dice", "soft_dice")
+from monai_unc.measures.summary import higher_is_better
+
 #: The extremity of a score that could not be computed.
 UNDEFINED = 1e6
 
@@ -17,10 +18,10 @@ UNDEFINED = 1e6
 _RIDGE = 0.1
 
 
-def doubt(name: str, values: Sequence[float | None]) -> np.ndarray:
+def log_badness(name: str, values: Sequence[float | None]) -> np.ndarray:
     """A score on a log scale on which higher is worse. NaN where it is undefined."""
     scores = np.array(values, dtype=float)
-    return np.log(np.maximum(1 - scores if name in HIGHER_IS_BETTER else scores, 0) + 1e-6)
+    return np.log(np.maximum(1 - scores if higher_is_better(name) else scores, 0) + 1e-6)
 
 
 def _centre_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -38,14 +39,14 @@ def standardise(values: np.ndarray) -> np.ndarray:
 
 def score_at(name: str, values: Sequence[float], extremity: float) -> float:
     """The inverse of `score_extremity`: the score that lies so many robust deviations out."""
-    centre, spread = _centre_and_spread(doubt(name, values))
+    centre, spread = _centre_and_spread(log_badness(name, values))
     score = float(np.exp(min(centre + extremity * spread, 50))) - 1e-6
-    return 1 - score if name in HIGHER_IS_BETTER else score
+    return 1 - score if higher_is_better(name) else score
 
 
 def score_extremity(name: str, values: Sequence[float | None]) -> np.ndarray:
     """In robust deviations. An undefined score counts as worse than any other."""
-    scaled = doubt(name, values)
+    scaled = log_badness(name, values)
     defined = np.isfinite(scaled)
     result = np.full(len(scaled), UNDEFINED)
     if defined.any():

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from monai_unc.decision import outliers, quality
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.summary import SCORE_NAMES
+from monai_unc.measures.summary import SCORES
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
@@ -35,8 +35,8 @@ _UNFAMILIAR = {
 
 def check_scores(names: Sequence[str]) -> None:
     for name in names or [""]:
-        if name not in (*SCORE_NAMES, FEATURES):
-            raise UncertaintyError(f"There is no score {name!r}; choose from {', '.join(SCORE_NAMES)}, {FEATURES}.")
+        if name not in (*SCORES, FEATURES):
+            raise UncertaintyError(f"There is no score {name!r}; choose from {', '.join(SCORES)}, {FEATURES}.")
 
 
 class Outcome(BaseModel):
@@ -92,7 +92,7 @@ class Policy(Record):
         """The record with this policy's flag in the place of any earlier one. Failed and empty cases stay flagged."""
         # A calibration case is compared with the others, not with itself.
         others = [each for each in self.cases if each.input_sha256 != record.input_sha256 or not each.input_sha256]
-        scores = {name: record.scores[name] for name in SCORE_NAMES} | dict.fromkeys([FEATURES, "extremity", "p_value"])
+        scores = {name: record.scores.get(name) for name in SCORES} | dict.fromkeys([FEATURES, "extremity", "p_value"])
         reasons: list[str] = []
         if record.status == "ok":
             verdict, reasons = self._compare(record, features, others)
@@ -138,7 +138,7 @@ class Policy(Record):
     ) -> tuple[dict[str, float | None], list[str]]:
         scored = [each for each in others if not each.empty]
         sampled = {
-            name: outliers.score_extremity(name, [*(each.scores.get(name) for each in scored), record.scores[name]])
+            name: outliers.score_extremity(name, [*(each.scores.get(name) for each in scored), record.scores.get(name)])
             for name in self.scores
             if name != FEATURES
         }
@@ -151,7 +151,7 @@ class Policy(Record):
             return outliers.p_value(values[-1], extremity[:-1], len(others) - len(scored))
 
         reasons = [
-            _unstable(name, record.scores[name], [each.scores.get(name) for each in scored])
+            _unstable(name, record.scores.get(name), [each.scores.get(name) for each in scored])
             for name, values in sampled.items()
             if p_value(values) <= self.false_alarm
         ]

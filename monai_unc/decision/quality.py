@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monai_unc.decision.outliers import doubt
+from monai_unc.decision.outliers import log_badness
 from monai_unc.runs.records import ClassRecord, Expected
 
 COVERAGE = 0.9
@@ -24,7 +24,7 @@ class Interval(NamedTuple):
 
 def predictors(found: ClassRecord) -> list[float | None]:
     """What Dice and volume are predicted from. None where a score is undefined."""
-    scaled = [doubt(name, [getattr(found, name)])[0] for name in ("fiu_od", "pairwise_dice", "soft_dice")]
+    scaled = [log_badness(name, [found.score(name)])[0] for name in ("fiu_od", "pairwise_dice", "soft_dice")]
     return [*(None if np.isnan(each) else float(each) for each in scaled), float(np.log1p(found.voxels))]
 
 

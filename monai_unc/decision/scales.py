@@ -6,7 +6,7 @@ import numpy as np
 
 from monai_unc.decision import outliers
 from monai_unc.decision.policy import FEATURES, Policy, unfamiliarity
-from monai_unc.measures.summary import SCORE_NAMES
+from monai_unc.measures.summary import SCORES
 
 
 class Scale(NamedTuple):
@@ -19,7 +19,7 @@ class Scale(NamedTuple):
 def scales_of(policy: Policy) -> dict[str, Scale]:
     """`Policy.judge` fits with the new case in the pool, which moves a threshold a little."""
     scored = [each for each in policy.cases if not each.empty]
-    values = {name: [each.scores.get(name) for each in scored] for name in SCORE_NAMES}
+    values = {name: [each.scores.get(name) for each in scored] for name in SCORES}
     sampled = [outliers.score_extremity(name, values[name]) for name in policy.scores if name != FEATURES]
     blocks = list(unfamiliarity(scored[:-1], scored[-1].features).values()) if FEATURES in policy.scores else []
     extremity = np.sort(np.max([np.full(len(scored), -outliers.UNDEFINED), *sampled, *blocks], axis=0))

@@ -12,10 +12,10 @@ import numpy as np
 from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
-from monai_unc.decision.outliers import HIGHER_IS_BETTER
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import CaseFigures, case_figures
+from monai_unc.measures.summary import higher_is_better
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.runs.saved import read_maps
@@ -53,9 +53,9 @@ class Cohort:
             dict.fromkeys(name for each in self.records for name, value in each.scores.items() if value is not None)
         )
 
-    def doubt(self, name: str) -> np.ndarray:
+    def badness(self, name: str) -> np.ndarray:
         """A score, turned so that higher is worse. Empty and failed cases are flagged, so they come last."""
-        sign = -1 if name in (*HIGHER_IS_BETTER, "p_value") else 1
+        sign = -1 if higher_is_better(name) or name == "p_value" else 1
         values = (each.scores.get(name) if each.status == "ok" else None for each in self.records)
         return np.array([np.inf if value is None else sign * value for value in values])
 

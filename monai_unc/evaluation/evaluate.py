@@ -14,7 +14,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
 from monai_unc.evaluation.voxels import MAPS
-from monai_unc.measures.summary import SCORE_NAMES
+from monai_unc.measures.summary import SCORES
 from monai_unc.runs.evaluation import Curve, Estimate, Evaluation, Table
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import differences
@@ -56,16 +56,16 @@ def evaluate(
         others = [Cohort.open(path, None, patient_pattern) for path in compare]
         labelled = _labelled(cohort, others, truth, counts[printable(run)])
         figures, bins = labelled.figures(truth)
-        doubts, risk = _ranking_doubts(labelled), 1 - figures["dice"]
+        rankings, risk = _rankings(labelled), 1 - figures["dice"]
         coverage = np.arange(1, len(risk) + 1) / len(risk)
         curves["reliability"] = {name: _curve(*metrics.reliability(each)) for name, each in bins.items()}
         curves["risk_coverage"] = {
-            name: _curve(coverage, metrics.risk_coverage(doubt, risk)) for name, doubt in doubts.items()
+            name: _curve(coverage, metrics.risk_coverage(badness, risk)) for name, badness in rankings.items()
         }
         tables |= {
             "masks": _masks(figures, labelled.patients),
             "maps": _maps(figures, labelled.patients),
-            "ranking": _ranking(doubts, figures["dice"], labelled.patients),
+            "ranking": _ranking(rankings, figures["dice"], labelled.patients),
         }
         for path, whole in zip(compare, others, strict=True):
             counts[printable(path)] = whole.counts()
@@ -74,7 +74,7 @@ def evaluate(
     for path in ood:
         other = Cohort.open(path, policy, None)
         counts[printable(path)] = other.counts()
-        title, pairs = f"unfamiliar {printable(path)}", _detection_doubts(cohort, other)
+        title, pairs = f"unfamiliar {printable(path)}", _detection_rankings(cohort, other)
         tables[title] = _detection(pairs, pass_rate, cohort.patients, other.patients)
         curves[title] = {name: _curve(*metrics.roc(*pair)) for name, pair in pairs.items()}
     cases = {
@@ -163,42 +163,44 @@ def _against_baselines(statistics: Mapping[str, Callable[..., float]], *cohorts:
     }
 
 
-def _by_score(doubts: Mapping[str, object], columns: Mapping[str, Callable[..., float]], *cohorts: np.ndarray) -> Table:
+def _by_score(
+    rankings: Mapping[str, object], columns: Mapping[str, Callable[..., float]], *cohorts: np.ndarray
+) -> Table:
     estimates = {
-        column: _against_baselines({name: partial(metric, doubt) for name, doubt in doubts.items()}, *cohorts)
+        column: _against_baselines({name: partial(metric, badness) for name, badness in rankings.items()}, *cohorts)
         for column, metric in columns.items()
     }
-    return {name: {column: estimates[column][name] for column in columns} for name in doubts}
+    return {name: {column: estimates[column][name] for column in columns} for name in rankings}
 
 
-def _ranking_doubts(cohort: Cohort) -> dict[str, np.ndarray]:
-    """Small structures tend to have a low Dice, so the volume baseline doubts the smallest mask most."""
-    return {name: cohort.doubt(name) for name in cohort.score_names()} | {_VOLUME: -cohort.log_volumes()}
+def _rankings(cohort: Cohort) -> dict[str, np.ndarray]:
+    """Small structures tend to have a low Dice, so the volume baseline rankings the smallest mask most."""
+    return {name: cohort.badness(name) for name in cohort.score_names()} | {_VOLUME: -cohort.log_volumes()}
 
 
-def _ranking(doubts: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.ndarray) -> Table:
+def _ranking(rankings: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.ndarray) -> Table:
     columns = {
-        "aurc": lambda doubt, cases: metrics.aurc(doubt[cases], 1 - dice[cases]),
-        "spearman": lambda doubt, cases: metrics.spearman(-doubt[cases], dice[cases]),
+        "aurc": lambda badness, cases: metrics.aurc(badness[cases], 1 - dice[cases]),
+        "spearman": lambda badness, cases: metrics.spearman(-badness[cases], dice[cases]),
     }
-    return _by_score(doubts, columns, patients)
+    return _by_score(rankings, columns, patients)
 
 
-def _detection_doubts(cohort: Cohort, other: Cohort) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The volume baseline doubts a mask by its distance from the familiar cases' median volume."""
+def _detection_rankings(cohort: Cohort, other: Cohort) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The volume baseline rankings a mask by its distance from the familiar cases' median volume."""
     if changes := differences(cohort.run, other.run):
         raise UncertaintyError(f"{other.folder.path} has another model or recipe ({changes}).")
     both = [each for side in (cohort, other) for each in side.records]
     one_policy = len({each.policy_sha256 for each in both}) == 1
-    names = [name for name in cohort.score_names() if one_policy or name in SCORE_NAMES]
-    doubts = {name: (cohort.doubt(name), other.doubt(name)) for name in names}
+    names = [name for name in cohort.score_names() if one_policy or name in SCORES]
+    rankings = {name: (cohort.badness(name), other.badness(name)) for name in names}
     volumes = cohort.log_volumes()
     usual = np.median(volumes[np.isfinite(volumes)]) if np.isfinite(volumes).any() else 0
-    doubts[_VOLUME] = (np.abs(volumes - usual), np.abs(other.log_volumes() - usual))
-    return doubts
+    rankings[_VOLUME] = (np.abs(volumes - usual), np.abs(other.log_volumes() - usual))
+    return rankings
 
 
-def _detection(doubts: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate: float, *patients: np.ndarray) -> Table:
+def _detection(rankings: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate: float, *patients: np.ndarray) -> Table:
     def at_threshold(which: int, pair: tuple[np.ndarray, np.ndarray], ours: np.ndarray, theirs: np.ndarray) -> float:
         return metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[which]
 
@@ -207,7 +209,7 @@ def _detection(doubts: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate: f
         "accuracy": partial(at_threshold, 0),
         "false_positives": partial(at_threshold, 1),
     }
-    return _by_score(doubts, columns, *patients)
+    return _by_score(rankings, columns, *patients)
 
 
 def _comparison(

@@ -1,6 +1,6 @@
 """From running statistics to the scores of each class and of the case."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,76 @@ from monai_unc.measures.region import Region
 from monai_unc.measures.scores import FuzzyBand
 from monai_unc.measures.statistics import RunningStatistics, hard_masks
 
-SCORE_NAMES = ("fiu_od", "cv", "ape", "fiu_sq", "pairwise_dice", "soft_dice")
+
+@dataclass(frozen=True)
+class ClassSamples:
+    """What the scores of one class are computed from. Arrays are ``(V,)``, over the voxels that were sampled.
+
+    Attributes:
+        groups: each voxel's depth group within the structure, from 1; 0 outside it.
+        masks: each sample's mask, packed into bits.
+        probability, mask: of the unperturbed pass. One more entry holds the probability of all other voxels.
+    """
+
+    mean: np.ndarray
+    minimum: np.ndarray
+    maximum: np.ndarray
+    entropy_term: np.ndarray
+    groups: np.ndarray
+    masks: np.ndarray
+    probability: np.ndarray
+    mask: np.ndarray
+
+
+@dataclass(frozen=True)
+class Score:
+    """``title`` and ``meaning`` are for the report. ``compute`` gives None where the score is undefined."""
+
+    title: str
+    meaning: str
+    compute: Callable[[ClassSamples], float | None]
+    higher_is_better: bool = False
+
+
+#: Every score of a class. A new row here reaches the records, the table, policies, `evaluate` and the report.
+SCORES = {
+    "fiu_od": Score(
+        "FIU-OD",
+        "How much the mask's probabilities vary between samples.",
+        lambda each: scores.fiu_od(each.minimum, each.maximum, each.groups),
+    ),
+    "cv": Score(
+        "Volume variation",
+        "The deviation of the samples' volumes, over their mean.",
+        lambda each: scores.cv(scores.count_bits(each.masks)),
+    ),
+    "ape": Score(
+        "Mean entropy",
+        "Of the probabilities inside the mask.",
+        lambda each: scores.ape(each.entropy_term, each.groups > 0),
+    ),
+    "fiu_sq": Score(
+        "FIU-SQ",
+        "How near to one half the probabilities inside the mask are.",
+        lambda each: scores.fiu_sq(each.mean, each.groups),
+    ),
+    "pairwise_dice": Score(
+        "Sample agreement",
+        "The mean Dice between two samples.",
+        lambda each: scores.pairwise_dice(each.masks),
+        higher_is_better=True,
+    ),
+    "soft_dice": Score(
+        "One-pass confidence",
+        "The model's own confidence, without sampling.",
+        lambda each: scores.soft_dice(each.probability, each.mask),
+        higher_is_better=True,
+    ),
+}
+
+
+def higher_is_better(name: str) -> bool:
+    return name in SCORES and SCORES[name].higher_is_better
 
 
 @dataclass(frozen=True)
@@ -30,7 +99,7 @@ class Scores:
     @property
     def case(self) -> dict[str, float | None]:
         means: dict[str, float | None] = {}
-        for name in SCORE_NAMES:
+        for name in SCORES:
             defined = [value for each in self.classes.values() if (value := each.scores[name]) is not None]
             means[name] = float(np.mean(defined)) if defined else None
         return means
@@ -59,13 +128,8 @@ def summarise(
         groups = region.from_box(torch.from_numpy(in_box)).numpy()
         masks = statistics.masks(channel)
         elsewhere = np.float32(mass[channel].item() - probability.sum(dtype=np.float64))
-        values = {
-            "fiu_od": scores.fiu_od(minimum, maximum, groups),
-            "cv": scores.cv(scores.count_bits(masks)),
-            "ape": scores.ape(entropy_term, groups > 0),
-            "fiu_sq": scores.fiu_sq(mean, groups),
-            "pairwise_dice": scores.pairwise_dice(masks),
-            "soft_dice": scores.soft_dice(np.append(probability, elsewhere), np.append(mask, False)),
-        }
+        one_pass = np.append(probability, elsewhere), np.append(mask, False)
+        samples = ClassSamples(mean, minimum, maximum, entropy_term, groups, masks, *one_pass)
+        values = {name: score.compute(samples) for name, score in SCORES.items()}
         classes[channel] = ClassScores(values, scores.fuzzy_band(minimum, maximum, groups))
     return Scores(classes)

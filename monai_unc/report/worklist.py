@@ -3,19 +3,20 @@
 import re
 from collections.abc import Iterable
 
+from monai_unc.measures import summary
 from monai_unc.runs.records import CaseRecord, ClassRecord
 
+_MEASURED = [
+    (name, (score.title, f"{score.meaning} {'Lower' if score.higher_is_better else 'Higher'} is less certain."))
+    for name, score in summary.SCORES.items()
+]
 #: Each score's title, and what it tells.
 SCORES = {
-    "fiu_od": ("FIU-OD", "How much the mask's probabilities vary between samples. Higher is less certain."),
+    **dict(_MEASURED[:1]),
     "feature_distance": ("Unfamiliarity", "How unlike the calibration scans the image is. Higher is more unusual."),
     "p_value": ("p-value", "The share of ordinary scans that are at least this unusual. Lower is more unusual."),
     "extremity": ("Extremity", "The most unusual of the policy's scores, in robust deviations."),
-    "cv": ("Volume variation", "The deviation of the samples' volumes, over their mean. Higher is less certain."),
-    "ape": ("Mean entropy", "Of the probabilities inside the mask. Higher is less certain."),
-    "fiu_sq": ("FIU-SQ", "How near to one half the probabilities inside the mask are. Higher is less certain."),
-    "pairwise_dice": ("Sample agreement", "The mean Dice between two samples. Lower is less certain."),
-    "soft_dice": ("One-pass confidence", "The model's own confidence, without sampling. Lower is less certain."),
+    **dict(_MEASURED[1:]),
 }
 #: In the worklist's order. No case is ever called good.
 FLAGS = {

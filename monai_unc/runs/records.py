@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from monai_unc.errors import UncertaintyError, explain
 from monai_unc.files.text import read_text
@@ -105,17 +105,20 @@ class Expected(_Part):
 
 
 class ClassRecord(_Part):
+    """The class's scores stand beside these fields, each under its name."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float | None] = Field(init=False)
+
     labels: list[int]
     volume_ml: float | None
     voxels: int
-    fiu_od: float | None
-    cv: float | None
-    ape: float | None
-    fiu_sq: float | None
-    pairwise_dice: float | None
-    soft_dice: float | None
     membership: Membership
     expected: Expected | None = None
+
+    def score(self, name: str) -> float | None:
+        """None also for a score that did not exist when the record was written."""
+        return self.__pydantic_extra__.get(name)
 
 
 class CaseRecord(Record):

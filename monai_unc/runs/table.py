@@ -34,7 +34,7 @@ def _row(record: CaseRecord) -> dict[str, Any]:
         **record.scores,
     }
     for name, each in record.classes.items():
-        row[f"fiu_od_{name}"] = each.fiu_od
+        row[f"fiu_od_{name}"] = each.score("fiu_od")
         row[f"volume_ml_{name}"] = each.volume_ml
         if each.expected:
             row[f"expected_dice_{name}"] = each.expected.dice
