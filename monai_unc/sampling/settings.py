@@ -1,0 +1,56 @@
+"""The table of the recipe's settings. The command line, the bundles and stored records all take theirs from here.
+
+It imports no torch, so that ``monai-unc --help`` can read it.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Dropout = Literal["frequency", "signal", "native", "none"]
+Placement = Literal["encoder", "decoder", "global"]
+
+MAX_SAMPLES = 1000
+
+
+class RecipeSettings(BaseModel):
+    """A field's description is its help on the command line; one without is set in a recipe file only.
+
+    A record that was stored before a setting existed is taken to have its default. If those versions behaved
+    otherwise, say so with ``json_schema_extra={"implied": value}``.
+    """
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    samples: int = Field(default=30, ge=2, le=MAX_SAMPLES, description="Monte-Carlo samples. Default: 30.")
+    views: int | None = Field(
+        default=None, ge=1, description="Distinct TTA views that the samples share. Default: one each."
+    )
+    dropout: Dropout = Field(default="frequency", description="frequency (default), signal, native or none.")
+    placement: Placement = Field(default="decoder", description="encoder, decoder (default) or global.")
+    rate: float = Field(
+        default=0.08, ge=0, lt=1, description="Probability of dropping. Default: 0.08; for MedSAM 0.01."
+    )
+    tta: str | list[dict[str, Any]] = Field(
+        default="full", description="full, flip or none. Default: full; for MedSAM none."
+    )
+    seed: int = Field(default=0, ge=0, description="Decides every draw. Default: 0.")
+    probe: int = Field(
+        default=0, ge=0, description="After this many samples, skip windows of certain background. Default: 0, never."
+    )
+    sites: list[str | dict[str, Any]] | None = Field(
+        default=None, description="Modules that dropout follows, separated by commas, instead of a placement."
+    )
+    fft_axes: Literal["auto", "all", "in_plane"] = Field(default="auto", description="auto (default), all or in_plane.")
+    preserve_dc: bool = True
+    preserve_energy: bool = False
+
+
+def with_implied_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe that some version wrote out in full, with the settings that were added since."""
+    implied = {}
+    for name, field in RecipeSettings.model_fields.items():
+        stated = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+        implied[name] = stated.get("implied", field.default)
+    return implied | dict(stored)
