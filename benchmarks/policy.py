@@ -19,6 +19,7 @@ from monai_unc.cli.output import print_evaluation
 from monai_unc.decision.policy import Policy
 from monai_unc.evaluation.evaluate import evaluate
 from monai_unc.evaluation.metrics import auroc
+from monai_unc.flagging.apply import flagged
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.saved import read_features
@@ -39,7 +40,7 @@ def one_split(whole: Policy, chosen: set[int], cases: dict[str, list], figures: 
     calibration = {cases["clean"][index][0].case for index in chosen}
     judged = {
         name: [
-            (policy if name == "clean" else unlabelled).judge(*each)
+            flagged(policy if name == "clean" else unlabelled, *each)
             for each in listed
             if each[0].case not in calibration
         ]

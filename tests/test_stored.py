@@ -8,6 +8,7 @@ import pytest
 from monai_unc import Recipe
 from monai_unc.core.settings import read_recipe
 from monai_unc.decision.policy import Policy
+from monai_unc.flagging.apply import check_policy_fits, flagged_from_disk
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_maps
 from tests.stored_models import FAMILIES
@@ -33,11 +34,11 @@ def test_stored_files_open_whole_and_give_the_same_flags(root):
     for opened, path in [(run, folder.path / "run.json"), (policy, root / "policy.json")]:
         assert holds(opened.model_dump(mode="json"), json.loads(path.read_text()))
     assert policy.sha256 == run.policy_sha256
-    policy.check(run)
+    check_policy_fits(policy, run)
     for stored in records:
         assert holds(stored.model_dump(mode="json"), record(folder.path, stored.case))
         assert read_maps(folder.saved_file(stored.case))[1]["std"].max() > 0
-        again = policy.judge_saved(folder, stored)
+        again = flagged_from_disk(policy, folder, stored)
         assert (again.review, again.reasons, again.scores) == (
             stored.review,
             stored.reasons,

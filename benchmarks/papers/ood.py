@@ -124,7 +124,7 @@ def run(bench: Bench) -> None:
     write_rows(bench.results / "ood.csv", [row for row in rows if row["set"] != "test"])
     write_rows(bench.results / "ood_test_set.csv", [row for row in rows if row["set"] == "test"])
     doubts = {
-        method: {name: cohort.doubt(score) for name, cohort in cohorts[recipe].items()}
+        method: {name: cohort.badness(score) for name, cohort in cohorts[recipe].items()}
         for method, (recipe, score) in METHODS.items()
     }
     _curves(doubts, bench.results / "ood_roc.png")

@@ -12,6 +12,7 @@ import numpy as np
 from monai_unc.batch.ranks import Ranks, joined_ranks
 from monai_unc.core.model import CaseResult, CaseRunner
 from monai_unc.errors import CasesFailed, UncertaintyError
+from monai_unc.flagging.apply import check_room_for, flag_folder
 from monai_unc.runs.folder import RunFolder, hash_input
 from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case
@@ -112,7 +113,7 @@ class Batch:
         runner.segmenter.check_batch(self.plan.cases)
         held.enter_context(self.folder.locked())
         if policy:
-            policy.check_room(self.folder)
+            check_room_for(policy, self.folder)
         run = RunRecord(
             **dict(runner.provenance),
             maps=list(runner.maps),
@@ -121,7 +122,7 @@ class Batch:
         )
         self._record, plan = self._begin(self.folder, run, self.plan.cases, runner.segmenter.hash_prompts)
         if policy:
-            policy.apply(self.folder)
+            flag_folder(policy, self.folder)
         return plan
 
     def run_case(self, case: Case) -> None:

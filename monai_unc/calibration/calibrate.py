@@ -12,7 +12,7 @@ from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth, labelled_records
 from monai_unc.decision import quality
-from monai_unc.decision.policy import FEATURES, Outcome, Policy, Reference, check_scores
+from monai_unc.decision.policy import FEATURES, Outcome, Policy, Reference
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.summary import SCORES
 from monai_unc.runs.folder import RunFolder
@@ -51,7 +51,9 @@ def make_policy(
 ) -> Policy:
     if not 0 < false_alarm < 1:
         raise UncertaintyError(f"The false-alarm rate is {false_alarm}, but must lie between 0 and 1, such as 0.05.")
-    check_scores(scores)
+    for name in scores or [""]:
+        if name not in (*SCORES, FEATURES):
+            raise UncertaintyError(f"There is no score {name!r}; choose from {', '.join(SCORES)}, {FEATURES}.")
     empty = sum(each.empty for each in references)
     needed = math.ceil((1 + empty) / Fraction(str(false_alarm))) - 1
     if len(references) < needed:
@@ -70,6 +72,7 @@ def make_policy(
         scores=list(dict.fromkeys(scores)),
         model=run.model,
         recipe=run.recipe,
+        pipeline_sha256=run.pipeline_sha256,
         orientations=sorted({each.orientation for each in records if each.orientation}),
         cases=references,
     )

@@ -60,7 +60,7 @@ def calibrate(
         file = OutputFile.at(output, "policy", "false_alarm")
         file.check(overwrite=overwrite)
         policy, notes = calibrate(run, false_alarm=false_alarm, scores=scores.replace(",", " ").split(), labels=labels)
-        notes += file.write(policy.model_dump_json(indent=2))
+        notes += file.write(policy.as_text())
     typer.echo("\n".join([*notes, f"The policy is in {file.path}; pass it to `run` or `report` with --policy."]))
 
 

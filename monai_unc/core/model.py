@@ -13,6 +13,7 @@ import torch
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
+from monai_unc.flagging.apply import flagged
 from monai_unc.measures.features import image_features
 from monai_unc.measures.summary import SCORES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
@@ -86,7 +87,7 @@ class CaseRunner:
             **findings,
         )
         if self.policy:
-            record = self.policy.judge(record, arrays.features if arrays else {})
+            record = flagged(self.policy, record, arrays.features if arrays else {})
         return CaseResult(record, arrays)
 
     def _measure(self, case: Case, progress: Callable[[int, int], None]) -> tuple[dict[str, Any], Arrays]:

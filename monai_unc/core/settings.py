@@ -8,8 +8,8 @@ from typing import Any
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.text import read_json
 from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS
-from monai_unc.runs.records import FORMAT_VERSION
-from monai_unc.runs.sealed import SEAL
+from monai_unc.runs.migration import migrated
+from monai_unc.runs.records import FORMAT_VERSION, SEAL
 from monai_unc.sampling.recipe import Recipe
 
 
@@ -29,9 +29,12 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
     if (version := content.pop("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
         advice = "upgrade monai-unc to open it" if isinstance(version, int) else "write it as a plain whole number"
         raise UncertaintyError(f"{path} has format_version {version!r}; {advice}.")
-    content.pop("tuning", None)
     content.pop(SEAL, None)
-    settings = content["recipe"] if isinstance(content.get("recipe"), dict) else content
+    if (
+        content.pop("tuning", None) is not None
+    ):  # like a run's, it is whole; in one of the user's, the rest are defaults
+        content = {"recipe": content}
+    settings = migrated(content)["recipe"] if isinstance(content.get("recipe"), dict) else content
     try:
         Recipe(**settings)
     except UncertaintyError as error:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from monai_unc.decision import outliers
-from monai_unc.decision.policy import FEATURES, Policy, unfamiliarity
+from monai_unc.decision.judge import unfamiliarity
+from monai_unc.decision.policy import FEATURES, Policy
 from monai_unc.measures.summary import SCORES
 
 
@@ -17,7 +18,7 @@ class Scale(NamedTuple):
 
 
 def scales_of(policy: Policy) -> dict[str, Scale]:
-    """`Policy.judge` fits with the new case in the pool, which moves a threshold a little."""
+    """`judge` fits with the new case in the pool, which moves a threshold a little."""
     scored = [each for each in policy.cases if not each.empty]
     values = {name: [each.scores.get(name) for each in scored] for name in SCORES}
     sampled = [outliers.score_extremity(name, values[name]) for name in policy.scores if name != FEATURES]

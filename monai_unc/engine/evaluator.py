@@ -18,6 +18,7 @@ from monai_unc.core.model import CaseRunner
 from monai_unc.core.settings import choose_maps, choose_recipe, switch
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
+from monai_unc.flagging.apply import check_policy_fits
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import Provenance
@@ -97,7 +98,7 @@ class UncertaintyEvaluator(Evaluator):
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         )
         if self.policy:
-            self.policy.check(provenance)
+            check_policy_fits(self.policy, provenance)
         runner = CaseRunner(self.segmenter, self.recipe, self.maps, device, provenance, self.policy)
         self.batch = Batch(runner, self.cases, Path(self.output_dir or ""), self.observers, **self._flags)
         self._held.enter_context(self.batch.running())

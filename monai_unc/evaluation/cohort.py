@@ -15,6 +15,7 @@ from monai_unc.cases.truth import Truth
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import CaseFigures, case_figures
+from monai_unc.flagging.apply import check_policy_fits, flagged_from_disk
 from monai_unc.measures.summary import higher_is_better
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
@@ -34,8 +35,8 @@ class Cohort:
         folder = RunFolder(path)
         run, records = folder.finished()
         if policy:
-            policy.check(run)
-            records = [policy.judge_saved(folder, each) for each in records]
+            check_policy_fits(policy, run)
+            records = [flagged_from_disk(policy, folder, each) for each in records]
         return cls(folder, run, records, np.array([_patient(each.case, patient_pattern) for each in records]))
 
     def only(self, names: Collection[str]) -> "Cohort":

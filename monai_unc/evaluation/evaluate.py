@@ -15,9 +15,9 @@ from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
 from monai_unc.evaluation.voxels import MAPS
 from monai_unc.measures.summary import SCORES
+from monai_unc.runs.comparison import differences
 from monai_unc.runs.evaluation import Curve, Estimate, Evaluation, Table
 from monai_unc.runs.names import printable
-from monai_unc.runs.records import differences
 
 _ONE_PASS_SCORE, _VOLUME = "soft_dice", "volume"
 

@@ -43,7 +43,7 @@ def average_precision(uncertainty: np.ndarray, errors: np.ndarray) -> float:
 
 
 def auroc(familiar: np.ndarray, unfamiliar: np.ndarray) -> float:
-    """The chance that an unfamiliar case has the higher doubt, with ties as half. Doubts may be infinite."""
+    """The chance that an unfamiliar case has the higher badness, with ties as half. Values may be infinite."""
     ranks = stats.rankdata(np.concatenate([unfamiliar, familiar]))[: len(unfamiliar)]
     return float((ranks.sum() - len(ranks) * (len(ranks) + 1) / 2) / (len(familiar) * len(unfamiliar)))
 
@@ -57,7 +57,7 @@ def roc(familiar: np.ndarray, unfamiliar: np.ndarray) -> tuple[np.ndarray, np.nd
 def at_pass_rate(familiar: np.ndarray, unfamiliar: np.ndarray, rate: float) -> tuple[float, float]:
     """Accuracy and false-positive rate at the lowest threshold that ``rate`` of the familiar cases pass.
 
-    Familiar is the positive class, so a false positive is an unfamiliar case that passes. Infinite doubt never does.
+    Familiar is the positive class, so a false positive is an unfamiliar case that passes. Infinite badness never does.
     """
     threshold = min(np.sort(familiar)[math.ceil(rate * len(familiar) - 1e-9) - 1], np.finfo(float).max)
     missed = int(np.sum(unfamiliar <= threshold))
@@ -65,19 +65,19 @@ def at_pass_rate(familiar: np.ndarray, unfamiliar: np.ndarray, rate: float) -> t
     return right / (len(familiar) + len(unfamiliar)), missed / len(unfamiliar)
 
 
-def risk_coverage(doubt: np.ndarray, risk: np.ndarray) -> np.ndarray:
-    """For each k, the mean risk of the k least doubtful cases.
+def risk_coverage(badness: np.ndarray, risk: np.ndarray) -> np.ndarray:
+    """For each k, the mean risk of the k cases of least badness.
 
-    Cases of equal doubt share their mean risk, so their order does not matter.
+    Cases of equal badness share their mean risk, so their order does not matter.
     """
-    _, level, counts = np.unique(doubt, return_inverse=True, return_counts=True)
+    _, level, counts = np.unique(badness, return_inverse=True, return_counts=True)
     ordered = np.repeat(np.bincount(level, risk) / counts, counts)
     return np.cumsum(ordered) / np.arange(1, len(ordered) + 1)
 
 
-def aurc(doubt: np.ndarray, risk: np.ndarray) -> float:
+def aurc(badness: np.ndarray, risk: np.ndarray) -> float:
     """Area under the `risk_coverage` curve. Lower is better."""
-    return float(risk_coverage(doubt, risk).mean())
+    return float(risk_coverage(badness, risk).mean())
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float:

@@ -10,12 +10,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from monai_unc.decision.policy import Policy
 from monai_unc.decision.scales import scales_of
 from monai_unc.files.write import whole_file
+from monai_unc.flagging.apply import applied_policy, flag_folder
 from monai_unc.report import charts, cohort, colours, worklist
 from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.case import NoPictures, drawing, slices_of
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, TABLE_FILE
+from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import CaseRecord
@@ -54,16 +55,11 @@ def _facts(record: CaseRecord) -> dict[str, Any]:
     return {"case": record.case, "scores": record.scores, "classes": classes, **verdict}
 
 
-def _applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
-    policy = Policy.load_if_whole(folder.path / POLICY_FILE) if sha256 else None
-    return policy if policy and policy.sha256 == sha256 else None
-
-
 def write_report(folder: RunFolder) -> None:
     """From the saved files of a finished run. Hold the folder's lock."""
     run, records = folder.finished()
     records = worklist.most_doubtful_first(records)
-    policy = _applied_policy(folder, run.policy_sha256)
+    policy = applied_policy(folder, run.policy_sha256)
     scales = scales_of(policy) if policy else {}
     evaluated = folder.path / EVALUATION_FILE
     evaluation = None if folder.owner(evaluated) is Owner.USER else Evaluation.load_if_whole(evaluated)
@@ -101,10 +97,10 @@ def remake_report(folder: RunFolder, policy: Policy | None = None, evaluation: E
     """With a policy, the cases' records and the table are flagged anew too, so that all files agree."""
     run, records = folder.finished()
     if policy is None and any(each.policy_sha256 != run.policy_sha256 for each in records):
-        policy = _applied_policy(folder, run.policy_sha256)
+        policy = applied_policy(folder, run.policy_sha256)
     with folder.locked():
         if policy:
-            policy.apply(folder)
+            flag_folder(policy, folder)
         if evaluation:
             folder.save(folder.path / EVALUATION_FILE, evaluation)
         if folder.owner(folder.path / TABLE_FILE) is Owner.NOBODY:

@@ -1,8 +1,8 @@
 """The cases in the order in which to review them, in a reader's words."""
 
-import re
 from collections.abc import Iterable
 
+from monai_unc.flagging.wording import sentences
 from monai_unc.measures import summary
 from monai_unc.runs.records import CaseRecord, ClassRecord
 
@@ -35,9 +35,9 @@ def flag(record: CaseRecord) -> str:
 
 
 def reasons(record: CaseRecord) -> list[str]:
-    """With the scores under their titles."""
-    pattern = rf"^(The mask is unstable: )({'|'.join(SCORES)})\b"
-    return [re.sub(pattern, lambda found: found[1] + SCORES[found[2]][0], each) for each in record.reasons]
+    """With the scores under their titles. A record of 0.2.0 has no findings, only their sentences."""
+    titles = {name: title for name, (title, _) in SCORES.items()}
+    return [*sentences(record.findings, titles), *record.notes] if record.findings else record.reasons
 
 
 def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:

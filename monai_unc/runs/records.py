@@ -1,20 +1,22 @@
 """The JSON records of a run folder. ``docs/outputs.md`` describes each field."""
 
 import hashlib
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from monai_unc.errors import UncertaintyError, explain
-from monai_unc.files.text import read_text
+from monai_unc.files.text import read_json
 from monai_unc.files.write import write_text
+from monai_unc.runs.migration import migrated
 from monai_unc.runs.names import printable
 
 FORMAT_VERSION = 1
+#: The key under which a policy or recipe carries the hash of its own text.
+SEAL = "sha256_as_written"
 _EXAMPLES = 8
 
 
@@ -32,15 +34,19 @@ class Record(_Part):
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            text = read_text(path)
+            stored = read_json(path)
         except UncertaintyError as error:
             raise DamagedRecord(str(error)) from None
         try:
-            if (version := Record.model_validate_json(text).format_version) > FORMAT_VERSION:
+            if (version := Record.model_validate(stored).format_version) > FORMAT_VERSION:
                 raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
-            return cls.model_validate_json(text)
+            return cls.from_stored(stored)
         except ValidationError as error:
             raise DamagedRecord(f"{path} is damaged or not ours: {explain(error, cls.model_fields)}") from None
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls.model_validate(migrated(stored))
 
     @classmethod
     def load_if_whole(cls, path: Path) -> Self | None:
@@ -50,7 +56,10 @@ class Record(_Part):
             return None
 
     def save(self, path: Path) -> None:
-        write_text(path, self.model_dump_json(indent=2) + "\n")
+        write_text(path, self.as_text() + "\n")
+
+    def as_text(self) -> str:
+        return self.model_dump_json(indent=2)
 
 
 class ModelRecord(_Part):
@@ -64,10 +73,14 @@ class ModelRecord(_Part):
 
 
 class Provenance(_Part):
+    """``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`."""
+
     recipe: dict[str, Any]
     model: ModelRecord
     versions: dict[str, str]
     device: str
+    cpu_kernels: bool | None = None
+    pipeline_sha256: str | None = None
 
 
 class LeftOut(_Part):
@@ -121,12 +134,32 @@ class ClassRecord(_Part):
         return self.__pydantic_extra__.get(name)
 
 
+class Finding(_Part):
+    """Why a policy flags a case, as data. ``docs/outputs.md`` lists the kinds.
+
+    Attributes:
+        class_name: None where the finding is about the whole case.
+        measure: what was measured, such as a score's name.
+        usual: the range of the calibration cases, or the values that they had.
+    """
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    kind: str
+    class_name: str | None = Field(default=None, alias="class")
+    measure: str | None = None
+    value: float | str | None = None
+    usual: list[float] | list[str] | None = None
+    typical: float | None = None
+
+
 class CaseRecord(Record):
     case: str
     source: str
     status: Literal["ok", "empty", "failed"]
     review: bool | None
     reasons: list[str]
+    findings: list[Finding] = []
     notes: list[str]
     scores: dict[str, float | None]
     classes: dict[str, ClassRecord] = {}
@@ -174,22 +207,3 @@ def hash_files(paths: Iterable[Path]) -> str | None:
     except (OSError, ValueError):
         return None
     return digest.hexdigest()
-
-
-def differences(before: BaseModel, now: BaseModel, *more: str) -> str:
-    """Such as ``rate was 0.08 and is 0.16``, for the model, the recipe and any ``more`` fields. Empty if all agree."""
-    parts = {"model", "recipe", *more}
-    return "; ".join(_changes(*(each.model_dump(mode="json", include=parts) for each in (before, now))))
-
-
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    changes = []
-    for key in dict.fromkeys([*before, *now]):
-        old, new = before.get(key), now.get(key)
-        if isinstance(old, dict) and isinstance(new, dict):
-            changes += _changes(old, new)
-        elif old != new and key.endswith("_sha256"):
-            changes.append(f"the {key.removesuffix('_sha256')} changed")
-        elif old != new:
-            changes.append(f"{key} was {json.dumps(old)} and is {json.dumps(new)}")
-    return changes

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.write import WriteError
+from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder, hash_input, is_whole_volume
 from monai_unc.runs.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.names import Case, printable, with_digest
-from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, differences, mask_origin
+from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, mask_origin
 from monai_unc.runs.saved import is_whole_saved
 from monai_unc.scans import formats, nifti
 

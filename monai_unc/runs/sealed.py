@@ -13,8 +13,7 @@ from monai_unc.files.text import read_json
 from monai_unc.files.write import write_text, writing
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILES
-
-SEAL = "sha256_as_written"
+from monai_unc.runs.records import SEAL
 
 
 def _sealed(text: str) -> str:

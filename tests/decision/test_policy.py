@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from monai_unc.decision.policy import Policy
+from monai_unc.flagging.apply import flagged, flagged_from_disk
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.support import Threshold, record
@@ -57,7 +58,7 @@ def test_one_score_gives_the_papers_rule(calibrate, cohort, tmp_path):
     calibrate("--scores", "fiu_od", "--false-alarm", 0.2)
     policy, records = Policy.load(tmp_path / "policy.json"), list(RunFolder(cohort / "out").records())
     scores = np.array([each.scores["fiu_od"] for each in records])
-    judged = [policy.judge(each, {}) for each in records]
+    judged = [flagged(policy, each, {}) for each in records]
     assert [each.scores["p_value"] for each in judged] == [np.sum(scores >= score) / 20 for score in scores]
     assert [each.review for each in judged] == (scores > np.quantile(scores, 0.8)).tolist()
     assert judged[scores.argmax()].reasons[0].startswith(f"The mask is unstable: fiu_od is {scores.max():.3f}")
@@ -66,7 +67,7 @@ def test_one_score_gives_the_papers_rule(calibrate, cohort, tmp_path):
 def test_several_scores_share_one_false_alarm_rate(calibrate, cohort, tmp_path):
     calibrate("--scores", "fiu_od,cv,soft_dice,feature_distance", "--false-alarm", 0.1)
     policy, folder = Policy.load(tmp_path / "policy.json"), RunFolder(cohort / "out")
-    judged = [policy.judge_saved(folder, each) for each in folder.records()]
+    judged = [flagged_from_disk(policy, folder, each) for each in folder.records()]
     assert sorted(each.scores["p_value"] for each in judged) == [rank / 20 for rank in range(1, 21)]
     assert sum(each.review for each in judged) == 2
 

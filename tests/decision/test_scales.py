@@ -2,6 +2,7 @@ import pytest
 
 from monai_unc.calibration.calibrate import calibrate
 from monai_unc.decision.scales import scales_of
+from monai_unc.flagging.apply import flagged
 from monai_unc.runs.folder import RunFolder
 
 
@@ -15,4 +16,4 @@ def test_the_threshold_of_one_score_is_its_order_statistic_and_is_where_flags_be
     new = next(RunFolder(cohort / "out").records()).model_copy(update={"input_sha256": "new"})
     for side in (1, -1):
         moved = new.model_copy(update={"scores": new.scores | {name: threshold + side * 1e-7}})
-        assert policy.judge(moved, {}).review == (side == worse)
+        assert flagged(policy, moved, {}).review == (side == worse)

@@ -1,0 +1,78 @@
+"""Flagging a case, or all the saved cases of a run."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from monai_unc.decision.judge import judge
+from monai_unc.decision.policy import Policy
+from monai_unc.errors import UncertaintyError
+from monai_unc.flagging.wording import sentences
+from monai_unc.runs.comparison import differences
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.ledger import Owner, in_the_way
+from monai_unc.runs.records import CaseRecord, Provenance
+from monai_unc.runs.saved import read_features
+
+
+def check_policy_fits(policy: Policy, run: Provenance) -> None:
+    """Scores of another model or recipe are on another scale."""
+    if changes := differences(policy, run):
+        raise UncertaintyError(
+            f"The policy was calibrated with another model or recipe ({changes}); use the same, or calibrate again."
+        )
+
+
+def flagged(policy: Policy, record: CaseRecord, features: Mapping[str, np.ndarray]) -> CaseRecord:
+    """The record with this policy's verdict in the place of any earlier one."""
+    verdict = judge(policy, record, features)
+    classes = {
+        name: each.model_copy(update={"expected": verdict.expected[name]}) for name, each in record.classes.items()
+    }
+    changes = {
+        "review": verdict.review,
+        "findings": verdict.findings,
+        "reasons": [*sentences(verdict.findings), *record.notes],
+        "scores": record.scores | verdict.scores,
+        "classes": classes,
+        "policy_sha256": policy.sha256,
+    }
+    return record.model_copy(update=changes)
+
+
+def flagged_from_disk(policy: Policy, folder: RunFolder, record: CaseRecord) -> CaseRecord:
+    return flagged(policy, record, {} if record.status == "failed" else read_features(folder.saved_file(record.case)))
+
+
+def applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
+    """The folder's copy of the policy with this hash, if it has one."""
+    policy = Policy.load_if_whole(folder.path / POLICY_FILE) if sha256 else None
+    return policy if policy and policy.sha256 == sha256 else None
+
+
+def check_room_for(policy: Policy, folder: RunFolder) -> None:
+    """Refuse a folder in which another file of the user's stands where the policy's copy goes."""
+    if folder.owner(folder.path / POLICY_FILE) is Owner.USER and not applied_policy(folder, policy.sha256):
+        raise in_the_way(folder.path / POLICY_FILE)
+
+
+def keep_copy(policy: Policy, folder: RunFolder) -> None:
+    if not applied_policy(folder, policy.sha256):
+        folder.save(folder.path / POLICY_FILE, policy)
+
+
+def flag_folder(policy: Policy, folder: RunFolder) -> None:
+    """Flag a locked folder's saved cases anew, and keep a copy of the policy there."""
+    run = folder.run_record()
+    check_policy_fits(policy, run)
+    check_room_for(policy, folder)
+    judged = [
+        flagged_from_disk(policy, folder, each) for each in folder.records() if each.policy_sha256 != policy.sha256
+    ]
+    # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
+    folder.remove(TABLE_FILE, REPORT_FILE)
+    keep_copy(policy, folder)
+    folder.save(folder.path / RUN_FILE, run.model_copy(update={"policy_sha256": policy.sha256}))
+    for record in judged:
+        folder.save(folder.record_file(record.case), record)
