@@ -36,8 +36,9 @@ def load_checkpoint(path: Path) -> Any:
     """A file from ``torch.save``, on the CPU."""
     allowed: list[Any] = [(value, name) for name, value in _PLAIN_DATA.items()]
     try:
+        # Not by the name `torch.load`, which leads here while a bundle is being opened.
         with torch.serialization.safe_globals(allowed + _NUMBER_TYPES):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.serialization.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise UncertaintyError(f"The checkpoint {path} does not exist.") from None
     except Exception as error:
