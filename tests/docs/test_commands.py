@@ -14,8 +14,7 @@ import torch
 
 from monai_unc.downloads.cache import Checksum
 from monai_unc.resources import BUNDLES
-from monai_unc.runs.folder import RunFolder
-from tests.models.hosts import host
+from tests.models.hosts import random_host
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
 from tests.support import ROOT, save, smooth_noise
@@ -55,7 +54,7 @@ def write_models(root, cache):
         state["state_dict"]["module.seg_outputs.1.weight"][0] = -1  # so that no mask is empty
         torch.save(state, path)
     network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 2}
-    host(root / "spleen", network=network | {"channels": [2, 4, 4], "strides": [2, 2]}, handlers=[])
+    random_host(root / "spleen", network | {"channels": [2, 4, 4], "strides": [2, 2]})
     (cache / "medsam_weights").mkdir()
     torch.save(tiny_sam().state_dict(), root / "my_medsam.pth")
     shutil.copy(root / "my_medsam.pth", cache / "medsam_weights" / "medsam_vit_b.pth")

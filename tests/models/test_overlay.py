@@ -8,7 +8,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 from PIL import Image
 
 from monai_unc.models.segmenter import hash_weights
-from tests.models.hosts import ARGMAX, INVERT, OVERLAY, QUICK, host, step
+from tests.models.hosts import ARGMAX, INVERT, OVERLAY, QUICK, host, random_host, step
 from tests.support import (
     SHARED,
     bundle_run,
@@ -38,21 +38,7 @@ def scan(tmp_path):
 )
 def test_mask_and_maps_lie_on_the_scan_after_any_spatial_steps(cli, tmp_path, scan, before):
     bundle = host(tmp_path / "host #1", before)
-    cli(
-        "run",
-        bundle,
-        scan,
-        "-o",
-        tmp_path / "out",
-        "--dropout",
-        "none",
-        "--tta",
-        "none",
-        "--samples",
-        2,
-        "--maps",
-        "mean",
-    )
+    cli("run", bundle, scan, "-o", tmp_path / "out", *QUICK, "--rate", 1e-9, "--tta", "none", "--maps", "mean")
     voxels = nib.load(scan).get_fdata()
     assert (volume(tmp_path / "out", "scan", "seg") == (voxels > 0.5)).mean() > 0.99
     assert np.abs(volume(tmp_path / "out", "scan", "mean")[..., 1] - 1 / (1 + np.exp(2 - 4 * voxels))).mean() < 0.015
@@ -78,7 +64,7 @@ def test_2d_networks_take_pictures_and_slices(cli, tmp_path, scan):
         step("SpatialPadd", spatial_size=[33, 32]),
     ]
     flat = host(tmp_path / "flat", before, dims=2)
-    cli("run", flat, tmp_path / "picture.png", "-o", tmp_path / "out", *QUICK, "--tta", "none", "--rate", 0)
+    cli("run", flat, tmp_path / "picture.png", "-o", tmp_path / "out", *QUICK, "--tta", "none", "--rate", 1e-9)
     assert np.array_equal(volume(tmp_path / "out", "picture", "seg"), grey.T > 120)
     expected = 1 / (1 + np.exp(np.abs(4 * grey.T.astype(float) / 241 - 2)))
     np.testing.assert_allclose(volume(tmp_path / "out", "picture", "error_probability"), expected, atol=1e-5)
@@ -132,7 +118,7 @@ def test_a_bundle_that_cannot_be_followed_is_refused(cli, tmp_path, scan, settin
 def test_check_reports_sites_axes_geometry_drift_and_time(cli, tmp_path, scan):
     bundle = host(tmp_path / "host", [step("Spacingd", pixdim=[0.5, 0.5, 2.0])])
     assert "candidates are conv" in cli("check", bundle, scan, code=2)
-    printed = cli("check", bundle, scan, "--sites", "conv", "--rate", 0, "--tta", "none")
+    printed = cli("check", bundle, scan, "--sites", "conv", "--rate", 1e-9, "--tta", "none")
     assert "conv (2 x 70 x 39 x 16)" in printed
     assert "back-front, left-right\n" in printed
     assert "image correlation 1.000, mask Dice 0.9" in printed
@@ -188,7 +174,7 @@ def test_the_zoos_prostate_bundle_runs_with_the_weights_that_its_handler_loads(c
 
 def test_a_colour_network_without_metadata_takes_a_picture_saved_as_grey(cli, tmp_path):
     network = {"_target_": "BasicUNet", "spatial_dims": 2, "in_channels": 3, "features": [2] * 6}
-    model = host(tmp_path / "model", network=network, handlers=[])
+    model = random_host(tmp_path / "model", network)
     grey = Image.fromarray(np.uint8(120 + 30 * smooth_noise((32, 32))))
     (tmp_path / "pictures").mkdir()
     for mode in ("L", "RGB"):
@@ -200,7 +186,7 @@ def test_a_colour_network_without_metadata_takes_a_picture_saved_as_grey(cli, tm
 @pytest.mark.parametrize(("norm", "preserved"), [("batch", True), ("instance", False)])
 def test_dropout_keeps_the_energy_where_the_network_cannot_restore_it(cli, tmp_path, norm, preserved):
     network = {"_target_": "BasicUNet", "spatial_dims": 2, "features": [2] * 6, "norm": norm}
-    model = host(tmp_path / "model", network=network, handlers=[])
+    model = random_host(tmp_path / "model", network)
     Image.fromarray(np.uint8(120 + 30 * smooth_noise((32, 32)))).save(tmp_path / "a.png")
     (tmp_path / "recipe.json").write_text('{"preserve_energy": false}')
     for out, options, expected in (("own", [], preserved), ("given", ["--recipe", tmp_path / "recipe.json"], False)):

@@ -1,21 +1,28 @@
 """A `Segmenter` from the ids that a MONAI bundle already has."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from monai.inferers import SliceInferer
-from monai.networks.nets import UNETR, BasicUNet, SwinUNETR
+from monai.networks.nets import UNETR, VISTA3D, BasicUNet, HoVerNet, SwinUNETR
+from monai.networks.nets.cell_sam_wrapper import CellSamWrapper
 from monai.transforms import Orientationd
+from monai.utils import ensure_tuple
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.statistics import Activation
+from monai_unc.models.bundle.loading import Loading
+from monai_unc.models.bundle.metadata import Metadata
 from monai_unc.models.bundle.postprocessing import Postprocessing
-from monai_unc.models.bundle.preprocessing import Preprocessing, describe
-from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_json, numbered_classes
+from monai_unc.models.bundle.preprocessing import Preprocessing, describe, steps_of
+from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_json
 from monai_unc.runs.names import Case
+from monai_unc.runs.records import ModelRecord
 from monai_unc.sampling.inferer import monai_predictor
 from monai_unc.scans.scan import InputRequirements, Scan
 
@@ -27,10 +34,19 @@ class Bundle(Segmenter):
     classes: tuple[OutputClass, ...]
     labels_stated: bool
     pipeline_sha256: str
+    metadata: Metadata
+    reader_options: dict[str, Any]
+    #: None once the weights are known to be loaded.
+    loading: Loading | None
+    trial_shapes: list[tuple[int, ...]]
+    surroundings: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @property
     def reorients(self) -> bool:
-        return any(isinstance(step, Orientationd) for step in self.preprocessing.steps)
+        if "reverses_volumes" in self.reader_options:
+            return False
+        turns = any(isinstance(step, Orientationd) for step in self.preprocessing.steps)
+        return turns or "canonical" in self.reader_options
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -38,16 +54,45 @@ class Bundle(Segmenter):
             "activation": self.predictor.activation,
             "mirror_axes": list(self.predictor.mirror_axes or ()),
             "classes": {each.name: list(each.labels) for each in self.classes},
+            **({"reader": self.reader_options} if self.reader_options else {}),
         }
 
+    def check_weights(self) -> None:
+        """The first use of the model ends its loading."""
+        if self.loading:
+            self.loading.close()
+            self.loading.weights.check(self.predictor.networks[0], self.trial_shapes)
+            self.loading = None
+
+    def record(self) -> ModelRecord:
+        self.check_weights()
+        return super().record()
+
+    def check_batch(self, cases: Sequence[Case]) -> None:
+        self.check_weights()
+
+    def run_within(self, surroundings: Callable[[], AbstractContextManager[None]]) -> None:
+        """Enter this around all of the bundle's own code, which may import more of its modules as it runs."""
+        self.surroundings, inferer = surroundings, self.predictor.windows
+
+        def windows(*args: Any) -> Any:
+            with surroundings():
+                return inferer(*args)
+
+        self.predictor = replace(self.predictor, windows=windows)
+
     def prepare(self, scan: Scan, case: Case) -> Prepared:
+        self.check_weights()
         dims = 3 if self.needs.dims == 3 or self.predictor.slice_axis is not None else 2
         if dims == 2 and scan.geometry.shape[2] > 1:
             raise UncertaintyError("the scan is a volume, but the bundle takes 2D images.")
-        source = self.preprocessing(scan, dims)
+        self.metadata.check_units(scan, one_key_each=len(self.preprocessing.keys) > 1)
+        with self.surroundings():
+            source = self.preprocessing(scan, case.files, dims)
 
         def deliver(logits: Tensor) -> np.ndarray:
-            mask = self.postprocessing(logits, source)
+            with self.surroundings():
+                mask = self.postprocessing(logits, source)
             merged = self.predictor.activation == "sigmoid" and len(logits) > 1 and mask.ndim == dims
             if (merged or self.postprocessing.renumbers) and not self.labels_stated:
                 raise UncertaintyError(
@@ -56,7 +101,7 @@ class Bundle(Segmenter):
                 )
             return mask if dims == 3 else mask[..., None]
 
-        return Prepared(source.image, source.from_scan, self.predictor, self.classes, deliver)
+        return Prepared(source.network_input, source.from_scan, self.predictor, self.classes, deliver)
 
 
 def load_bundle(
@@ -70,50 +115,86 @@ def load_bundle(
     mirror_axes: Sequence[int] | None = None,
     classes: Mapping[str, int | Sequence[int]] | None = None,
     upright: bool = False,
-) -> Segmenter:
+    loading: Loading | None = None,
+) -> Bundle:
     """
     Args:
         network, preprocessing, inferer, postprocessing: the bundle's own. The weights may be loaded later.
-        metadata: its ``metadata.json``, for the names of the classes and the number of input channels.
+        metadata: its ``metadata.json``, for the names of the classes, and the input's channels and units.
         activation: by default, what the postprocessing shows.
         mirror_axes: the spatial axes, after preprocessing, that the network was trained to see mirrored.
         classes: for each output channel in order, its name and its label or labels in the final mask.
         upright: see `Preprocessing`.
+        loading: under which the bundle loads its weights. The model then refuses to be used unless it did.
     """
+    _check_task(network, preprocessing)
     before, after = Preprocessing(preprocessing, upright=upright), Postprocessing(postprocessing, activation)
     predictor = monai_predictor(network, inferer, after.activation, mirror_axes)
-    formats = (metadata or {}).get("network_data_format", {})
-    convolution = next((each for each in network.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
-    flat = isinstance(convolution, nn.Conv2d) or isinstance(inferer, SliceInferer)
-    channels = _first(formats.get("inputs")).get("num_channels") or getattr(network, "in_channels", None)
-    if not channels and convolution and isinstance(network, BasicUNet | UNETR | SwinUNETR):
-        channels = convolution.in_channels  # these do not keep the number, but begin with that convolution
+    stated = Metadata(metadata)
+    convolution = next((each for each in network.modules() if _convolution_kind(each) in ("Conv2d", "Conv3d")), None)
+    flat = _convolution_kind(convolution) == "Conv2d" or isinstance(inferer, SliceInferer)
+    dims = 2 if flat and predictor.slice_axis is None else 3
+    before.reader.check(dims)
+    channels = stated.input_channels or getattr(network, "in_channels", None)
+    first_channels = getattr(convolution, "in_channels", None)
+    if not channels and isinstance(network, BasicUNet | UNETR | SwinUNETR):
+        channels = first_channels  # these do not keep the number, but begin with that convolution
+    file_channels = None if before.changes_channels or (flat and before.reader.converter) else channels
+    if len(before.keys) > 1:
+        file_channels = len(before.keys)
+    named = stated.classes(after.activation)
+    labelled = _tumour_regions(named, after, dims) if classes is None else _stated(classes)
     return Bundle(
         family="bundle",
-        needs=InputRequirements(None if before.changes_channels else channels, 2 if flat else 3),
+        needs=InputRequirements(file_channels, 2 if flat else 3),
         predictor=predictor,
         preprocessing=before,
         postprocessing=after,
-        classes=_named_classes(_first(formats.get("outputs")), after.activation)
-        if classes is None
-        else _stated(classes),
-        labels_stated=classes is not None,
+        classes=named if labelled is None else labelled,
+        labels_stated=labelled is not None,
         pipeline_sha256=hash_json([before.description, upright, describe(inferer), after.description]),
+        metadata=stated,
+        reader_options=before.reader.differences(before.steps, pictures=dims == 2),
+        loading=loading,
+        trial_shapes=_trial_shapes([channels, first_channels, 1], inferer, 2 if flat else 3),
     )
 
 
-def _first(tensors: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    return next(iter((tensors or {}).values()), {})
+def _check_task(network: nn.Module, preprocessing: Any) -> None:
+    clicks = any(type(step).__name__ == "AddClickSignalsd" for step in steps_of(preprocessing))
+    if clicks or isinstance(network, VISTA3D):
+        raise UncertaintyError("The bundle needs prompts beside each scan; use a bundle that takes scans alone.")
+    if isinstance(network, HoVerNet | CellSamWrapper):
+        raise UncertaintyError("The bundle's network finds instances, not classes; use one that gives class logits.")
 
 
-def _named_classes(output: Mapping[str, Any], activation: Activation) -> tuple[OutputClass, ...]:
-    names = output.get("channel_def") or {}
-    if set(names) != {str(channel) for channel in range(len(names))}:
-        return ()
-    listed = [str(names[str(channel)]) for channel in range(len(names))]
-    if activation == "softmax":
-        return numbered_classes(listed)
-    return numbered_classes(listed[1:] if output.get("num_channels") == len(listed) - 1 else listed, first=1)
+def _convolution_kind(module: nn.Module | None) -> str | None:
+    """TorchScript keeps only the name of a module's class."""
+    kinds = (kind.__name__ for kind in (nn.Conv2d, nn.Conv3d) if isinstance(module, kind))
+    return next(kinds, getattr(module, "original_name", None))
+
+
+def _trial_shapes(channels: Sequence[int | None], inferer: Any, dims: int) -> list[tuple[int, ...]]:
+    """Small inputs first. A transformer may take nothing but its window's size."""
+    window = ensure_tuple(getattr(inferer, "roi_size", 96))
+    sizes = [(32,) * dims, (64,) * dims, window * dims if len(window) == 1 else window, (96,) * dims, (224,) * 2]
+    return [(count, *size) for count in dict.fromkeys(channels) if count for size in sizes]
+
+
+def _tumour_regions(named: Sequence[OutputClass], after: Postprocessing, dims: int) -> tuple[OutputClass, ...] | None:
+    """The labels of the three regions of BraTS, which lie within each other by definition, if they are merged."""
+    outside_in = ("wt|whole tumou?r", "tc|tumou?r core", "et|enhancing tumou?r")
+    depths = [
+        depth for each in named for depth, name in enumerate(outside_in) if re.fullmatch(name, each.name, re.IGNORECASE)
+    ]
+    if after.activation != "sigmoid" or len(named) != 3 or sorted(depths) != [0, 1, 2]:
+        return None
+    found = [after.label_of([each <= depth for each in depths], dims) for depth in range(3)]
+    if len(labels := [label for label in found if label]) < 3 or len(set(labels)) < 3:
+        return None
+    return tuple(
+        OutputClass(each.name, tuple(sorted(labels[depth:]))) for each, depth in zip(named, depths, strict=True)
+    )
 
 
 def _stated(classes: Mapping[str, int | Sequence[int]]) -> tuple[OutputClass, ...]:

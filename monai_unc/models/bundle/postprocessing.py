@@ -1,5 +1,6 @@
 """A bundle's postprocessing, which turns the unperturbed output into the delivered mask."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from monai.data import MetaTensor
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.statistics import Activation, hard_masks
-from monai_unc.models.bundle.preprocessing import Preprocessed, describe, steps_of
+from monai_unc.models.bundle.preprocessing import Preprocessed, apply_step, describe, steps_of
 
 KEY = "pred"
 
@@ -47,7 +48,7 @@ class Postprocessing:
         inverted = False
         for step in self.steps:
             if not isinstance(step, transforms.Invertd):
-                data = step(data)
+                data = apply_step(step, data, source.absent)
             elif KEY in step.keys:
                 nearest = step.nearest_interp[step.keys.index(KEY)] or _is_whole(data[KEY])
                 data[KEY], inverted = source.invert(data[KEY], nearest=nearest), True
@@ -63,7 +64,20 @@ class Postprocessing:
             result = result.max(dim=0, keepdim=True).indices
         if result.min() < 0:
             raise UncertaintyError("The bundle's postprocessing gives negative labels.")
-        return result.squeeze(0).numpy().astype(np.min_scalar_type(int(result.max())))
+        return source.layout.restore(result.squeeze(0).cpu().numpy().astype(np.min_scalar_type(int(result.max()))))
+
+    def label_of(self, channels: Sequence[bool], dims: int) -> int | None:
+        """The label for voxels in which just these sigmoid channels are on, if the steps merge them into one."""
+        logits = torch.tensor([10.0 if on else -10.0 for on in channels]).view(-1, *[1] * dims).repeat(1, *[16] * dims)
+        data = {KEY: MetaTensor(logits)}
+        for step in self.steps:
+            if not isinstance(step, transforms.Invertd):
+                try:
+                    data = step(data)
+                except Exception:  # the step needs a real case
+                    return None
+        result = torch.as_tensor(data[KEY])
+        return int(result.max()) if result.numel() == logits[0].numel() else None
 
     def _discretise(self, result: torch.Tensor, channels: int) -> torch.Tensor:
         """For a bundle that stops at logits or probabilities."""

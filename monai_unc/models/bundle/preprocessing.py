@@ -1,9 +1,11 @@
 """Running a bundle's preprocessing on a scan from our reader, and undoing its spatial steps."""
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+import re
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import nibabel as nib
@@ -11,12 +13,17 @@ import numpy as np
 import torch
 from monai import transforms
 from monai.data import MetaTensor, to_affine_nd
-from monai.utils import MetaKeys, SpaceKeys
+from monai.utils import ImageMetaKey, MetaKeys, SpaceKeys
 
 from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.models.bundle.reader import Layout, Reader
+from monai_unc.models.bundle.unmoved import check_unmoved
 from monai_unc.scans.limits import check_voxels
 from monai_unc.scans.scan import Scan
 
+#: What MONAI's evaluators give to the network.
+IMAGE = "image"
+_TRUTH_KEYS = ("label", "labels", "seg", "segmentation", "gt")
 _CHANNEL_STEPS = (
     transforms.RepeatChanneld,
     transforms.RemoveRepeatedChanneld,
@@ -41,18 +48,39 @@ def _is_spatial(step: Any) -> bool:
     )
 
 
+def _is_foreign(step: Any) -> bool:
+    """Whether the step runs code whose effect on axes is unknown."""
+    return isinstance(step, transforms.Lambdad) or not type(step).__module__.startswith("monai.")
+
+
+def apply_step(step: Any, data: dict[Hashable, Any], absent: Collection[Hashable]) -> Any:
+    """Run a step without the ``absent`` keys, under which the bundle would have loaded a label."""
+    skips = isinstance(step, transforms.MapTransform) and any(key in absent for key in getattr(step, "keys", ()))
+    try:
+        with transforms.allow_missing_keys_mode(step) if skips else nullcontext():
+            return step(data)
+    except KeyError as error:
+        wanted = re.sub(r"^Key `(.*?)`.*", r"\1", str(error.args[0])) if error.args else "more"
+        raise UncertaintyError(
+            f"The bundle's {type(step).__name__} needs `{wanted}` beside the scan; use a bundle that takes scans alone."
+        ) from error
+
+
 @dataclass(frozen=True, eq=False)
 class Preprocessed:
     """
     Attributes:
         data: the dictionary as the last step left it.
-        moves: each spatial step, with what it recorded for its inverse and the affine that it left.
+        absent: the keys of labels that the bundle would have loaded.
+        layout: how the reader arranged the scan.
+        moves: each spatial step, with the image's key, what it recorded for its inverse and the affine that it left.
     """
 
     data: dict[Hashable, Any]
     key: Hashable
-    scan_affine: np.ndarray
-    moves: list[tuple[Any, list[Any], torch.Tensor]]
+    absent: tuple[Hashable, ...]
+    layout: Layout
+    moves: list[tuple[Any, Hashable, list[Any], torch.Tensor]]
 
     @property
     def image(self) -> MetaTensor:
@@ -62,19 +90,27 @@ class Preprocessed:
     def from_scan(self) -> np.ndarray:
         """From the scan's voxel indices to the image's."""
         dims = self.image.ndim - 1
-        image, scan = (to_affine_nd(dims, np.asarray(each)) for each in (self.image.affine, self.scan_affine))
-        return np.asarray(to_affine_nd(3, np.linalg.inv(image) @ scan))
+        image, read = (to_affine_nd(dims, np.asarray(each)) for each in (self.image.affine, self.layout.affine))
+        return np.asarray(to_affine_nd(3, np.linalg.inv(image) @ read)) @ self.layout.from_scan
+
+    @property
+    def network_input(self) -> MetaTensor:
+        """In float32 on the CPU, with an affine that gives the true spacing."""
+        image: Any = self.image.to("cpu", torch.float32)
+        if self.layout.reversed:
+            image = MetaTensor(image.as_tensor(), affine=self.layout.affine @ np.linalg.inv(self.from_scan))
+        return image
 
     def invert(self, prediction: torch.Tensor, *, nearest: bool) -> MetaTensor:
         """Undo the spatial steps alone. ``Invertd`` would also undo the normalisation of intensities."""
         result = MetaTensor(torch.as_tensor(prediction).as_subclass(torch.Tensor), meta=deepcopy(self.image.meta))
-        for step, operations, affine in reversed(self.moves):
+        for step, key, operations, affine in reversed(self.moves):
             operations = deepcopy(operations)
             if nearest:
                 operations = transforms.convert_applied_interp_mode(operations, mode="nearest", align_corners=None)
             result.applied_operations, result.affine = operations, affine.clone()
             with transforms.allow_missing_keys_mode(step):
-                result = step.inverse({self.key: result})[self.key]
+                result = step.inverse({key: result})[key]
         return result
 
 
@@ -84,61 +120,112 @@ class Preprocessing:
     Args:
         upright: give the transforms `Geometry.upright_affine`. ``Spacing`` shifts an oblique grid by a fraction of
             a voxel; a bundle that leaves this off gets exactly the input that it would have read itself.
+
+    Attributes:
+        keys: under which the scan is loaded: whole, or with several keys one channel for each.
     """
 
     def __init__(self, pipeline: Any, *, upright: bool) -> None:
         steps = steps_of(pipeline)
         if not steps or not isinstance(steps[0], transforms.LoadImaged):
-            raise UncertaintyError("The bundle's preprocessing must begin with LoadImaged.")
-        loader, *self.steps = steps
-        self.key = "image" if "image" in loader.keys else loader.keys[0]
-        self.channel_first = loader._loader.ensure_channel_first
+            raise UncertaintyError(
+                "The bundle's preprocessing does not begin with LoadImaged, so its way of reading scans is unknown; "
+                "make that its first step."
+            )
+        self._loader, *self.steps = steps
+        self.reader = Reader(self._loader)
         self.upright = upright
         self.description = [describe(step) for step in self.steps]
+        loaded = list(self._loader.keys)
+        for step in self.steps:
+            if isinstance(step, transforms.LoadImaged):
+                if any(key not in _TRUTH_KEYS for key in step.keys):
+                    raise UncertaintyError("The bundle has several LoadImaged; list all their keys in the first.")
+                loaded += step.keys
+        self.keys = [key for key in loaded if key not in _TRUTH_KEYS] or loaded[:1]
+        merges = any(isinstance(step, transforms.ConcatItemsd) for step in self.steps)
+        if not self._loader.allow_missing_keys:  # the bundle's own code may merge them too
+            merges |= any(not type(step).__module__.startswith("monai.") for step in self.steps)
+        if IMAGE in self.keys and not merges:
+            self.keys = [IMAGE]
+        self._absent = tuple(key for key in loaded if key not in self.keys)
         #: If so, the network's channels say nothing about the file's.
-        self.changes_channels = any(isinstance(step, _CHANNEL_STEPS) for step in self.steps)
+        self.changes_channels = any(
+            isinstance(step, _CHANNEL_STEPS) or type(step).__module__.startswith("monai.apps.") for step in self.steps
+        )
 
-    def __call__(self, scan: Scan, dims: int) -> Preprocessed:
+    def __call__(self, scan: Scan, files: Sequence[Path], dims: int) -> Preprocessed:
         """``dims`` is 2 or 3: the spatial axes that the transforms expect."""
         geometry = scan.geometry
-        affine = geometry.upright_affine if self.upright else geometry.affine
-        if geometry.is_picture:
-            affine = np.eye(4)  # as MONAI reads pictures
-        voxels = torch.from_numpy(np.ascontiguousarray(scan.data)).reshape(-1, *geometry.shape[:dims])
-        spatial_shape = voxels.shape[1:]
-        channel_axis: float = 0
-        if not self.channel_first:
-            voxels, channel_axis = (voxels[0], float("nan")) if len(voxels) == 1 else (voxels.movedim(0, -1), -1)
-        meta = {
-            MetaKeys.ORIGINAL_CHANNEL_DIM: channel_axis,
-            MetaKeys.ORIGINAL_AFFINE: affine.copy(),
-            MetaKeys.SPATIAL_SHAPE: np.array(spatial_shape),
-            MetaKeys.SPACE: SpaceKeys.RAS,
-        }
-        data: dict[Hashable, Any] = {self.key: MetaTensor(voxels, affine=torch.from_numpy(affine.copy()), meta=meta)}
+        voxels, layout = self.reader(scan, files, geometry.upright_affine if self.upright else geometry.affine, dims)
+        data = self._load(voxels, layout, files)
+        key = IMAGE if IMAGE in self.keys else self.keys[0]
+        spatial_shape: Sequence[int] = voxels.shape[1:]
         moves = []
-        for step in self.steps:
-            before = data[self.key]
+        for number, step in enumerate(self.steps):
+            before = data[key]
             recorded, old_affine = len(before.applied_operations), before.affine.clone()
             _check_size(step, before)
-            data = step(data)
-            image = data[self.key] if isinstance(data, dict) else None
+            data = apply_step(step, data, self._absent)
+            image: Any = None
+            if isinstance(data, dict):
+                key = IMAGE if IMAGE in data else key
+                image = data.get(key)
+            bare = isinstance(image, np.ndarray | torch.Tensor) and not isinstance(image, MetaTensor)
+            # Without the geometry, the bundle's own later spatial steps would act on another grid than ours.
+            if bare and image.shape[1:] == spatial_shape and not any(map(_is_spatial, self.steps[number:])):
+                image = data[key] = MetaTensor(image).copy_meta_from(before)
             if not isinstance(image, MetaTensor):
-                raise UncertaintyError(f"The bundle's {type(step).__name__} drops the scan's geometry.")
-            if _is_spatial(step):
+                raise UncertaintyError(
+                    f"The bundle's {type(step).__name__} drops the scan's geometry; make it return a MetaTensor."
+                )
+            if _is_spatial(step) and key in getattr(step, "keys", [key]):
                 if isinstance(step, transforms.Transposed):
                     image.affine = _transposed(old_affine, step.transform.indices, dims)
-                moves.append((step, image.applied_operations[recorded:], image.affine.clone()))
+                moves.append((step, key, image.applied_operations[recorded:], image.affine.clone()))
                 spatial_shape = image.shape[1:]
-            elif isinstance(step, transforms.Lambdad) or not type(step).__module__.startswith("monai."):
+            elif _is_foreign(step):
                 _check_unmoved(step, before, image, dims)
-        image = data[self.key]
+        image = data[key]
         if image.shape[1:] != spatial_shape:
             raise UncertaintyError(
                 f"The bundle's preprocessing gives shape {dimensions(image.shape)} where its spatial steps account for "
                 f"channels x {dimensions(spatial_shape)}, so maps could not be laid over the scan."
             )
-        return Preprocessed(data, self.key, affine, moves)
+        return Preprocessed(data, key, self._absent, layout, moves)
+
+    def _load(self, voxels: np.ndarray, layout: Layout, files: Sequence[Path]) -> dict[Hashable, Any]:
+        """The dictionary that ``LoadImaged`` would give."""
+        loader = self._loader
+        data: dict[Hashable, Any] = {}
+        stacked = len(files) > len(self.keys)
+        for number, (key, channels) in enumerate(zip(self.keys, np.split(voxels, len(self.keys)), strict=True)):
+            axis = self._channel_axis(key, len(channels), stacked=stacked)
+            meta = {
+                MetaKeys.ORIGINAL_CHANNEL_DIM: float("nan") if axis is None else axis,
+                MetaKeys.ORIGINAL_AFFINE: layout.affine.copy(),
+                MetaKeys.SPATIAL_SHAPE: np.array(voxels.shape[1:]),
+                MetaKeys.SPACE: SpaceKeys.LPS if layout.lps else SpaceKeys.RAS,
+                ImageMetaKey.FILENAME_OR_OBJ: str(files[number % len(files)]) if files else "",
+            }
+            tensor = torch.from_numpy(channels[0] if axis is None else np.moveaxis(channels, 0, axis))
+            image = MetaTensor(tensor, affine=torch.from_numpy(layout.affine.copy()), meta=meta)
+            data[key] = image
+            if not loader._loader.image_only:
+                place = loader.keys.index(key)
+                data[loader.meta_keys[place] or f"{key}_{loader.meta_key_postfix[place]}"] = image.meta
+        return data
+
+    def _channel_axis(self, key: Hashable, channels: int, *, stacked: bool) -> int | None:
+        """Where the steps expect the channels. MONAI puts those of several files first, and those of one file last."""
+        if self._loader._loader.ensure_channel_first:
+            return 0
+        as_read = None if channels == 1 else 0 if stacked else -1
+        for step in self.steps:
+            if isinstance(step, transforms.EnsureChannelFirstd) and key in step.keys:
+                stated = step.adjuster.input_channel_dim
+                return (-1 if stated else 0) if isinstance(stated, int) else as_read
+        return as_read if any(map(_is_foreign, self.steps)) else 0
 
 
 def _check_size(step: Callable[..., Any], image: MetaTensor) -> None:
@@ -152,27 +239,9 @@ def _check_size(step: Callable[..., Any], image: MetaTensor) -> None:
 
 
 def _check_unmoved(step: Any, before: MetaTensor, after: MetaTensor, dims: int) -> None:
-    """Refuse code of the bundle's own that flips or swaps axes behind the affine's back.
-
-    Its result then resembles a flipped or transposed input more than the input as it was.
-    """
-    shape = after.shape[-dims:]
-    if before.shape[-dims:] != shape or not torch.equal(before.affine, after.affine):
-        return  # a change of shape is refused later, and a true affine is all that maps need
-    old, new = (each.numpy().reshape(-1, *shape)[0] for each in (before, after))
-    voxels = tuple(np.random.default_rng(0).integers(shape, size=(4096, dims)).T)
-    likeness = []
-    for order in itertools.permutations(range(dims)):
-        for steps in itertools.product((1, -1), repeat=dims):
-            moved = old.transpose(order)[tuple(slice(None, None, each) for each in steps)]
-            if moved.shape == new.shape:
-                with np.errstate(invalid="ignore", divide="ignore"):
-                    likeness.append(abs(np.corrcoef(moved[voxels], new[voxels])[0, 1]))
-    if max(likeness) > likeness[0] + 0.01:
-        raise UncertaintyError(
-            f"The bundle's {type(step).__name__} flips or swaps axes without recording it, so maps could not be "
-            "laid over the scan; use Flipd, Orientationd or Transposed there."
-        )
+    """A change of shape is refused later, and a true affine is all that maps need."""
+    if before.shape[-dims:] == after.shape[-dims:] and torch.equal(before.affine, after.affine):
+        check_unmoved(type(step).__name__, before.cpu().numpy(), after.cpu().numpy(), dims)
 
 
 def _transposed(affine: torch.Tensor, indices: Sequence[int] | None, dims: int) -> torch.Tensor:
