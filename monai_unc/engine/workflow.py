@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ConfigParser, ConfigWorkflow
+from monai.bundle import ConfigWorkflow
 
 from monai_unc.engine.launch import OVERLAY_PREFIX
 from monai_unc.errors import UncertaintyError, as_refusal
+from monai_unc.models.bundle.folder import check_parts, inference_config, read_config
+from monai_unc.models.bundle.loading import Loading
 from monai_unc.models.medsam.loader import is_sam_checkpoint
 from monai_unc.models.nnunet.folder import is_nnunet_model, not_a_model
 from monai_unc.resources import BUNDLES
-
-_HOST_IDS = ("network", "preprocessing", "inferer", "postprocessing", "handlers")
 
 
 def literal(value: Any) -> Any:
@@ -36,11 +36,11 @@ def _bundle_for(model: str) -> tuple[Path, dict[str, Any]]:
     path = Path(model)
     if is_nnunet_model(path):
         return BUNDLES / "nnunet", {"model_dir": path}
-    if _inference_config(path):
+    if inference_config(path):
         return path, {}
     if is_sam_checkpoint(path):
         return BUNDLES / "medsam", {"checkpoint": path}
-    names = sorted(each.name for each in BUNDLES.iterdir() if _inference_config(each))
+    names = sorted(each.name for each in BUNDLES.iterdir() if inference_config(each))
     if model in names:
         return BUNDLES / model, {}
     if path.exists():
@@ -48,23 +48,18 @@ def _bundle_for(model: str) -> tuple[Path, dict[str, Any]]:
     raise UncertaintyError(f"The model {model} is neither a file, a folder nor one of our bundles: {', '.join(names)}.")
 
 
-def _inference_config(bundle: Path) -> Path | None:
-    configs = (bundle / "configs" / f"inference.{ending}" for ending in ("json", "yaml", "yml"))
-    return next((path for path in configs if path.is_file()), None)
-
-
 def _configure(model: str, settings: Mapping[str, Any]) -> ConfigWorkflow:
     root, implied = _bundle_for(model)
-    configs = [str(_inference_config(root))]
-    own = ConfigParser.load_config_file(configs[0])
+    configs = [str(inference_config(root))]
+    own = read_config(Path(configs[0]))
     foreign = "monai_unc." not in str(own.get("evaluator"))
     if foreign:
-        if missing := [name for name in _HOST_IDS if name not in own]:
-            raise UncertaintyError(f"{configs[0]} has no `{missing[0]}`; the overlay needs {', '.join(_HOST_IDS)}.")
+        check_parts(own, Path(configs[0]))
         configs.append(str(BUNDLES / "overlay" / "uncertainty.json"))
         sys.path.insert(1, str(root.resolve()))  # MONAI does this only after `initialize`, which may need its scripts
     logging.getLogger("monai.bundle.workflows").setLevel(logging.CRITICAL)
     workflow = ConfigWorkflow(configs, logging_file=False, workflow_type="infer")
+    workflow.parser["handlers"] = workflow.parser.get("handlers", [])
     given = {name: value for name, value in settings.items() if value is not None}
     for name, value in {"bundle_root": root.resolve(), **implied, **given}.items():
         key = OVERLAY_PREFIX + name if foreign and name in workflow.parser[OVERLAY_PREFIX[:-1]] else name
@@ -86,6 +81,8 @@ def opened(model: str, settings: Mapping[str, Any]) -> Iterator[ConfigWorkflow]:
         if refusal := as_refusal(error):
             raise refusal from None
         raise
+    finally:
+        Loading.close_any()
 
 
 def run_workflow(model: str, settings: Mapping[str, Any]) -> None:

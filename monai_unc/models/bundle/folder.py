@@ -1,0 +1,159 @@
+"""A finished `Segmenter` from the folder of someone else's bundle."""
+
+import io
+import logging
+import random
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai import handlers
+from monai.bundle import ConfigParser
+from monai.engines.workflow import Events
+from monai.utils import misc
+
+from monai_unc.errors import UncertaintyError, as_refusal, first_line, root_cause
+from monai_unc.measures.statistics import Activation
+from monai_unc.models.bundle.loader import load_bundle
+from monai_unc.models.bundle.loading import Loading
+from monai_unc.models.bundle.scripts import Scripts
+from monai_unc.models.segmenter import Segmenter
+
+PARTS = ("network", "preprocessing", "inferer", "postprocessing")
+_STAND_IN = {
+    "_target_": "monai.engines.SupervisedEvaluator",
+    "device": "@device",
+    "val_data_loader": [0],
+    "network": "@network",
+    "inferer": "@inferer",
+    "val_handlers": "@handlers",
+}
+
+
+def inference_config(folder: Path) -> Path | None:
+    configs = (folder / "configs" / f"inference.{ending}" for ending in ("json", "yaml", "yml"))
+    return next((path for path in configs if path.is_file()), None)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = ConfigParser.load_config_file(path)
+    except Exception as error:
+        raise UncertaintyError(f"Cannot read {path}: {first_line(error)}.") from None
+    if not isinstance(content, dict):
+        raise UncertaintyError(f"{path} must hold names and their values.")
+    return content
+
+
+def check_parts(config: Mapping[str, Any], path: Path) -> None:
+    if missing := [name for name in PARTS if name not in config]:
+        raise UncertaintyError(f"{path} has no `{missing[0]}`; give it the ids {', '.join(PARTS)}.")
+
+
+def open_bundle(
+    folder: Path,
+    *,
+    device: torch.device,
+    activation: Activation | None = None,
+    mirror_axes: Sequence[int] | None = None,
+    classes: Mapping[str, int | Sequence[int]] | None = None,
+) -> Segmenter:
+    """The bundle's model on the device, with the weights that its ``initialize`` and ``handlers`` load.
+
+    Nothing is printed or written, and the random generators, ``sys.path`` and the module ``scripts`` stay as they
+    were. The other arguments are those of `load_bundle`.
+    """
+    folder = folder.resolve()
+    scripts = Scripts(folder)
+    try:
+        with scripts.importable(), _quietly(), _same_random_state(), closing(Loading()) as loading:
+            parser = _parser(folder, device)
+            steps = parser.get("initialize", [])
+            for name in [f"initialize::{n}" for n in range(len(steps))] if isinstance(steps, list) else ["initialize"]:
+                parser.get_parsed_content(name)
+            parser.get_parsed_content("evaluator").fire_event(Events.STARTED)
+            network, preprocessing, inferer, postprocessing = map(parser.get_parsed_content, PARTS)
+            bundle = load_bundle(
+                network,
+                preprocessing,
+                inferer,
+                postprocessing,
+                metadata=_metadata(folder),
+                activation=activation,
+                mirror_axes=mirror_axes,
+                classes=classes,
+                loading=loading,
+            )
+            network.to(device).eval()
+            bundle.check_weights()
+    except Exception as error:
+        cause = root_cause(error)
+        raise as_refusal(error) or UncertaintyError(
+            f"The bundle {folder} cannot be opened ({type(cause).__name__}: {first_line(cause)}); correct its config."
+        ) from error
+    if scripts.modules:
+        bundle.run_within(scripts.importable)
+    return bundle
+
+
+def _metadata(folder: Path) -> dict[str, Any]:
+    path = folder / "configs" / "metadata.json"
+    return read_config(path) if path.is_file() else {}
+
+
+def _parser(folder: Path, device: torch.device) -> ConfigParser:
+    if (path := inference_config(folder)) is None:
+        raise UncertaintyError(f"{folder} has no configs/inference.json or .yaml; give the folder of a MONAI bundle.")
+    config = read_config(path)
+    check_parts(config, path)
+    _disable_reporting(config)
+    ours = {"bundle_root": "$monai_unc_folder", "device": device, "evaluator": dict(_STAND_IN)}
+    parser = ConfigParser({"_meta_": _metadata(folder), "handlers": [], **config, **ours})
+    parser.globals["monai_unc_folder"] = str(folder)  # as a value in the config, a `$`, `@` or `#` would be parsed
+    return parser
+
+
+def _disable_reporting(config: Any) -> None:
+    """Of MONAI's handlers only one loads weights, and some of the others make folders as soon as they are built."""
+    if isinstance(config, dict):
+        name = str(config.get("_target_")).removeprefix("monai.handlers.")
+        if name.endswith(("Handler", "Saver")) and hasattr(handlers, name):
+            config["_disabled_"] = True
+    if isinstance(config, dict | list):
+        for each in config.values() if isinstance(config, dict) else config:
+            _disable_reporting(each)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with ExitStack() as stack, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        yield
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    """Building a network draws numbers, and many bundles call ``set_determinism``."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with ExitStack() as stack, torch.random.fork_rng(gpus):
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        for owner, name in (
+            (misc, "_seed"),
+            (torch.backends.cudnn, "deterministic"),
+            (torch.backends.cudnn, "benchmark"),
+        ):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+        yield
