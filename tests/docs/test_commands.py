@@ -14,6 +14,7 @@ import torch
 
 from monai_unc.downloads.cache import Checksum
 from monai_unc.resources import BUNDLES
+from monai_unc.runs.folder import RunFolder
 from tests.models.hosts import random_host
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
