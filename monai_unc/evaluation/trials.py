@@ -15,8 +15,7 @@ from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record, hash_files
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import Shared, sample
-from monai_unc.scans.read import read_scan
+from monai_unc.sampling.sampler import ImageCache, sample
 
 Figures = dict[str, float | None]
 
@@ -45,7 +44,7 @@ class Trials:
 
     def run(self, case: Case, recipes: Iterable[Recipe]) -> Iterator[Recipe]:
         """Try each recipe that has no result yet, and yield it. The scan is prepared and predicted once."""
-        prepared, shared = None, Shared()
+        prepared, cache = None, ImageCache()
         for recipe in recipes:
             if self.result(case, recipe) is not None:
                 continue
@@ -53,7 +52,7 @@ class Trials:
                 if prepared is None:
                     scan = read_scan(case.files, self._segmenter.needs)
                     labels, prepared = self._labels.read(case, scan.geometry), self._segmenter.prepare(scan, case)
-                prediction = sample(prepared.image, prepared.predictor, recipe, shared=shared)
+                prediction = sample(prepared.image, prepared.predictor, recipe, shared=cache)
                 on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
                 classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
                 truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))

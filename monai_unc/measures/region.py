@@ -13,7 +13,7 @@ from monai_unc.measures.statistics import Activation
 CERTAIN = 1e-3
 
 
-def in_doubt(probabilities: Tensor, activation: Activation) -> Tensor:
+def possible_foreground(probabilities: Tensor, activation: Activation) -> Tensor:
     """Boolean ``(*spatial)``: where ``(C, *spatial)`` is not certain background."""
     if activation == "softmax":
         return probabilities[0] < 1 - CERTAIN

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from monai_unc.measures.region import Region, in_doubt
+from monai_unc.measures.region import Region, possible_foreground
 from monai_unc.measures.statistics import RunningStatistics
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.view import View
 
 #: Up to this many voxels, statistics cover the whole image.
-SMALL = 2**20
+DENSE_VOXELS = 2**20
 
 
 class Accumulator:
-    """On a large image the statistics cover only voxels that some pass has left in doubt.
+    """On a large image the statistics cover only voxels that some pass has found to be possible foreground.
 
     A voxel that joins late counts as exact background in the earlier samples, which is right to within `CERTAIN`.
     """
@@ -26,15 +26,15 @@ class Accumulator:
         self._spacing, self._predictor = spacing, predictor
         shape = tuple(image.shape[1:])
         self.region = Region(shape)
-        if sparse or math.prod(shape) > SMALL:
+        if sparse or math.prod(shape) > DENSE_VOXELS:
             self.region = Region(shape, torch.zeros(0, dtype=torch.long, device=image.device))
             self._outside = torch.ones(math.prod(shape), dtype=torch.bool, device=image.device)
         self._output: Tensor | None = None
         self._baseline: Tensor | None = None
 
-    def _include(self, doubt: Tensor) -> None:
+    def _include(self, possible: Tensor) -> None:
         assert self.region.index is not None
-        (new,) = (doubt.flatten() & self._outside).nonzero(as_tuple=True)
+        (new,) = (possible.flatten() & self._outside).nonzero(as_tuple=True)
         if not len(new) and not len(self.region):
             new = new.new_zeros(1)  # any voxel will do, so that no statistic is empty
         if len(new):
@@ -47,12 +47,12 @@ class Accumulator:
         """The unperturbed output, which is left as it is."""
         self._output = output
         slabs = (self._predictor.probabilities(slab) for slab in output.split(16, dim=1))
-        doubt, self.baseline_mass = [], torch.zeros(len(output), dtype=torch.float64)
+        possible, self.baseline_mass = [], torch.zeros(len(output), dtype=torch.float64)
         for slab in slabs:
             self.baseline_mass += slab.flatten(1).sum(dim=1, dtype=torch.float64).cpu()
-            doubt.append(in_doubt(slab, self._predictor.activation))
+            possible.append(possible_foreground(slab, self._predictor.activation))
         if self.region.index is not None:
-            self._include(torch.cat(doubt))
+            self._include(torch.cat(possible))
 
     @property
     def baseline(self) -> Tensor:
@@ -71,8 +71,8 @@ class Accumulator:
         if view is not None and view.is_exact:
             probabilities, view = view.undo(probabilities, self._spacing), None
         if self.region.index is not None and everywhere:
-            doubt = in_doubt(probabilities, self._predictor.activation)
-            self._include(doubt if view is None else view.undo(doubt[None], self._spacing)[0] > 0)
+            possible = possible_foreground(probabilities, self._predictor.activation)
+            self._include(possible if view is None else view.undo(possible[None], self._spacing)[0] > 0)
         if view is None:
             self.statistics.update(self.region.take(probabilities))
         else:

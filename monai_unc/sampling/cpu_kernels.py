@@ -19,7 +19,7 @@ _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _KNOWN_PACKAGES = ("torch", "monai", "dynamic_network_architectures", "monai_unc")
 
 
-def suits(network: nn.Module) -> bool:
+def kernels_apply_to(network: nn.Module) -> bool:
     """Only for convolutional networks from known packages: other code may ``view`` a map, and need it contiguous."""
     return torch.backends.mkldnn.is_available() and all(
         type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES
@@ -34,7 +34,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 @dataclass
-class _Share:
+class _ConvolvedPart:
     """A part of a concatenation, and its share of the convolution that follows."""
 
     part: Tensor
@@ -54,7 +54,7 @@ class CpuKernels(TorchFunctionMode):
         super().__init__()
         self._share_skips = share_skips
         self._weights: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
-        self._shares: dict[tuple[int, int], _Share] = {}
+        self._shares: dict[tuple[int, int], _ConvolvedPart] = {}
         self._joined: tuple[Tensor, list[int], Sequence[Tensor]] | None = None
 
     @contextmanager
@@ -113,7 +113,7 @@ class CpuKernels(TorchFunctionMode):
         for part, start, offset in ((first, 0, bias), (second, first.shape[1], None)):
             known = self._shares.get((id(weight), start))
             if known is None or known.part is not part or known.version != part._version:
-                known = _Share(part, part._version, convolve(part, start, offset))
+                known = _ConvolvedPart(part, part._version, convolve(part, start, offset))
                 if self._share_skips:
                     self._shares[id(weight), start] = known
             shares.append(known.convolved)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.measures.statistics import Activation
-from monai_unc.sampling.cpu_kernels import CpuKernels, suits
+from monai_unc.sampling.cpu_kernels import CpuKernels, kernels_apply_to
 from monai_unc.sampling.grid import Grid
 from monai_unc.sampling.pooling import EncoderPool
 from monai_unc.sampling.replay import Replays
@@ -116,7 +116,7 @@ class Predictor:
             needed: boolean ``(*spatial)``. Windows without such a voxel are skipped, and the result holds only there.
         """
         device = next(network.parameters(), image).device
-        kernels = CpuKernels(share_skips=count > 1) if suits(network) else None
+        kernels = CpuKernels(share_skips=count > 1) if kernels_apply_to(network) else None
         numbers = itertools.count()
         channels = 0  # known once the first window has run
 

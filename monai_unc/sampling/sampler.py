@@ -30,7 +30,7 @@ DRAW_BUDGET = 2**28
 
 
 @dataclass
-class Shared:
+class ImageCache:
     """What several calls of `sample` on one image and model need only once.
 
     Attributes:
@@ -61,7 +61,7 @@ def check_recipe(predictor: Predictor, recipe: Recipe) -> None:
     if recipe.tta == "flip" and len(predictor.mirrors()) == 1:
         cause = "mirror_axes is not set" if predictor.mirror_axes is None else "the model allows no mirroring"
         raise UncertaintyError(f"tta is flip, but {cause}; use tta full or none.")
-    wrap(predictor.networks[0], recipe, None)
+    dropout_wrapper(predictor.networks[0], recipe, None)
 
 
 def check_variation(predictor: Predictor, recipe: Recipe) -> None:
@@ -95,7 +95,7 @@ def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...
     return grid.plane if recipe.fft_axes == "in_plane" else grid.free_axes
 
 
-def wrap(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
+def dropout_wrapper(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
     settings = {"dropout", "placement", "rate", "sites", "preserve_dc", "preserve_energy", "seed"}
     return DropoutWrapper(network, axes=axes, **recipe.model_dump(include=settings))
 
@@ -106,7 +106,7 @@ def sample(
     recipe: Recipe,
     progress: Callable[[int, int], None] | None = None,
     *,
-    shared: Shared | None = None,
+    shared: ImageCache | None = None,
 ) -> Prediction:
     """Predict and sample one ``(C, *spatial)`` image.
 
@@ -119,16 +119,16 @@ def sample(
     check_recipe(predictor, recipe)
     grid = predictor.grid(image)
     axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
-    wrappers = [wrap(network, recipe, axes) for network in predictor.networks]
-    pool, shared = EncoderPool(predictor.networks[0]), shared or Shared()
+    wrappers = [dropout_wrapper(network, recipe, axes) for network in predictor.networks]
+    pool, shared = EncoderPool(predictor.networks[0]), shared or ImageCache()
     with predicting(predictor):
         voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
-        gathered = Accumulator(voxels, grid.spacing, predictor, sparse=recipe.probe > 0)
+        accumulator = Accumulator(voxels, grid.spacing, predictor, sparse=recipe.probe > 0)
 
         def add(probabilities: Tensor, view: View | None = None, everywhere: bool = True) -> None:
-            gathered.add(probabilities, view, everywhere=everywhere)
+            accumulator.add(probabilities, view, everywhere=everywhere)
             if progress:
-                progress(gathered.statistics.count, sample_count(predictor, recipe))
+                progress(accumulator.statistics.count, sample_count(predictor, recipe))
 
         def new_replays() -> list[Replays]:
             return [Replays(wrapper.network, wrapper.hooked) for wrapper in wrappers]
@@ -140,30 +140,30 @@ def sample(
         if shared.output is None or recipe.reuses_members:
             shared.output = predictor.baseline(voxels, add if recipe.reuses_members else None, pool, untransformed)
         output = shared.output
-        gathered.set_baseline(output)
+        accumulator.set_baseline(output)
         start, probed = time.perf_counter(), False
         at_once = max(DRAW_BUDGET // output.nbytes, 1)
         for view, batches in [] if recipe.reuses_members else _plan(recipe, grid, len(wrappers), at_once):
             shown = view.apply(voxels, grid.spacing)
             replays = untransformed or (new_replays() if sum(len(each) for _, each in batches) > 1 else [])
             for fold, numbers in batches:
-                probed = 0 < recipe.probe <= gathered.statistics.count
+                probed = 0 < recipe.probe <= accumulator.statistics.count
                 passes = partial(_dropout_passes, wrappers[fold], replays[fold] if replays else None, numbers)
-                needed = view.needed_for(voxels, grid.spacing, gathered.region.index) if probed else None
+                needed = view.needed_for(voxels, grid.spacing, accumulator.region.index) if probed else None
                 outputs = predictor.run(shown, wrappers[fold].network, passes, len(numbers), needed)
                 for index in range(len(outputs)):
                     add(predictor.into_probabilities(outputs[index]), view, not probed)
                 del outputs  # before the next are allocated
         return Prediction(
             output=output,
-            region=gathered.region,
-            statistics=gathered.statistics,
-            baseline=gathered.baseline,
-            baseline_mass=gathered.baseline_mass,
+            region=accumulator.region,
+            statistics=accumulator.statistics,
+            baseline=accumulator.baseline,
+            baseline_mass=accumulator.baseline_mass,
             spacing=grid.spacing,
-            probed_only=1 - len(gathered.region) / voxels[0].numel() if probed else 0.0,
+            probed_only=1 - len(accumulator.region) / voxels[0].numel() if probed else 0.0,
             sites=wrappers[0].fired,
-            seconds_per_sample=(time.perf_counter() - start) / gathered.statistics.count,
+            seconds_per_sample=(time.perf_counter() - start) / accumulator.statistics.count,
             features=pool.features(),
         )
 

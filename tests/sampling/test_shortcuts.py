@@ -40,9 +40,9 @@ def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build, monkeypatch)
             tensor.uniform_(0.5, 1.5)
     image = torch.randn(1, 1, *[16] * getattr(network, "spatial_dims", 3)) + 3
     inferer = UncertaintyInferer(samples=4, views=1, seed=3)
-    assert cpu_kernels.suits(network)
+    assert cpu_kernels.kernels_apply_to(network)
     fast = inferer(image, network)
-    monkeypatch.setattr(predictor, "suits", lambda _: False)
+    monkeypatch.setattr(predictor, "kernels_apply_to", lambda _: False)
     plain = inferer(image, network)
     torch.testing.assert_close(fast.output, plain.output, atol=1e-4, rtol=1e-4)
     for name in ("mean", "std"):
@@ -71,14 +71,14 @@ def test_a_shared_skip_is_convolved_once(monkeypatch):
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("settings", [{}, {"tta": "flip"}, {"probe": 3}], ids=["full", "flips", "probing"])
-def test_statistics_on_the_doubtful_voxels_equal_those_on_all(monkeypatch, activation, settings):
+def test_statistics_on_possible_foreground_equal_those_on_all(monkeypatch, activation, settings):
     network, windows = Threshold(), []
     network.conv.bias.data[0] = -20.0 * (activation == "sigmoid")
     network.register_forward_hook(lambda *_: windows.append(1))
     common = {"activation": activation, "samples": 12, "dropout": "none", "mirror_axes": (0, 1)}
     everywhere = UncertaintyInferer(16, **common | settings | {"probe": 0})(two_balls(), network)
     every_window = len(windows)
-    monkeypatch.setattr(accumulator, "SMALL", 0)
+    monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
     monkeypatch.setattr(view, "_CHUNK", 999)
     sparse = UncertaintyInferer(16, **common | settings)(two_balls(), network)
     assert len(sparse.region) < len(everywhere.region) / 10
@@ -90,7 +90,7 @@ def test_statistics_on_the_doubtful_voxels_equal_those_on_all(monkeypatch, activ
     assert (sparse.probed_only > 0.9) == (len(windows) < 1.8 * every_window) == ("probe" in settings)
 
 
-def test_an_image_of_certain_background_has_no_doubt_and_no_score():
+def test_an_image_of_certain_background_has_no_uncertainty_and_no_score():
     result = UncertaintyInferer(samples=3, probe=1, dropout="none")(torch.full((1, 1, 8, 8, 8), -9.0), Threshold())
     assert (result.map("uncertainty").max(), result.scores().case["fiu_od"]) == (0, None)
 
@@ -110,7 +110,7 @@ def test_a_large_scans_files_equal_those_of_the_dense_path(cli, tmp_path, monkey
     )
     options = [*QUICK, "--dropout", "none", "--maps", "mean"]
     cli("run", bundle, scan, "-o", tmp_path / "dense", *options)
-    monkeypatch.setattr(accumulator, "SMALL", 0)
+    monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
     cli("run", bundle, scan, "-o", tmp_path / "sparse", *options)
     for kind in ("seg", "uncertainty", "error_probability", "mean"):
         np.testing.assert_allclose(*(volume(tmp_path / out, "scan", kind) for out in ("dense", "sparse")), atol=CERTAIN)
