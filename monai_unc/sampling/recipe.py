@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import asdict, fields
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from monai_unc.errors import UncertaintyError, explain
 from monai_unc.sampling.blocks import Placement
-from monai_unc.sampling.sites import as_sites
+from monai_unc.sampling.sites import Site, as_sites
 from monai_unc.sampling.tta import TRANSFORMS, TTAFlip, TTARotate, TTAScale, TTATransform
 from monai_unc.sampling.tta_dictionary import TTATransformd
 from monai_unc.sampling.wrapper import Dropout
@@ -35,7 +36,7 @@ class Recipe(BaseModel):
     tta: str | list[dict[str, Any]] = "full"
     seed: int = Field(default=0, ge=0)
     probe: int = Field(default=0, ge=0)
-    sites: list[str] | None = None
+    sites: list[str | Site] | None = None
     fft_axes: Literal["auto", "all", "in_plane"] = "auto"
     preserve_dc: bool = True
     preserve_energy: bool = False
@@ -58,7 +59,11 @@ class Recipe(BaseModel):
     @field_validator("sites", mode="before")
     @classmethod
     def _list_sites(cls, sites: Any) -> Any:
-        return [site.module for site in as_sites(sites)] if isinstance(sites, str | list | tuple) else sites
+        if isinstance(sites, str):
+            sites = as_sites(sites)
+        if not isinstance(sites, list | tuple | None):
+            raise UncertaintyError(f"sites is {sites!r}, but must be a list of module names or sites.")
+        return None if sites is None else [_name_or_site(each) for each in sites]
 
     @model_validator(mode="after")
     def _check_views(self) -> "Recipe":
@@ -80,6 +85,22 @@ class Recipe(BaseModel):
     def reuses_members(self) -> bool:
         """The samples are the fold and mirror passes that the mask needs, however many those are."""
         return self.dropout == "none" and self.tta == "flip"
+
+
+def _name_or_site(site: Any) -> str | Site:
+    """A site without a layout is stored as its module's name, so that one recipe has one form."""
+    if not isinstance(site, Site | Mapping):
+        return as_sites([site])[0].module
+    settings = asdict(site) if isinstance(site, Site) else dict(site)
+    valid = [field.name for field in fields(Site)]
+    if unknown := settings.keys() - set(valid):
+        raise UncertaintyError(f"A site has no setting {min(unknown)!r}; it takes {', '.join(valid)}.")
+    try:
+        built = TypeAdapter(Site).validate_python(settings)
+    except ValidationError as error:
+        wrong = error.errors()[0]["loc"][0]
+        raise UncertaintyError(f"sites holds {settings!r}, whose {wrong} is missing or of the wrong type.") from None
+    return built.module if built == Site(built.module) else built
 
 
 def _build(transform: Any) -> TTATransform:

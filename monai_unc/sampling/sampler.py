@@ -96,8 +96,8 @@ def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...
 
 
 def dropout_wrapper(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
-    settings = {"dropout", "placement", "rate", "sites", "preserve_dc", "preserve_energy", "seed"}
-    return DropoutWrapper(network, axes=axes, **recipe.model_dump(include=settings))
+    settings = {"dropout", "placement", "rate", "preserve_dc", "preserve_energy", "seed"}
+    return DropoutWrapper(network, sites=recipe.sites, axes=axes, **recipe.model_dump(include=settings))
 
 
 def sample(

@@ -1,11 +1,12 @@
 import copy
+import json
 
 import pytest
 import torch
 from monai.data import MetaTensor
 from monai.inferers import SliceInferer, SlidingWindowInferer
 
-from monai_unc import DropoutWrapper, Recipe, TTANoise, TTARotate, UncertaintyError, UncertaintyInferer
+from monai_unc import DropoutWrapper, Recipe, Site, TTANoise, TTARotate, UncertaintyError, UncertaintyInferer
 from monai_unc.sampling import sampler
 from monai_unc.sampling.predictor import Predictor
 from tests.support import Threshold, small_dynunet, smooth_noise
@@ -159,3 +160,26 @@ def test_a_recipe_with_transforms_survives_json():
     recipe = Recipe(tta=[TTARotate(5), TTANoise()])
     assert Recipe(**recipe.model_dump(mode="json")) == recipe
     assert recipe.transforms()[0].degrees == 5
+
+
+class ChannelsLast(Threshold):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.nn.Identity()
+
+    def forward(self, image):
+        return self.last(self.conv(image).movedim(1, -1)).movedim(-1, 1)
+
+
+def test_a_site_keeps_its_layout():
+    expected = uncertainty(ChannelsLast(), sites=["conv"])
+    torch.testing.assert_close(uncertainty(ChannelsLast(), sites=[Site("last", channels_last=True)]), expected)
+
+
+def test_a_recipe_stores_names_as_names_and_layouts_as_objects():
+    assert Recipe(sites=["a", Site("b")]).model_dump()["sites"] == Recipe(sites="a, b").sites == ["a", "b"]
+    recipe = Recipe(sites=["a", Site("b", item=1, tokens=(4, 6))])
+    assert Recipe(**json.loads(recipe.model_dump_json())) == Recipe(**recipe.model_dump()) == recipe
+    for wrong, message in (({"module": "a", "last": True}, "no setting 'last'"), ({"item": 1}, "module is missing")):
+        with pytest.raises(UncertaintyError, match=message):
+            Recipe(sites=[wrong])
