@@ -1,6 +1,7 @@
 """The sampler as a MONAI inferer, for a script of your own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 from monai.data import MetaTensor
@@ -42,6 +43,7 @@ class UncertaintyInferer(Inferer):
             network sees the whole image.
         activation: ``softmax`` or ``sigmoid``. The network must return logits.
         mirror_axes: the spatial axes that the network was trained to see mirrored. By default TTA mirrors none.
+        cpu_kernels: on a CPU, allow faster kernels, which change the output by rounding.
         settings: the `Recipe`: ``samples``, ``dropout``, ``placement``, ``rate``, ``tta``, ``seed`` and so on.
     """
 
@@ -52,6 +54,7 @@ class UncertaintyInferer(Inferer):
         inferer: Inferer | None = None,
         activation: Activation = "softmax",
         mirror_axes: Sequence[int] | None = None,
+        cpu_kernels: bool = True,
         **settings: Any,
     ) -> None:
         if roi_size is not None:
@@ -61,6 +64,7 @@ class UncertaintyInferer(Inferer):
         self.windows = inferer or SimpleInferer()
         self.activation = activation
         self.mirror_axes = mirror_axes
+        self.cpu_kernels = cpu_kernels
         self.recipe = Recipe(**settings)
 
     def __call__(self, inputs: Tensor, network: nn.Module) -> Prediction:  # type: ignore[override]
@@ -72,4 +76,5 @@ class UncertaintyInferer(Inferer):
         image = inputs[0]
         if isinstance(inputs, MetaTensor):
             image = MetaTensor(inputs.as_tensor()[0], affine=inputs.affine.reshape(inputs.affine.shape[-2:]))
-        return sample(image, monai_predictor(network, self.windows, self.activation, self.mirror_axes), self.recipe)
+        predictor = monai_predictor(network, self.windows, self.activation, self.mirror_axes)
+        return sample(image, replace(predictor, cpu_kernels=self.cpu_kernels), self.recipe)

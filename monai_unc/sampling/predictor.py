@@ -35,6 +35,7 @@ class Predictor:
         slice_axis: the axis along which ``windows`` feeds a volume to a 2D network.
         image_channels: how many leading input channels are intensities, if the rest are prompts.
         autocast: run the networks in half precision on CUDA.
+        cpu_kernels: allow `CpuKernels`, which change the output, and so the mask, by rounding.
     """
 
     networks: tuple[nn.Module, ...]
@@ -46,6 +47,12 @@ class Predictor:
     slice_axis: int | None = None
     image_channels: int | None = None
     autocast: bool = False
+    cpu_kernels: bool = True
+
+    @property
+    def uses_cpu_kernels(self) -> bool:
+        """Whether they are allowed and really apply to these networks, where those are now."""
+        return self.cpu_kernels and any(kernels_apply_to(network) for network in self.networks)
 
     def grid(self, image: Tensor) -> Grid:
         if self.mirror_axes and max(self.mirror_axes) >= image.ndim - 1:
@@ -116,7 +123,7 @@ class Predictor:
             needed: boolean ``(*spatial)``. Windows without such a voxel are skipped, and the result holds only there.
         """
         device = next(network.parameters(), image).device
-        kernels = CpuKernels(share_skips=count > 1) if kernels_apply_to(network) else None
+        kernels = CpuKernels(share_skips=count > 1) if self.cpu_kernels and kernels_apply_to(network) else None
         numbers = itertools.count()
         channels = 0  # known once the first window has run
 

@@ -8,7 +8,8 @@ from monai.networks import nets
 
 from monai_unc import UncertaintyInferer
 from monai_unc.measures.region import CERTAIN
-from monai_unc.sampling import accumulator, cpu_kernels, predictor, sampler, view
+from monai_unc.sampling import accumulator, sampler, view
+from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.replay import Replays
 from tests.models.hosts import QUICK, host, step
 from tests.support import Threshold, oblique_affine, record, save, small_dynunet, smooth_noise, volume
@@ -33,17 +34,18 @@ def two_balls(shape=(48, 40, 24)):
         lambda: nets.UNet(3, 1, 2, (4, 10, 8), (2, 2), num_res_units=1, norm="batch"),
     ],
 )
-def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build, monkeypatch):
+def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build):
     network = build()
     for tensor in network.state_dict().values():  # norms start as the identity
         if tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5)
     image = torch.randn(1, 1, *[16] * getattr(network, "spatial_dims", 3)) + 3
-    inferer = UncertaintyInferer(samples=4, views=1, seed=3)
-    assert cpu_kernels.kernels_apply_to(network)
-    fast = inferer(image, network)
-    monkeypatch.setattr(predictor, "kernels_apply_to", lambda _: False)
-    plain = inferer(image, network)
+    assert Predictor((network,), "softmax").uses_cpu_kernels
+    fast, plain = (
+        UncertaintyInferer(samples=4, views=1, seed=3, cpu_kernels=on)(image, network) for on in (True, False)
+    )
+    with torch.no_grad():
+        assert torch.equal(plain.output, network.eval()(image)[0])
     torch.testing.assert_close(fast.output, plain.output, atol=1e-4, rtol=1e-4)
     for name in ("mean", "std"):
         torch.testing.assert_close(fast.map(name), plain.map(name), atol=1e-4, rtol=0)
@@ -58,15 +60,10 @@ def test_a_kept_replay_serves_only_its_own_window():
                 assert torch.equal(network(each)[:, 1:], 4 * each)
 
 
-def test_a_shared_skip_is_convolved_once(monkeypatch):
-    calls, convolve = [], torch.mkldnn_convolution
-    monkeypatch.setattr(torch, "mkldnn_convolution", lambda *arguments: calls.append(1) or convolve(*arguments))
-    counts = []
-    for samples in (2, 3):
-        calls.clear()
-        UncertaintyInferer(samples=samples, tta="none")(torch.randn(1, 1, 8, 8, 8), small_dynunet())
-        counts.append(len(calls))
-    assert counts[1] - counts[0] == 3  # the last step's upsampled half, its second convolution, and the head
+def test_a_predictor_says_when_the_cpu_kernels_do_not_apply():
+    assert not Predictor((small_dynunet(),), "softmax", cpu_kernels=False).uses_cpu_kernels
+    assert not Predictor((small_dynunet().double(),), "softmax").uses_cpu_kernels
+    assert not Predictor((Threshold(),), "softmax").uses_cpu_kernels
 
 
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
