@@ -21,6 +21,8 @@ _KNOWN_PACKAGES = ("torch", "monai", "dynamic_network_architectures", "monai_unc
 
 def kernels_apply_to(network: nn.Module) -> bool:
     """Only for convolutional networks from known packages: other code may ``view`` a map, and need it contiguous."""
+    if torch.is_autocast_enabled("cpu"):
+        return False
     return torch.backends.mkldnn.is_available() and all(
         type(module).__module__.partition(".")[0] in _KNOWN_PACKAGES
         and not isinstance(module, nn.Linear | torch.jit.ScriptModule)

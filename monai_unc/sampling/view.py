@@ -80,7 +80,8 @@ class View:
         theta = torch.tensor(self.matrix * extent / extent[:, None], dtype=torch.float32, device=device)
         centres = [(torch.arange(size, device=device) * 2 + 1) / size - 1 for size in shape]
         rows = torch.outer(theta[:, 0], centres[0])
-        within = theta[:, 1:] @ torch.stack(torch.meshgrid(*centres[1:], indexing="ij")).flatten(1)
+        with torch.autocast(device.type, enabled=False):  # half precision would move voxels
+            within = theta[:, 1:] @ torch.stack(torch.meshgrid(*centres[1:], indexing="ij")).flatten(1)
         width = within.shape[1]
         if index is None:
             step = max(_CHUNK // width, 1)

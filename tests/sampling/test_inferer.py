@@ -183,3 +183,21 @@ def test_a_recipe_stores_names_as_names_and_layouts_as_objects():
     for wrong, message in (({"module": "a", "last": True}, "no setting 'last'"), ({"item": 1}, "module is missing")):
         with pytest.raises(UncertaintyError, match=message):
             Recipe(sites=[wrong])
+
+
+class FullPrecision(Threshold):
+    def forward(self, image):
+        with torch.autocast("cpu", enabled=False):
+            return self.conv(image)
+
+
+def test_autocast_reaches_the_network_and_nothing_else():
+    inferer, network = UncertaintyInferer(samples=4, sites=["conv"]), small_dynunet().eval()
+    expected = inferer(IMAGE, FullPrecision())
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        result = inferer(IMAGE, FullPrecision())
+        assert torch.equal(result.map("uncertainty"), expected.map("uncertainty"))
+        assert result.scores().case == expected.scores().case
+        halved = UncertaintyInferer(samples=2)(IMAGE, network)
+        assert torch.equal(halved.output, network(IMAGE)[0].float())
+        assert halved.map("mean").dtype == torch.float32
