@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from monai_unc.sampling.settings import RecipeSettings
+
 Model = Annotated[
     str,
     typer.Argument(
@@ -19,22 +21,26 @@ Model = Annotated[
 
 Scans = Annotated[Path, typer.Argument(help="A file, a folder, a Decathlon dataset.json or a CSV of cases.")]
 
+
+def _option_type(annotation: Any) -> type:
+    """Numbers and switches are typed as such, and all else as text."""
+    return next((kind for kind in (bool, int, float) if annotation in (kind, kind | None)), str)
+
+
 #: For each panel of the help, each option's type and text.
 _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     "Recipe": {
         "recipe": (Path, "A recipe.json or run.json. The options below win over it."),
-        "samples": (int, "Monte-Carlo samples. Default: 30."),
-        "views": (int, "Distinct TTA views that the samples share. Default: one each."),
-        "dropout": (str, "frequency (default), signal, native or none."),
-        "placement": (str, "encoder, decoder (default) or global."),
-        "rate": (float, "Probability of dropping. Default: 0.08; for MedSAM 0.01."),
-        "tta": (str, "full, flip or none. Default: full; for MedSAM none."),
-        "seed": (int, "Default: 0."),
-        "probe": (int, "After this many samples, skip windows of certain background. Default: 0, never."),
-        "sites": (str, "Modules that dropout follows, separated by commas, instead of a placement."),
-        "fft_axes": (str, "auto (default), all or in_plane."),
+        **{
+            name: (_option_type(field.annotation), field.description)
+            for name, field in RecipeSettings.model_fields.items()
+            if field.description
+        },
     },
-    "Any model": {"device": (str, "cpu, cuda or cuda:N. Default: CUDA where there is one.")},
+    "Any model": {
+        "device": (str, "cpu, cuda or cuda:N. Default: CUDA where there is one."),
+        "cpu_kernels": (bool, "Use our faster CPU kernels, which change results by rounding. Default: on."),
+    },
     "nnU-Net and MedSAM": {
         "checkpoint": (
             str,

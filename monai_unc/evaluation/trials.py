@@ -16,6 +16,7 @@ from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record, hash_files
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, sample
+from monai_unc.scans.read import read_scan
 
 Figures = dict[str, float | None]
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.sampling.settings import Placement
 from monai_unc.sampling.sites import Site, as_sites
-
-Placement = Literal["encoder", "decoder", "global"]
 
 
 @dataclass(frozen=True)

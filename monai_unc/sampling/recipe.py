@@ -3,18 +3,15 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import asdict, fields
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import TypeAdapter, ValidationError, field_validator, model_validator
 
 from monai_unc.errors import UncertaintyError, explain
-from monai_unc.sampling.blocks import Placement
+from monai_unc.sampling.settings import RecipeSettings
 from monai_unc.sampling.sites import Site, as_sites
 from monai_unc.sampling.tta import TRANSFORMS, TTAFlip, TTARotate, TTAScale, TTATransform
 from monai_unc.sampling.tta_dictionary import TTATransformd
-from monai_unc.sampling.wrapper import Dropout
-
-MAX_SAMPLES = 1000
 
 _PRESETS: dict[str, tuple[type[TTATransform], ...]] = {
     "full": (TTAFlip, TTARotate, TTAScale),
@@ -23,23 +20,10 @@ _PRESETS: dict[str, tuple[type[TTATransform], ...]] = {
 }
 
 
-class Recipe(BaseModel):
+class Recipe(RecipeSettings):
     """See ``docs/settings.md``. ``tta`` holds a preset's name, or each transform as MONAI's configs write it."""
 
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
-
-    samples: int = Field(default=30, ge=2, le=MAX_SAMPLES)
-    views: int | None = Field(default=None, ge=1)
-    dropout: Dropout = "frequency"
-    placement: Placement = "decoder"
-    rate: float = Field(default=0.08, ge=0, lt=1)
-    tta: str | list[dict[str, Any]] = "full"
-    seed: int = Field(default=0, ge=0)
-    probe: int = Field(default=0, ge=0)
-    sites: list[str | Site] | None = None
-    fft_axes: Literal["auto", "all", "in_plane"] = "auto"
-    preserve_dc: bool = True
-    preserve_energy: bool = False
+    sites: list[str | Site] | None = None  # type: ignore[assignment]
 
     def __init__(self, **settings: Any) -> None:
         try:

@@ -3,18 +3,17 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.sampling.blocks import Placement, candidate_modules, find_blocks
+from monai_unc.sampling.blocks import candidate_modules, find_blocks
 from monai_unc.sampling.dropout import check_rate, frequency_dropout, signal_dropout
+from monai_unc.sampling.settings import Dropout, Placement
 from monai_unc.sampling.sites import RandomInput, Site, as_sites
-
-Dropout = Literal["frequency", "signal", "native", "none"]
 
 _CHANNEL_DROPOUT = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
