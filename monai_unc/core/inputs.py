@@ -1,0 +1,62 @@
+"""The things that a model can be called on, each as a named case."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+from monai.data import MetaTensor
+
+from monai_unc.cases.channels import with_other_channels
+from monai_unc.errors import UncertaintyError
+from monai_unc.runs.folder import hash_input
+from monai_unc.runs.names import Case, safe_name
+from monai_unc.scans import formats
+from monai_unc.scans.in_memory import scan_from_image
+from monai_unc.scans.read import fit_scan, read_scan
+from monai_unc.scans.scan import InputRequirements, Scan
+
+
+@dataclass(frozen=True)
+class ScanSource:
+    """A case and the hash of its scan. An image that came from memory has its ``scan`` in the place of files."""
+
+    case: Case
+    sha256: str | None
+    scan: Scan | None = None
+
+    @classmethod
+    def of_case(cls, case: Case) -> "ScanSource":
+        return cls(case, hash_input(case))
+
+    @classmethod
+    def of(cls, given: Any, name: str | None = None) -> "ScanSource":
+        """From a path, a list of one path per channel, or an image. By default it is named after its file."""
+        listed = list(given) if isinstance(given, list | tuple) else [given]
+        if listed and all(isinstance(each, str | os.PathLike) for each in listed):
+            files = tuple(Path(os.path.abspath(each)) for each in listed)  # noqa: PTH100 - as `find_cases` does
+            if files[0].is_dir():
+                raise UncertaintyError(f"{files[0]} is a folder; pass one scan, or use `find_cases` to list them.")
+            case = Case(formats.stem(files[0]).removesuffix("_0000"), files)
+            if len(files) == 1 and files[0].exists():
+                case = with_other_channels(files[0])
+            return cls.of_case(Case(safe_name(name or case.name), case.files))
+        scan = scan_from_image(given)
+        digest = hashlib.sha256(repr((scan.data.shape, scan.geometry.affine.tolist())).encode())
+        digest.update(scan.data.tobytes())
+        name = name or _file_stem(given) or f"scan_{digest.hexdigest()[:8]}"
+        return cls(Case(safe_name(name), ()), digest.hexdigest(), scan)
+
+    def read(self, needs: InputRequirements) -> Scan:
+        return read_scan(self.case.files, needs) if self.scan is None else fit_scan(self.scan, needs)
+
+
+def _file_stem(image: Any) -> str | None:
+    file = None
+    if isinstance(image, MetaTensor):
+        file = image.meta.get("filename_or_obj")
+    elif isinstance(image, nib.spatialimages.SpatialImage):
+        file = image.get_filename()
+    return formats.stem(Path(file)).removesuffix("_0000") if isinstance(file, str | os.PathLike) else None
