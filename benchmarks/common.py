@@ -6,7 +6,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from monai_unc.engine.workflow import run_workflow
+from monai_unc.batch.run import run_batch
 from monai_unc.runs.folder import RunFolder
 
 
@@ -18,7 +18,7 @@ def listing(files: list[Path], path: Path) -> Path:
 
 def run(model: str | Path, scans: Path, output: Path, **settings: Any) -> RunFolder:
     """As ``monai-unc run --resume``."""
-    run_workflow(str(model), {"dataset_dir": scans, "output_dir": output, "resume": True, **settings})
+    run_batch(model, scans, output, **{"resume": True, **settings})
     return RunFolder(output)
 
 

@@ -18,7 +18,7 @@ from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.phantom import phantom_model, phantom_scan
 from benchmarks.timing import Cost, Measure, alternate, call, command
 from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load_medsam, load_nnunet
-from monai_unc.engine import launch
+from monai_unc.core.devices import choose_device
 from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.sampler import sample
@@ -42,7 +42,7 @@ def prepare(model: Segmenter, path: Path) -> Prepared:
 
 class Rows:
     def __init__(self, data: Path, work: Path, repeats: int) -> None:
-        self.data, self.work, self.repeats, self.device = data, work, repeats, launch.device()
+        self.data, self.work, self.repeats, self.device = data, work, repeats, choose_device()
 
     def run(self, model: Path, scans: Path, *options: object) -> Measure:
         return command(BIN / "monai-unc", "run", model, scans, "-o", self.work / "out", "--overwrite", *options)

@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.papers.command import Bench
 from benchmarks.papers.tasks import Task
+from monai_unc import find_cases, load
 from monai_unc.cases.labels import Labels
-from monai_unc.engine.workflow import opened
 from monai_unc.evaluation.trials import Figures, Trials
 from monai_unc.sampling.recipe import Recipe
 
@@ -17,15 +17,12 @@ Measured = dict[str, np.ndarray]
 
 
 def _on_scan(task: Task, scan: Path, recipes: Sequence[Recipe | None], journals: Path) -> list[Figures | None]:
-    with opened(task.model, task.settings | {"dataset_dir": scan}) as workflow:
-        evaluator = workflow.evaluator
-        evaluator.load_weights()
-        (case,) = evaluator.cases
-        trials = Trials(evaluator.segmenter, Labels(task.labels), journals / scan.parent.name / f"{case.name}.json")
-        chosen = [each or evaluator.recipe for each in recipes]
-        if tried := len(list(trials.run(case, chosen))):
-            print(f"{task.name}, {case.name}: {tried} recipes", flush=True)
-        return [trials.result(case, recipe) for recipe in chosen]
+    model, (case,) = load(task.model, **task.settings), find_cases(scan)
+    trials = Trials(model, Labels(task.labels), journals / scan.parent.name / f"{case.name}.json")
+    chosen = [each or model.recipe for each in recipes]
+    if tried := len(list(trials.run(case, chosen))):
+        print(f"{task.name}, {case.name}: {tried} recipes", flush=True)
+    return [trials.result(case, recipe) for recipe in chosen]
 
 
 def measure(bench: Bench, task: Task, scans: Sequence[Path], recipes: Sequence[Recipe | None]) -> list[Measured]:

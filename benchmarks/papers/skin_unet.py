@@ -12,7 +12,7 @@ from monai.bundle import ConfigParser
 from PIL import Image
 from torch import Tensor, nn
 
-from monai_unc.engine.launch import device
+from monai_unc.core.devices import choose_device
 from monai_unc.files.write import whole_file
 
 BATCH = 16
@@ -91,7 +91,7 @@ def _tensors(pairs: Sequence[tuple[Path, Path]], side: int) -> tuple[Tensor, Ten
 def _validation_loss(network: nn.Module, images: Tensor, labels: Tensor) -> float:
     network.eval()
     with torch.no_grad():
-        logits = torch.cat([network(batch.to(device())).cpu() for batch in images.split(BATCH)])
+        logits = torch.cat([network(batch.to(choose_device())).cpu() for batch in images.split(BATCH)])
     return nn.functional.cross_entropy(logits, labels).item()
 
 
@@ -99,9 +99,9 @@ def _epoch(network: nn.Module, optimizer: torch.optim.Optimizer, images: Tensor,
     network.train()
     for batch in torch.randperm(len(images)).split(BATCH):
         mirrored = [axis for axis in (-1, -2) if torch.rand(()) < 0.5]
-        shown = images[batch].flip(mirrored).to(device(), memory_format=torch.channels_last)
+        shown = images[batch].flip(mirrored).to(choose_device(), memory_format=torch.channels_last)
         optimizer.zero_grad()
-        nn.functional.cross_entropy(network(shown), labels[batch].flip(mirrored).to(device())).backward()
+        nn.functional.cross_entropy(network(shown), labels[batch].flip(mirrored).to(choose_device())).backward()
         optimizer.step()
 
 
@@ -116,11 +116,11 @@ def train_unet(
         path.parent.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     network = ConfigParser(_config(training)).get_parsed_content("network")
-    network.to(device(), memory_format=torch.channels_last)
+    network.to(choose_device(), memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(network.parameters(), training.learning_rate)
     losses: list[float] = []
     if checkpoint.exists():
-        state = torch.load(checkpoint, map_location=device(), weights_only=True)
+        state = torch.load(checkpoint, map_location=choose_device(), weights_only=True)
         network.load_state_dict(state["network"])
         optimizer.load_state_dict(state["optimizer"])
         losses = state["losses"]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from monai_unc.engine.launch import device
+from monai_unc.core.devices import choose_device
 
 _DATASET = 901
 _NAME = f"Dataset{_DATASET}_Small"
@@ -91,7 +91,7 @@ def train_nnunet(
         if not resuming:
             _write_raw(pairs, channels, labels, work / "raw" / _NAME)
             _prepare(plan, work / "preprocessed" / _NAME)
-        if device().type == "cpu":
+        if choose_device().type == "cpu":
             os.environ.update(nnUNet_n_proc_DA="0")  # workers that augment would only take the network's cores
         _fit(plan, resuming)
     return model
@@ -112,7 +112,9 @@ def _fit(plan: SmallPlan, resuming: bool) -> None:
 
     torch.manual_seed(0)
     np.random.seed(0)
-    trainer = get_trainer_from_args(_NAME, plan.configuration, "all", continue_training=resuming, device=device())
+    trainer = get_trainer_from_args(
+        _NAME, plan.configuration, "all", continue_training=resuming, device=choose_device()
+    )
     trainer.num_epochs, trainer.num_iterations_per_epoch = plan.epochs, plan.steps_per_epoch
     trainer.num_val_iterations_per_epoch = trainer.save_every = 1
     maybe_load_checkpoint(trainer, resuming, validation_only=False)

@@ -14,8 +14,7 @@ from scipy import ndimage
 from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.tables import interval, paired, write_rows
 from benchmarks.papers.tasks import liver
-from monai_unc.engine.evaluator import UncertaintyEvaluator
-from monai_unc.engine.workflow import opened
+from monai_unc import Segmenter, load
 from monai_unc.runs.names import Case
 from monai_unc.sampling.blocks import find_blocks
 from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
@@ -26,9 +25,8 @@ RATE = 0.1
 KINDS = {"signal": signal_dropout, "frequency": partial(frequency_dropout, axes=(2, 3))}
 
 
-def _features(evaluator: UncertaintyEvaluator, case: Case) -> torch.Tensor:
+def _features(segmenter: Segmenter, case: Case) -> torch.Tensor:
     """``(1, C, H, W)`` of the first window, and of its middle slice if the network is 3D."""
-    segmenter = evaluator.segmenter
     prepared = segmenter.prepare(read_scan(case.files, segmenter.needs), case)
     network, seen = prepared.predictor.networks[0], []
 
@@ -63,16 +61,16 @@ def run(bench: Bench) -> None:
     """Also writes how well each kind keeps the gradients: their correlation with the unperturbed ones."""
     task, rng = liver(bench), np.random.default_rng(0)
     kept: dict[str, list[float]] = {kind: [] for kind in KINDS}
-    with opened(task.model, task.settings) as workflow:
-        for scan in task.report:
-            features = _features(workflow.evaluator, Case(scan.stem, (scan,)))
-            maps = {"unperturbed": features} | {kind: drop(features, RATE, rng) for kind, drop in KINDS.items()}
-            maps = {name: each[0].numpy() for name, each in maps.items()}
-            if scan == task.report[0]:
-                _draw(maps, bench.results / "sobel.png")
-            for kind in KINDS:
-                pair = [gradients(maps[name]).ravel() for name in (kind, "unperturbed")]
-                kept[kind].append(np.corrcoef(pair)[0, 1])
+    segmenter = load(task.model, **task.settings).segmenter
+    for scan in task.report:
+        features = _features(segmenter, Case(scan.stem, (scan,)))
+        maps = {"unperturbed": features} | {kind: drop(features, RATE, rng) for kind, drop in KINDS.items()}
+        maps = {name: each[0].numpy() for name, each in maps.items()}
+        if scan == task.report[0]:
+            _draw(maps, bench.results / "sobel.png")
+        for kind in KINDS:
+            pair = [gradients(maps[name]).ravel() for name in (kind, "unperturbed")]
+            kept[kind].append(np.corrcoef(pair)[0, 1])
     p_value = paired(*map(np.array, kept.values()))
     rows = [
         {"dropout": kind, "n": len(values), **interval("correlation", np.array(values)), "p_kinds": p_value}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from monai_unc.batch.run import run_batch
 from monai_unc.cases.find import find_cases
-from monai_unc.engine.workflow import run_workflow
 from monai_unc.errors import UncertaintyError
 from monai_unc.resources import BUNDLES, DEMO_SCANS
 from monai_unc.runs.folder import RunFolder
@@ -18,5 +18,5 @@ def run_demo(output: Path) -> list[CaseRecord]:
     if any(each.case not in names or Path(each.source).parent.name != DEMO_SCANS.name for each in earlier):
         raise UncertaintyError(f"{output} holds results that are not the demo's; choose another folder.")
     policy = BUNDLES / "hippocampus" / "policy.json"
-    run_workflow("hippocampus", {"dataset_dir": DEMO_SCANS, "output_dir": output, "policy": policy, "overwrite": True})
+    run_batch(BUNDLES / "hippocampus", DEMO_SCANS, output, policy=policy, overwrite=True)
     return list(folder.records())

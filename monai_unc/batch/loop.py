@@ -7,19 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from monai_unc.batch.ranks import Ranks, joined_ranks
-from monai_unc.core.model import CaseResult, CaseRunner
+from monai_unc.core.inputs import ScanSource
+from monai_unc.core.model import Model, failure_sentence
+from monai_unc.core.result import Result
 from monai_unc.errors import CasesFailed, UncertaintyError
 from monai_unc.flagging.apply import check_room_for, flag_folder
-from monai_unc.runs.folder import RunFolder, hash_input
+from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import RunRecord, examples, mask_origin
-from monai_unc.runs.resume import Plan, attempt, begin
-from monai_unc.sampling.sampler import check_variation
-from monai_unc.scans.read import read_image
+from monai_unc.runs.records import CaseRecord, RunRecord, examples, mask_origin
+from monai_unc.runs.resume import Plan, attempt, begin, mask_in_the_way
 
 _KILLED = (
     "the process was killed while it ran this scan, most likely for lack of memory; "
@@ -40,8 +38,8 @@ class Observer:
     def sample_done(self, done: int, total: int) -> None:
         pass
 
-    def case_done(self, batch: "Batch", case: Case, result: CaseResult) -> None:
-        pass
+    def case_done(self, batch: "Batch", record: CaseRecord, result: Result | None) -> None:
+        """A failed case has no result."""
 
     def results_ready(self, batch: "Batch") -> None:
         """On the first rank, whenever every case has a record. This may happen more than once."""
@@ -61,7 +59,7 @@ class Batch:
 
     def __init__(
         self,
-        runner: CaseRunner,
+        model: Model,
         cases: Sequence[Case],
         output: Path,
         observers: Sequence[Observer],
@@ -72,9 +70,8 @@ class Batch:
     ) -> None:
         if resume and overwrite:
             raise UncertaintyError("Pass either --resume or --overwrite, not both.")
-        check_variation(runner.segmenter.predictor, runner.recipe)
-        self.runner, self.folder, self.observers = runner, RunFolder(output), observers
-        self.left_out = [*getattr(cases, "left_out", ()), *runner.segmenter.unused_prompts(cases)]
+        self.model, self.folder, self.observers = model, RunFolder(output), observers
+        self.left_out = [*getattr(cases, "left_out", ()), *model.segmenter.unused_prompts(cases)]
         self.plan, self.ranks = Plan(list(cases)), Ranks()
         self.todo: list[Case] = []
         self._begin = partial(begin, resume=resume, overwrite=overwrite, retry=retry)
@@ -90,7 +87,7 @@ class Batch:
         """Claims the folder and shares the cases out. Call `run_case` for each of ``todo`` inside."""
         self._start = time.perf_counter()
         with joined_ranks() as self.ranks, ExitStack() as held:
-            inputs = (self.plan.cases, self.runner.provenance.model, self.runner.provenance.recipe)
+            inputs = (self.plan.cases, self.model.provenance.model, self.model.provenance.recipe)
             if self.ranks.once(lambda: inputs) != inputs:
                 raise UncertaintyError(f"Rank {self.ranks.rank} sees other scans, weights or settings than rank 0.")
             self.plan = self.ranks.once(partial(self._claim_folder, held))
@@ -109,56 +106,52 @@ class Batch:
             raise CasesFailed(f"{len(failed)} of {len(self.plan.cases)} cases failed: {examples(failed)}.")
 
     def _claim_folder(self, held: ExitStack) -> Plan:
-        runner, policy = self.runner, self.runner.policy
-        runner.segmenter.check_batch(self.plan.cases)
+        model, policy = self.model, self.model.policy
+        model.segmenter.check_batch(self.plan.cases)
         held.enter_context(self.folder.locked())
         if policy:
             check_room_for(policy, self.folder)
         run = RunRecord(
-            **dict(runner.provenance),
-            maps=list(runner.maps),
+            **dict(model.provenance),
+            maps=list(model.maps),
             policy_sha256=policy.sha256 if policy else None,
             left_out=self.left_out,
         )
-        self._record, plan = self._begin(self.folder, run, self.plan.cases, runner.segmenter.hash_prompts)
+        self._record, plan = self._begin(self.folder, run, self.plan.cases, model.segmenter.hash_prompts)
         if policy:
             flag_folder(policy, self.folder)
         return plan
 
     def run_case(self, case: Case) -> None:
-        origin = mask_origin(hash_input(case), self.runner.segmenter.hash_prompts(case), self.runner.provenance)
+        """Whatever goes wrong in the model stays with this case, as a record with status ``failed``."""
+        model, start, source = self.model, time.perf_counter(), ScanSource.of_case(case)
+        origin = mask_origin(source.sha256, model.segmenter.hash_prompts(case), model.provenance)
         with attempt(self.folder, case.name, origin):
-            result = self.runner(case, self._count_sample)
-            if result.arrays and (mask := self._mask_in_the_way(case, result.arrays.volumes["seg"], origin)):
-                cause = "holds someone's changes to the mask of another scan or model; move it away and pass --resume."
-                result = self.runner.failure(case, f"{mask} {cause}")
-            self._report(case, result)
+            try:
+                result = model.run(source, self._count_sample)
+            except Exception as error:
+                return self._report(model.failure(source, failure_sentence(case, error), start))
+            if refusal := mask_in_the_way(self.folder, case.name, result.volumes["seg"], origin):
+                return self._report(model.failure(source, refusal, start))
+            return self._report(result.record, result)
 
     def _count_sample(self, done: int, total: int) -> None:
         for observer in self.observers:
             observer.sample_done(done, total)
 
-    def _report(self, case: Case, result: CaseResult) -> None:
+    def _report(self, record: CaseRecord, result: Result | None = None) -> None:
         for observer in self.observers:
-            observer.case_done(self, case, result)
+            observer.case_done(self, record, result)
 
-    def _mask_in_the_way(self, case: Case, voxels: np.ndarray, origin: str) -> Path | None:
-        """A corrected mask stays beside new maps only if it was made from the same scan and weights."""
-        for path in self.folder.corrected_masks(case.name):
-            ledger = self.folder.ledger(case.name)
-            if not ledger.entries.files[path.name] and _holds(path, voxels):
-                ledger.set_aside(path)  # it only had no hash on record
-            elif ledger.entries.mask_of != origin:
-                return path
-        return None
+    def _killed(self, case: Case) -> CaseRecord:
+        return self.model.failure(ScanSource.of_case(case), f"{case.files[0]}: {_KILLED}")
 
     def _finish(self) -> list[str]:
         """Suspects count as failed until they have run, so the folder is complete even if one kills the process."""
         for case in self.plan.killers:
-            self._report(case, self.runner.failure(case, f"{case.files[0]}: {_KILLED}"))
+            self._report(self._killed(case))
         for case in self.plan.suspects:
-            failure = self.runner.failure(case, f"{case.files[0]}: {_KILLED}")
-            self.folder.save(self.folder.record_file(case.name), failure.record)
+            self.folder.save(self.folder.record_file(case.name), self._killed(case))
         statuses = self._summarise()
         for case in self.plan.suspects:
             self.run_case(case)
@@ -172,11 +165,3 @@ class Batch:
         for observer in self.observers:
             observer.results_ready(self)
         return statuses
-
-
-def _holds(path: Path, mask: np.ndarray) -> bool:
-    try:
-        voxels = read_image(path).data
-    except UncertaintyError:
-        return False
-    return np.array_equal(voxels, mask if mask.ndim == 4 else mask[None])

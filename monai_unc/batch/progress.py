@@ -4,10 +4,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from monai_unc.batch.loop import Batch, Observer
-from monai_unc.core.model import CaseResult
+from monai_unc.core.result import Result
 from monai_unc.runs.layout import REPORT_FILE
-from monai_unc.runs.names import Case, printable
-from monai_unc.runs.records import describe_left_out, examples
+from monai_unc.runs.names import printable
+from monai_unc.runs.records import CaseRecord, describe_left_out, examples
 from monai_unc.sampling.sampler import sample_count
 
 
@@ -34,12 +34,12 @@ class SamplingProgress(Observer):
         self.bar.start()
 
     def _introduce(self, batch: Batch) -> None:
-        recipe, plan = batch.runner.recipe, batch.plan
+        recipe, plan = batch.model.recipe, batch.plan
         injected = f" ({recipe.placement}, rate {recipe.rate})" if recipe.dropout in ("frequency", "signal") else ""
         tta = recipe.tta if isinstance(recipe.tta, str) else "as listed"
-        samples = sample_count(batch.runner.segmenter.predictor, recipe)
+        samples = sample_count(batch.model.segmenter.predictor, recipe)
         self.console.print(
-            f"{len(plan.cases)} case(s) on {batch.runner.device}: {samples} samples, "
+            f"{len(plan.cases)} case(s) on {batch.model.device}: {samples} samples, "
             f"dropout {recipe.dropout}{injected}, tta {tta}, seed {recipe.seed}"
         )
         for line in describe_left_out(batch.left_out):
@@ -56,10 +56,9 @@ class SamplingProgress(Observer):
         description = f"case {self.done + 1}/{self.total}, sample {done}/{total}"
         self.bar.update(self.task, completed=self.done + done / total, description=description)
 
-    def case_done(self, batch: Batch, case: Case, result: CaseResult) -> None:
+    def case_done(self, batch: Batch, record: CaseRecord, result: Result | None) -> None:
         self.done += 1
         self.bar.update(self.task, completed=self.done)
-        record = result.record
         score = record.scores["fiu_od"]
         outcome = record.status if score is None else f"{record.status}, FIU-OD {score:.3f}"
         outcome += ", REVIEW" if record.review and record.status == "ok" else ""

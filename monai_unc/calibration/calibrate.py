@@ -63,6 +63,8 @@ def make_policy(
             f"the run has {len(references)}, so add scans to it with --resume, or raise --false-alarm."
         )
     for name in set(scores) - {FEATURES}:
+        if any(name not in each.scores for each in records):
+            raise UncertaintyError(f"The run is older than the score {name}; run it again, or choose other scores.")
         if len({each.scores.get(name) for each in references if not each.empty}) == 1 < len(references) - empty:
             raise UncertaintyError(
                 f"{name} is the same for every case, so it cannot flag any; use a recipe that perturbs."

@@ -1,5 +1,6 @@
 """The commands."""
 
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"monai-unc {metadata.version('monai-unc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -48,22 +64,24 @@ def run(
     retry: Annotated[bool, typer.Option("--retry", help="Also try scans that have killed the process twice.")] = False,
 ) -> None:
     """Give each scan the model's mask, uncertainty maps and scores."""
-    from monai_unc.engine.workflow import run_workflow
+    from monai_unc.batch.run import run_batch
 
-    batch = {"dataset_dir": scans, "output_dir": output, "maps": maps, "resume": resume, "overwrite": overwrite}
+    flags = {"resume": resume, "overwrite": overwrite, "retry": retry}
     with one_sentence():
-        run_workflow(model, settings | batch | {"policy": policy, "retry": retry})
+        run_batch(model, scans, output, policy=policy, maps=maps, **flags, **settings)
 
 
 @app.command()
 @with_settings
 def check(settings: dict[str, Any], model: Model, scan: Annotated[Path, typer.Argument(help="One scan.")]) -> None:
     """Try a model and recipe on one scan: sites, FFT axes, geometry, drift and time. Writes nothing."""
+    from monai_unc.cases.find import find_cases
     from monai_unc.core.check import check
-    from monai_unc.engine.workflow import opened
+    from monai_unc.core.loading import load
 
-    with one_sentence(), opened(model, settings | {"dataset_dir": scan}) as workflow:
-        print_check(check(workflow.evaluator))
+    with one_sentence():
+        case = find_cases(scan)[0]
+        print_check(check(load(model, **settings), case))
 
 
 for command in (decide.tune, decide.calibrate, decide.evaluate, decide.report):

@@ -28,7 +28,8 @@ def tune(
     overwrite: Overwrite = False,
 ) -> None:
     """Search dropout, placement, rate and TTA on labelled scans. Those that you give stay fixed."""
-    from monai_unc.engine.workflow import opened
+    from monai_unc.cases.find import find_cases
+    from monai_unc.core.loading import load
     from monai_unc.evaluation.tune import Search, journal_of, tune
     from monai_unc.runs.sealed import OutputFile
 
@@ -36,8 +37,8 @@ def tune(
         file = OutputFile.at(output, "recipe", "tuning")
         file.check(overwrite=overwrite, continuing=journal_of(file.path).exists())
         search = Search(objective, max_drift, minutes, frozenset(settings))
-        with opened(model, settings | {"dataset_dir": scans}) as workflow:
-            content = tune(workflow.evaluator, labels, file, search, lambda line: typer.echo(line, err=True))
+        cases = find_cases(scans)
+        content = tune(load(model, **settings), cases, labels, file, search, lambda line: typer.echo(line, err=True))
     print_tuning(content["tuning"])
     typer.echo(f"The first row is now in {file.path}; pass it to `run` with --recipe.")
 

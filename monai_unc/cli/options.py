@@ -1,4 +1,4 @@
-"""The options that ``run``, ``check`` and ``tune`` share. Each is named as its id in the bundles."""
+"""The options that ``run``, ``check`` and ``tune`` share. Each is named as its argument of `load`."""
 
 import functools
 import inspect

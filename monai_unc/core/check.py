@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from scipy import stats
 
-from monai_unc.core.model import failure_sentence
+from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.on_scan import PredictionOnScan
-from monai_unc.engine.evaluator import UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.scores import count_bits
 from monai_unc.measures.statistics import hard_masks
 from monai_unc.models.segmenter import Prepared
+from monai_unc.runs.names import Case
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import fft_axes, sample, sample_count
+from monai_unc.sampling.sampler import fft_axes, sample_count
 from monai_unc.scans.read import read_scan
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Scan
@@ -49,19 +49,17 @@ class Check:
     seconds: float
 
 
-def check(evaluator: UncertaintyEvaluator) -> Check:
-    """Uses the evaluator's first case."""
-    case, segmenter, recipe = evaluator.cases[0], evaluator.segmenter, evaluator.recipe
-    evaluator.load_weights()
+def check(model: Model, case: Case) -> Check:
+    segmenter, recipe = model.segmenter, model.recipe
     segmenter.check_batch([case])
     trial = recipe.with_samples(TRIAL_SAMPLES)
     start = time.perf_counter()
     try:
         scan = read_scan(case.files, segmenter.needs)
-        prepared = segmenter.prepare(scan, case)
-        prediction = sample(prepared.image, prepared.predictor, trial)
-        on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
-        for name in evaluator.maps:
+        prepared = model.prepare(scan, case)
+        prediction = model.sample(prepared, trial)
+        on_scan = model.on_scan(prepared, prediction, scan.geometry)
+        for name in model.maps:
             on_scan.map(name)
         prediction.scores()
     except Exception as error:

@@ -1,129 +1,181 @@
-"""One case, from its files to its mask, maps and record."""
+"""A model with its recipe and policy. One call takes one scan to its result, in memory."""
 
+import platform
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from monai_unc.core.inputs import ScanSource
 from monai_unc.core.on_scan import PredictionOnScan
+from monai_unc.core.result import Result
+from monai_unc.core.settings import choose_maps, choose_recipe, switch
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
-from monai_unc.flagging.apply import flagged
+from monai_unc.flagging.apply import check_policy_fits, flagged
 from monai_unc.measures.features import image_features
 from monai_unc.measures.summary import SCORES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
-from monai_unc.runs.folder import hash_input
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, Provenance
-from monai_unc.runs.saved import Box
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import sample
-from monai_unc.scans.read import UnreadableScan, read_scan
+from monai_unc.sampling.sampler import ImageCache, check_recipe, check_variation, sample
+from monai_unc.scans.read import UnreadableScan
 from monai_unc.scans.scan import Geometry, Scan
 
+#: The settings that `Model` takes, whatever its family.
+MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "recipe", *Recipe.model_fields)
 
-@dataclass(frozen=True)
-class Arrays:
-    """``volumes`` holds each map and last the mask (``seg``), on the scan's grid. The rest goes into the ``.npz``."""
+_PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunetv2", "transformers")
 
-    geometry: Geometry
-    volumes: dict[str, np.ndarray]
-    box: Box
-    cropped: dict[str, np.ndarray]
-    features: dict[str, np.ndarray]
+Progress = Callable[[int, int], None]
 
 
-@dataclass(frozen=True)
-class CaseResult:
-    """A failed case has no arrays."""
+class Model:
+    """What `load` returns. It writes and prints nothing, and may be called from several threads at once.
 
-    record: CaseRecord
-    arrays: Arrays | None
+    Args:
+        segmenter: with its weights loaded.
+        policy: a file from ``calibrate``. Its recipe applies unless settings say otherwise.
+        maps: more maps than ``uncertainty`` and ``error_probability``.
+        cpu_kernels: allow our faster CPU kernels, which change results by rounding.
+        recipe: recipe settings by name, and under ``recipe`` a file with more.
+    """
 
-
-@dataclass(frozen=True)
-class CaseRunner:
-    segmenter: Segmenter
-    recipe: Recipe
-    maps: Sequence[str]
-    device: torch.device
-    provenance: Provenance
-    policy: Policy | None
-
-    def __call__(self, case: Case, progress: Callable[[int, int], None]) -> CaseResult:
-        """Whatever goes wrong stays with this case, as a record with status ``failed``."""
-        start, digest = time.perf_counter(), hash_input(case)
-        try:
-            findings, arrays = self._measure(case, progress)
-        except Exception as error:
-            return self.failure(case, failure_sentence(case, error), start)
-        return self._result(case, digest, findings, arrays, start)
-
-    def failure(self, case: Case, sentence: str, start: float | None = None) -> CaseResult:
-        findings = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORES)}
-        return self._result(case, hash_input(case), findings, None, start or time.perf_counter())
-
-    def _result(
-        self, case: Case, digest: str | None, findings: dict[str, Any], arrays: Arrays | None, start: float
-    ) -> CaseResult:
-        files = [printable(path) for path in case.files]
-        record = CaseRecord(
-            case=case.name,
-            source=files[0],
-            review=None if findings["status"] == "ok" else True,
-            reasons=findings["notes"],
-            files=files,
-            input_sha256=digest,
-            prompts_sha256=self.segmenter.hash_prompts(case),
-            seconds=round(time.perf_counter() - start, 2),
-            provenance=self.provenance,
-            **findings,
+    def __init__(
+        self,
+        segmenter: Segmenter,
+        *,
+        policy: str | Path | Policy | None = None,
+        maps: str | Sequence[str] | None = None,
+        cpu_kernels: bool = True,
+        **recipe: Any,
+    ) -> None:
+        self.segmenter = segmenter if switch("cpu_kernels", cpu_kernels) else segmenter.without_cpu_kernels()
+        self.policy = policy if policy is None or isinstance(policy, Policy) else Policy.load(Path(policy))
+        self.recipe = choose_recipe(recipe, self.policy.recipe if self.policy else segmenter.recipe_defaults)
+        self.maps = choose_maps(maps)
+        predictor = self.segmenter.predictor
+        self.device = next(predictor.networks[0].parameters(), torch.empty(0)).device
+        self.provenance = Provenance(
+            recipe=self.recipe.model_dump(mode="json"),
+            model=segmenter.record(),
+            versions=_versions(),
+            device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type,
+            cpu_kernels=predictor.uses_cpu_kernels,
+            pipeline_sha256=segmenter.pipeline_sha256,
         )
+        check_recipe(predictor, self.recipe)
+        check_variation(predictor, self.recipe)
         if self.policy:
-            record = flagged(self.policy, record, arrays.features if arrays else {})
-        return CaseResult(record, arrays)
+            check_policy_fits(self.policy, self.provenance)
+        self._transforming = threading.Lock()  # MONAI's transforms keep state during a call
 
-    def _measure(self, case: Case, progress: Callable[[int, int], None]) -> tuple[dict[str, Any], Arrays]:
-        scan = read_scan(case.files, self.segmenter.needs)
-        geometry, notes = scan.geometry, scan.notes
-        prepared = self.segmenter.prepare(scan, case)
-        features = _image_features(scan, prepared)
+    def __call__(self, scan: Any, *, boxes: Any = None, name: str | None = None) -> Result:
+        """A scan that cannot be processed raises an `UncertaintyError` that names the cause.
+
+        Args:
+            scan: a path, a list of one path per channel, a nibabel or SimpleITK image, or a ``MetaTensor``.
+            boxes: for MedSAM, a list of boxes for this scan, or a path as for ``--boxes``.
+            name: of the case. By default that of its file.
+        """
+        source = ScanSource.of(scan, name)
+        segmenter = self.segmenter if boxes is None else self.segmenter.with_boxes(boxes, source.case)
+        if source.case.files:
+            segmenter.check_batch([source.case])
+        try:
+            return self.run(source, segmenter=segmenter)
+        except Exception as error:
+            raise UncertaintyError(failure_sentence(source.case, error)) from error
+
+    def run(self, source: ScanSource, progress: Progress | None = None, segmenter: Segmenter | None = None) -> Result:
+        """The one way from a scan to its result."""
+        start, segmenter = time.perf_counter(), segmenter or self.segmenter
+        scan = source.read(segmenter.needs)
+        prepared = self.prepare(scan, source.case, segmenter)
+        geometry, notes, features = scan.geometry, scan.notes, _image_features(scan, prepared)
         del scan
-        prediction = self._sample(prepared, progress)
-        on_scan = PredictionOnScan(prepared, prediction, geometry)
-        scores = prediction.scores()
-        empty = not on_scan.mask.any()
-        findings = {
-            "status": "empty" if empty else "ok",
-            "notes": ["The mask is empty, and no score can see a structure that was missed."] * empty + notes,
-            "scores": scores.case,
-            "classes": {
+        prediction = self.sample(prepared, self.recipe, progress)
+        on_scan = self.on_scan(prepared, prediction, geometry)
+        scores, empty = prediction.scores(), not on_scan.mask.any()
+        volumes = {name: on_scan.map(name) for name in self.maps}
+        box, cropped = on_scan.cropped({name: volumes[name] for name in DEFAULT_MAPS})
+        features = prediction.features | features
+        record = self._record(
+            source,
+            segmenter,
+            start,
+            features,
+            status="empty" if empty else "ok",
+            notes=["The mask is empty, and no score can see a structure that was missed."] * empty + notes,
+            scores=scores.case,
+            classes={
                 on_scan.classes[channel].name: _class_record(on_scan, channel, each)
                 for channel, each in scores.classes.items()
             },
-            "samples": prediction.statistics.count,
-            "probed_only": prediction.probed_only,
-            "orientation": geometry.orientation,
-            "voxel_ml": geometry.voxel_ml,
-        }
-        volumes = {name: on_scan.map(name) for name in self.maps}
-        box, cropped = on_scan.cropped({name: volumes[name] for name in DEFAULT_MAPS})
-        return findings, Arrays(geometry, volumes | {"seg": on_scan.mask}, box, cropped, prediction.features | features)
+            samples=prediction.statistics.count,
+            probed_only=prediction.probed_only,
+            orientation=geometry.orientation,
+            voxel_ml=geometry.voxel_ml,
+        )
+        volumes["seg"] = on_scan.mask
+        return Result(source.case, record, geometry, volumes, box, cropped, features, self.policy, source.scan)
 
-    def _sample(self, prepared: Prepared, progress: Callable[[int, int], None]) -> Prediction:
+    def prepare(self, scan: Scan, case: Case, segmenter: Segmenter | None = None) -> Prepared:
+        with self._transforming:
+            return (segmenter or self.segmenter).prepare(scan, case)
+
+    def sample(
+        self, prepared: Prepared, recipe: Recipe, progress: Progress | None = None, cache: ImageCache | None = None
+    ) -> Prediction:
         """The statistics live beside the network, or on the host if a GPU cannot hold them. The draws are the same."""
         if self.device.type == "cuda":
             with suppress(torch.OutOfMemoryError):
-                return sample(prepared.image.to(self.device), prepared.predictor, self.recipe, progress)
+                return sample(prepared.image.to(self.device), prepared.predictor, recipe, progress, shared=cache)
             torch.cuda.empty_cache()
-        return sample(prepared.image, prepared.predictor, self.recipe, progress)
+            cache = None  # it holds tensors on the GPU
+        return sample(prepared.image, prepared.predictor, recipe, progress, shared=cache)
+
+    def on_scan(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> PredictionOnScan:
+        with self._transforming:
+            return PredictionOnScan(prepared, prediction, geometry)
+
+    def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
+        """The record of a case that has no result."""
+        outcome: dict[str, Any] = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORES)}
+        return self._record(source, self.segmenter, start or time.perf_counter(), {}, **outcome)
+
+    def _record(
+        self, source: ScanSource, segmenter: Segmenter, start: float, features: dict[str, np.ndarray], **outcome: Any
+    ) -> CaseRecord:
+        files = [printable(path) for path in source.case.files]
+        record = CaseRecord(
+            case=source.case.name,
+            source=files[0] if files else "",
+            review=None if outcome["status"] == "ok" else True,
+            reasons=outcome["notes"],
+            files=files,
+            input_sha256=source.sha256,
+            prompts_sha256=segmenter.hash_prompts(source.case),
+            seconds=round(time.perf_counter() - start, 2),
+            provenance=self.provenance,
+            **outcome,
+        )
+        return flagged(self.policy, record, features) if self.policy else record
+
+
+def _versions() -> dict[str, str]:
+    installed = {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **installed}
 
 
 def _image_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
@@ -151,12 +203,12 @@ def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) 
 
 def failure_sentence(case: Case, error: BaseException) -> str:
     """The file and the cause."""
-    cause = root_cause(error)
+    cause, subject = root_cause(error), case.files[0] if case.files else case.name
     if isinstance(cause, UnreadableScan):
         return str(cause)
     if isinstance(cause, UncertaintyError):
-        return f"{case.files[0]}: {re.sub('^The', 'the', str(cause))}"
+        return f"{subject}: {re.sub('^The', 'the', str(cause))}"
     # On a CPU, torch reports a failed allocation as a plain RuntimeError.
     if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
-        return f"{case.files[0]}: the scan ran out of memory."
-    return f"{case.files[0]}: the model could not process this scan ({type(cause).__name__}: {first_line(cause)})."
+        return f"{subject}: the scan ran out of memory."
+    return f"{subject}: the model could not process this scan ({type(cause).__name__}: {first_line(cause)})."

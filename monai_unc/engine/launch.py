@@ -5,18 +5,22 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import torch
 from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, run
 from monai.utils import ensure_tuple
 
 from monai_unc.cases.find import find_cases
+from monai_unc.core.devices import choose_device as device
+from monai_unc.core.model import MODEL_SETTINGS
+from monai_unc.engine.context import config_value, current_workflow
+from monai_unc.engine.evaluator import BATCH_FLAGS, UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError, as_refusal
-from monai_unc.resources import BUNDLES
+from monai_unc.models.segmenter import Segmenter
 from monai_unc.runs.names import Case
 
 #: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
@@ -25,7 +29,7 @@ OVERLAY_PREFIX = "uncertainty#"
 
 def _typed_options() -> dict[str, str]:
     """The options as they were typed, if this process is ``monai.bundle run``."""
-    if getattr(sys.modules["__main__"].__spec__, "name", "") != "monai.bundle.__main__":
+    if getattr(sys.modules["__main__"].__spec__, "name", "") != "monai.bundle.__main__" or not current_workflow():
         return {}
     options = {}
     for word, following in zip(sys.argv, [*sys.argv[1:], ""], strict=True):
@@ -52,7 +56,8 @@ def start() -> None:
         return
     content = ConfigParser.load_config_files(configs)
     nested = [OVERLAY_PREFIX + name for name in content.get(OVERLAY_PREFIX[:-1], ())]
-    known = [*content, *nested, *inspect.signature(run).parameters, "initialize", "finalize"]
+    settings = _setting_ids(OVERLAY_PREFIX if nested else "").values()
+    known = [*content, *nested, *settings, *inspect.signature(run).parameters, "initialize", "finalize"]
     for option in options:
         name = "#".join(option.lstrip("+").split("#")[: 2 if option.startswith(OVERLAY_PREFIX) else 1])
         if name not in known and not re.search(rf"[@%]{re.escape(name)}\b", f"{options} {content}"):
@@ -93,20 +98,37 @@ def cases(dataset_dir: Any, output_dir: Any) -> list[Case]:
     return [] if source is None else find_cases(source, optional_path("output_dir", output_dir))
 
 
-def bundle_root(name: str | None = None) -> str:
-    """The bundle whose config came first on the command line; or else ours of that name, or the working folder."""
-    if not (configs := _typed_configs()):
-        return str(BUNDLES / name) if name else "."
-    folder = Path(configs[0]).resolve().parent
+def bundle_root(name: str = "this bundle") -> str:
+    """The folder of the workflow's first config, so that a copy of a bundle runs its own weights."""
+    if (workflow := current_workflow()) is None:
+        raise UncertaintyError(f"bundle_root is not set; set it to the folder of {name}.")
+    folder = workflow.config_root_path.resolve()
     return str(folder.parent if folder.name == "configs" else folder)
 
 
-def device(name: str | torch.device | None = None) -> torch.device:
-    """The named device. By default CUDA where there is one, and under ``torchrun`` this rank's own."""
-    gpus = torch.cuda.device_count()
-    if name is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus) if gpus else torch.device("cpu")
-    valid = ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{index}" for index in range(gpus))]
-    if str(name) not in valid:
-        raise UncertaintyError(f"device is {str(name)!r}, but this machine has only {', '.join(valid)}.")
-    return torch.device(name)
+def evaluator(
+    segmenter: Segmenter, cases: Sequence[Case], handlers: Sequence[Any], prefix: str = ""
+) -> UncertaintyEvaluator:
+    """The evaluator for the config's ids. Every setting of a run may be one, whether or not the config lists it.
+
+    Args:
+        prefix: what stands before the ids of the recipe.
+    """
+    ids = _setting_ids(prefix)
+    settings = {name: value for name, where in ids.items() if (value := config_value(where)) is not None}
+    for name in {"policy", "recipe"} & settings.keys():
+        settings[name] = path(ids[name], settings[name])
+    return UncertaintyEvaluator(
+        device=device(config_value("device")),
+        cases=cases,
+        segmenter=segmenter,
+        output_dir=optional_path("output_dir", config_value("output_dir")),
+        recipe={"recipe": settings.pop("recipe", None)},
+        val_handlers=handlers,
+        **settings,
+    )
+
+
+def _setting_ids(prefix: str) -> dict[str, str]:
+    bare = ("policy", "maps", *BATCH_FLAGS)
+    return {name: name if name in bare else prefix + name for name in (*MODEL_SETTINGS, *BATCH_FLAGS)}

@@ -5,17 +5,16 @@ from pathlib import Path
 
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
-from monai_unc.core.model import failure_sentence
-from monai_unc.core.on_scan import PredictionOnScan
+from monai_unc.core.model import Model, failure_sentence
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import case_figures
-from monai_unc.models.segmenter import Segmenter, hash_json
+from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record, hash_files
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import ImageCache, sample
+from monai_unc.sampling.sampler import ImageCache
 from monai_unc.scans.read import read_scan
 
 Figures = dict[str, float | None]
@@ -28,9 +27,9 @@ class _Journal(Record):
 
 
 class Trials:
-    def __init__(self, segmenter: Segmenter, labels: Labels, journal: Path) -> None:
-        self._segmenter, self._labels, self._path = segmenter, labels, journal
-        self._model = segmenter.record().model_dump()
+    def __init__(self, model: Model, labels: Labels, journal: Path) -> None:
+        self._model, self._segmenter, self._labels, self._path = model, model.segmenter, labels, journal
+        self._identity = model.provenance.model.model_dump()
         self._journal = _Journal.load(journal) if journal.exists() else _Journal(trials={})
         self._identities: dict[Case, list[str | None]] = {}
 
@@ -38,7 +37,7 @@ class Trials:
         if case not in self._identities:
             labels = hash_files([self._labels.file(case)])
             self._identities[case] = [hash_input(case), labels, self._segmenter.hash_prompts(case)]
-        return hash_json([self._model, self._identities[case], recipe.model_dump()])
+        return hash_json([self._identity, self._identities[case], recipe.model_dump(mode="json")])
 
     def result(self, case: Case, recipe: Recipe) -> Figures | None:
         return self._journal.trials.get(self._key(case, recipe))
@@ -52,9 +51,9 @@ class Trials:
             try:
                 if prepared is None:
                     scan = read_scan(case.files, self._segmenter.needs)
-                    labels, prepared = self._labels.read(case, scan.geometry), self._segmenter.prepare(scan, case)
-                prediction = sample(prepared.image, prepared.predictor, recipe, shared=cache)
-                on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
+                    labels, prepared = self._labels.read(case, scan.geometry), self._model.prepare(scan, case)
+                prediction = self._model.sample(prepared, recipe, cache=cache)
+                on_scan = self._model.on_scan(prepared, prediction, scan.geometry)
                 classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
                 truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))
                 figures, _ = case_figures(truth, *on_scan.cropped({name: on_scan.map(name) for name in DEFAULT_MAPS}))

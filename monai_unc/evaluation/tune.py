@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from monai_unc.cases.find import Cases
 from monai_unc.cases.labels import Labels
-from monai_unc.engine.evaluator import UncertaintyEvaluator
+from monai_unc.core.model import Model
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.metrics import mean
 from monai_unc.evaluation.trials import Trials
@@ -163,23 +164,22 @@ def journal_of(recipe: Path) -> Path:
 
 
 def tune(
-    evaluator: UncertaintyEvaluator, labels: Path, output: OutputFile, search: Search, say: Callable[[str], None]
+    model: Model, found: Cases, labels: Path, output: OutputFile, search: Search, say: Callable[[str], None]
 ) -> dict[str, Any]:
     """Write the best recipe to ``output`` with the table behind it, and return that file's content.
 
     Trials are kept beside it in ``NAME.trials.json``, and a second search starts from those.
     """
-    truth, segmenter = Labels(labels), evaluator.segmenter
-    labelled = truth.labelled(evaluator.cases)
-    for line in describe_left_out(getattr(evaluator.cases, "left_out", ())):
+    truth, segmenter = Labels(labels), model.segmenter
+    labelled = truth.labelled(found)
+    for line in describe_left_out(found.left_out):
         say(f"Left out {line}")
-    say(f"{len(labelled)} of the {len(evaluator.cases)} cases have labels.")
-    evaluator.load_weights()
-    segmenter.check_batch(evaluator.cases)
+    say(f"{len(labelled)} of the {len(found)} cases have labels.")
+    segmenter.check_batch(found)
     # Neighbouring names are often one patient, and the first rounds see few cases.
     cases = [labelled[index] for index in np.random.default_rng(0).permutation(len(labelled))]
-    recipes = candidates(evaluator.recipe, segmenter.predictor, search.fixed)
-    halving = _Halving(Trials(segmenter, truth, journal_of(output.path)), cases, search, say)
+    recipes = candidates(model.recipe, segmenter.predictor, search.fixed)
+    halving = _Halving(Trials(model, truth, journal_of(output.path)), cases, search, say)
     best, compared = halving.run(recipes)
     chosen = halving.row(best, compared)
     if abs(chosen["drift"]) > search.max_drift:
@@ -191,7 +191,7 @@ def tune(
     rows.sort(key=lambda row: (-row["cases"], -row[search.objective] * OBJECTIVES[search.objective][1]))
     content = {
         "format_version": FORMAT_VERSION,
-        **evaluator.recipe.model_dump() | best.model_dump(include=set(_SEARCHED)),
+        **model.recipe.model_dump(mode="json") | best.model_dump(include=set(_SEARCHED)),
         "tuning": {
             "objective": search.objective,
             "max_drift": search.max_drift,

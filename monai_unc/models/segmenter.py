@@ -1,17 +1,19 @@
 """The one model abstraction. Every family of models is a loader that returns a `Segmenter`."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor, nn
 
+from monai_unc.errors import UncertaintyError
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import LeftOut, ModelRecord
 from monai_unc.sampling.predictor import Predictor
@@ -53,12 +55,14 @@ class Segmenter(ABC):
         needs: the channels and dimensions that a scan must have.
         predictor: the networks, their windows and their mirrors.
         recipe_defaults: settings that suit this model better than the general defaults.
+        pipeline_sha256: for a bundle, the hash by which the policies and runs of version 0.2.0 know it.
     """
 
     family: str
     needs: InputRequirements
     predictor: Predictor
     recipe_defaults: dict[str, Any] = field(default_factory=dict)
+    pipeline_sha256: str | None = None
 
     def __post_init__(self) -> None:
         # Instance normalisation restores the energy that dropout takes. Batch normalisation cannot, so masks shrink.
@@ -89,6 +93,15 @@ class Segmenter(ABC):
     def hash_prompts(self, case: Case) -> str | None:
         """Of whatever the model reads for this case beside its scan."""
         return None
+
+    def with_boxes(self, boxes: Any, case: Case) -> "Segmenter":
+        """The same model with these prompts for one case."""
+        raise UncertaintyError("Only MedSAM takes boxes; leave them out for this model.")
+
+    def without_cpu_kernels(self) -> Self:
+        plain = copy.copy(self)
+        plain.predictor = replace(self.predictor, cpu_kernels=False)
+        return plain
 
     def record(self) -> ModelRecord:
         """Call this only once the weights are loaded."""

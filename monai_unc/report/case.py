@@ -15,7 +15,7 @@ from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
 from monai_unc.scans.read import UnreadableScan, read_image, read_scan
-from monai_unc.scans.scan import Geometry, InputRequirements
+from monai_unc.scans.scan import Geometry, InputRequirements, Scan
 
 
 class NoPictures(UncertaintyError):
@@ -34,13 +34,18 @@ def drawing() -> Iterator[None]:
 
 
 def save_pictures(
-    folder: RunFolder, record: CaseRecord, case: Case, geometry: Geometry, mask: np.ndarray, uncertainty: np.ndarray
+    folder: RunFolder,
+    record: CaseRecord,
+    source: Case | Scan,
+    geometry: Geometry,
+    mask: np.ndarray,
+    uncertainty: np.ndarray,
 ) -> SliceImages:
     """The scan is shown only while its file is still the one that was segmented. Until then nothing is kept."""
-    scan = None
-    if hash_input(case) == record.input_sha256:
+    scan = source if isinstance(source, Scan) else None
+    if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
         with suppress(UnreadableScan, MemoryError):
-            scan = read_scan(case.files[:1], InputRequirements())
+            scan = read_scan(source.files[:1], InputRequirements())
     classes = [each.labels for each in record.classes.values()]
     views = cut_slices(scan.geometry if scan else geometry, scan, mask, classes, uncertainty)
     if scan:

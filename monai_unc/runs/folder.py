@@ -125,9 +125,9 @@ class RunFolder(RunLayout):
         return [mask for mask in self.mask_files(case) if mask.exists() and self.is_corrected(mask)]
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, patience_seconds: float = 0) -> Iterator[None]:
         """Keep other runs out. The system lifts the lock when its process ends, however that happens."""
-        lock = FileLock(self.path / LOCK_FILE, timeout=0)
+        lock = FileLock(self.path / LOCK_FILE, timeout=patience_seconds)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -135,7 +135,7 @@ class RunFolder(RunLayout):
             except Timeout:
                 raise UncertaintyError(f"Another run is writing to {self.path}; wait for it to end.") from None
         try:
-            if self.holds_a_run():
+            if read_entries(self.path) is None and self.holds_a_run():
                 self._write_missing_ledgers()
             yield
         finally:
@@ -145,8 +145,7 @@ class RunFolder(RunLayout):
         for case in self.subfolders():
             if read_entries(self.path, case) is None and (ledger := self.ledger(case)).entries.files:
                 ledger.update()
-        if read_entries(self.path) is None:
-            self.ledger().update()
+        self.ledger().update()
 
     def writing(self, path: Path) -> AbstractContextManager[Path]:
         """Gives the path to write one of the folder's files to; see `Ledger.writing`."""

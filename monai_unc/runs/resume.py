@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.write import WriteError
 from monai_unc.runs.comparison import differences
@@ -17,6 +19,7 @@ from monai_unc.runs.names import Case, printable, with_digest
 from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, mask_origin
 from monai_unc.runs.saved import is_whole_saved
 from monai_unc.scans import formats, nifti
+from monai_unc.scans.read import read_image
 
 #: One death may be a power cut or a time limit. After this many on the same case, the case is taken for the cause.
 MOST_ATTEMPTS = 2
@@ -114,6 +117,47 @@ def begin(
     return run, plan
 
 
+def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> None:
+    """Make room in the locked folder for one more case, without reading the others. The folder stays finished."""
+    earlier = folder.run_record() if folder.holds_a_run() else None
+    if earlier and earlier.policy_sha256 != run.policy_sha256:
+        raise UncertaintyError(
+            f"The cases in {folder.path} were not flagged by the same policy; choose another folder."
+        )
+    _check_same_run(folder, earlier, [], run)
+    known = CaseRecord.load_if_whole(folder.record_file(case.name))
+    if known and known.status != "failed" and known.input_sha256 != record.input_sha256:
+        raise UncertaintyError(f"{folder.path} holds case {case.name} from another scan; give this one another name.")
+    _refuse_users_files(folder, run, [case])
+    folder.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)
+    before = earlier or run
+    totals = {
+        "seconds": round((before.seconds or 0) + record.seconds, 2),
+        "cases": before.cases | {case.name: record.status},
+    }
+    folder.save(folder.path / RUN_FILE, before.model_copy(update=totals))
+    folder.clear(case.name)
+
+
+def mask_in_the_way(folder: RunFolder, case: str, voxels: np.ndarray, origin: str) -> str | None:
+    """A corrected mask stays beside new maps only if it was made from the same scan and weights. Else a sentence."""
+    for path in folder.corrected_masks(case):
+        ledger = folder.ledger(case)
+        if not ledger.entries.files[path.name] and _holds(path, voxels):
+            ledger.set_aside(path)  # it only had no hash on record
+        elif ledger.entries.mask_of != origin:
+            return f"{path} holds someone's changes to the mask of another scan or model; move it away and run again."
+    return None
+
+
+def _holds(path: Path, mask: np.ndarray) -> bool:
+    try:
+        voxels = read_image(path).data
+    except UncertaintyError:
+        return False
+    return np.array_equal(voxels, mask if mask.ndim == 4 else mask[None])
+
+
 def _check_same_run(folder: RunFolder, earlier: RunRecord | None, records: list[CaseRecord], run: RunRecord) -> None:
     """Where ``run.json`` is damaged, the cases' own records tell what it held."""
     flagged = earlier.policy_sha256 if earlier else any(each.policy_sha256 for each in records)
@@ -194,7 +238,8 @@ def _refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case]
         ledger = folder.ledger(case.name)
         if os.path.lexists(ledger.folder) and not ledger.folder.is_dir():
             raise in_the_way(ledger.folder)
-        copies = [] if formats.reader(case.files[0]) is nifti else folder.nrrd_copies(case.name, run.maps)
+        is_nifti = case.files and formats.reader(case.files[0]) is nifti
+        copies = [] if is_nifti else folder.nrrd_copies(case.name, run.maps)
         for path in [*folder.case_files(case.name, run.maps), *copies]:
             if ledger.owner(path) is Owner.USER:
                 raise in_the_way(path)

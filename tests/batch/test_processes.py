@@ -13,7 +13,7 @@ import time
 import pytest
 import torch
 
-from monai_unc.engine.workflow import run_workflow
+from monai_unc.batch.run import run_batch
 from monai_unc.errors import CasesFailed
 from tests.models.hosts import OVERLAY, QUICK, host
 from tests.scans.forms import claiming
@@ -43,18 +43,18 @@ def write_scans(folder, count):
 def processes():
     """Starts processes that have torch imported already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["monai_unc.engine.workflow", "monai_unc.batch.progress", "tests.support"])
+    context.set_forkserver_preload(["monai_unc.batch.run", "tests.support"])
     return context
 
 
 def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path, processes):
     model, rng = str(host(tmp_path / "host")), random.Random(0)
-    settings = {"dataset_dir": write_scans(tmp_path / "scans", 30), "samples": 2, "sites": "conv", "resume": True}
-    run_workflow(model, settings | {"output_dir": tmp_path / "unbroken"})
+    settings = {"scans": write_scans(tmp_path / "scans", 30), "samples": 2, "sites": "conv", "resume": True}
+    run_batch(model, output=tmp_path / "unbroken", **settings)
     expected, out, kills = contents(tmp_path / "unbroken"), tmp_path / "out", 0
     while kills < 8:
         done = len(list(out.glob("*/*.json")))
-        process = processes.Process(target=run_workflow, args=(model, settings | {"output_dir": out}))
+        process = processes.Process(target=run_batch, args=(model,), kwargs=settings | {"output": out})
         process.start()
         while process.is_alive() and len(list(out.glob("*/*.gz"))) <= 3 * done:
             time.sleep(0.001)
@@ -66,7 +66,7 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path, pr
         kills += 1
         assert all(content == expected[name] for name, content in contents(out).items())
     assert kills >= 3
-    run_workflow(model, settings | {"output_dir": out})
+    run_batch(model, output=out, **settings)
     assert contents(out) == expected
     assert not list(out.rglob("*.partial"))
 
@@ -75,7 +75,7 @@ def run_where_one_scan_kills(model, settings):
     forward = Threshold.forward
     Threshold.forward = lambda self, image: os.kill(os.getpid(), 9) if image.shape[-1] == 5 else forward(self, image)
     try:
-        run_workflow(model, settings)
+        run_batch(model, **settings)
     except CasesFailed:
         sys.exit(1)
 
@@ -84,7 +84,7 @@ def test_a_scan_that_kills_the_process_fails_by_name_and_the_rest_finish(tmp_pat
     scans, out = write_scans(tmp_path / "scans", 3), tmp_path / "out"
     save(scans / "scan1.nii.gz", smooth_noise((5, 5, 5)))
     model = str(host(tmp_path / "host"))
-    settings = {"dataset_dir": scans, "output_dir": out, "samples": 2, "sites": "conv", "resume": True}
+    settings = {"scans": scans, "output": out, "samples": 2, "sites": "conv", "resume": True}
 
     def exit_code():
         process = processes.Process(target=run_where_one_scan_kills, args=(model, settings))
@@ -97,7 +97,7 @@ def test_a_scan_that_kills_the_process_fails_by_name_and_the_rest_finish(tmp_pat
         assert exit_code() == expected
         assert [row["status"] for row in table(out).values()] == ["ok", "failed", "ok"]
         assert "scan1.nii.gz: the process was killed" in (out / "report.html").read_text()
-    run_workflow(model, settings | {"retry": True})
+    run_batch(model, retry=True, **settings)
     assert record(out, "scan1")["status"] == "ok"
 
 

@@ -69,38 +69,45 @@ def open_bundle(
     """
     folder = folder.resolve()
     scripts = Scripts(folder)
-    try:
-        with scripts.importable(), _quietly(), _same_random_state(), closing(Loading()) as loading:
-            parser = _parser(folder, device)
-            steps = parser.get("initialize", [])
-            for name in [f"initialize::{n}" for n in range(len(steps))] if isinstance(steps, list) else ["initialize"]:
-                parser.get_parsed_content(name)
-            parser.get_parsed_content("evaluator").fire_event(Events.STARTED)
-            network, preprocessing, inferer, postprocessing = map(parser.get_parsed_content, PARTS)
-            bundle = load_bundle(
-                network,
-                preprocessing,
-                inferer,
-                postprocessing,
-                metadata=_metadata(folder),
-                activation=activation,
-                mirror_axes=mirror_axes,
-                classes=classes,
-                loading=loading,
-            )
-            network.to(device).eval()
-            bundle.check_weights()
-    except Exception as error:
-        cause = root_cause(error)
-        raise as_refusal(error) or UncertaintyError(
-            f"The bundle {folder} cannot be opened ({type(cause).__name__}: {first_line(cause)}); correct its config."
-        ) from error
+    with opening(folder), _quietly(), scripts.importable(), closing(Loading()) as loading:
+        parser = _parser(folder, device)
+        steps = parser.get("initialize", [])
+        for name in [f"initialize::{n}" for n in range(len(steps))] if isinstance(steps, list) else ["initialize"]:
+            parser.get_parsed_content(name)
+        parser.get_parsed_content("evaluator").fire_event(Events.STARTED)
+        network, preprocessing, inferer, postprocessing = map(parser.get_parsed_content, PARTS)
+        bundle = load_bundle(
+            network,
+            preprocessing,
+            inferer,
+            postprocessing,
+            metadata=bundle_metadata(folder),
+            activation=activation,
+            mirror_axes=mirror_axes,
+            classes=classes,
+            loading=loading,
+        )
+        network.to(device).eval()
+        bundle.check_weights()
     if scripts.modules:
         bundle.run_within(scripts.importable)
     return bundle
 
 
-def _metadata(folder: Path) -> dict[str, Any]:
+@contextmanager
+def opening(folder: Path) -> Iterator[None]:
+    """Around a bundle's own code: it leaves the random generators alone, and its errors become one sentence."""
+    try:
+        with _same_random_state():
+            yield
+    except Exception as error:
+        cause = root_cause(error)
+        raise as_refusal(error) or UncertaintyError(
+            f"The bundle {folder} cannot be opened ({type(cause).__name__}: {first_line(cause)}); correct its config."
+        ) from error
+
+
+def bundle_metadata(folder: Path) -> dict[str, Any]:
     path = folder / "configs" / "metadata.json"
     return read_config(path) if path.is_file() else {}
 
@@ -111,9 +118,10 @@ def _parser(folder: Path, device: torch.device) -> ConfigParser:
     config = read_config(path)
     check_parts(config, path)
     _disable_reporting(config)
-    ours = {"bundle_root": "$monai_unc_folder", "device": device, "evaluator": dict(_STAND_IN)}
-    parser = ConfigParser({"_meta_": _metadata(folder), "handlers": [], **config, **ours})
-    parser.globals["monai_unc_folder"] = str(folder)  # as a value in the config, a `$`, `@` or `#` would be parsed
+    ours = {"bundle_root": "", "device": device, "evaluator": dict(_STAND_IN)}
+    parser = ConfigParser({"_meta_": bundle_metadata(folder), "handlers": [], **config, **ours})
+    parser.parse()
+    parser.ref_resolver.resolved_content["bundle_root"] = str(folder)  # in the config, a `$` or `@` would be parsed
     return parser
 
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from monai.inferers import SliceInferer
+from monai.inferers import SimpleInferer, SliceInferer
 from monai.networks.nets import UNETR, VISTA3D, BasicUNet, HoVerNet, SwinUNETR
 from monai.networks.nets.cell_sam_wrapper import CellSamWrapper
-from monai.transforms import Orientationd
+from monai.transforms import LoadImaged, MapTransform, Orientationd
 from monai.utils import ensure_tuple
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.statistics import Activation
+from monai_unc.models.bundle.identity import describe_network, describe_steps
 from monai_unc.models.bundle.loading import Loading
 from monai_unc.models.bundle.metadata import Metadata
 from monai_unc.models.bundle.postprocessing import Postprocessing
@@ -33,7 +34,8 @@ class Bundle(Segmenter):
     postprocessing: Postprocessing
     classes: tuple[OutputClass, ...]
     labels_stated: bool
-    pipeline_sha256: str
+    network_sha256: str
+    transforms_sha256: str
     metadata: Metadata
     reader_options: dict[str, Any]
     #: None once the weights are known to be loaded.
@@ -50,7 +52,8 @@ class Bundle(Segmenter):
 
     def settings(self) -> dict[str, Any]:
         return {
-            "pipeline_sha256": self.pipeline_sha256,
+            "network_sha256": self.network_sha256,
+            "transforms_sha256": self.transforms_sha256,
             "activation": self.predictor.activation,
             "mirror_axes": list(self.predictor.mirror_axes or ()),
             "classes": {each.name: list(each.labels) for each in self.classes},
@@ -153,11 +156,35 @@ def load_bundle(
         classes=named if labelled is None else labelled,
         labels_stated=labelled is not None,
         pipeline_sha256=hash_json([before.description, upright, describe(inferer), after.description]),
+        network_sha256=hash_json(describe_network(network)),
+        transforms_sha256=hash_json([upright, *map(describe_steps, (before.steps, [inferer], after.steps))]),
         metadata=stated,
         reader_options=before.reader.differences(before.steps, pictures=dims == 2),
         loading=loading,
         trial_shapes=_trial_shapes([channels, first_channels, 1], inferer, 2 if flat else 3),
     )
+
+
+def load_network(
+    network: nn.Module,
+    *,
+    preprocessing: Any = None,
+    inferer: Callable[..., Any] | None = None,
+    postprocessing: Any = None,
+    activation: Activation | None = None,
+    mirror_axes: Sequence[int] | None = None,
+    classes: Mapping[str, int | Sequence[int]] | None = None,
+) -> Bundle:
+    """`load_bundle` for a script's own parts. Without a ``LoadImaged``, the transforms get the scan channel-first."""
+    steps = steps_of(preprocessing)
+    for step in (*steps, *steps_of(postprocessing)):
+        if type(step).__module__.startswith("monai.") and not isinstance(step, MapTransform):
+            name = type(step).__name__
+            raise UncertaintyError(f"{name} is an array transform; use {name}d, with the key `image` or `pred`.")
+    if not steps or not isinstance(steps[0], LoadImaged):
+        steps = [LoadImaged("image", ensure_channel_first=True), *steps]
+    parts = (steps, inferer or SimpleInferer(), postprocessing)
+    return load_bundle(network, *parts, activation=activation, mirror_axes=mirror_axes, classes=classes)
 
 
 def _check_task(network: nn.Module, preprocessing: Any) -> None:

@@ -256,7 +256,7 @@ def _transposed(affine: torch.Tensor, indices: Sequence[int] | None, dims: int) 
 
 
 def describe(value: Any, depth: int = 4) -> Any:
-    """An object's class and settings as JSON values, to tell whether two runs had the same pipeline."""
+    """An object's class and settings as JSON values, exactly as version 0.2.0 hashed them for its policies."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
     if value is None or isinstance(value, str | int | float):

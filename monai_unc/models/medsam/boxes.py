@@ -74,8 +74,11 @@ class MaskBoxes:
 class ListedBoxes:
     """Classes that are numbers keep them as labels. Names are numbered in alphabetical order over the whole file."""
 
-    def __init__(self, path: Path) -> None:
-        rows, self._comments = (_json_rows(path), []) if path.suffix.lower() == ".json" else _sheet_rows(path)
+    def __init__(
+        self, path: Path | str, rows: list[tuple[str, dict[str, Any]]], comments: Sequence[LeftOut] = ()
+    ) -> None:
+        """``rows`` holds each box's place in the list, for messages, and its values."""
+        self._comments = comments
         if not rows:
             raise UncertaintyError(f"{path} lists no boxes.")
         kinds = _classes(path, {_class_name(row) for _, row in rows})
@@ -138,7 +141,15 @@ class ListedBoxes:
 
 
 def open_boxes(source: Path) -> ListedBoxes | MaskBoxes:
-    return ListedBoxes(source) if source.suffix.lower() in (*ENDINGS, ".json") else MaskBoxes(source)
+    if source.suffix.lower() == ".json":
+        content = read_json(source)
+        return ListedBoxes(source, _listed_rows(source, content.get("boxes") if isinstance(content, dict) else content))
+    return ListedBoxes(source, *_sheet_rows(source)) if source.suffix.lower() in ENDINGS else MaskBoxes(source)
+
+
+def boxes_of_case(boxes: Any, case: Case) -> ListedBoxes:
+    """From a list of boxes with the keys of a JSON file's, which all belong to this case."""
+    return ListedBoxes("boxes", [(place, row | {"case": case.name}) for place, row in _listed_rows("boxes", boxes)])
 
 
 def _loosely(name: str) -> tuple[str, ...]:
@@ -167,11 +178,9 @@ def _sheet_rows(path: Path) -> tuple[list[tuple[str, dict[str, Any]]], list[Left
     return [(f"line {line}", _canonical(row)) for line, row in sheet.rows], sheet.comments
 
 
-def _json_rows(path: Path) -> list[tuple[str, dict[str, Any]]]:
-    content = read_json(path)
-    listed = content.get("boxes") if isinstance(content, dict) else content
-    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
-        raise UncertaintyError(f"{path} must be a list of boxes, each with case, x0, y0, x1 and y1.")
+def _listed_rows(path: Path | str, listed: Any) -> list[tuple[str, dict[str, Any]]]:
+    if not isinstance(listed, list | tuple) or not all(isinstance(each, Mapping) for each in listed):
+        raise UncertaintyError(f"{path} must be a list of boxes, each an object with x0, y0, x1 and y1.")
     return [(f"box {number}", _canonical(row)) for number, row in enumerate(listed, 1)]
 
 
@@ -186,7 +195,7 @@ def _number(where: str, name: str, value: Any) -> float:
     raise UncertaintyError(f"{where}: {name} is {value!r}, but must be a plain number of voxels.")
 
 
-def _classes(path: Path, names: set[str]) -> dict[str, OutputClass]:
+def _classes(path: Path | str, names: set[str]) -> dict[str, OutputClass]:
     numbers = {name: int(float(name)) for name in names if re.fullmatch(r"\d+(\.0+)?", name)}
     if len(numbers) < len(names):
         ordered = sorted(names, key=str.casefold)

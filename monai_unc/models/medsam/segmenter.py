@@ -1,8 +1,10 @@
 """MedSAM as a `Segmenter`."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.medsam.boxes import Box, ListedBoxes, MaskBoxes
+from monai_unc.models.medsam.boxes import Box, ListedBoxes, MaskBoxes, boxes_of_case, open_boxes
 from monai_unc.models.medsam.intensity import Window, to_bytes
 from monai_unc.models.medsam.network import BoxPrompted, MedSamInput, PromptedSlices
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
@@ -40,6 +42,10 @@ class MedSam(Segmenter):
         if self.prompts is None:
             raise UncertaintyError("MedSAM needs prompts; pass --boxes with a CSV, a JSON file or rough masks.")
         return self.prompts
+
+    def with_boxes(self, boxes: Any, case: Case) -> Segmenter:
+        in_a_file = isinstance(boxes, str | os.PathLike)
+        return replace(self, prompts=open_boxes(Path(boxes)) if in_a_file else boxes_of_case(boxes, case))
 
     def hash_prompts(self, case: Case) -> str | None:
         return self._prompts().digest(case)

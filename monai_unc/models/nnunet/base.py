@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -84,6 +84,11 @@ class NnUNet(Segmenter):
             "previous_stage": self.previous and self.previous.record().model_dump(),
             **{name: value for name, value in unusual.items() if value},
         }
+
+    def without_cpu_kernels(self) -> Self:
+        plain = super().without_cpu_kernels()
+        plain.previous = self.previous and self.previous.without_cpu_kernels()
+        return plain
 
     def previous_mask(self, scan: Scan, case: Case) -> np.ndarray | None:
         """``(1, i, j, k)``; None unless this is a cascade."""

@@ -54,7 +54,7 @@ class Plans:
         path = folder / "plans.json"
         content, dataset = read_json(path), read_json(folder / "dataset.json")
         try:
-            manager = PlansManager(content)
+            manager = PlansManager({"label_manager": "LabelManager", **content})  # without one, it prints a line
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected old nnU-Net plans format")
                 configuration = manager.get_configuration(name)

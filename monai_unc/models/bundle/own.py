@@ -1,0 +1,35 @@
+"""Opening one of our own bundles, or someone's copy of one, whose config says how its model is built."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from monai.bundle import ConfigParser
+
+from monai_unc.models.bundle.folder import bundle_metadata, opening
+from monai_unc.models.bundle.scripts import Scripts
+
+
+def is_own_config(config: Mapping[str, Any]) -> bool:
+    return "segmenter" in config and "monai_unc" in f"{config.get('imports')} {config.get('evaluator')}"
+
+
+def settings_of(config: Mapping[str, Any]) -> Collection[str]:
+    """The ids that the config's model is built from."""
+    return [name for name in config if f"@{name}" in str(config["segmenter"])]
+
+
+def own_evaluator(folder: Path, config: dict[str, Any], settings: Mapping[str, Any]) -> Any:
+    """The config's evaluator, without cases and with its weights loaded.
+
+    The settings enter as finished values, so a path that holds ``$``, ``@`` or ``#`` is never parsed.
+    """
+    with opening(folder), Scripts(folder).importable():
+        parser = ConfigParser({"_meta_": bundle_metadata(folder), "initialize": [], **config})
+        parser.parse()
+        given = {"bundle_root": str(folder.resolve()), "dataset_dir": None, "output_dir": None, **settings}
+        parser.ref_resolver.resolved_content.update(given)
+        parser.get_parsed_content("initialize")
+        evaluator = parser.get_parsed_content("evaluator")
+        evaluator.load_weights()
+    return evaluator

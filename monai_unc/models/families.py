@@ -1,0 +1,75 @@
+"""From whatever the user calls a model to its `Segmenter`."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.models.bundle.folder import inference_config, open_bundle, read_config
+from monai_unc.models.bundle.loader import load_network
+from monai_unc.models.bundle.own import is_own_config, own_evaluator, settings_of
+from monai_unc.models.medsam.loader import is_sam_checkpoint, load_medsam
+from monai_unc.models.nnunet.folder import is_nnunet_model, load_nnunet, not_a_model
+from monai_unc.models.segmenter import Segmenter
+from monai_unc.resources import BUNDLES
+
+AnyModel = str | os.PathLike[str] | Segmenter | nn.Module
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    """The config of one of our bundles may also hold ``settings`` for the run, and the ``observers`` of its batch."""
+
+    segmenter: Segmenter
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    observers: list[Any] | None = None
+
+
+def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any]) -> OpenedModel:
+    """``settings`` are those of the model's family. A model that is in memory already stays on its device."""
+    if isinstance(model, Segmenter):
+        _refuse_others(settings, (), "a model that is loaded already")
+        return OpenedModel(model)
+    if isinstance(model, nn.Module):
+        return _by_loader(partial(load_network, model), settings, "a network")
+    path, subject = Path(model), f"the model {model}"
+    if is_nnunet_model(path):
+        return _by_loader(partial(load_nnunet, path, device=device), settings, subject)
+    if is_sam_checkpoint(path) and not inference_config(path):
+        return _by_loader(partial(load_medsam, path, device=device), settings, subject)
+    folder, config = _bundle(str(model))
+    if not is_own_config(config):
+        return _by_loader(partial(open_bundle, folder, device=device), settings, subject)
+    _refuse_others(settings, settings_of(config), subject)
+    evaluator = own_evaluator(folder, config, {**settings, "device": device})
+    return OpenedModel(evaluator.segmenter, evaluator.settings, evaluator.observers)
+
+
+def _bundle(model: str) -> tuple[Path, dict[str, Any]]:
+    """A bundle's folder and config, from its path or the name of one of ours."""
+    ours = {each.name: each for each in sorted(BUNDLES.iterdir()) if inference_config(each)}
+    path = Path(model)
+    for folder in (path, ours.get(model, path)):
+        if config := inference_config(folder):
+            return folder, read_config(config)
+    if path.exists():
+        raise UncertaintyError(not_a_model(path if path.is_dir() else path.parent))
+    raise UncertaintyError(f"The model {model} is neither a file, a folder nor one of our bundles: {', '.join(ours)}.")
+
+
+def _by_loader(loader: Callable[..., Segmenter], settings: Mapping[str, Any], subject: str) -> OpenedModel:
+    _refuse_others(settings, inspect.signature(loader).parameters, subject)
+    return OpenedModel(loader(**settings))
+
+
+def _refuse_others(settings: Mapping[str, Any], valid: Collection[str], subject: str) -> None:
+    for name in settings:
+        if name not in valid:
+            raise UncertaintyError(f"--{name.replace('_', '-')} does not apply to {subject}.")
