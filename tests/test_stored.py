@@ -4,13 +4,16 @@ import json
 import shutil
 
 import pytest
+from pydantic.fields import FieldInfo
 
-from monai_unc import Recipe
+from monai_unc import Recipe, UncertaintyError
 from monai_unc.core.settings import read_recipe
 from monai_unc.decision.policy import Policy
 from monai_unc.flagging.apply import check_policy_fits, flagged_from_disk
+from monai_unc.measures.summary import SCORES, Score
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_maps
+from monai_unc.sampling.settings import RecipeSettings
 from tests.stored_models import FAMILIES
 from tests.support import ROOT, record, volume
 
@@ -67,3 +70,23 @@ def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family):
         assert (now["review"], now["scores"]) == (before["review"], pytest.approx(before["scores"], abs=0.02))
         assert (volume(out, case, "seg") == volume(stored / "run", case, "seg")).mean() > 0.998
     assert "calibration cases, and flags at most" in (out / "report.html").read_text()
+
+
+def test_a_new_setting_score_or_policy_field_leaves_stored_files_as_they_were(cli, tmp_path, monkeypatch):
+    implied = FieldInfo(annotation=int, default=3, json_schema_extra={"implied": 1})
+    monkeypatch.setitem(RecipeSettings.__pydantic_fields__, "rounds", implied)
+    monkeypatch.setitem(SCORES, "peak", Score("Peak", "The highest probability.", lambda each: each.maximum.max()))
+
+    class Later(Policy):
+        more: int = 0
+
+    stored = STORED / "v0.2.0" / "bundle"
+    out = shutil.copytree(stored / "run", tmp_path / "out")
+    policy, run = Later.load(stored / "policy.json"), RunFolder(out).run_record()
+    assert (policy.sha256, policy.recipe["rounds"]) == (run.policy_sha256, 1)
+    check_policy_fits(policy, run.model_copy(update={"recipe": run.recipe | {"rounds": 1}}))
+    with pytest.raises(UncertaintyError, match="rounds was 1 and is 3"):
+        check_policy_fits(policy, run.model_copy(update={"recipe": run.recipe | {"rounds": 3}}))
+    assert "3 cases calibrate" in cli("calibrate", out, "--false-alarm", 0.3, "-o", tmp_path)
+    cli("report", out, "--policy", tmp_path / "policy.json")
+    assert "run it again" in cli("calibrate", out, "--false-alarm", 0.3, "--scores", "peak", "-o", out, code=2)

@@ -1,0 +1,61 @@
+"""Our bundles under MONAI's own workflow."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from monai.bundle import ConfigParser, ConfigWorkflow
+
+from monai_unc import load
+from monai_unc.errors import root_cause
+from monai_unc.models.segmenter import hash_weights
+from monai_unc.resources import BUNDLES
+from tests.support import ROOT, record, save, smooth_noise
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """The hippocampus bundle with other weights and small windows, and a scan for it."""
+    bundle = shutil.copytree(BUNDLES / "hippocampus", tmp_path / "$copy #1")
+    weights = {name: each * 1.01 for name, each in torch.load(bundle / "models" / "model.pt").items()}
+    torch.save(weights, bundle / "models" / "model.pt")
+    config = bundle / "configs" / "inference.json"
+    config.write_text(config.read_text().replace("[40, 56, 40]", "[16, 16, 16]"))
+    save(tmp_path / "scan.nii.gz", smooth_noise((12, 12, 12)))
+    return config
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["now", "0.2.0"])
+def test_a_copy_of_a_bundle_runs_its_own_weights_with_any_setting_as_an_id(copy, tmp_path, old):
+    if old:
+        copy.write_text(
+            (ROOT / "tests/stored/v0.2.0/inference.json").read_text().replace("[40, 56, 40]", "[16, 16, 16]")
+        )
+    paths = {"dataset_dir": str(tmp_path / "scan.nii.gz"), "output_dir": str(tmp_path / "out")}
+    workflow = ConfigWorkflow(str(copy), workflow_type="infer", samples=3, preserve_dc=False, maps="range", **paths)
+    workflow.initialize()
+    workflow.run()
+    stored = record(tmp_path / "out", "scan")
+    weights = torch.load(copy.parents[1] / "models" / "model.pt")
+    assert stored["provenance"]["model"]["weights_sha256"] == hash_weights([weights])
+    assert (tmp_path / "out" / "scan" / "scan_range.nii.gz").is_file()
+    assert load(copy.parents[1], samples=3, preserve_dc=False)(paths["dataset_dir"]).scores == stored["scores"]
+
+
+def test_a_parser_that_cannot_know_the_bundles_folder_loads_no_weights(copy):
+    parser = ConfigParser()
+    parser.read_config(copy)
+    with pytest.raises(RuntimeError) as raised:
+        parser.get_parsed_content("initialize")
+    assert "bundle_root is not set" in str(root_cause(raised.value))
+
+
+def test_the_command_heeds_the_settings_and_handlers_of_a_copy(cli, copy, tmp_path):
+    config = json.loads(copy.read_text()) | {"samples": 2, "rate": 0.3}
+    config["handlers"].remove({"_target_": "monai_unc.ReportSaver"})
+    copy.write_text(json.dumps(config))
+    cli("run", copy.parents[1], tmp_path / "scan.nii.gz", "-o", tmp_path / "out", "--rate", 0.2)
+    recipe = record(tmp_path / "out", "scan")["provenance"]["recipe"]
+    assert (recipe["samples"], recipe["rate"]) == (2, 0.2)
+    assert not [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.html")]
