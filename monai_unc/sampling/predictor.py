@@ -173,12 +173,15 @@ def logits_of(output: Any) -> Tensor:
     return output
 
 
+def _plain_pass(network: nn.Module, window: Tensor) -> Tensor:
+    return logits_of(network(window.clone()))
+
+
 def _mirrored_pass(
     network: nn.Module, axes: tuple[int, ...], replays: Replays | None, window: Tensor, number: int
 ) -> list[Any]:
     """Windows are mirrored one by one, as in nnU-Net."""
     if replays is not None:
-        with replays.of(window, number) as replay, replay.shared():
-            return [network(window.clone())]
+        return replays.run([_plain_pass], window, number)
     dims = [axis + 2 for axis in axes]
     return [logits_of(network(window.flip(dims))).flip(dims)]

@@ -1,18 +1,22 @@
 """Computing what lies upstream of the first dropout site once for all the draws on one window.
 
 The first pass records the outermost module calls that end no later than the first site. Later passes get those
-outputs back without running the modules. This needs no knowledge of the network.
+outputs back without running the modules. This needs no knowledge of the network, but is right only if those
+modules keep no state, so nothing is replayed before a `ReplayProof` holds.
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
+
+from monai_unc.sampling.replay_proof import Pass, ReplayProof, fingerprint
 
 #: Bytes that `Replays` keeps at most.
 _ONE_WINDOW, _ALL_WINDOWS = 2**26, 2**31
@@ -30,7 +34,7 @@ def _repack(values: Any) -> Any:
 
 @dataclass
 class _Call:
-    module: nn.Module
+    module: str
     output: Any
     versions: list[int] | None  # None if the call changed its inputs, which a replay would not
 
@@ -40,30 +44,20 @@ class _Call:
         return plain and self.versions == _versions(self.output)
 
 
-class Replay:
-    """Use one for each window: ``with replay.shared(): network(window)``, once for every draw."""
+class Recording:
+    """What one window gave upstream of the sites. Modules go by name, so any copy of the network can replay it."""
 
-    def __init__(self, network: nn.Module, sites: Collection[nn.Module]) -> None:
-        self._network = network
-        self._sites = set(sites)
-        self._calls: list[_Call] | None = None
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
 
     @property
     def nbytes(self) -> int:
-        outputs = tree_leaves([call.output for call in self._calls or ()])
+        outputs = tree_leaves([call.output for call in self._calls])
         return sum(leaf.untyped_storage().nbytes() for leaf in outputs if isinstance(leaf, Tensor))
 
-    @contextmanager
-    def shared(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._calls is None:
-                self._record(stack)
-            else:
-                self._replay(stack, self._calls)
-            yield
-
-    def _record(self, stack: ExitStack) -> None:
-        calls = self._calls = []
+    def record(self, run: Pass, network: nn.Module, window: Tensor, sites: Collection[str]) -> Any:
+        """The output of a real pass."""
+        calls, ends = self._calls, {network.get_submodule(site) for site in sites}
         running: list[tuple[int, list[int]]] = []
         reached = False
 
@@ -71,25 +65,31 @@ class Replay:
             if not reached:
                 running.append((len(calls), _versions((inputs, keywords))))
 
-        def after(module: nn.Module, inputs: Any, keywords: Any, output: Any) -> None:
+        def after(name: str, module: nn.Module, inputs: Any, keywords: Any, output: Any) -> None:
             nonlocal reached
             if not reached:
                 first_inner, versions = running.pop()
                 untouched = versions == _versions((inputs, keywords))
-                calls[first_inner:] = [_Call(module, _repack(output), _versions(output) if untouched else None)]
-                reached = module in self._sites
+                calls[first_inner:] = [_Call(name, _repack(output), _versions(output) if untouched else None)]
+                reached = module in ends
 
-        for module in self._network.modules():
-            stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(after, with_kwargs=True, prepend=True))
+        with ExitStack() as stack:
+            for name, module in network.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks
+                    stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                    stack.enter_context(
+                        module.register_forward_hook(partial(after, name), with_kwargs=True, prepend=True)
+                    )
+            return run(network, window)
 
-    def _replay(self, stack: ExitStack, calls: list[_Call]) -> None:
-        pending = deque(calls)
+    def replay(self, run: Pass, network: nn.Module, window: Tensor) -> Any:
+        """The output of a pass that skips the recorded calls."""
+        pending = deque(self._calls)
         nested = False
 
-        def forward(module: nn.Module, original: Any, *inputs: Any, **keywords: Any) -> Any:
+        def forward(name: str, original: Any, *inputs: Any, **keywords: Any) -> Any:
             nonlocal nested
-            if nested or not pending or pending[0].module is not module:
+            if nested or not pending or pending[0].module != name:
                 return original(*inputs, **keywords)
             call = pending.popleft()
             if call.reusable:
@@ -100,32 +100,65 @@ class Replay:
             finally:
                 nested = False
 
-        for module in {call.module for call in calls}:
-            own = vars(module)
-            if "forward" in own:
-                stack.callback(own.__setitem__, "forward", own["forward"])
-            else:
-                stack.callback(own.pop, "forward")
-            own["forward"] = partial(forward, module, module.forward)
+        with ExitStack() as stack:
+            for name in {call.module for call in self._calls}:
+                module = network.get_submodule(name)
+                own = vars(module)
+                if "forward" in own:
+                    stack.callback(own.__setitem__, "forward", own["forward"])
+                else:
+                    stack.callback(own.pop, "forward")
+                own["forward"] = partial(forward, name, module.forward)
+            return run(network, window)
+
+
+@dataclass
+class _Kept:
+    window: Tensor
+    recording: Recording
+    state: int  # the network's fingerprint after the real pass
 
 
 class Replays:
-    """The replays of one view's windows. Small ones are kept from one batch of draws to the next, which spares a
-    heavy encoder with a compact output, such as SAM's."""
+    """Runs the passes on one view's windows. Small recordings are kept from one batch of draws to the next, which
+    spares a heavy encoder with a compact output, such as SAM's.
 
-    def __init__(self, network: nn.Module, sites: Collection[nn.Module]) -> None:
-        self._new = partial(Replay, network, sites)
-        self._kept: dict[int, tuple[Tensor, Replay]] = {}
+    Args:
+        network: a private copy, since its modules are hooked and patched.
+        proof: for the network that it was copied from, and these sites.
+    """
+
+    def __init__(self, network: nn.Module, sites: Collection[str], proof: ReplayProof) -> None:
+        self._network, self._sites, self._proof = network, sites, proof
+        self._kept: dict[int, _Kept] = {}
         self._room = _ALL_WINDOWS
 
-    @contextmanager
-    def of(self, window: Tensor, number: int) -> Iterator[Replay]:
-        """The number alone does not identify a window: an inferer may start again after running out of memory."""
-        if number in self._kept and self._kept[number][0].equal(window):
-            yield self._kept[number][1]
-            return
-        replay = self._new()
-        yield replay
-        if (size := replay.nbytes + window.nbytes) <= min(_ONE_WINDOW, self._room):
-            self._kept[number] = window.clone(), replay
+    def run(self, passes: Sequence[Pass], window: Tensor, number: int) -> list[Any]:
+        """The output of each pass on the window with this number."""
+        network, outputs = self._network, []
+        recording = self._kept_for(window, number)
+        if recording is None and self._proof.holds is not False:
+            first, *passes = passes
+            recording = Recording()
+            outputs.append(recording.record(first, network, window, self._sites))
+            if self._proof.holds is None:
+                self._proof.attempt(window, outputs[0], first, partial(recording.replay, first))
+            self._keep(window, number, recording)
+        if recording is None or not self._proof.holds:
+            return outputs + [each(network, window) for each in passes]
+        return outputs + [recording.replay(each, network, window) for each in passes]
+
+    def _kept_for(self, window: Tensor, number: int) -> Recording | None:
+        """The number alone does not identify a window: an inferer may start again after running out of memory.
+
+        The fingerprint shows state that only some windows change, and the proof's may not have: a size, or a flag.
+        """
+        kept = self._kept.get(number)
+        if kept and kept.window.equal(window) and kept.state == fingerprint(self._network):
+            return kept.recording
+        return None
+
+    def _keep(self, window: Tensor, number: int, recording: Recording) -> None:
+        if (size := recording.nbytes + window.nbytes) <= min(_ONE_WINDOW, self._room):
+            self._kept[number] = _Kept(window.clone(), recording, fingerprint(self._network))
             self._room -= size

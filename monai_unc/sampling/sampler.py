@@ -3,8 +3,8 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -18,12 +18,14 @@ from monai_unc.sampling.accumulator import Accumulator
 from monai_unc.sampling.grid import Grid
 from monai_unc.sampling.pooling import EncoderPool
 from monai_unc.sampling.prediction import Prediction
-from monai_unc.sampling.predictor import Predictor
+from monai_unc.sampling.predictor import Predictor, logits_of
+from monai_unc.sampling.private_copy import evaluation_copy, private_copy
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.replay import Replays
+from monai_unc.sampling.replay_proof import ReplayProof
 from monai_unc.sampling.sites import RandomInput, Site
 from monai_unc.sampling.view import View
-from monai_unc.sampling.wrapper import DropoutWrapper, evaluating
+from monai_unc.sampling.wrapper import DropoutWrapper
 
 #: Bytes of output that the draws of one view may hold at once.
 DRAW_BUDGET = 2**28
@@ -31,25 +33,26 @@ DRAW_BUDGET = 2**28
 
 @dataclass
 class ImageCache:
-    """What several calls of `sample` on one image and model need only once.
+    """What several calls of `sample` on one image and model need only once. It serves one thread.
 
     Attributes:
+        predictor: the private copy that made the rest.
         output: the unperturbed prediction.
         replays: of the untransformed image up to the first of ``sites``, such as SAM's embedding; one for each fold.
     """
 
+    predictor: Predictor | None = None
     output: Tensor | None = None
     sites: tuple[Site, ...] = ()
     replays: list[Replays] = field(default_factory=list)
 
 
 @contextmanager
-def predicting(predictor: Predictor) -> Iterator[None]:
-    """Eval mode and no gradients, for every fold. `Replay` needs the version counters that inference mode drops."""
-    with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
-        for network in predictor.networks:
-            stack.enter_context(evaluating(network))
-        yield
+def predicting(predictor: Predictor) -> Iterator[Predictor]:
+    """Yields the predictor to use: a private copy in eval mode, without gradients. The given one is not touched."""
+    with torch.inference_mode(False), torch.no_grad():  # replay needs the version counters that inference mode drops
+        networks = tuple(evaluation_copy(network) for network in predictor.networks)
+        yield replace(predictor, networks=networks, windows=private_copy(predictor.windows))
 
 
 def sample_count(predictor: Predictor, recipe: Recipe) -> int:
@@ -119,9 +122,11 @@ def sample(
     check_recipe(predictor, recipe)
     grid = predictor.grid(image)
     axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
-    wrappers = [dropout_wrapper(network, recipe, axes) for network in predictor.networks]
-    pool, shared = EncoderPool(predictor.networks[0]), shared or ImageCache()
-    with predicting(predictor):
+    shared, originals = shared or ImageCache(), predictor.networks
+    with predicting(predictor) as own:
+        predictor = shared.predictor = shared.predictor or own
+        wrappers = [dropout_wrapper(network, recipe, axes) for network in predictor.networks]
+        pool = EncoderPool(predictor.networks[0])
         voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
         accumulator = Accumulator(voxels, grid.spacing, predictor, sparse=recipe.probe > 0)
 
@@ -131,7 +136,11 @@ def sample(
                 progress(accumulator.statistics.count, sample_count(predictor, recipe))
 
         def new_replays() -> list[Replays]:
-            return [Replays(wrapper.network, wrapper.hooked) for wrapper in wrappers]
+            sites = [[site.module for site in wrapper.sites] for wrapper in wrappers]
+            return [
+                Replays(network, names, ReplayProof(original, names))
+                for network, names, original in zip(predictor.networks, sites, originals, strict=True)
+            ]
 
         # Without TTA, the draws share their upstream part with the mask's own pass too.
         if not recipe.transforms() and (not shared.replays or shared.sites != wrappers[0].sites):
@@ -191,12 +200,10 @@ def draw_views(recipe: Recipe, grid: Grid) -> Iterator[tuple[View, range]]:
 def _dropout_passes(
     wrapper: DropoutWrapper, replays: Replays | None, samples: Sequence[int], window: Tensor, number: int
 ) -> list[Any]:
-    """Each pass gets its own copy of the window, because a network may change its input."""
-    if replays is None:
-        return [wrapper(window.clone(), key=(each, number)) for each in samples]
-    outputs = []
-    with replays.of(window, number) as replay:
-        for each in samples:
-            with replay.shared():
-                outputs.append(wrapper(window.clone(), key=(each, number)))
-    return outputs
+    passes = [partial(_dropout_pass, wrapper, (each, number)) for each in samples]
+    return replays.run(passes, window, number) if replays else [each(wrapper.network, window) for each in passes]
+
+
+def _dropout_pass(wrapper: DropoutWrapper, key: tuple[int, int], network: nn.Module, window: Tensor) -> Tensor:
+    """The window and the output are copied, because a network may change its input, or reuse a buffer."""
+    return logits_of(wrapper.draw(network, key, partial(network, window.clone()))).clone()

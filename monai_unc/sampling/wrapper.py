@@ -1,7 +1,8 @@
 """Dropout injected into a trained network for the length of one call."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, get_args
 
@@ -12,29 +13,18 @@ from torch import Tensor, nn
 from monai_unc.errors import UncertaintyError
 from monai_unc.sampling.blocks import candidate_modules, find_blocks
 from monai_unc.sampling.dropout import check_rate, frequency_dropout, signal_dropout
+from monai_unc.sampling.private_copy import evaluation_copy
 from monai_unc.sampling.settings import Dropout, Placement
 from monai_unc.sampling.sites import RandomInput, Site, as_sites
 
 _CHANNEL_DROPOUT = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-
-
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """Eval mode, after which each module gets its own mode back. MONAI's ``eval_mode`` restores only the root's."""
-    training = [module for module in network.modules() if module.training]
-    try:
-        if training:
-            network.eval()
-        yield
-    finally:
-        for module in training:
-            module.training = True
+_counting = threading.Lock()
 
 
 class DropoutWrapper(nn.Module):
     """Calls a network in eval mode with dropout after its blocks. Each call is a new draw.
 
-    The hooks exist only during a call, so the network's weights, state-dict keys, modes and hooks stay its own.
+    Each call runs a private copy that shares the weights, so the network is never touched, and threads may share it.
 
     Args:
         network: a trained network.
@@ -74,7 +64,8 @@ class DropoutWrapper(nn.Module):
         self.seed = seed
         random_inputs = [name for name, module in network.named_modules() if isinstance(module, RandomInput)]
         self.sites = self._choose_sites(placement, sites) + as_sites(random_inputs)
-        self.hooked = tuple(self._module(site.module) for site in self.sites)
+        for site in self.sites:
+            self._check_module(site.module)
         #: The ``(B, C, *spatial)`` shape at each site that fired in the last call.
         self.fired: dict[str, tuple[int, ...]] = {}
         self._calls = 0
@@ -93,41 +84,61 @@ class DropoutWrapper(nn.Module):
             raise UncertaintyError(f"The network has no site for placement {placement}; choose another or set `sites`.")
         return chosen
 
-    def _module(self, name: str) -> nn.Module:
-        try:
-            return self.network.get_submodule(name)
-        except AttributeError:
+    def _check_module(self, name: str) -> None:
+        module = self.network
+        for part in name.split(".") if name else ():  # TorchScript has no `get_submodule`
+            if not isinstance(inner := getattr(module, part, None), nn.Module):
+                raise UncertaintyError(
+                    f"The network has no module {name!r}; candidates are {candidate_modules(self.network)}."
+                )
+            module = inner
+        if isinstance(module, torch.jit.ScriptModule):
             raise UncertaintyError(
-                f"The network has no module {name!r}; candidates are {candidate_modules(self.network)}."
-            ) from None
+                f"Module {name!r} is TorchScript, which takes no dropout; use the Python network, or dropout none."
+            )
 
     def forward(self, *inputs: Any, key: tuple[int, int] | None = None, **keywords: Any) -> Any:
         """The network's output under one draw. The same ``key`` (sample, window) repeats a draw."""
         if key is None:
-            key = (self._calls, 0)
-            self._calls += 1
-        self.fired = {}
+            with _counting:
+                key = (self._calls, 0)
+                self._calls += 1
+        own = evaluation_copy(self.network)
+        return self.draw(own, key, partial(own, *inputs, **keywords))
+
+    def draw(self, own: nn.Module, key: tuple[int, int], call: Callable[[], Any]) -> Any:
+        """What ``call`` returns while ``own``, a private copy of the network in eval mode, has this draw's hooks."""
+        fired: dict[str, tuple[int, ...]] = {}
         with ExitStack() as stack:
-            stack.enter_context(evaluating(self.network))
-            for index, (site, module) in enumerate(zip(self.sites, self.hooked, strict=True)):
+            for index, site in enumerate(self.sites):
                 rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*key, index)))
-                stack.enter_context(module.register_forward_hook(partial(self._hook, site, rng)))
-            output = self.network(*inputs, **keywords)
-        silent = [site.module for site in self.sites if site.module not in self.fired]
+                hook = partial(self._hook, site, rng, fired)
+                stack.enter_context(own.get_submodule(site.module).register_forward_hook(hook))
+            output = call()
+        self.fired = fired
+        silent = [site.module for site in self.sites if site.module not in fired]
         # Networks often hold dropout layers that only training uses, such as those of extra heads.
-        if silent and not (self.dropout == "native" and self.fired):
+        if silent and not (self.dropout == "native" and fired):
             raise UncertaintyError(f"The network never calls {', '.join(silent)}, so dropout there would do nothing.")
         return output
 
-    def _hook(self, site: Site, rng: np.random.Generator, module: Any, _inputs: Any, output: Any) -> Any:
-        if site.first_call and site.module in self.fired:
+    def _hook(
+        self,
+        site: Site,
+        rng: np.random.Generator,
+        fired: dict[str, tuple[int, ...]],
+        module: Any,
+        _inputs: Any,
+        output: Any,
+    ) -> Any:
+        if site.first_call and site.module in fired:
             return output
         if isinstance(module, RandomInput):
-            self.fired[site.module] = (1, *output.shape)
+            fired[site.module] = (1, *output.shape)
             return module.draw(output, rng)
 
         def perturb(features: Tensor) -> Tensor:
-            self.fired[site.module] = tuple(features.shape)
+            fired[site.module] = tuple(features.shape)
             if self.dropout == "native":
                 return _native_dropout(features, module, rng)
             if self.dropout == "signal":

@@ -10,7 +10,6 @@ from monai_unc import UncertaintyInferer
 from monai_unc.measures.region import CERTAIN
 from monai_unc.sampling import accumulator, sampler, view
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.replay import Replays
 from tests.models.hosts import QUICK, host, step
 from tests.support import Threshold, oblique_affine, record, save, small_dynunet, smooth_noise, volume
 
@@ -51,15 +50,6 @@ def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build):
         torch.testing.assert_close(fast.map(name), plain.map(name), atol=1e-4, rtol=0)
 
 
-def test_a_kept_replay_serves_only_its_own_window():
-    network, window = Threshold(), torch.ones(1, 1, 2, 2, 2)
-    replays = Replays(network, [network.conv])
-    with torch.no_grad():
-        for each in (window, -window, -window):
-            with replays.of(each, 0) as replay, replay.shared():
-                assert torch.equal(network(each)[:, 1:], 4 * each)
-
-
 def test_a_predictor_says_when_the_cpu_kernels_do_not_apply():
     assert not Predictor((small_dynunet(),), "softmax", cpu_kernels=False).uses_cpu_kernels
     assert not Predictor((small_dynunet().double(),), "softmax").uses_cpu_kernels
@@ -69,12 +59,10 @@ def test_a_predictor_says_when_the_cpu_kernels_do_not_apply():
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("settings", [{}, {"tta": "flip"}, {"probe": 3}], ids=["full", "flips", "probing"])
 def test_statistics_on_possible_foreground_equal_those_on_all(monkeypatch, activation, settings):
-    network, windows = Threshold(), []
+    network = Threshold()
     network.conv.bias.data[0] = -20.0 * (activation == "sigmoid")
-    network.register_forward_hook(lambda *_: windows.append(1))
     common = {"activation": activation, "samples": 12, "dropout": "none", "mirror_axes": (0, 1)}
     everywhere = UncertaintyInferer(16, **common | settings | {"probe": 0})(two_balls(), network)
-    every_window = len(windows)
     monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
     monkeypatch.setattr(view, "_CHUNK", 999)
     sparse = UncertaintyInferer(16, **common | settings)(two_balls(), network)
@@ -84,7 +72,7 @@ def test_statistics_on_possible_foreground_equal_those_on_all(monkeypatch, activ
         bound = 0.01 if "probe" in settings or name in ("entropy", "mutual_information") else CERTAIN
         torch.testing.assert_close(sparse.map(name), everywhere.map(name), atol=bound, rtol=0)
     assert sparse.scores().case == pytest.approx(everywhere.scores().case, abs=1e-4)
-    assert (sparse.probed_only > 0.9) == (len(windows) < 1.8 * every_window) == ("probe" in settings)
+    assert (sparse.probed_only > 0.9) == ("probe" in settings)
 
 
 def test_an_image_of_certain_background_has_no_uncertainty_and_no_score():

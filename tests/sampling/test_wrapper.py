@@ -4,8 +4,7 @@ from dynamic_network_architectures.architectures.unet import PlainConvUNet, Resi
 from monai.networks import nets
 from torch import nn
 
-from monai_unc import DropoutWrapper, Site, UncertaintyError
-from monai_unc.sampling.replay import Replay
+from monai_unc import DropoutWrapper, Site, UncertaintyError, UncertaintyInferer
 from tests.support import small_dynunet
 
 
@@ -44,13 +43,15 @@ def test_the_blocks_of_known_networks_fire_and_change_the_output(name):
 @pytest.mark.parametrize("placement", ["encoder", "decoder"])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_replayed_draws_equal_whole_passes(name, placement):
-    wrapper, image = DropoutWrapper(NETWORKS[name][0](), placement=placement), torch.randn(1, 1, 32, 32, 32)
-    replay = Replay(wrapper.network, wrapper.hooked)
+    assert_samples_are_whole_passes(NETWORKS[name][0](), torch.randn(1, 1, 32, 32, 32), placement=placement)
+
+
+def assert_samples_are_whole_passes(network, image, **settings):
+    result = UncertaintyInferer(samples=2, tta="none", **settings)(image, network)
     with torch.no_grad():
-        for number in range(2):
-            with replay.shared():
-                replayed = wrapper(image, key=(number, 0))
-        torch.testing.assert_close(replayed, wrapper(image, key=(1, 0)), atol=1e-5, rtol=1e-5)
+        samples = torch.cat([DropoutWrapper(network, **settings)(image, key=(n, 0)) for n in range(2)]).softmax(1)
+    torch.testing.assert_close(result.map("mean"), samples.mean(0), atol=1e-4, rtol=0)
+    torch.testing.assert_close(result.map("std"), samples.std(0, correction=0), atol=1e-4, rtol=0)
 
 
 class InPlace(nn.Module):
@@ -72,16 +73,8 @@ class InPlace(nn.Module):
         return self.last(self.relu(skip)) + features + kept
 
 
-def test_replay_runs_upstream_once_and_minds_in_place_changes():
-    wrapper, image, runs = DropoutWrapper(InPlace(), sites=["site"], rate=0.3), torch.randn(1, 2, 6, 6), []
-    with torch.no_grad():
-        expected = [wrapper(image, key=(number, 0)) for number in range(3)]
-        wrapper.network.inner.register_forward_hook(lambda *_: runs.append(1))
-        replay = Replay(wrapper.network, wrapper.hooked)
-        for number in range(3):
-            with replay.shared():
-                assert torch.equal(wrapper(image, key=(number, 0)), expected[number])
-    assert len(runs) == 1
+def test_replay_minds_in_place_changes():
+    assert_samples_are_whole_passes(InPlace(), torch.randn(1, 2, 6, 6), sites=["site"], rate=0.3)
 
 
 def test_the_skip_connection_carries_the_perturbed_map():

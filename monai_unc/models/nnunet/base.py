@@ -95,8 +95,8 @@ class NnUNet(Segmenter):
         if self.previous is None:
             return None
         prepared = self.previous.preprocess(replace(scan, notes=[]), case)
-        with predicting(prepared.predictor):
-            return prepared.deliver(prepared.predictor.baseline(prepared.image.as_tensor()))[None]
+        with predicting(prepared.predictor) as own:
+            return prepared.deliver(own.baseline(prepared.image.as_tensor()))[None]
 
 
 def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
