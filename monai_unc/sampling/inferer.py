@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from monai.data import MetaTensor
+import numpy as np
+import torch
+from monai.data import MetaTensor, decollate_batch
 from monai.inferers import Inferer, SimpleInferer, SliceInferer, SlidingWindowInferer
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.statistics import Activation
-from monai_unc.sampling.prediction import Prediction
+from monai_unc.sampling.inferer_result import InfererResult
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import sample
@@ -67,14 +69,38 @@ class UncertaintyInferer(Inferer):
         self.cpu_kernels = cpu_kernels
         self.recipe = Recipe(**settings)
 
-    def __call__(self, inputs: Tensor, network: nn.Module) -> Prediction:  # type: ignore[override]
-        """Sample one image ``(1, C, *spatial)``. A `MetaTensor` gives its spacing; a plain tensor's is 1."""
-        if inputs.ndim not in (4, 5) or len(inputs) != 1:
-            raise UncertaintyError(
-                f"The input has shape {tuple(inputs.shape)}, but must be one 2D or 3D image, (1, channels, *spatial)."
-            )
-        image = inputs[0]
-        if isinstance(inputs, MetaTensor):
-            image = MetaTensor(inputs.as_tensor()[0], affine=inputs.affine.reshape(inputs.affine.shape[-2:]))
+    def __call__(self, inputs: Tensor | np.ndarray, network: Any, *args: Any, **kwargs: Any) -> InfererResult:
+        """Sample each image of ``(B, C, *spatial)``. A `MetaTensor` gives its spacing; otherwise that is 1."""
+        if args or kwargs:
+            raise UncertaintyError("UncertaintyInferer passes only the image on; bind other inputs in a module.")
+        batch = _as_batch(inputs)
         predictor = monai_predictor(network, self.windows, self.activation, self.mirror_axes)
-        return sample(image, replace(predictor, cpu_kernels=self.cpu_kernels), self.recipe)
+        predictor, images = replace(predictor, cpu_kernels=self.cpu_kernels), _images(batch)
+        return InfererResult.of(batch, images, [sample(image, predictor, self.recipe) for image in images])
+
+
+def _as_batch(inputs: Any) -> Tensor:
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "biuf":
+        inputs = torch.from_numpy(np.array(inputs, np.float32, order="C"))
+    if not isinstance(inputs, Tensor):
+        raise UncertaintyError(
+            f"UncertaintyInferer takes a preprocessed tensor or array of numbers, not this {type(inputs).__name__}; "
+            "for a file, a SimpleITK image or a nibabel image, use monai_unc.load."
+        )
+    if inputs.ndim not in (4, 5) or not inputs.numel():
+        raise UncertaintyError(
+            f"The input has shape {tuple(inputs.shape)}, but must be 2D or 3D images, (batch, channels, *spatial)."
+        )
+    return inputs
+
+
+def _images(batch: Tensor) -> list[Tensor]:
+    """Each with its own metadata. A `MetaTensor` that no loader collated, such as ``image[None]``, has one for all."""
+    if not isinstance(batch, MetaTensor):
+        return list(batch.detach())
+    if batch.is_batch:
+        return decollate_batch(batch)
+    images = [MetaTensor(each).copy_meta_from(batch) for each in batch.as_tensor().detach()]
+    for image, affine in zip(images, batch.affine.expand(len(batch), -1, -1), strict=True):
+        image.affine = affine
+    return list(images)
