@@ -35,8 +35,8 @@ def _features(segmenter: Segmenter, case: Case) -> torch.Tensor:
             seen.append(output.float().cpu().clone())
 
     first = network.get_submodule(find_blocks(network).encoder[0].module)
-    with predicting(prepared.predictor), first.register_forward_hook(keep):
-        prepared.predictor.baseline(prepared.image.as_tensor().float())
+    with first.register_forward_hook(keep), predicting(prepared.predictor) as predictor:
+        predictor.baseline(prepared.image.as_tensor().float())
     return seen[0] if seen[0].ndim == 4 else seen[0][:, :, seen[0].shape[2] // 2]
 
 
