@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import pytest
 import typer
@@ -15,8 +16,12 @@ BLOCKS = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```"
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=range(len(BLOCKS)))
-def test_python_examples_run(block):
-    exec(block, {})
+def test_python_examples_run(block, cli, cohort, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(cohort / "images" / "case000.nii.gz", "scan.nii.gz")
+    if "policy.json" in block:
+        cli("calibrate", cohort / "out")
+    exec(block, {"MODEL": cohort / "model"})
 
 
 def test_every_command_and_option_is_documented():
