@@ -25,7 +25,7 @@ _HARMLESS = {
 }
 #: MONAI's crops keep their arguments only in this form.
 _DERIVED = {"slices"}
-_LIBRARIES = ("monai", "torch", "numpy", "builtins")
+_LIBRARIES = ("monai", "torch", "numpy", "builtins", "abc", "typing")
 _UNARY = {"UNARY_NEGATIVE": "-", "UNARY_INVERT": "~", "UNARY_NOT": "not"}
 _DEPTH = 6
 
