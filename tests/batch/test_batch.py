@@ -121,7 +121,8 @@ def test_other_peoples_files_and_unwritable_folders_stop_the_run(run, scans):
 def test_records_hold_their_provenance(run, scans):
     run()
     stored, case = json.loads((scans / "out" / "run.json").read_text()), record(scans / "out", "a")
-    assert case["provenance"] == {key: stored[key] for key in ("recipe", "model", "versions", "device")}
+    assert case["provenance"] == {key: stored[key] for key in case["provenance"]}
+    assert {"recipe", "model", "versions", "device", "cpu_kernels"} <= set(case["provenance"])
     assert case["input_sha256"] == hashlib.sha256((scans / "a.nii.gz").read_bytes()).hexdigest()
     assert (stored["versions"]["torch"], stored["recipe"]["samples"]) == (importlib.metadata.version("torch"), 2)
     assert stored["seconds"] >= case["seconds"] > 0

@@ -17,7 +17,7 @@ from monai_unc.batch.run import run_batch
 from monai_unc.errors import CasesFailed
 from tests.models.hosts import OVERLAY, QUICK, host
 from tests.scans.forms import claiming
-from tests.support import ROOT, Threshold, options, record, save, smooth_noise, table
+from tests.support import ROOT, options, record, save, smooth_noise, table
 
 
 def contents(out):
@@ -72,8 +72,11 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path, pr
 
 
 def run_where_one_scan_kills(model, settings):
-    forward = Threshold.forward
-    Threshold.forward = lambda self, image: os.kill(os.getpid(), 9) if image.shape[-1] == 5 else forward(self, image)
+    def kill(_module, inputs):
+        if inputs[0].shape[-1] == 5:
+            os.kill(os.getpid(), 9)
+
+    torch.nn.modules.module.register_module_forward_pre_hook(kill)
     try:
         run_batch(model, **settings)
     except CasesFailed:

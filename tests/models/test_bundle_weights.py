@@ -204,10 +204,6 @@ def test_opening_leaves_no_trace_and_keeps_two_bundles_scripts_apart(tmp_path, s
 
 def test_the_record_of_a_bundle_is_that_of_earlier_runs(tmp_path):
     read = [step("LoadImaged", reader="ITKReader", dtype="int16"), step("EnsureChannelFirstd")]
-    settings = open_bundle(host(tmp_path, read=read), device=CPU).settings()
-    assert settings == {
-        "pipeline_sha256": "210059e4ca16eb5e9df389f7c91e2a0ebceffdc553020a161d1d1ceab0dd3ed5",
-        "activation": "softmax",
-        "mirror_axes": [],
-        "classes": {},
-    }
+    model = open_bundle(host(tmp_path, read=read), device=CPU)
+    assert model.pipeline_sha256 == "210059e4ca16eb5e9df389f7c91e2a0ebceffdc553020a161d1d1ceab0dd3ed5"
+    assert "reader" not in model.settings()

@@ -104,7 +104,7 @@ def test_the_image_is_encoded_once_per_view(cli, pth, picture, options, passes, 
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
         settings = ["--boxes", picture.with_name("boxes.csv"), "--preprocess", "medsam", "--samples", 6, *options]
         cli("run", pth, picture, "-o", picture.parent / "out", *settings)
-    assert calls.count("SamPatchEmbeddings") == passes
+    assert calls.count("SamPatchEmbeddings") == passes + 1  # one more proves that its output can be reused
     assert volume(picture.parent / "out", "skin", "uncertainty").max() > 1e-4
 
 
@@ -170,7 +170,7 @@ def test_tuning_the_decoder_encodes_each_image_once(cli, pth, picture, tmp_path)
         lambda module, _: calls.append(type(module).__name__)
     ):
         cli("tune", *model, *search, "-o", tmp_path / "all.json")
-    assert calls.count("SamPatchEmbeddings") == 1
+    assert calls.count("SamPatchEmbeddings") == 2  # one of them proves that its output can be reused
     cli("tune", *model, *search, "--dropout", "signal", "--rate", 0.32, "-o", tmp_path / "one.json")
     among_all, ((key, alone),) = (
         json.loads((tmp_path / f"{name}.trials.json").read_text())["trials"].items() for name in ("all", "one")

@@ -53,7 +53,7 @@ def upstream(folder, files, output, previous=None):
 def assert_as_upstream(cli, tmp_path, folder, files, previous=None):
     logits = upstream(folder, files, tmp_path / "upstream", previous)
     torch.testing.assert_close(unperturbed(load_nnunet(folder), files[0]), logits, atol=1e-3, rtol=0)
-    cli("run", folder, files[0], "-o", tmp_path / "out", "--samples", 2, "--placement", "global")
+    cli("run", folder, files[0], "-o", tmp_path / "out", "--samples", 3, "--placement", "global")
     (written,) = tmp_path.glob("upstream.*")
     theirs = np.array(Image.open(written)).T if written.suffix == ".png" else nib.load(written).get_fdata()
     assert len(np.unique(theirs)) > 1
