@@ -90,3 +90,11 @@ def test_a_new_setting_score_or_policy_field_leaves_stored_files_as_they_were(cl
     assert "3 cases calibrate" in cli("calibrate", out, "--false-alarm", 0.3, "-o", tmp_path)
     cli("report", out, "--policy", tmp_path / "policy.json")
     assert "run it again" in cli("calibrate", out, "--false-alarm", 0.3, "--scores", "peak", "-o", out, code=2)
+
+
+def test_a_stored_policy_expects_no_dice_of_a_mask_that_it_knows_nothing_about(cli, tmp_path):
+    out = shutil.copytree(STORED / "v0.2.0" / "bundle" / "run", tmp_path / "out")
+    assert record(out, "scan10")["classes"]["class_1"]["expected"]["dice"] > 0.8
+    cli("report", out)
+    assert (record(out, "scan10")["review"], record(out, "scan10")["classes"]["class_1"]["expected"]) == (True, None)
+    assert record(out, "scan11")["classes"]["class_1"]["expected"]["dice"] > 0.8

@@ -107,6 +107,8 @@ class Batch:
 
     def _claim_folder(self, held: ExitStack) -> Plan:
         model, policy = self.model, self.model.policy
+        if model.axis_order is None:
+            model.segmenter.check_axis_orders(self.plan.cases)
         model.segmenter.check_batch(self.plan.cases)
         held.enter_context(self.folder.locked())
         if policy:
@@ -115,6 +117,7 @@ class Batch:
             **dict(model.provenance),
             maps=list(model.maps),
             policy_sha256=policy.sha256 if policy else None,
+            model_source=model.source,
             left_out=self.left_out,
         )
         self._record, plan = self._begin(self.folder, run, self.plan.cases, model.segmenter.hash_prompts)

@@ -5,6 +5,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from monai_unc.batch.loop import Batch, Observer
 from monai_unc.core.result import Result
+from monai_unc.flagging.drift import drift_warning
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import CaseRecord, describe_left_out, examples
@@ -71,5 +72,7 @@ class SamplingProgress(Observer):
         for line in batch.folder.describe_set_aside():
             self.console.print(line)
         if finished and batch.ranks.rank == 0:
+            if batch.model.policy and (drift := drift_warning(batch.model.policy, list(batch.folder.records()))):
+                self.console.print(drift)
             hint = f"; start with {REPORT_FILE}" if (batch.folder.path / REPORT_FILE).is_file() else ""
             self.console.print(f"Results are in {printable(batch.folder.path)}{hint}")

@@ -47,9 +47,12 @@ class Truth:
             raise UncertaintyError(
                 f"{source} has label {min(unknown)}, which is none of the model's classes {classes}."
             )
-        predicted = mask > 0 if mask.ndim == 4 else [np.isin(mask, each) for each in classes.values()]
-        true = {name: np.isin(labels, each) for name, each in classes.items()}
-        return cls(dict(zip(classes, predicted, strict=True)), true)
+        return cls(cls.masks_of(mask, classes), cls.masks_of(labels, classes))
+
+    @staticmethod
+    def masks_of(mask: np.ndarray, classes: dict[str, list[int]]) -> dict[str, np.ndarray]:
+        masks = mask > 0 if mask.ndim == 4 else [np.isin(mask, each) for each in classes.values()]
+        return dict(zip(classes, masks, strict=True))
 
     @classmethod
     def read(cls, folder: RunFolder, record: CaseRecord, labels: Labels) -> "Truth":
@@ -58,9 +61,8 @@ class Truth:
         except UnreadableScan as error:
             raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
         case = case_of(record)
-        classes = {name: each.labels for name, each in record.classes.items()}
         voxels = mask.data[0] if len(mask.data) == 1 else mask.data
-        return cls.of(voxels, labels.read(case, mask.geometry), classes, labels.file(case))
+        return cls.of(voxels, labels.read(case, mask.geometry), record.class_labels, labels.file(case))
 
     def dice(self, name: str, mask: np.ndarray | None = None) -> float:
         """Of the class's mask, or of another, against the labels. Two empty masks have Dice 1."""

@@ -6,7 +6,7 @@ import torch
 
 from monai_unc.core.devices import choose_device
 from monai_unc.core.model import MODEL_SETTINGS, Model
-from monai_unc.models.families import AnyModel, OpenedModel, open_model
+from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_model
 
 
 def load(model: AnyModel, *, device: str | torch.device | None = None, **settings: Any) -> Model:
@@ -29,4 +29,4 @@ def load_with_bundle(
     given = {name: value for name, value in settings.items() if value is not None}
     general = {name: given.pop(name) for name in MODEL_SETTINGS if name in given}
     opened = open_model(model, choose_device(device), given)
-    return Model(opened.segmenter, **{**opened.settings, **general}), opened
+    return Model(opened.segmenter, source=model_source(model, given), **{**opened.settings, **general}), opened

@@ -6,26 +6,29 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.on_scan import PredictionOnScan
+from monai_unc.core.reorienting import prepared_as
 from monai_unc.core.result import Result
 from monai_unc.core.settings import choose_maps, choose_recipe, switch
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.flagging.apply import check_policy_fits, flagged
 from monai_unc.measures.features import image_features
+from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.measures.summary import SCORES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
-from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, Provenance
+from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, check_recipe, check_variation, sample
@@ -48,6 +51,7 @@ class Model:
         policy: a file from ``calibrate``. Its recipe applies unless settings say otherwise.
         maps: more maps than ``uncertainty`` and ``error_probability``.
         cpu_kernels: allow our faster CPU kernels, which change results by rounding.
+        source: how to load the model again, which a run records for ``calibrate``.
         recipe: recipe settings by name, and under ``recipe`` a file with more.
     """
 
@@ -58,6 +62,7 @@ class Model:
         policy: str | Path | Policy | None = None,
         maps: str | Sequence[str] | None = None,
         cpu_kernels: bool = True,
+        source: ModelSource | None = None,
         **recipe: Any,
     ) -> None:
         self.segmenter = segmenter if switch("cpu_kernels", cpu_kernels) else segmenter.without_cpu_kernels()
@@ -78,6 +83,9 @@ class Model:
         check_variation(predictor, self.recipe)
         if self.policy:
             check_policy_fits(self.policy, self.provenance)
+        self.source = source
+        #: New scans are brought to this order, which all the policy's scans had.
+        self.axis_order = self.policy.axis_order if self.policy and segmenter.follows_stored_order else None
         self._transforming = threading.Lock()  # MONAI's transforms keep state during a call
 
     def __call__(self, scan: Any, *, boxes: Any = None, name: str | None = None) -> Result:
@@ -101,8 +109,9 @@ class Model:
         """The one way from a scan to its result."""
         start, segmenter = time.perf_counter(), segmenter or self.segmenter
         scan = source.read(segmenter.needs)
-        prepared = self.prepare(scan, source.case, segmenter)
-        geometry, notes, features = scan.geometry, scan.notes, _image_features(scan, prepared)
+        order = self.axis_order if scan.geometry.orientation not in (None, self.axis_order) else None
+        prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
+        geometry, notes, features = scan.geometry, scan.notes, scan_features(scan, prepared)
         del scan
         prediction = self.sample(prepared, self.recipe, progress)
         on_scan = self.on_scan(prepared, prediction, geometry)
@@ -114,7 +123,6 @@ class Model:
             source,
             segmenter,
             start,
-            features,
             status="empty" if empty else "ok",
             notes=["The mask is empty, and no score can see a structure that was missed."] * empty + notes,
             scores=scores.case,
@@ -125,14 +133,26 @@ class Model:
             samples=prediction.statistics.count,
             probed_only=prediction.probed_only,
             orientation=geometry.orientation,
+            reoriented_to=order,
+            spacing=list(geometry.spacing),
             voxel_ml=geometry.voxel_ml,
         )
+        if self.policy:
+            masks, side = None, self.policy.shape_side
+            if side:
+                masks = measure_mask(on_scan.mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
+            record = flagged(self.policy, record, features, masks)
         volumes["seg"] = on_scan.mask
-        return Result(source.case, record, geometry, volumes, box, cropped, features, self.policy, source.scan)
+        return Result(
+            source.case, record, geometry, volumes, box, cropped, features, self.policy, self.source, source.scan
+        )
 
-    def prepare(self, scan: Scan, case: Case, segmenter: Segmenter | None = None) -> Prepared:
+    def prepare(
+        self, scan: Scan, case: Case, segmenter: Segmenter | None = None, *, axis_order: str | None = None
+    ) -> Prepared:
+        prepare = partial((segmenter or self.segmenter).prepare, case=case)
         with self._transforming:
-            return (segmenter or self.segmenter).prepare(scan, case)
+            return prepared_as(axis_order, scan, prepare) if axis_order else prepare(scan)
 
     def sample(
         self, prepared: Prepared, recipe: Recipe, progress: Progress | None = None, cache: ImageCache | None = None
@@ -152,13 +172,12 @@ class Model:
     def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
         """The record of a case that has no result."""
         outcome: dict[str, Any] = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORES)}
-        return self._record(source, self.segmenter, start or time.perf_counter(), {}, **outcome)
+        record = self._record(source, self.segmenter, start or time.perf_counter(), **outcome)
+        return flagged(self.policy, record, {}) if self.policy else record
 
-    def _record(
-        self, source: ScanSource, segmenter: Segmenter, start: float, features: dict[str, np.ndarray], **outcome: Any
-    ) -> CaseRecord:
+    def _record(self, source: ScanSource, segmenter: Segmenter, start: float, **outcome: Any) -> CaseRecord:
         files = [printable(path) for path in source.case.files]
-        record = CaseRecord(
+        return CaseRecord(
             case=source.case.name,
             source=files[0] if files else "",
             review=None if outcome["status"] == "ok" else True,
@@ -170,7 +189,6 @@ class Model:
             provenance=self.provenance,
             **outcome,
         )
-        return flagged(self.policy, record, features) if self.policy else record
 
 
 def _versions() -> dict[str, str]:
@@ -178,7 +196,7 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version(), **installed}
 
 
-def _image_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
+def scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
     """A picture that the model shrinks is also taken as it came, because shrinking averages noise away."""
     predictor, image = prepared.predictor, prepared.image.numpy()
     axes = [axis for axis in range(image.ndim - 1) if axis != predictor.slice_axis]
@@ -196,8 +214,7 @@ def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) 
         voxels=voxels,
         volume_ml=None if voxel_ml is None else round(voxels * voxel_ml, 6),
         membership=Membership(**scores.band._asdict()),
-        expected=None,
-        **scores.scores,
+        **cast(dict[str, Any], scores.scores),
     )
 
 

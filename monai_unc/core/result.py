@@ -14,7 +14,7 @@ from monai_unc.flagging.apply import check_room_for, keep_copy
 from monai_unc.report.case import NoPictures, drawing, save_pictures
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord, RunRecord
+from monai_unc.runs.records import CaseRecord, ModelSource, RunRecord
 from monai_unc.runs.resume import admit, mask_in_the_way
 from monai_unc.runs.saved import Box, write_saved
 from monai_unc.scans.scan import Geometry, Scan
@@ -41,6 +41,7 @@ class Result:
     cropped: dict[str, np.ndarray]
     features: dict[str, np.ndarray]
     policy: Policy | None = None
+    model_source: ModelSource | None = None
     scan: Scan | None = None
 
     def __repr__(self) -> str:
@@ -68,6 +69,11 @@ class Result:
     def review(self) -> bool | None:
         """Whether a person should look. None without a policy, unless the mask is empty."""
         return self.record.review
+
+    @property
+    def unfamiliar(self) -> bool | None:
+        """Whether the image differs from the calibration scans. None without a policy."""
+        return self.record.unfamiliar
 
     @property
     def reasons(self) -> list[str]:
@@ -102,7 +108,9 @@ class Result:
         """
         folder, record = RunFolder(Path(output)), self.record
         maps = [name for name in self.volumes if name != "seg"]
-        run = RunRecord(**dict(record.provenance), maps=maps, policy_sha256=record.policy_sha256)
+        run = RunRecord(
+            **dict(record.provenance), maps=maps, model_source=self.model_source, policy_sha256=record.policy_sha256
+        )
         with folder.locked(_PATIENCE_SECONDS):
             if self.policy:
                 check_room_for(self.policy, folder)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.text import read_json
 from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS
@@ -26,7 +27,8 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
     content = read_json(path)
     if not isinstance(content, dict):
         raise UncertaintyError(f'{path} is not a recipe, which looks like {{"samples": 30, "rate": 0.08}}.')
-    if (version := content.pop("format_version", FORMAT_VERSION)) not in range(1, FORMAT_VERSION + 1):
+    newest = Policy.newest_format if "false_alarm" in content else FORMAT_VERSION
+    if (version := content.pop("format_version", FORMAT_VERSION)) not in range(1, newest + 1):
         advice = "upgrade monai-unc to open it" if isinstance(version, int) else "write it as a plain whole number"
         raise UncertaintyError(f"{path} has format_version {version!r}; {advice}.")
     content.pop(SEAL, None)

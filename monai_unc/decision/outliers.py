@@ -18,7 +18,7 @@ UNDEFINED = 1e6
 _RIDGE = 0.1
 
 
-def log_badness(name: str, values: Sequence[float | None]) -> np.ndarray:
+def log_badness(name: str, values: Sequence[float | None] | np.ndarray) -> np.ndarray:
     """A score on a log scale on which higher is worse. NaN where it is undefined."""
     scores = np.array(values, dtype=float)
     return np.log(np.maximum(1 - scores if higher_is_better(name) else scores, 0) + 1e-6)

@@ -1,15 +1,20 @@
 """Predicting a mask's Dice and the true volume from its scores, with full conformal intervals."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from monai_unc.decision.checks import deviations
 from monai_unc.decision.outliers import log_badness
+from monai_unc.decision.policy import Reference
 from monai_unc.runs.records import ClassRecord, Expected
 
 COVERAGE = 0.9
 #: With fewer labelled cases a 90% interval is the whole range.
 FEWEST_LABELLED = 9
+#: A mask further out than this is unlike those that the labelled cases can speak for.
+ORDINARY_DEVIATIONS = 3.0
 
 _RIDGE = 10.0
 _DICE = np.linspace(0, 1, 2001)
@@ -69,14 +74,22 @@ def log_ratio(true_voxels: int, voxels: int) -> float:
     return float(np.log1p(true_voxels) - np.log1p(voxels))
 
 
-def expect(
-    found: ClassRecord, voxel_ml: float | None, inputs: list[list[float | None]], outcomes: np.ndarray
-) -> Expected:
-    """``outcomes`` is ``(n, 2)``: the Dice and `log_ratio` of each labelled case."""
-    pool = np.array([*inputs, predictors(found)], dtype=float)
-    dice = conformal_interval(pool, outcomes[:, 0], _DICE)
-    _, *ratios = conformal_interval(pool, outcomes[:, 1], _LOG_RATIOS)
-    low, high = np.maximum((found.voxels + 1) * np.exp(ratios) - 1, 0).tolist()
+def expectation(name: str, found: ClassRecord, voxel_ml: float | None, others: Sequence[Reference]) -> Expected | None:
+    """None unless enough labelled cases had masks like this one. They are ordinary, and say nothing of a bad mask."""
+    known = [each.outcomes[name] for each in others if name in each.outcomes]
+    if len(known) < FEWEST_LABELLED or not found.voxels:
+        return None
+    pool = np.array([*(each.predictors for each in known), predictors(found)], dtype=float)
+    if not np.isfinite(pool[-1]).all() or np.abs(deviations(pool, 0.05)[-1]).max() > ORDINARY_DEVIATIONS:
+        return None
+    dice = conformal_interval(pool, np.array([each.dice for each in known]), _DICE)
+    _, *ratios = conformal_interval(pool, np.array([each.log_volume_ratio for each in known]), _LOG_RATIOS)
+    return expected(dice, np.array(ratios), found, voxel_ml)
+
+
+def expected(dice: Interval, log_ratios: np.ndarray, found: ClassRecord, voxel_ml: float | None) -> Expected:
+    """``log_ratios`` are the ends of the interval for `log_ratio`."""
+    low, high = np.maximum((found.voxels + 1) * np.exp(log_ratios) - 1, 0).tolist()
     return Expected(
         dice=dice.estimate,
         dice_interval=(dice.low, dice.high),

@@ -20,8 +20,11 @@ from monai_unc.core.model import MODEL_SETTINGS
 from monai_unc.engine.context import config_value, current_workflow
 from monai_unc.engine.evaluator import BATCH_FLAGS, UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError, as_refusal
+from monai_unc.models.bundle.own import settings_of
+from monai_unc.models.families import model_source
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.runs.names import Case
+from monai_unc.runs.records import ModelSource
 
 #: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
 OVERLAY_PREFIX = "uncertainty#"
@@ -125,8 +128,18 @@ def evaluator(
         output_dir=optional_path("output_dir", config_value("output_dir")),
         recipe={"recipe": settings.pop("recipe", None)},
         val_handlers=handlers,
+        source=_model_source(prefix),
         **settings,
     )
+
+
+def _model_source(prefix: str) -> ModelSource | None:
+    if (workflow := current_workflow()) is None:
+        return None
+    names = ("activation", "mirror_axes", "classes") if prefix else settings_of(workflow.parser.get())
+    settings = {name: config_value(prefix + name) for name in names if name != "device"}
+    plain = {name: value for name, value in settings.items() if isinstance(value, str | int | float | list | dict)}
+    return model_source(bundle_root(), plain)
 
 
 def _setting_ids(prefix: str) -> dict[str, str]:

@@ -15,7 +15,7 @@ from monai_unc.cases.truth import Truth
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import CaseFigures, case_figures
-from monai_unc.flagging.apply import check_policy_fits, flagged_from_disk
+from monai_unc.flagging.apply import applied_policy, check_policy_fits, flagged_from_disk
 from monai_unc.measures.summary import higher_is_better
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
@@ -34,6 +34,8 @@ class Cohort:
         """With a policy, the cases are flagged anew in memory."""
         folder = RunFolder(path)
         run, records = folder.finished()
+        if policy is None and not all(each.is_judged_by(run.policy_sha256) for each in records):
+            policy = applied_policy(folder, run.policy_sha256)
         if policy:
             check_policy_fits(policy, run)
             records = [flagged_from_disk(policy, folder, each) for each in records]

@@ -7,7 +7,9 @@ import numpy as np
 from monai_unc.decision.judge import judge
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
+from monai_unc.flagging.saved_masks import measure_saved_mask
 from monai_unc.flagging.wording import sentences
+from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
@@ -24,16 +26,17 @@ def check_policy_fits(policy: Policy, run: Provenance) -> None:
         )
 
 
-def flagged(policy: Policy, record: CaseRecord, features: Mapping[str, np.ndarray]) -> CaseRecord:
+def flagged(
+    policy: Policy, record: CaseRecord, features: Mapping[str, np.ndarray], masks: MaskMeasures | None = None
+) -> CaseRecord:
     """The record with this policy's verdict in the place of any earlier one."""
-    verdict = judge(policy, record, features)
-    classes = {
-        name: each.model_copy(update={"expected": verdict.expected[name]}) for name, each in record.classes.items()
-    }
+    verdict = judge(policy, record, features, masks)
+    classes = {name: each.model_copy(update=verdict.classes[name]._asdict()) for name, each in record.classes.items()}
     changes = {
         "review": verdict.review,
+        "unfamiliar": verdict.unfamiliar,
         "findings": verdict.findings,
-        "reasons": [*sentences(verdict.findings), *record.notes],
+        "reasons": [*sentences(verdict.findings, flat=record.voxel_ml is None), *record.notes],
         "scores": record.scores | verdict.scores,
         "classes": classes,
         "policy_sha256": policy.sha256,
@@ -42,7 +45,10 @@ def flagged(policy: Policy, record: CaseRecord, features: Mapping[str, np.ndarra
 
 
 def flagged_from_disk(policy: Policy, folder: RunFolder, record: CaseRecord) -> CaseRecord:
-    return flagged(policy, record, {} if record.status == "failed" else read_features(folder.saved_file(record.case)))
+    if record.status == "failed":
+        return flagged(policy, record, {})
+    masks = measure_saved_mask(folder, record, policy.shape_side) if policy.shape_side else None
+    return flagged(policy, record, read_features(folder.saved_file(record.case)), masks)
 
 
 def applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
@@ -68,7 +74,7 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
     check_policy_fits(policy, run)
     check_room_for(policy, folder)
     judged = [
-        flagged_from_disk(policy, folder, each) for each in folder.records() if each.policy_sha256 != policy.sha256
+        flagged_from_disk(policy, folder, each) for each in folder.records() if not each.is_judged_by(policy.sha256)
     ]
     # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
     folder.remove(TABLE_FILE, REPORT_FILE)

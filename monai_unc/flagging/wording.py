@@ -1,37 +1,105 @@
-"""Findings as sentences."""
+"""Findings as sentences that a clinician can act on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from monai_unc.runs.records import Finding
 
-_UNFAMILIAR = {
+_ASPECTS = {
     "encoder": "the way the network responds to it",
     "spectrum": "its sharpness, noise or ghosting",
     "picture": "its grain at full size",
 }
+_AXES = {"x": "left to right", "y": "front to back", "z": "head to foot"}
+_COUNTS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
-def sentences(findings: Sequence[Finding], titles: Mapping[str, str] | None = None) -> list[str]:
-    """``titles`` gives other words for the scores' names."""
-    by_kind = {
-        kind: [each for each in findings if each.kind == kind] for kind in ("unstable", "unfamiliar", "axis_order")
-    }
-    said = [_unstable(each, titles or {}) for each in by_kind["unstable"]]
-    if aspects := [_UNFAMILIAR[str(each.measure)] for each in by_kind["unfamiliar"]]:
-        said.append(f"The image is unfamiliar: it differs from the calibration scans in {', and in '.join(aspects)}.")
-    return said + [
-        f"The scan is stored as {each.value} and the calibration scans as {' or '.join(map(str, each.usual or ()))}, "
-        "and the model does not reorient its input."
-        for each in by_kind["axis_order"]
-    ]
+def sentences(findings: Sequence[Finding], titles: Mapping[str, str] | None = None, *, flat: bool = False) -> list[str]:
+    """
+    Args:
+        titles: other words for the scores' names.
+        flat: the scan is a 2D image, whose axes and lengths are not the patient's.
+    """
+    aspects = ", and in ".join(_ASPECTS[str(each.measure)] for each in findings if each.kind == "unfamiliar")
+    words = {"titles": titles or {}, "aspects": aspects, "unit": "pixels" if flat else "mm"}
+    words["axes"] = {"x": "across", "y": "down", "z": "deep"} if flat else _AXES
+    return list(dict.fromkeys(_SENTENCES[each.kind](each, words) for each in findings))
 
 
-def _unstable(finding: Finding, titles: Mapping[str, str]) -> str:
-    name = titles.get(str(finding.measure), finding.measure)
+def _number(value: Any) -> str:
+    return f"{value:.0f}" if abs(value) >= 10 else f"{value:.2g}"
+
+
+def _usual(finding: Finding, unit: str) -> str:
+    low, high = map(_number, finding.usual or ())
+    return f"where {low if low == high else f'{low} to {high}'} {unit} is usual"
+
+
+def _unstable(finding: Finding, words: Any) -> str:
+    subject, name = finding.class_name or "The mask", words["titles"].get(finding.measure, finding.measure)
     if not finding.usual:
-        return f"The mask is unstable: {name} could not be computed."
+        return f"{subject} is unstable: {name} could not be computed."
     low, high = finding.usual
     return (
-        f"The mask is unstable: {name} is {finding.value:.3f}, where calibration cases had {low:.3f} to {high:.3f}, "
+        f"{subject} is unstable: {name} is {finding.value:.3f}, where calibration cases had {low:.3f} to {high:.3f}, "
         f"and typically {finding.typical:.3f}."
     )
+
+
+def _pieces(finding: Any, _words: Any) -> str:
+    if finding.value < 2:
+        return f"{finding.class_name} has many small specks."
+    count = int(finding.value)
+    return f"{finding.class_name} is in {_COUNTS[count] if count < len(_COUNTS) else count} pieces."
+
+
+def _displaced(finding: Finding, words: Any) -> str:
+    place = "in the image" if finding.measure == "image" else "beside the other structures"
+    return f"{finding.class_name} lies {_number(finding.value)} {words['unit']} from its usual place {place}."
+
+
+def _low_quality(finding: Finding, _words: Any) -> str:
+    if finding.measure == "dice":
+        return (
+            f"{finding.class_name} has an expected Dice of {finding.value:.2f}, where {finding.typical:.2f} is usual."
+        )
+    return f"{finding.class_name} has an expected agreement of only {finding.value:.2f} with the model at its best."
+
+
+def _length(subject: str) -> Callable[[Finding, Any], str]:
+    def sentence(finding: Finding, words: Any) -> str:
+        unit, direction = words["unit"], words["axes"][finding.measure]
+        return f"{subject} is {_number(finding.value)} {unit} {direction}, {_usual(finding, unit)}."
+
+    return sentence
+
+
+_SENTENCES: dict[str, Callable[[Any, Any], str]] = {
+    "unstable": _unstable,
+    "missing": lambda each, _: f"{each.class_name} is missing, though the calibration masks have it.",
+    "unexpected": lambda each, _: f"{each.class_name} is there, though the calibration masks do not have it.",
+    "size": lambda each, _: f"{each.class_name} is {_number(each.value)} {each.measure}, {_usual(each, each.measure)}.",
+    "pieces": _pieces,
+    "cut_off": lambda each, _: f"{each.class_name} is cut off by the edge of the image.",
+    "displaced": _displaced,
+    "shape": lambda each, _: (
+        f"{each.class_name} has an odd shape: it overlaps the most alike calibration masks by {each.value:.0%}, "
+        f"where {each.typical:.0%} is usual."
+    ),
+    "low_quality": _low_quality,
+    "unknown_quality": lambda each, _: f"{each.class_name} cannot be judged: the rehearsal showed no such case.",
+    "beyond_rehearsal": lambda *_: "The image is further out than any that the rehearsal showed to be harmless.",
+    "unfamiliar": lambda _, words: (
+        f"The image is unfamiliar: it differs from the calibration scans in {words['aspects']}."
+    ),
+    "voxel_size": _length("The voxel size"),
+    "field_of_view": _length("The field of view"),
+    "not_comparable": lambda each, _: (
+        f"The image cannot be compared with the calibration scans in {_ASPECTS[each.measure]}; "
+        "it may have other channels or another size."
+    ),
+    "axis_order": lambda each, _: (
+        f"The scan is stored as {each.value} and the calibration scans as {' or '.join(each.usual)}, "
+        "and the model does not reorient its input."
+    ),
+}

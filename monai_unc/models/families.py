@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic_core import to_jsonable_python
 from torch import nn
 
 from monai_unc.errors import UncertaintyError
@@ -19,6 +20,8 @@ from monai_unc.models.medsam.loader import is_sam_checkpoint, load_medsam
 from monai_unc.models.nnunet.folder import is_nnunet_model, load_nnunet, not_a_model
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.resources import BUNDLES
+from monai_unc.runs.names import printable
+from monai_unc.runs.records import ModelSource
 
 AnyModel = str | os.PathLike[str] | Segmenter | nn.Module
 
@@ -50,6 +53,27 @@ def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any
     _refuse_others(settings, settings_of(config), subject)
     evaluator = own_evaluator(folder, config, {**settings, "device": device})
     return OpenedModel(evaluator.segmenter, evaluator.settings, evaluator.observers)
+
+
+def model_source(model: AnyModel, settings: Mapping[str, Any]) -> ModelSource | None:
+    """What opens the same model from any working folder. None for one that was never in a file."""
+
+    def full(value: Any) -> Any:
+        return (
+            printable(Path(value).resolve()) if isinstance(value, str | os.PathLike) and Path(value).exists() else value
+        )
+
+    if not isinstance(model, str | os.PathLike):
+        return None
+    paths = {name: full(value) for name, value in settings.items() if name in ("model_dir", "boxes", "checkpoint")}
+    return ModelSource(
+        model=full(model) if _holds_a_model(Path(model)) else str(model),
+        settings=to_jsonable_python({**settings, **paths}),
+    )
+
+
+def _holds_a_model(path: Path) -> bool:
+    return is_nnunet_model(path) or is_sam_checkpoint(path) or bool(inference_config(path))
 
 
 def _bundle(model: str) -> tuple[Path, dict[str, Any]]:

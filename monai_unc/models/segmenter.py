@@ -83,6 +83,19 @@ class Segmenter(ABC):
         """Whether every scan is brought to one axis order."""
         return False
 
+    @property
+    def follows_stored_order(self) -> bool:
+        """Whether the model gets each scan in its stored axis order, with nothing else that relies on that order."""
+        return not self.reorients and not self.takes_prompts
+
+    @property
+    def takes_prompts(self) -> bool:
+        """Whether the model is told where to look, in the voxel indices of the scan as it is stored."""
+        return False
+
+    def check_axis_orders(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any
+        """Refuse cases whose stored axis orders cannot all be right."""
+
     def check_batch(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any batch
         """Refuse cases that cannot be run together."""
 

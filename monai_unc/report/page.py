@@ -11,6 +11,7 @@ from monai_unc.decision.policy import Policy
 from monai_unc.decision.scales import scales_of
 from monai_unc.files.write import whole_file
 from monai_unc.flagging.apply import applied_policy, flag_folder
+from monai_unc.flagging.drift import drift_warning
 from monai_unc.report import charts, cohort, colours, worklist
 from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.case import NoPictures, drawing, slices_of
@@ -20,6 +21,7 @@ from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.table import NOT_KNOWN
 
 _MOST_VOLUME_COLUMNS = 4
 
@@ -47,8 +49,13 @@ def _facts(record: CaseRecord) -> dict[str, Any]:
     classes = []
     for number, (name, found) in enumerate(record.classes.items()):
         facts = [worklist.volume(found)[1]]
-        if expected := found.expected:
+        if agreement := found.expected_agreement:
+            text = "expected agreement with the model at its best {:.2f} ({:.2f} to {:.2f})"
+            facts.append(text.format(agreement.value, *agreement.interval))
+        if (expected := found.expected) and record.is_judged_by(record.policy_sha256):
             facts.append("expected Dice {:.2f} ({:.2f} to {:.2f})".format(expected.dice, *expected.dice_interval))
+        elif record.policy_sha256:
+            facts.append(f"expected Dice {NOT_KNOWN}")
         band = {key: [round(value, 3) for value in values] for key, values in found.membership}
         classes.append({"name": name, "colour": colours.outline_colour(number), "facts": ", ".join(facts), **band})
     verdict = {"flag": worklist.flag(record), "reasons": worklist.reasons(record)}
@@ -75,6 +82,7 @@ def write_report(folder: RunFolder) -> None:
         title=printable(folder.path.resolve().name),
         run=run,
         policy=policy,
+        drift=drift_warning(policy, records) if policy else None,
         records=records,
         counts=Counter(map(worklist.flag, records)),
         scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in records)],
@@ -96,7 +104,7 @@ def write_report(folder: RunFolder) -> None:
 def remake_report(folder: RunFolder, policy: Policy | None = None, evaluation: Evaluation | None = None) -> None:
     """With a policy, the cases' records and the table are flagged anew too, so that all files agree."""
     run, records = folder.finished()
-    if policy is None and any(each.policy_sha256 != run.policy_sha256 for each in records):
+    if policy is None and any(not each.is_judged_by(run.policy_sha256) for each in records):
         policy = applied_policy(folder, run.policy_sha256)
     with folder.locked():
         if policy:

@@ -15,7 +15,7 @@ SCORES = {
     **dict(_MEASURED[:1]),
     "feature_distance": ("Unfamiliarity", "How unlike the calibration scans the image is. Higher is more unusual."),
     "p_value": ("p-value", "The share of ordinary scans that are at least this unusual. Lower is more unusual."),
-    "extremity": ("Extremity", "The most unusual of the policy's scores, in robust deviations."),
+    "extremity": ("Extremity", "How bad the mask looks beside the calibration masks. It orders this list."),
     **dict(_MEASURED[1:]),
 }
 #: In the worklist's order. No case is ever called good.
@@ -37,7 +37,11 @@ def flag(record: CaseRecord) -> str:
 def reasons(record: CaseRecord) -> list[str]:
     """With the scores under their titles. A record of 0.2.0 has no findings, only their sentences."""
     titles = {name: title for name, (title, _) in SCORES.items()}
-    return [*sentences(record.findings, titles), *record.notes] if record.findings else record.reasons
+    return (
+        [*sentences(record.findings, titles, flat=record.voxel_ml is None), *record.notes]
+        if record.findings
+        else record.reasons
+    )
 
 
 def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:

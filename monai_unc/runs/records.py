@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -30,6 +30,7 @@ class _Part(BaseModel):
 
 class Record(_Part):
     format_version: int = FORMAT_VERSION
+    newest_format: ClassVar[int] = FORMAT_VERSION
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -38,7 +39,7 @@ class Record(_Part):
         except UncertaintyError as error:
             raise DamagedRecord(str(error)) from None
         try:
-            if (version := Record.model_validate(stored).format_version) > FORMAT_VERSION:
+            if (version := Record.model_validate(stored).format_version) > cls.newest_format:
                 raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
             return cls.from_stored(stored)
         except ValidationError as error:
@@ -94,10 +95,18 @@ class LeftOut(_Part):
         return cls(source=printable(source), reason=reason)
 
 
+class ModelSource(_Part):
+    """What `load` was given, with full paths."""
+
+    model: str
+    settings: dict[str, Any]
+
+
 class RunRecord(Provenance, Record):
     """``cases`` holds each case's status once the run has ended."""
 
     maps: list[str]
+    model_source: ModelSource | None = None
     policy_sha256: str | None = None
     seconds: float | None = None
     cases: dict[str, str] = {}
@@ -117,6 +126,13 @@ class Expected(_Part):
     volume_ml_interval: tuple[float, float] | None
 
 
+class Agreement(_Part):
+    """The Dice that is expected between the mask and the one that the model would give for a clean scan."""
+
+    value: float
+    interval: tuple[float, float]
+
+
 class ClassRecord(_Part):
     """The class's scores stand beside these fields, each under its name."""
 
@@ -127,7 +143,9 @@ class ClassRecord(_Part):
     volume_ml: float | None
     voxels: int
     membership: Membership
+    review: bool | None = None
     expected: Expected | None = None
+    expected_agreement: Agreement | None = None
 
     def score(self, name: str) -> float | None:
         """None also for a score that did not exist when the record was written."""
@@ -146,7 +164,7 @@ class Finding(_Part):
     model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
 
     kind: str
-    class_name: str | None = Field(default=None, alias="class")
+    class_name: str | None = Field(default=None, validation_alias="class", serialization_alias="class")
     measure: str | None = None
     value: float | str | None = None
     usual: list[float] | list[str] | None = None
@@ -158,6 +176,7 @@ class CaseRecord(Record):
     source: str
     status: Literal["ok", "empty", "failed"]
     review: bool | None
+    unfamiliar: bool | None = None
     reasons: list[str]
     findings: list[Finding] = []
     notes: list[str]
@@ -166,6 +185,8 @@ class CaseRecord(Record):
     samples: int = 0
     probed_only: float = 0.0
     orientation: str | None = None
+    reoriented_to: str | None = None
+    spacing: list[float] | None = None
     voxel_ml: float | None = None
     files: list[str]
     input_sha256: str | None
@@ -173,6 +194,15 @@ class CaseRecord(Record):
     policy_sha256: str | None = None
     seconds: float
     provenance: Provenance
+
+    @property
+    def class_labels(self) -> dict[str, list[int]]:
+        return {name: each.labels for name, each in self.classes.items()}
+
+    def is_judged_by(self, policy_sha256: str | None) -> bool:
+        """Version 0.2.0 gave no ``unfamiliar``, and an expected Dice also where it had no evidence."""
+        outdated = policy_sha256 and self.unfamiliar is None and self.status != "failed"
+        return self.policy_sha256 == policy_sha256 and not outdated
 
     @property
     def mask_origin(self) -> str:

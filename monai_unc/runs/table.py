@@ -9,6 +9,8 @@ from typing import Any
 from monai_unc.files.write import write_text
 from monai_unc.runs.records import CaseRecord
 
+NOT_KNOWN = "not known"
+
 
 def as_text(cell: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
@@ -26,17 +28,26 @@ def write_table(path: Path, records: Iterable[CaseRecord]) -> None:
     write_text(path, text.getvalue())
 
 
+def _switch(value: bool | None) -> str:
+    return "" if value is None else str(value).lower()
+
+
 def _row(record: CaseRecord) -> dict[str, Any]:
     row: dict[str, Any] = {
         "case": as_text(record.case),
         "status": record.status,
-        "review": "" if record.review is None else str(record.review).lower(),
+        "review": _switch(record.review),
         **record.scores,
     }
+    if record.policy_sha256:
+        row["unfamiliar"] = _switch(record.unfamiliar)
     for name, each in record.classes.items():
         row[f"fiu_od_{name}"] = each.score("fiu_od")
         row[f"volume_ml_{name}"] = each.volume_ml
+        if record.policy_sha256:
+            row[f"expected_dice_{name}"] = each.expected.dice if each.expected else NOT_KNOWN
+        if each.expected_agreement:
+            row[f"expected_agreement_{name}"] = each.expected_agreement.value
         if each.expected:
-            row[f"expected_dice_{name}"] = each.expected.dice
             row[f"dice_low_{name}"], row[f"dice_high_{name}"] = each.expected.dice_interval
     return row | {"reasons": as_text(" ".join(record.reasons))}

@@ -15,8 +15,9 @@ def is_own_config(config: Mapping[str, Any]) -> bool:
 
 
 def settings_of(config: Mapping[str, Any]) -> Collection[str]:
-    """The ids that the config's model is built from."""
-    return [name for name in config if f"@{name}" in str(config["segmenter"])]
+    """The ids with plain values that the config's model is built from."""
+    plain = [name for name, value in config.items() if "_target_" not in str(value) and not str(value).startswith("$")]
+    return [name for name in plain if f"@{name}" in str(config.get("segmenter")) and name != "_meta_"]
 
 
 def own_evaluator(folder: Path, config: dict[str, Any], settings: Mapping[str, Any]) -> Any:

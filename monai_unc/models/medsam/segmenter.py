@@ -38,6 +38,10 @@ class MedSam(Segmenter):
         window = list(self.window) if isinstance(self.window, tuple) else self.window
         return {"preprocess": self.preprocess, "window": window, "box_jitter": self.box_jitter}
 
+    @property
+    def takes_prompts(self) -> bool:
+        return True
+
     def _prompts(self) -> ListedBoxes | MaskBoxes:
         if self.prompts is None:
             raise UncertaintyError("MedSAM needs prompts; pass --boxes with a CSV, a JSON file or rough masks.")

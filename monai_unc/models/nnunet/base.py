@@ -49,9 +49,15 @@ class NnUNet(Segmenter):
     def reorients(self) -> bool:
         return self.orientation not in (None, STORED)
 
-    def check_batch(self, cases: Sequence[Case]) -> None:
+    @property
+    def follows_stored_order(self) -> bool:
+        return self.orientation is None
+
+    def check_axis_orders(self, cases: Sequence[Case]) -> None:
         if self.orientation is None:
             refuse_mixed_orders(cases)
+
+    def check_batch(self, cases: Sequence[Case]) -> None:
         refuse_other_order(cases, self.channel_names)
 
     def prepare(self, scan: Scan, case: Case) -> Prepared:

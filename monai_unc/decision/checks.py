@@ -1,0 +1,148 @@
+"""How unusual a case is in each respect, for each class.
+
+Each check gives a number of deviations: about 0 for a typical case, and rarely over 3 for an ordinary one. It is
+worked out on the pool of the calibration cases and the new case, and treats all of them alike. The pool also decides
+how much a check can say: where a tenth of the masks are in pieces, being in pieces is hardly a deviation.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monai_unc.decision import outliers
+from monai_unc.decision.policy import BEST_MATCHES, FEATURES, Evidence
+from monai_unc.measures.mask_measures import ClassMeasures
+
+#: The deviations of what has no scale: a class that is missing or new, or features that nothing can be compared with.
+CATEGORICAL = 12.0
+#: Masks that overlap their best matches by less than this, as vessels do, have no shape to check.
+_REGULAR_SHAPE = 0.5
+_FEWEST = 3
+
+#: The checks that are about the image, not the mask.
+IMAGE_KINDS = ("unfamiliar", "voxel_size", "field_of_view", "not_comparable")
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """``deviations`` and ``values`` have an entry for each member of the pool, the new case last.
+
+    Attributes:
+        values: what was measured, in its own unit; NaN where there is nothing to measure.
+    """
+
+    kind: str
+    class_name: str | None
+    measure: str | None
+    deviations: np.ndarray
+    values: np.ndarray
+
+
+def deviations(values: np.ndarray, least_spread: float) -> np.ndarray:
+    """From the median along the first axis. Members that are NaN have none."""
+    defined = values[np.isfinite(values).reshape(len(values), -1).all(axis=1)]
+    if len(defined) < _FEWEST:
+        return np.zeros_like(values)
+    centre = np.median(defined, axis=0)
+    half, most = np.quantile(np.abs(defined - centre), [0.5, 0.9], axis=0)
+    return np.nan_to_num((values - centre) / np.maximum(np.maximum(half / 0.6745, most / 1.645), least_spread))
+
+
+def overlaps(case: Evidence, others: Sequence[Evidence], name: str) -> np.ndarray:
+    """Of the case's shape of this class with each other's; NaN where either has none."""
+    own = case.masks.classes.get(name)
+    theirs = (each.masks.classes.get(name) for each in others)
+    return np.array([own.shape.overlap(each.shape) if own and each else np.nan for each in theirs])
+
+
+def best_matches(values: Sequence[float] | np.ndarray) -> list[float]:
+    return sorted((round(float(each), 4) for each in values if np.isfinite(each)), reverse=True)[:BEST_MATCHES]
+
+
+def run_checks(others: Sequence[Evidence], case: Evidence, scores: Sequence[str], *, is_member: bool) -> list[Check]:
+    """``is_member`` says that the others' best matches count this case already."""
+    pool = [*others, case]
+    checks = list(_of_the_image(pool)) if FEATURES in scores else []
+    for name in dict.fromkeys(name for each in pool for name in each.masks.classes):
+        measures = [each.masks.classes.get(name) for each in pool]
+        checks.append(_presence(pool, name, measures))
+        for score in (each for each in scores if each != FEATURES):
+            values = np.array([each.class_scores.get(name, {}).get(score) for each in pool], dtype=float)
+            values[[each is None for each in measures]] = np.nan
+            checks.append(Check("unstable", name, score, deviations(outliers.log_badness(score, values), 0.05), values))
+        checks += _of_the_mask(pool, name, measures)
+        checks.append(_shape(others, case, name, is_member))
+    return checks
+
+
+def _of_the_image(pool: Sequence[Evidence]) -> Iterator[Check]:
+    for block in dict.fromkeys(name for each in pool for name in each.features):
+        by_length = defaultdict(list)
+        for number, each in enumerate(pool):
+            values = each.features.get(block, [])
+            by_length[len(values) if np.isfinite(values).all() else -1 - number].append(number)
+        distances, alone = np.zeros(len(pool)), np.zeros(len(pool))
+        for length, members in by_length.items():
+            if len(members) == 1 < len(pool):
+                alone[members] = CATEGORICAL
+            elif length and len(members) >= _FEWEST:
+                rows = np.array([pool[number].features[block] for number in members], dtype=float)
+                distances[members] = deviations(np.log(outliers.left_out_distances(rows) + 1e-9), 0.1)
+        yield Check("unfamiliar", None, block, distances, distances)
+        yield Check("not_comparable", None, block, alone, np.full(len(pool), np.nan))
+    for kind, least_spread in (("voxel_size", 0.05), ("field_of_view", 0.1)):
+        sizes = np.array([getattr(each.masks, kind) for each in pool])
+        apart = np.abs(deviations(np.log(sizes), least_spread))
+        axis = int(apart[-1].argmax())
+        yield Check(kind, None, "xyz"[axis], apart.max(axis=1), sizes[:, axis])
+
+
+def _presence(pool: Sequence[Evidence], name: str, measures: Sequence[ClassMeasures | None]) -> Check:
+    """A class is missing or unexpected where at most a twentieth of the pool agree, or no other member does."""
+    present = np.array([each is not None for each in measures])
+    absent = np.array([name in each.masks.classes for each in pool]) & ~present  # MedSAM is not asked for every class
+    rare = max(len(pool) // 20, 1)
+    odd = absent if absent.sum() <= rare < present.sum() else present & (present.sum() <= rare < len(pool) - 1)
+    return Check("unexpected" if present[-1] else "missing", name, None, CATEGORICAL * odd, present.astype(float))
+
+
+def _of_the_mask(pool: Sequence[Evidence], name: str, measures: Sequence[ClassMeasures | None]) -> Iterator[Check]:
+    def each(field: str, missing: Any = np.nan) -> np.ndarray:
+        return np.array([missing if found is None else getattr(found, field) for found in measures], dtype=float)
+
+    size, stray, cut_off, centres = each("size"), each("stray"), each("cut_off"), each("centre", [np.nan] * 3)
+    yield Check("size", name, None, np.abs(deviations(np.log(size), 0.05)), size)
+    yield Check("pieces", name, None, deviations(np.log(stray + 0.02), 0.3), each("pieces"))
+    yield Check("cut_off", name, None, deviations(np.log(cut_off + 0.05), 0.4), cut_off)
+    fields = np.array([member.masks.field_of_view for member in pool])
+    yield _displacement(name, "image", centres / fields, 0.02, fields)
+    if any(len(member.masks.classes) > 1 for member in pool):
+        neighbours = np.array([_centre_of_the_others(member, name) for member in pool])
+        yield _displacement(name, "other_classes", centres - neighbours, 0.01 * float(np.median(fields)), 1.0)
+
+
+def _centre_of_the_others(member: Evidence, name: str) -> np.ndarray:
+    centres = [each.centre for other, each in member.masks.classes.items() if each and other != name]
+    return np.mean(centres, axis=0) if centres else np.full(3, np.nan)
+
+
+def _displacement(name: str, against: str, places: np.ndarray, least_spread: float, to_mm: Any) -> Check:
+    """The value is the distance in mm from the usual place. An ordinary case is off along all three axes at once."""
+    defined = np.isfinite(places).all(axis=1)
+    usual = np.median(places[defined], axis=0) if defined.any() else np.nan
+    apart = np.linalg.norm(deviations(places, least_spread), axis=1) - 1.5 * defined
+    return Check("displaced", name, against, apart, np.linalg.norm((places - usual) * to_mm, axis=1))
+
+
+def _shape(others: Sequence[Evidence], case: Evidence, name: str, is_member: bool) -> Check:
+    with_case = overlaps(case, others, name)
+    matches = [
+        best_matches([*each.matches.get(name, []), *[overlap] * (not is_member)])
+        for each, overlap in zip(others, with_case, strict=True)
+    ]
+    values = np.array([np.mean(each) if each else np.nan for each in (*matches, best_matches(with_case))])
+    regular = np.isfinite(values).any() and np.nanmedian(values) >= _REGULAR_SHAPE
+    return Check("shape", name, None, deviations(np.log(1.02 - values), 0.05) * regular, values)

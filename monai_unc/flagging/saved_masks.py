@@ -1,0 +1,35 @@
+"""The model's mask of a saved case."""
+
+import numpy as np
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import DEFAULT_MAPS
+from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.saved import read_maps
+from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
+from monai_unc.scans.scan import Geometry
+
+
+def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+    """Labels ``(i, j, k)`` or a channel for each class. Where someone has corrected the mask, the unperturbed pass
+    that the ``.npz`` holds stands in for it."""
+    try:
+        if not folder.is_corrected(folder.mask_file(record.case)):
+            mask = read_image(folder.mask_file(record.case))
+            return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+        geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
+    except UnreadableScan as error:
+        raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
+    box, saved = read_maps(folder.saved_file(record.case))
+    channels = np.zeros((len(record.classes), *geometry.shape), np.uint8)
+    channels[:, *box] = saved["one_pass_mask"]
+    return channels, geometry
+
+
+def measure_saved_mask(folder: RunFolder, record: CaseRecord, shape_side: int) -> MaskMeasures:
+    mask, geometry = models_mask(folder, record)
+    # A picture's outputs carry its print resolution, which the model never saw.
+    affine = geometry.upright_affine * [*np.divide(record.spacing or geometry.spacing, geometry.spacing), 1]
+    return measure_mask(mask, record.class_labels, affine, record.voxel_ml, shape_side)
