@@ -13,6 +13,7 @@ from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
+from monai_unc.evaluation.flag import flag_figures
 from monai_unc.evaluation.voxels import MAPS
 from monai_unc.measures.summary import SCORES
 from monai_unc.runs.comparison import differences
@@ -30,6 +31,7 @@ def evaluate(
     compare: Sequence[Path] = (),
     policy: Policy | None = None,
     pass_rate: float = 0.8,
+    min_dice: float = 0.7,
     patient_pattern: str | None = None,
 ) -> Evaluation:
     """
@@ -37,6 +39,7 @@ def evaluate(
         ood: runs of the same model and recipe on unfamiliar scans.
         compare: runs of other models or recipes on the same labelled cases.
         pass_rate: the share of ``run``'s cases that pass the threshold for accuracy and false positives.
+        min_dice: a mask with a class under this is bad.
         patient_pattern: the part of a case's name that names its patient; by default each case is one.
     """
     if labels is None and (compare or not ood):
@@ -67,6 +70,9 @@ def evaluate(
             "maps": _maps(figures, labelled.patients),
             "ranking": _ranking(rankings, figures["dice"], labelled.patients),
         }
+        if all(each.review is not None for each in labelled.records):
+            by_case = flag_figures(labelled.records, figures, min_dice)
+            tables["flag"] = {name: {"value": _mean(each, labelled.patients)} for name, each in by_case.items()}
         for path, whole in zip(compare, others, strict=True):
             counts[printable(path)] = whole.counts()
             other = whole.only({each.case for each in labelled.records})
