@@ -1,4 +1,4 @@
-"""Does a policy keep its false-alarm rate, and what does it catch? Resumes where it stopped.
+"""Does the plain rule keep its false-alarm rate, and what does it catch? Resumes where it stopped.
 
 python -m benchmarks.policy DATA WORK
 
@@ -25,6 +25,7 @@ from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.saved import read_features
 
 SPLITS = 200
+PLAIN_RULE = ("fiu_od", "feature_distance")
 DEGRADED = ("noise", "blur", "ghosting", "thick_slices")
 SCORES = ("extremity", "p_value", "feature_distance", "fiu_od", "soft_dice")
 
@@ -52,7 +53,7 @@ def one_split(whole: Policy, chosen: set[int], cases: dict[str, list], figures: 
     truths = {each.input_sha256: each.outcomes for each in whole.cases}
     covered = defaultdict(list)
     for record in clean:
-        for name, found in record.classes.items():
+        for name, found in (each for each in record.classes.items() if each[1].expected):
             truth, (low, high) = truths[record.input_sha256][name], found.expected.dice_interval
             covered["Dice covered"].append(low <= truth.dice <= high)
             covered["Dice interval width"].append(high - low)
@@ -81,7 +82,7 @@ def main() -> None:
         name: run(args.data / NNUNET, source, args.work / "nnunet" / name) for name, source in sources.items()
     }
     print_evaluation(evaluate(folders["clean"].path, labels=labels))
-    whole, notes = calibrate(folders["clean"].path, labels=labels)
+    whole, notes = calibrate(folders["clean"].path, labels=labels, scores=PLAIN_RULE)
     print(*notes, sep="\n")
 
     cases = {

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
+from monai_unc.calibration import rehearsal
 from monai_unc.cli import app
 from monai_unc.downloads import transfer
 from tests.cohorts import RECIPE, write_cohort
@@ -33,6 +34,13 @@ def no_downloads(monkeypatch, tmp_path):
     monkeypatch.setenv("MONAI_UNC_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("MONAI_UNC_MIRROR", (tmp_path / "nothing").as_uri())
     monkeypatch.setattr(transfer, "WAITS", (0, 0))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def short_rehearsals():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rehearsal, "COPIES", 75)
+        yield
 
 
 @pytest.fixture

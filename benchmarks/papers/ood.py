@@ -101,7 +101,10 @@ def run(bench: Bench) -> None:
         if (recipe, name) != ("paper", "val")
     ]
     bench.each(_run, jobs)
-    policies = {"paper": None, "default": calibrate(runs / "default" / "val", false_alarm=0.2)[0]}
+    policies = {
+        "paper": None,
+        "default": calibrate(runs / "default" / "val", false_alarm=0.2, scores=("fiu_od", "feature_distance"))[0],
+    }
     labels = bench.data.skin("test")[0][1].parent
     evaluations, cohorts = {}, {}
     for recipe, policy in policies.items():

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from monai_unc.calibration import defaults
-from monai_unc.cli.options import Model, Scans, with_settings
-from monai_unc.cli.output import one_sentence, print_evaluation, print_tuning
+from monai_unc.cli.options import Model, Scans, with_model_settings, with_settings
+from monai_unc.cli.output import one_sentence, print_evaluation, print_tuning, rehearsal_progress
 from monai_unc.errors import UncertaintyError
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
@@ -43,24 +43,45 @@ def tune(
     typer.echo(f"The first row is now in {file.path}; pass it to `run` with --recipe.")
 
 
+@with_model_settings
 def calibrate(
-    run: Run,
+    settings: dict[str, Any],
+    runs: Annotated[list[Path], typer.Argument(metavar="OUT...", help="The output folders of finished runs.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The policy to write.")] = Path("policy.json"),
     labels: Annotated[Path | None, _LABELS] = None,
     false_alarm: Annotated[
         float, typer.Option(help="The share of ordinary scans that may be flagged.")
     ] = defaults.FALSE_ALARM,
-    scores: Annotated[str, typer.Option(help="What to compare, separated by commas.")] = ",".join(defaults.SCORES),
+    min_dice: Annotated[
+        float | None, typer.Option(help="Flag the masks whose Dice may be lower, instead of keeping to the rate.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="Where the run's model is now, for the rehearsal.")] = None,
+    minutes: Annotated[
+        float, typer.Option(help="The rehearsal's time budget; 0 for none. Run the command again to go on.")
+    ] = defaults.MINUTES,
+    scores: Annotated[
+        str | None, typer.Option(help="Compare only these scores of the whole case, separated by commas.")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn a run on ordinary scans into a policy. With labels, it also predicts Dice and volume."""
+    """Turn runs on ordinary scans into a policy. It rehearses failure on damaged copies, to learn what is bad."""
     from monai_unc.calibration.calibrate import calibrate
+    from monai_unc.calibration.learning import Rehearsal
+    from monai_unc.calibration.rehearsal import is_unfinished, journal_of
     from monai_unc.runs.sealed import OutputFile
 
-    with one_sentence():
+    with one_sentence(), rehearsal_progress() as progress:
         file = OutputFile.at(output, "policy", "false_alarm")
-        file.check(overwrite=overwrite)
-        policy, notes = calibrate(run, false_alarm=false_alarm, scores=scores.replace(",", " ").split(), labels=labels)
+        journal = journal_of(file.path)
+        file.check(overwrite=overwrite, continuing=is_unfinished(journal))
+        policy, notes = calibrate(
+            *runs,
+            false_alarm=false_alarm,
+            scores=None if scores is None else scores.replace(",", " ").split(),
+            labels=labels,
+            min_dice=min_dice,
+            rehearsal=Rehearsal(model, settings, minutes, journal, progress),
+        )
         notes += file.write(policy.as_text())
     typer.echo("\n".join([*notes, f"The policy is in {file.path}; pass it to `run` or `report` with --policy."]))
 
@@ -73,6 +94,7 @@ def evaluate(
     compare: Annotated[list[Path] | None, typer.Option(help="A run of another recipe on the same cases.")] = None,
     policy: Annotated[Path | None, typer.Option(help="Flag the cases with this policy first, in memory.")] = None,
     pass_rate: Annotated[float, typer.Option(help="The share of OUT's cases that pass the threshold.")] = 0.8,
+    min_dice: Annotated[float, typer.Option(help="A mask with a class under this Dice counts as bad.")] = 0.7,
     patients: Annotated[
         str | None, typer.Option(help="A regular expression for the part of a case's name that names its patient.")
     ] = None,
@@ -94,6 +116,7 @@ def evaluate(
             compare=compare or [],
             policy=Policy.load(policy) if policy else None,
             pass_rate=pass_rate,
+            min_dice=min_dice,
             patient_pattern=patients,
         )
         folder = RunFolder(run)
@@ -110,6 +133,8 @@ def report(
 ) -> None:
     """Remake OUT/report.html from the saved results, without inference."""
     from monai_unc.decision.policy import Policy
+    from monai_unc.flagging.apply import applied_policy
+    from monai_unc.flagging.drift import drift_warning
     from monai_unc.report.page import remake_report
     from monai_unc.runs.folder import RunFolder
     from monai_unc.runs.layout import REPORT_FILE
@@ -117,4 +142,9 @@ def report(
     folder = RunFolder(run)
     with one_sentence():
         remake_report(folder, Policy.load(policy) if policy else None)
-    typer.echo("\n".join([*folder.describe_set_aside(), f"The report is in {run / REPORT_FILE}"]))
+        stored, records = folder.finished()
+        applied = applied_policy(folder, stored.policy_sha256)
+    drift = drift_warning(applied, records) if applied else None
+    typer.echo(
+        "\n".join([*folder.describe_set_aside(), *([drift] if drift else []), f"The report is in {run / REPORT_FILE}"])
+    )

@@ -74,7 +74,12 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
 _AS_JSON = {"mirror_axes": "[{}]", "classes": "{}"}
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+def with_model_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """`with_settings` without the recipe's."""
+    return with_settings(command, without="Recipe")
+
+
+def with_settings(command: Callable[..., None], without: str = "") -> Callable[..., None]:
     """Give a command every shared option, and hand it those that were given as its ``settings`` argument."""
     shared = [
         inspect.Parameter(
@@ -84,6 +89,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
             annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel=panel, show_default=False)],
         )
         for panel, options in _SETTINGS.items()
+        if panel != without
         for name, (kind, text) in options.items()
     ]
 

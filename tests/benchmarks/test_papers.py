@@ -28,7 +28,9 @@ def bench(tmp_path_factory):
     (root / "data" / "montgomery").symlink_to(SHARED / "msd_liver_slices")
     torch.save(tiny_sam().state_dict(), root / "sam.pth")
     in_hub_format(root / "sam.pth", root / "facebook" / "sam-vit-base")
-    return Bench(data.Data(root / "data"), root / "work", root / "results", "toy", sam=str(root / "facebook" / "sam-vit-base"))
+    return Bench(
+        data.Data(root / "data"), root / "work", root / "results", "toy", sam=str(root / "facebook" / "sam-vit-base")
+    )
 
 
 @pytest.fixture(autouse=True)

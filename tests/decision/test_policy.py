@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -9,13 +10,14 @@ from monai_unc.decision.policy import Policy
 from monai_unc.flagging.apply import flagged, flagged_from_disk
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort
-from tests.support import Threshold, record
+from tests.models.nnunet_folders import configuration, v2_folder
+from tests.support import Threshold, record, save, smooth_noise, volume
 
 
 @pytest.fixture
 def calibrate(cli, cohort, tmp_path):
     return lambda *options, code=0, run=cohort / "out": cli(
-        "calibrate", run, "-o", tmp_path / "policy.json", *options, code=code
+        "calibrate", run, "--minutes", 0, "-o", tmp_path / "policy.json", *options, code=code
     )
 
 
@@ -29,7 +31,7 @@ def run(cli, cohort, tmp_path):
 
 
 def test_a_policy_says_which_question_fired(calibrate, run, cohort, tmp_path):
-    printed = calibrate("--labels", cohort / "labels")
+    printed = calibrate("--labels", cohort / "labels", "--scores", "fiu_od,feature_distance")
     assert "class_1: the scores" in printed
     assert "case0" not in (tmp_path / "policy.json").read_text()
     write_cohort(tmp_path, [100])
@@ -49,6 +51,7 @@ def test_a_policy_says_which_question_fired(calibrate, run, cohort, tmp_path):
         < expected["volume_ml_interval"][1]
     )
     assert (degraded["review"], degraded["scores"]["p_value"]) == (True, 1 / 21)
+    assert (degraded["unfamiliar"], degraded["classes"]["class_1"]["expected"]) == (True, None)
     assert degraded["reasons"][-1].startswith("The image is unfamiliar")
     assert "stored as LPS and the calibration scans as RAS" in turned["reasons"][-1]
     assert [(each["review"], each["scores"]["p_value"]) for each in (empty, failed)] == [(True, None)] * 2
@@ -104,6 +107,28 @@ def test_calibration_refusals(calibrate, cohort, tmp_path):
     assert "at least 59 calibration cases, as 2 have an empty mask" in calibrate(run=copy, code=2)
     calibrate()
     assert "pass --overwrite" in calibrate(code=2)
-    (tmp_path / "policy.json").write_text('{"format_version": 2}')
+    (tmp_path / "policy.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="upgrade monai-unc"):
         Policy.load(tmp_path / "policy.json")
+
+
+def test_new_scans_are_brought_to_the_axis_order_that_all_calibration_scans_had(cli, tmp_path):
+    model = v2_folder(tmp_path, configurations={"3d_fullres": configuration([8, 8, 8], [1.0] * 3)})
+    for seed in range(4):
+        save(tmp_path / "usual" / f"{seed}.nii.gz", 100 + 20 * smooth_noise((10, 12, 8), seed), np.diag([1, 1.2, 2, 1]))
+    cli("run", model, tmp_path / "usual", "-o", tmp_path / "first", "--samples", 2)
+    cli("calibrate", tmp_path / "first", "--false-alarm", 0.2, "-o", tmp_path)
+    change = np.array([[2, -1], [0, 1], [1, -1]])
+    nib.save(nib.load(tmp_path / "usual" / "0.nii.gz").as_reoriented(change), tmp_path / "usual" / "turned.nii.gz")
+    cli("run", model, tmp_path / "usual", "-o", tmp_path / "out", "--policy", tmp_path / "policy.json")
+    for kind in ("seg", "uncertainty"):
+        expected = nib.apply_orientation(volume(tmp_path / "first", "0", kind), change)
+        np.testing.assert_allclose(volume(tmp_path / "out", "turned", kind), expected, atol=1e-5)
+    turned = record(tmp_path / "out", "turned")
+    assert (turned["reoriented_to"], "axis_order" in str(turned["findings"])) == ("RAS", False)
+
+
+def test_the_plain_rule_flags_features_that_it_cannot_compare(calibrate, cohort, tmp_path):
+    calibrate("--scores", "feature_distance")
+    policy, usual = Policy.load(tmp_path / "policy.json"), next(RunFolder(cohort / "out").records())
+    assert flagged(policy, usual, {"spectrum": np.zeros(3)}).findings[0].kind == "not_comparable"

@@ -1,0 +1,115 @@
+"""The calibration cases of one or more finished runs, and what a policy keeps of each."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from monai_unc.cases.label_checks import LabelTally
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import Truth, case_of
+from monai_unc.decision import quality
+from monai_unc.decision.checks import best_matches
+from monai_unc.decision.policy import Evidence, Outcome, Reference, as_lists
+from monai_unc.errors import UncertaintyError
+from monai_unc.flagging.saved_masks import measure_saved_mask
+from monai_unc.measures.summary import SCORES
+from monai_unc.runs.comparison import differences
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.records import CaseRecord, RunRecord
+from monai_unc.runs.saved import read_features
+
+
+@dataclass
+class SavedCase:
+    """``outcomes`` is empty unless the case has labels."""
+
+    folder: RunFolder
+    record: CaseRecord
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+
+def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase], list[str]]:
+    """The runs, their usable cases, and sentences on the others."""
+    runs, cases, total = [], {}, 0
+    for folder in map(RunFolder, paths):
+        run, records = folder.finished()
+        runs.append(run)
+        if changes := differences(runs[0], run):
+            raise UncertaintyError(f"{folder.path} has another model or recipe than {paths[0]} ({changes}).")
+        total += len(records)
+        for record in records:
+            cases[record.input_sha256 if record.status != "failed" else object()] = SavedCase(folder, record)
+    usable = [each for each in cases.values() if each.record.status != "failed"]
+    notes = []
+    if failed := len(cases) - len(usable):
+        notes.append(f"{failed} failed case(s) have no scores and were left out; failed cases are always flagged.")
+    if copies := total - len(cases):
+        notes.append(f"{copies} case(s) were copies of another, and count once.")
+    return runs, usable, notes
+
+
+def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
+    """Measure the labelled cases, and say how many there are."""
+    named = set(labels.labelled([case_of(each.record) for each in cases]))
+    labelled = [each for each in cases if case_of(each.record) in named]
+    usable = [each for each in labelled if not each.folder.is_corrected(each.folder.mask_file(each.record.case))]
+    if not usable:
+        raise UncertaintyError(
+            "The masks of all labelled cases were changed after the run, so they no longer show what the model did; "
+            "run it again into another folder."
+        )
+    if len({labels.file(case_of(each.record)) for each in usable}) < len(usable) and labels.source.is_dir():
+        raise UncertaintyError("Different scans of these runs share a name, and so a label image; rename them.")
+    tally = LabelTally(labels.source)
+    for case in usable:
+        truth = Truth.read(case.folder, case.record, labels)
+        tally.add(truth)
+        for name, found in case.record.classes.items():
+            ratio = quality.log_ratio(int(np.count_nonzero(truth.true[name])), found.voxels)
+            case.outcomes[name] = Outcome(
+                predictors=quality.predictors(found), dice=truth.dice(name), log_volume_ratio=ratio
+            )
+    tally.refuse_copies()
+    tally.refuse_misfits()
+    notes = [f"{len(usable)} of the {len(cases)} cases have labels."]
+    if corrected := len(labelled) - len(usable):
+        notes.append(f"{corrected} more have labels, which are not used because their masks were changed.")
+    return notes
+
+
+def shape_side_for(cases: Sequence[SavedCase]) -> int:
+    """The more masks there are, the coarser their shapes are kept, so that a policy stays small."""
+    masks = sum(len(each.record.classes) for each in cases)
+    return 24 if masks <= 1000 else 16 if masks <= 5000 else 10
+
+
+def plain_references(cases: Sequence[SavedCase], *, with_features: bool) -> list[Reference]:
+    return [
+        Reference(
+            input_sha256=each.record.input_sha256,
+            empty=each.record.status == "empty",
+            scores={name: each.record.scores.get(name) for name in SCORES},
+            features=as_lists(read_features(each.folder.saved_file(each.record.case))) if with_features else {},
+            outcomes=each.outcomes,
+        )
+        for each in cases
+    ]
+
+
+def references_with_evidence(cases: Sequence[SavedCase], scores: Sequence[str], shape_side: int) -> list[Reference]:
+    references, evidence = plain_references(cases, with_features=False), []
+    for case, reference in zip(cases, references, strict=True):
+        folder, record = case.folder, case.record
+        masks = measure_saved_mask(folder, record, shape_side)
+        reference.evidence = Evidence.of_record(record, scores, read_features(folder.saved_file(record.case)), masks)
+        evidence.append(reference.evidence)
+    for first, second in itertools.combinations(evidence, 2):
+        for name, own in first.masks.classes.items():
+            if own and (other := second.masks.classes.get(name)):
+                overlap = own.shape.overlap(other.shape)
+                for each in (first, second):
+                    each.matches[name] = best_matches([*each.matches.get(name, []), overlap])
+    return references

@@ -1,0 +1,142 @@
+"""From the calibration cases to a forecast: finding the run's model and scans, and rehearsing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from monai_unc.calibration import defaults
+from monai_unc.calibration.cohort import SavedCase
+from monai_unc.calibration.forecasting import Trial, fit_forecast
+from monai_unc.calibration.rehearsal import Patient, rehearse
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import case_of
+from monai_unc.core.loading import load
+from monai_unc.core.model import Model
+from monai_unc.decision.forecast import Forecast
+from monai_unc.decision.policy import Reference
+from monai_unc.decision.quality import FEWEST_LABELLED
+from monai_unc.errors import UncertaintyError
+from monai_unc.flagging.saved_masks import models_mask
+from monai_unc.models.segmenter import hash_json
+from monai_unc.runs.comparison import differences
+from monai_unc.runs.folder import hash_input
+from monai_unc.runs.records import RunRecord, hash_files
+from monai_unc.scans.scan import Scan
+
+#: With fewer copies or patients than these, the forecast's own errors cannot be told.
+FEWEST_COPIES, FEWEST_PATIENTS = 60, 8
+
+
+class NoRehearsal(UncertaintyError):
+    """The message completes "There is no rehearsal, because ..."."""
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """
+    Attributes:
+        model, settings: as for `load`, where they are no longer what the run recorded.
+        minutes: no copy is begun after this long.
+        journal: keeps the finished copies, so that a later rehearsal goes on from there.
+    """
+
+    model: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    minutes: float = defaults.MINUTES
+    journal: Path | None = None
+    progress: Callable[[int, int], None] = lambda done, total: None
+
+
+def learn_forecast(
+    options: Rehearsal,
+    runs: Sequence[RunRecord],
+    cases: Sequence[SavedCase],
+    references: Sequence[Reference],
+    labels: Labels | None,
+    *,
+    shape_side: int,
+    min_dice: float | None,
+) -> tuple[Forecast, list[str]]:
+    """The forecast and sentences about it, or `NoRehearsal`."""
+    if options.minutes <= 0:
+        raise NoRehearsal("--minutes is 0")
+    at_hand = {number: each for number, each in enumerate(cases) if _can_be_rehearsed(each)}
+    labelled = {number: each for number, each in at_hand.items() if each.outcomes}
+    target: Literal["dice", "agreement"] = "dice" if len(labelled) >= FEWEST_LABELLED else "agreement"
+    if len(at_hand) < FEWEST_PATIENTS:
+        raise NoRehearsal(
+            f"it needs {FEWEST_PATIENTS} scans, and only {len(at_hand)} with a mask are where the run read them"
+        )
+    if min_dice is not None and target != "dice":
+        raise UncertaintyError(
+            f"--min-dice needs --labels for at least {FEWEST_LABELLED} cases; add them, or leave it out."
+        )
+    model = _load(options, runs)
+    patients = [
+        _patient(number, each, labels if target == "dice" else None)
+        for number, each in (labelled if target == "dice" else at_hand).items()
+    ]
+    if any(model.segmenter.hash_prompts(each.case) != cases[each.number].record.prompts_sha256 for each in patients):
+        raise NoRehearsal("the boxes are not those of the run; pass them with --boxes")
+    copies, finished = rehearse(model, patients, shape_side, options.journal, options.minutes, options.progress)
+    go_on = "run the same command again to go on"
+    if sum(any(copy.evidence.masks.classes.values()) for _, copy in copies) < FEWEST_COPIES:
+        cause = "the model refused the damaged copies" if finished else f"the time ran out; {go_on}"
+        raise NoRehearsal(f"it needs {FEWEST_COPIES} copies with a mask and {cause}")
+    forecast, trial = fit_forecast(references, copies, target, min_dice)
+    notes = [f"The rehearsal ran the model on {len(copies)} damaged copies of {len(patients)} scans."]
+    notes += [f"The time ran out before it was complete; {go_on}."] * (not finished)
+    return forecast, notes + _about(trial, target, min_dice)
+
+
+def _can_be_rehearsed(case: SavedCase) -> bool:
+    record = case.record
+    return record.status == "ok" and bool(record.files) and hash_input(case_of(record)) == record.input_sha256
+
+
+def _load(options: Rehearsal, runs: Sequence[RunRecord]) -> Model:
+    """A model that the user names must be the run's. One that has merely moved or changed costs the rehearsal."""
+    run = next((each for each in runs if each.model_source), runs[0])
+    source = run.model_source
+    if options.model is None and source is None:
+        raise NoRehearsal("the run does not say where its model is; pass --model, with the run's options for it")
+    try:
+        settings = {**(source.settings if source else {}), **options.settings}
+        model = load(options.model or (source.model if source else ""), **settings, **run.recipe)
+        if changes := differences(run, model.provenance):
+            raise UncertaintyError(f"The model is not the one of the run ({changes}).")
+    except UncertaintyError as error:
+        if options.model:
+            raise
+        raise NoRehearsal(f"the run's model cannot be used ({str(error).rstrip('.')}); pass --model") from None
+    return model
+
+
+def _patient(number: int, saved: SavedCase, labels: Labels | None) -> Patient:
+    record, case = saved.record, case_of(saved.record)
+    truth = hash_files([labels.file(case)]) if labels else None
+    identity = hash_json([record.input_sha256, record.prompts_sha256, truth])
+    return Patient(number, identity, case, record.class_labels, partial(_truth, saved, labels), record.reoriented_to)
+
+
+def _truth(saved: SavedCase, labels: Labels | None, scan: Scan) -> np.ndarray:
+    return labels.read(case_of(saved.record), scan.geometry) if labels else models_mask(saved.folder, saved.record)[0]
+
+
+def _about(trial: Trial, target: str, min_dice: float | None) -> list[str]:
+    def share(value: float) -> str:
+        return "none, as there were none," if np.isnan(value) else f"{value:.0%}"
+
+    what = "Dice" if target == "dice" else "agreement with the model's mask of the undamaged scan"
+    bad = "masks that were clearly worse than usual" if min_dice is None else f"masks with a Dice under {min_dice:g}"
+    notes = [
+        f"On patients and kinds of damage that it had not seen, the expected {what} was off by {trial.mean_error:.3f} "
+        f"on average, and a constant guess by {trial.constant_error:.3f}.",
+        f"It caught {share(trial.caught)} of the {bad}, and doubted {share(trial.good_flagged)} of the other damaged "
+        f"copies and {share(trial.undamaged_flagged)} of the undamaged scans.",
+    ]
+    return notes + [f"For an expected Dice, give --labels for at least {FEWEST_LABELLED} cases."] * (target != "dice")

@@ -1,0 +1,154 @@
+"""Rehearsing failure: running the model on damaged copies of the calibration scans, whose true masks are known."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+from pydantic import BaseModel
+
+from monai_unc.calibration import damage
+from monai_unc.cases.truth import Truth
+from monai_unc.core.model import Model
+from monai_unc.core.one_pass import one_pass
+from monai_unc.decision.policy import Evidence
+from monai_unc.decision.quality import log_ratio
+from monai_unc.errors import UncertaintyError, root_cause
+from monai_unc.measures.mask_measures import measure_mask
+from monai_unc.models.segmenter import hash_json
+from monai_unc.runs.names import Case
+from monai_unc.runs.records import Record
+from monai_unc.scans.read import read_scan
+from monai_unc.scans.scan import Scan
+
+#: The damaged copies of all scans together. Each costs what the model's own mask does.
+COPIES = 315
+_SAVE_EVERY_SECONDS = 20
+_GOLDEN = 0.618034
+
+
+@dataclass(frozen=True)
+class Patient:
+    """A calibration case that can be rehearsed.
+
+    Attributes:
+        number: its place among the policy's cases.
+        identity: a hash of its scan, prompts and truth.
+        read_truth: gives its true mask on a scan's grid, as labels or as a channel for each class.
+        axis_order: in which the run showed the scan to the model, if not as it is stored.
+    """
+
+    number: int
+    identity: str
+    case: Case
+    classes: dict[str, list[int]]
+    read_truth: Callable[[Scan], np.ndarray]
+    axis_order: str | None = None
+
+
+class Copy(BaseModel):
+    """One damaged copy: what a policy would see of it, and for each class how good the mask really was."""
+
+    kind: str
+    evidence: Evidence
+    dice: dict[str, float]
+    log_volume_ratio: dict[str, float]
+
+
+class Journal(Record):
+    """Keyed by a hash of all that decides a copy, so a stale one is never found. None was refused by the model."""
+
+    copies: dict[str, Copy | None]
+    finished: bool = False
+
+
+def journal_of(policy: Path) -> Path:
+    return policy.with_suffix(".rehearsal.json")
+
+
+def is_unfinished(journal: Path) -> bool:
+    found = Journal.load_if_whole(journal)
+    return found is not None and not found.finished
+
+
+def rehearse(
+    model: Model,
+    patients: Sequence[Patient],
+    shape_side: int,
+    journal_path: Path | None,
+    minutes: float,
+    progress: Callable[[int, int], None],
+) -> tuple[list[tuple[int, Copy]], bool]:
+    """Each copy with its patient's number, and whether all are done. No copy is begun after ``minutes``."""
+    journal = Journal.load(journal_path) if journal_path and journal_path.exists() else Journal(copies={})
+    kinds = damage.IN_PLACE if model.segmenter.takes_prompts else damage.IN_PLACE + damage.MOVING
+    model_identity = [model.provenance.model.model_dump(), shape_side]
+    plan = {
+        hash_json([model_identity, patient.identity, kind.__name__, strength]): (patient, kind, strength)
+        for patient, kind, strength in itertools.islice(_plan(patients, kinds), COPIES)
+    }
+    done = {key: journal.copies[key] for key in plan if key in journal.copies}
+    deadline, saved = monotonic() + 60 * minutes, monotonic()
+
+    def save() -> None:
+        if journal_path:
+            Journal(copies=done, finished=len(done) == len(plan)).save(journal_path)
+
+    try:
+        for key, (patient, kind, strength) in plan.items():
+            if key not in done and monotonic() < deadline:
+                rng = np.random.default_rng(int(hash_json([patient.identity, strength])[:16], 16))
+                done[key] = _copy(model, patient, kind, strength, rng, shape_side)
+                progress(len(done), len(plan))
+            if monotonic() > saved + _SAVE_EVERY_SECONDS:
+                save()
+                saved = monotonic()
+    finally:
+        save()
+    copies = [(patient.number, copy) for key, (patient, _, _) in plan.items() if (copy := done.get(key))]
+    return copies, len(done) == len(plan)
+
+
+def _plan(
+    patients: Sequence[Patient], kinds: Sequence[damage.Damage]
+) -> Iterator[tuple[Patient, damage.Damage, float]]:
+    """In an order whose every beginning mixes patients, kinds and strengths, so that the time may run out anywhere."""
+    ordered = sorted(patients, key=lambda each: each.identity)
+    for number in itertools.count():
+        round_, place = divmod(number, len(kinds))
+        strength = 0.05 + 0.95 * ((round_ * _GOLDEN + place / len(kinds)) % 1)
+        patient = ordered[(number + number // np.lcm(len(ordered), len(kinds))) % len(ordered)]
+        yield patient, kinds[place], round(strength, 4)
+
+
+def _copy(
+    model: Model, patient: Patient, kind: damage.Damage, strength: float, rng: np.random.Generator, shape_side: int
+) -> Copy | None:
+    scan = read_scan(patient.case.files, model.segmenter.needs)
+    whole = patient.read_truth(scan)
+    subject = kind(damage.Subject(scan.data, whole.reshape(-1, *scan.geometry.shape), scan.geometry), strength, rng)
+    geometry = subject.geometry
+    try:
+        found = one_pass(model, Scan(subject.image, geometry), patient.case, patient.axis_order)
+    except Exception as error:
+        if isinstance(root_cause(error), UncertaintyError | ValueError):
+            return None  # in a run, such a scan would fail and be flagged for that
+        raise
+    true = subject.truth if whole.ndim == 4 else subject.truth[0]
+    truth = Truth(*(Truth.masks_of(each, patient.classes) for each in (found.mask, true)))
+    evidence = Evidence.of(
+        found.features,
+        {name: {"soft_dice": value} for name, value in zip(patient.classes, found.soft_dice, strict=True)},
+        measure_mask(found.mask, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side),
+    )
+    sizes = {
+        name: [int(np.count_nonzero(side[name])) for side in (truth.true, truth.predicted)] for name in patient.classes
+    }
+    return Copy(
+        kind=kind.__name__,
+        evidence=evidence,
+        dice={name: truth.dice(name) for name in patient.classes},
+        log_volume_ratio={name: log_ratio(*each) for name, each in sizes.items()},
+    )

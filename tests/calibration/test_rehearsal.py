@@ -1,0 +1,190 @@
+"""``calibrate`` rehearses failure, and the policy then flags bad masks and passes good ones."""
+
+import itertools
+import json
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+
+from monai_unc import load
+from monai_unc.calibration import damage, rehearsal
+from monai_unc.core.one_pass import one_pass
+from monai_unc.decision.policy import Policy
+from monai_unc.evaluation import metrics
+from monai_unc.runs.names import Case
+from monai_unc.scans.read import read_image
+from monai_unc.scans.scan import Geometry
+from tests.cohorts import RECIPE, write_cohort
+from tests.models.nnunet_folders import v2_folder, write_case
+from tests.support import dice, oblique_affine, record, table, volume
+
+
+def blurred(voxels):
+    return ndimage.gaussian_filter(voxels, 0.7)
+
+
+def halved(voxels):
+    return np.where(np.indices(voxels.shape)[0] < 9, voxels, voxels - (voxels > 0.5))
+
+
+@pytest.fixture(scope="module")
+def policy(cli, cohort, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("policy")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rehearsal, "COPIES", 150)
+        printed = cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", folder)
+    assert "Rehearsed 150 of 150" in printed
+    return folder / "policy.json"
+
+
+def judged(cli, cohort, folder, policy, **changes):
+    for seed, change in enumerate(changes.values(), 100):
+        write_cohort(folder, [seed], change)
+    printed = cli("run", cohort / "model", folder / "images", "-o", folder / "out", "--policy", policy)
+    return {name: record(folder / "out", f"case{seed}") for seed, name in enumerate(changes, 100)}, printed
+
+
+def test_a_bad_mask_is_reviewed_and_a_good_one_on_an_unfamiliar_image_is_not(
+    cli, cohort, policy, tmp_path, monkeypatch
+):
+    cases, _ = judged(cli, cohort, tmp_path, policy, usual=lambda voxels: voxels, blurred=blurred, halved=halved)
+    assert [(each["review"], each["unfamiliar"]) for each in cases.values()][:2] == [(False, False), (False, True)]
+    assert cases["halved"]["review"] is cases["halved"]["classes"]["class_1"]["review"] is True
+    assert cases["halved"]["reasons"][0].startswith("class_1 has an expected Dice of 0.")
+    assert cases["halved"]["scores"]["extremity"] > cases["usual"]["scores"]["extremity"]
+    truths = []
+    for case in cases.values():
+        labels = nib.load(tmp_path / "labels" / f"{case['case']}.nii.gz").get_fdata() > 0
+        truths.append(dice(volume(tmp_path / "out", case["case"], "seg") > 0, labels))
+        low, high = case["classes"]["class_1"]["expected"]["dice_interval"]
+        assert low <= truths[-1] <= high
+    assert truths[2] < 0.7 < 0.9 < min(truths[:2])
+
+    monkeypatch.setattr(metrics, "RESAMPLES", 20)
+    cli("evaluate", tmp_path / "out", "--labels", tmp_path / "labels")
+    flag = json.loads((tmp_path / "out" / "evaluation.json").read_text())["tables"]["flag"]
+    expected = {
+        "bad masks flagged": 1,
+        "good masks flagged": 0,
+        "share to review": 1 / 3,
+        "interval covers bad classes": 1,
+    }
+    expected |= {"worst Dice of flagged cases": truths[2], "worst Dice of unflagged cases": np.mean(truths[:2])}
+    assert {name: flag[name]["value"]["value"] for name in expected} == pytest.approx(expected)
+
+    before = table(tmp_path / "out")
+    cli("run", cohort / "model", tmp_path / "images", "-o", tmp_path / "later", *RECIPE)
+    cli("report", tmp_path / "later", "--policy", policy)
+    assert table(tmp_path / "later") == before
+
+
+def test_what_no_rehearsal_showed_is_reviewed_and_has_no_expected_dice(cli, cohort, policy, tmp_path):
+    write_cohort(tmp_path, [100], affine=np.diag([30, 30, 30, 1]))
+    cli("run", cohort / "model", tmp_path / "images", "-o", tmp_path / "out", "--policy", policy)
+    case = record(tmp_path / "out", "case100")
+    assert (case["review"], case["unfamiliar"], case["classes"]["class_1"]["expected"]) == (True, True, None)
+    assert "The voxel size is 30 mm left to right, where 1 mm is usual." in case["reasons"]
+    assert table(tmp_path / "out")["case100"]["expected_dice_class_1"] == "not known"
+    assert "expected Dice not known" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_without_a_rehearsal_an_unfamiliar_image_is_reviewed_and_drift_is_said_once(cli, cohort, tmp_path):
+    assert "no rehearsal, because --minutes is 0" in cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
+    cases, printed = judged(cli, cohort, tmp_path, tmp_path / "policy.json", **dict.fromkeys("abcdef", blurred))
+    assert {(each["review"], each["unfamiliar"]) for each in cases.values()} == {(True, True)}
+    for text in (printed, cli("report", tmp_path / "out"), (tmp_path / "out" / "report.html").read_text()):
+        assert text.count("6 of 6 scans are unfamiliar") == 1
+    both = cli("calibrate", cohort / "out", tmp_path / "out", "--minutes", 0, "-o", tmp_path / "both.json")
+    assert both.startswith("26 cases calibrate")
+    assert "unfamiliar" not in cli("report", tmp_path / "out", "--policy", tmp_path / "both.json").replace(
+        str(tmp_path), ""
+    )
+
+
+def test_without_labels_the_estimate_is_called_agreement(cli, cohort, tmp_path):
+    assert "expected agreement with the model's mask" in cli("calibrate", cohort / "out", "-o", tmp_path)
+    cases, _ = judged(cli, cohort, tmp_path, tmp_path / "policy.json", usual=lambda voxels: voxels, halved=halved)
+    usual, half = (each["classes"]["class_1"] for each in cases.values())
+    assert (usual["expected"], usual["review"], half["review"]) == (None, False, True)
+    assert usual["expected_agreement"]["value"] > 0.9
+    assert "--min-dice needs --labels" in cli(
+        "calibrate", cohort / "out", "--min-dice", 0.7, "-o", tmp_path / "x", code=2
+    )
+
+
+def test_min_dice_moves_the_flag_and_says_what_that_costs(cli, cohort, tmp_path):
+    reviews = []
+    for goal in (0.3, 0.995):
+        options = ["--labels", cohort / "labels", "--min-dice", goal, "--overwrite"]
+        assert f"of the masks with a Dice under {goal}, and doubted" in cli(
+            "calibrate", cohort / "out", *options, "-o", tmp_path
+        )
+        model = load(cohort / "model", policy=tmp_path / "policy.json")
+        reviews.append(model(next(write_cohort(tmp_path, [100]).iterdir())).review)
+    assert reviews == [False, True]
+
+
+def test_a_rehearsal_keeps_to_its_time_and_goes_on_to_the_same_policy(cli, cohort, tmp_path, monkeypatch):
+    command = ["calibrate", cohort / "out", "--minutes", 1, "-o"]
+    cli(*command, tmp_path / "unbroken.json")
+    clock = itertools.count(step=0.7)  # two looks at it for each copy
+    monkeypatch.setattr(rehearsal, "monotonic", lambda: next(clock))
+    first = cli(*command, tmp_path / "policy.json")
+    assert "the time ran out; run the same command again" in first
+    assert 30 < len(json.loads((tmp_path / "policy.rehearsal.json").read_text())["copies"]) < 45
+    second = cli("calibrate", cohort / "out", "-o", tmp_path / "policy.json")
+    assert "Rehearsed 8 of" in first and "Rehearsed 8 of" not in second
+    assert (tmp_path / "policy.json").read_bytes() == (tmp_path / "unbroken.json").read_bytes()
+
+
+def test_a_model_that_has_moved_must_be_named_and_be_the_same(cli, cohort, tmp_path):
+    model = shutil.copytree(cohort / "model", tmp_path / "model")
+    cli("run", model, write_cohort(tmp_path, range(9)), "-o", tmp_path / "out", *RECIPE)
+    calibrate = ["calibrate", tmp_path / "out", "--false-alarm", 0.1, "--overwrite", "-o", tmp_path]
+    moved = model.rename(tmp_path / "moved")
+    assert "no rehearsal, because the run's model cannot be used" in cli(*calibrate)
+    assert "damaged copies of 9 scans" in cli(*calibrate, "--model", moved)
+    assert "not the one of the run" in cli(*calibrate, "--model", moved, "--activation", "sigmoid", code=2)
+    shutil.rmtree(tmp_path / "images")
+    assert "only 0 with a mask are where the run read them" in cli(*calibrate, "--model", moved)
+
+
+def test_a_policy_is_small_plain_data_without_names(policy, cohort):
+    text = policy.read_text()
+    assert len(text) < 2e6
+    assert "case0" not in text and str(cohort) not in text
+    assert json.loads(text)["format_version"] == Policy.newest_format == 2
+
+
+def test_one_pass_gives_what_a_run_gives(tmp_path):
+    model, (path,) = load(v2_folder(tmp_path, folds=(0, 1)), samples=2), write_case(tmp_path / "scans")
+    result, found = model(path), one_pass(model, read_image(path), Case("scan", (path,)))
+    assert np.array_equal(found.mask, result.mask)
+    assert found.soft_dice == pytest.approx([each["soft_dice"] for each in result.classes.values()], abs=1e-5)
+    assert {name: each.tolist() for name, each in found.features.items()} == {
+        name: each.tolist() for name, each in result.features.items()
+    }
+
+
+@pytest.mark.parametrize("kind", damage.IN_PLACE + damage.MOVING, ids=lambda each: each.__name__)
+@given(st.floats(0.3, 1), st.integers(0, 99), st.sampled_from([(24, 28, 12), (40, 32, 1)]))
+@settings(max_examples=6)
+def test_damage_changes_the_image_and_the_truth_moves_with_it(kind, strength, seed, shape):
+    spacing, rng = np.array([1.0, 1.0, 2.0]), np.random.default_rng(seed)
+    ball = np.linalg.norm((np.indices(shape).T - np.subtract(shape, 1) / 2) * spacing, axis=-1).T < 7
+    geometry = Geometry.from_affine(shape, oblique_affine(spacing))
+    before = damage.Subject(np.float32(ball + rng.normal(0, 0.05, shape))[None], np.uint8(ball)[None], geometry)
+    after = kind(before, strength, rng)
+    assert after.image.shape == after.truth.shape == (1, *after.geometry.shape)
+    assert np.isfinite(after.image).all() and not np.array_equal(after.image, before.image)
+    if kind in damage.IN_PLACE:
+        assert np.array_equal(after.truth, before.truth)
+    else:
+        assert dice(after.image > 0.5, after.truth > 0) > 0.8
+    if kind is damage.voxel_size:
+        assert after.truth.sum() * after.geometry.voxel_ml == pytest.approx(ball.sum() * geometry.voxel_ml, rel=0.5)
