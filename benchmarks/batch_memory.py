@@ -1,4 +1,4 @@
-"""Does memory stay flat over a long batch? InputRequirements Linux, and no data.
+"""Does memory stay flat over a long batch? Needs Linux, and no data.
 
 python -m benchmarks.batch_memory WORK
 """

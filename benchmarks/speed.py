@@ -17,7 +17,7 @@ from benchmarks import baselines
 from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.phantom import phantom_model, phantom_scan
 from benchmarks.timing import Cost, Measure, alternate, call, command
-from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load_medsam, load_nnunet
+from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load, load_medsam, load_nnunet
 from monai_unc.core.devices import choose_device
 from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.sampling.predictor import Predictor
@@ -25,7 +25,7 @@ from monai_unc.sampling.sampler import sample
 from monai_unc.scans.read import read_scan
 
 BIN = Path(sys.executable).parent
-ROWS = ("layer", "decoder", "tta", "batch", "sam", "probe", "samples", "voxels", "help", "ct")
+ROWS = ("layer", "decoder", "tta", "call", "batch", "sam", "probe", "samples", "voxels", "help", "ct")
 
 
 def versus(name: str, ours: Cost, other_name: str, other: Cost) -> str:
@@ -72,6 +72,13 @@ class Rows:
 
     def tta(self) -> str:
         return self.against("TestTimeAugmentation", Recipe(dropout="none"), baselines.monai_tta)
+
+    def call(self) -> str:
+        path, model = held_out(self.data)[0], load(self.data / NNUNET)
+        prepared = prepare(model.segmenter, path)
+        sides = [call(lambda: model.sample(prepared, model.recipe).scores()), call(lambda: model(path))]
+        passes, whole = alternate(sides, 2 * self.repeats + 1)
+        return versus("passes and statistics", passes, "a whole call", whole)
 
     def batch(self) -> str:
         scans, model = self.work / "forty", self.data / NNUNET

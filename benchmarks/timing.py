@@ -1,4 +1,4 @@
-"""Timing calls and commands side by side. InputRequirements Linux."""
+"""Timing calls and commands side by side. Needs Linux."""
 
 import re
 import subprocess
