@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -59,3 +61,14 @@ def test_the_command_heeds_the_settings_and_handlers_of_a_copy(cli, copy, tmp_pa
     recipe = record(tmp_path / "out", "scan")["provenance"]["recipe"]
     assert (recipe["samples"], recipe["rate"]) == (2, 0.2)
     assert not [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.html")]
+
+
+def test_a_copy_that_loads_no_weights_is_refused(cli, copy, tmp_path):
+    copy.write_text(json.dumps(json.loads(copy.read_text()) | {"initialize": []}))
+    assert "loads no weights" in cli("run", copy.parents[1], tmp_path / "scan.nii.gz", "-o", tmp_path / "out", code=2)
+
+
+def test_loading_one_of_our_bundles_prints_nothing():
+    code = "import monai_unc; monai_unc.load('hippocampus')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout + done.stderr == ""

@@ -1,12 +1,15 @@
 """Opening one of our own bundles, or someone's copy of one, whose config says how its model is built."""
 
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigParser
 
 from monai_unc.models.bundle.folder import bundle_metadata, opening
+from monai_unc.models.bundle.loader import Bundle
+from monai_unc.models.bundle.loading import Loading
 from monai_unc.models.bundle.scripts import Scripts
 
 
@@ -25,7 +28,7 @@ def own_evaluator(folder: Path, config: dict[str, Any], settings: Mapping[str, A
 
     The settings enter as finished values, so a path that holds ``$``, ``@`` or ``#`` is never parsed.
     """
-    with opening(folder), Scripts(folder).importable():
+    with opening(folder), Scripts(folder).importable(), closing(Loading()) as loading:
         parser = ConfigParser({"_meta_": bundle_metadata(folder), "initialize": [], **config})
         parser.parse()
         given = {"bundle_root": str(folder.resolve()), "dataset_dir": None, "output_dir": None, **settings}
@@ -33,4 +36,7 @@ def own_evaluator(folder: Path, config: dict[str, Any], settings: Mapping[str, A
         parser.get_parsed_content("initialize")
         evaluator = parser.get_parsed_content("evaluator")
         evaluator.load_weights()
+        if isinstance(bundle := evaluator.segmenter, Bundle):
+            bundle.loading = loading
+            bundle.check_weights()
     return evaluator
