@@ -42,11 +42,10 @@ class RunFolder(RunLayout):
         self.set_aside: list[Path] = []
 
     def holds_a_run(self) -> bool:
-        """Of whatever version, and even if its ``run.json`` is damaged."""
-        if not (self.path / RUN_FILE).is_file():
-            return read_entries(self.path) is not None
+        """Of whatever version, and even if its ``run.json`` is damaged or gone."""
+        run = self.path / RUN_FILE
         try:
-            if read_entries(self.path) or b'"weights_sha256"' in (self.path / RUN_FILE).read_bytes():
+            if read_entries(self.path) or (run.is_file() and b'"weights_sha256"' in run.read_bytes()):
                 return True
             return any(CaseRecord.load_if_whole(self.record_file(name)) for name in self.subfolders())
         except OSError:

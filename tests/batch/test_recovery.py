@@ -119,3 +119,11 @@ def test_a_refusal_during_a_run_is_printed_once(run, caplog, capfd):
     run()
     printed = run(code=2) + caplog.text + "".join(capfd.readouterr())
     assert printed.count("already holds results") == 1
+
+
+def test_a_run_of_0_2_0_resumes_without_its_own_record(run, out):
+    run()
+    as_written_by_0_2_0(out)
+    (out / "run.json").unlink()
+    assert "[1/" not in run("--resume")
+    assert list(table(out)) == ["a", "b", "c"]
