@@ -39,8 +39,8 @@ def lesions(seed):
     return mask
 
 
-def case(mask, seed, spacing=1.0, features=4):
-    rng, labels = np.random.default_rng(seed), {"front": [1], "back": [2]}
+def case(mask, seed, spacing=1.0, features=4, labels=None):
+    rng, labels = np.random.default_rng(seed), labels or {"front": [1], "back": [2]}
     classes = {
         name: ClassRecord(
             labels=each,
@@ -174,3 +174,17 @@ def test_measures_do_not_depend_on_the_files_axis_order():
     )
     assert first == second
     assert first.classes["both"].size == pytest.approx((lesions(3) > 0).sum() * 0.006)
+
+
+def test_one_failed_class_among_a_hundred_is_found_at_the_same_rate():
+    def many(seed, failed=None):
+        rng, mask = np.random.default_rng(seed), np.zeros((100, 100, 12), np.uint8)
+        for number in range(100):
+            x, y, (a, b, c) = 10 * (number // 10) + 1, 10 * (number % 10) + 1, rng.integers(7, 9, 3)
+            mask[x : x + (2 if number == failed else a), y : y + b, 1 : 1 + c] = number + 1
+        return case(mask, seed, labels={f"organ{label}": [label] for label in range(1, 101)})
+
+    policy = policy_of([many(seed) for seed in range(9)], 0.1)
+    found = flagged(policy, *many(50, failed=41))
+    assert [name for name, each in found.classes.items() if each.review] == ["organ42"]
+    assert sum(flagged(policy, *many(seed)).review for seed in range(9)) == 1
