@@ -105,8 +105,12 @@ def _load(options: Rehearsal, runs: Sequence[RunRecord]) -> Model:
     if options.model is None and source is None:
         raise NoRehearsal("the run does not say where its model is; pass --model, with the run's options for it")
     try:
-        settings = {**(source.settings if source else {}), **options.settings}
-        model = load(options.model or (source.model if source else ""), **settings, **run.recipe)
+        name, settings = (source.model, dict(source.settings)) if source else ("", {})
+        if options.model and "model_dir" in settings and Path(options.model).exists():
+            settings["model_dir"] = options.model  # the run named one of our bundles, and this is its model
+        else:
+            name = options.model or name
+        model = load(name, **{**settings, **options.settings}, **run.recipe)
         if changes := differences(run, model.provenance):
             raise UncertaintyError(f"The model is not the one of the run ({changes}).")
     except UncertaintyError as error:

@@ -15,7 +15,6 @@ from monai_unc.core.model import Model
 from monai_unc.core.one_pass import one_pass
 from monai_unc.decision.policy import Evidence
 from monai_unc.decision.quality import log_ratio
-from monai_unc.errors import UncertaintyError, root_cause
 from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.names import Case
@@ -132,10 +131,8 @@ def _copy(
     geometry = subject.geometry
     try:
         found = one_pass(model, Scan(subject.image, geometry), patient.case, patient.axis_order)
-    except Exception as error:
-        if isinstance(root_cause(error), UncertaintyError | ValueError):
-            return None  # in a run, such a scan would fail and be flagged for that
-        raise
+    except Exception:  # such as a size that the network cannot take
+        return None  # in a run, such a scan would fail and be flagged for that
     true = subject.truth if whole.ndim == 4 else subject.truth[0]
     truth = Truth(*(Truth.masks_of(each, patient.classes) for each in (found.mask, true)))
     evidence = Evidence.of(

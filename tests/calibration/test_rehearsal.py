@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import nibabel as nib
@@ -20,8 +21,10 @@ from monai_unc.runs.names import Case
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry
 from tests.cohorts import RECIPE, write_cohort
+from tests.models.hosts import random_host
 from tests.models.nnunet_folders import v2_folder, write_case
-from tests.support import dice, oblique_affine, record, table, volume
+from tests.stored_models import FAMILIES
+from tests.support import dice, oblique_affine, record, save, smooth_noise, table, volume
 
 
 def blurred(voxels):
@@ -188,3 +191,24 @@ def test_damage_changes_the_image_and_the_truth_moves_with_it(kind, strength, se
         assert dice(after.image > 0.5, after.truth > 0) > 0.8
     if kind is damage.voxel_size:
         assert after.truth.sum() * after.geometry.voxel_ml == pytest.approx(ball.sum() * geometry.voxel_ml, rel=0.5)
+
+
+def test_a_network_that_takes_only_some_sizes_rehearses_on_the_rest(cli, tmp_path):
+    network = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 2}
+    model = random_host(tmp_path / "model", network | {"channels": [2, 2, 2], "strides": [2, 2]})
+    cli("run", model, write_cohort(tmp_path, range(9)), "-o", tmp_path / "out", "--samples", 2)
+    printed = cli("calibrate", tmp_path / "out", "--false-alarm", 0.1, "-o", tmp_path)
+    assert 60 <= int(re.search(r"on (\d+) damaged copies", printed)[1]) < rehearsal.COPIES
+
+
+def test_medsam_rehearses_with_the_boxes_of_its_run(cli, tmp_path):
+    model, *options = FAMILIES["medsam"](tmp_path)
+    for seed in range(9):
+        save(tmp_path / "scans" / f"scan{seed}.nii.gz", 100 + 20 * smooth_noise((12, 12, 8), seed))
+    cli("run", model, tmp_path / "scans", "-o", tmp_path / "out", "--samples", 2, *options)
+    calibrate = ["calibrate", tmp_path / "out", "--false-alarm", 0.1, "--overwrite", "-o", tmp_path]
+    assert "damaged copies of 9 scans" in cli(*calibrate)
+    copies = json.loads((tmp_path / "policy.rehearsal.json").read_text())["copies"].values()
+    assert {each["kind"] for each in copies if each} == {each.__name__ for each in damage.IN_PLACE}
+    options[-1].write_text(options[-1].read_text().replace(",10,10", ",11,11"))
+    assert "the boxes are not those of the run" in cli(*calibrate)
