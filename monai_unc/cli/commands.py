@@ -8,7 +8,7 @@ import typer
 
 from monai_unc.cli import decide
 from monai_unc.cli.options import Model, Scans, with_settings
-from monai_unc.cli.output import one_sentence, print_check, print_scores
+from monai_unc.cli.output import one_sentence, print_check, print_verdicts
 from monai_unc.errors import UncertaintyError
 from monai_unc.resources import BUNDLES
 
@@ -43,8 +43,8 @@ def demo(
     from monai_unc.batch.demo import run_demo
 
     with one_sentence():
-        print_scores(run_demo(output))
-    typer.echo("A higher fiu_od is a less certain mask. The policy allows 5% false alarms on ordinary scans.")
+        print_verdicts(run_demo(output))
+    typer.echo("\nAll four images are unfamiliar, as they average many brains. Only doubtful masks need review.")
     typer.echo(f"Open {output.resolve() / 'report.html'}; the masks and maps lie beside it.")
 
 

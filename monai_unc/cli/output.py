@@ -54,15 +54,18 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
-def print_scores(records: Iterable["CaseRecord"]) -> None:
-    from monai_unc.measures.summary import SCORES
+def print_verdicts(records: Iterable["CaseRecord"]) -> None:
+    from monai_unc.report.worklist import most_doubtful_first
 
-    names = ("p_value", *SCORES)
-    worst_first = sorted(records, key=lambda each: (each.status == "ok", -(each.scores["fiu_od"] or 0)))
-    rows = [
-        [each.case, "yes" if each.review else "no", *(_figure(each.scores[n]) for n in names)] for each in worst_first
-    ]
-    _print_table(["case", "review", *names], rows)
+    ordered = most_doubtful_first(list(records))
+    answers = {True: "yes", False: "no", None: "-"}
+    _print_table(
+        ["case", "review", "unfamiliar", "fiu_od"],
+        [
+            [each.case, answers[each.review], answers[each.unfamiliar], _figure(each.scores["fiu_od"])]
+            for each in ordered
+        ],
+    )
 
 
 def print_evaluation(evaluation: "Evaluation") -> None:
