@@ -198,13 +198,15 @@ def _foreign(what: str, policies: dict[str, Policy], folder: RunFolder) -> Row:
 
 
 def real_failures(bench: Bench, name: str) -> list[Row]:
-    """The choosing patients calibrate. Where they are too few, some of the others join them."""
+    """The choosing patients calibrate. Where they are too few, some of the others join them. For the skin, all
+    validation pictures calibrate."""
     task, work = getattr(tasks, name)(bench), bench.work / name
     scans = [*task.choose, *task.report]
-    count, rate = {"liver": (19, 0.05), "skin": (24, 0.05), "prostate": (9, 0.1)}[name]
+    count, rate = {"liver": (19, 0.1), "skin": (len(task.choose), 0.05), "prostate": (9, 0.1)}[name]
     sources = {"calibration": scans[:count], "test": scans[count:]}
     if name == "skin":
-        sources |= {"X-rays": bench.data.chest()[:40], "nuclei": bench.data.nuclei()[:40]}
+        sources["calibration"] = [image for image, _ in bench.data.skin("val")]
+        sources |= {"X-rays": bench.data.chest()[40:], "nuclei": bench.data.nuclei()[40:]}
     runs = {
         part: run(
             task.model, listing(each, work / f"{part}.csv"), work / "flags" / part, samples=SAMPLES, **task.settings
