@@ -31,6 +31,8 @@ class _Part(BaseModel):
 class Record(_Part):
     format_version: int = FORMAT_VERSION
     newest_format: ClassVar[int] = FORMAT_VERSION
+    #: A field that every version has. A file without it is another kind of record, whatever its version.
+    known_by: ClassVar[str] = "format_version"
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -39,7 +41,8 @@ class Record(_Part):
         except UncertaintyError as error:
             raise DamagedRecord(str(error)) from None
         try:
-            if (version := Record.model_validate(stored).format_version) > cls.newest_format:
+            version = Record.model_validate(stored).format_version
+            if version > cls.newest_format and cls.known_by in stored:
                 raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
             return cls.from_stored(stored)
         except ValidationError as error:
@@ -172,6 +175,8 @@ class Finding(_Part):
 
 
 class CaseRecord(Record):
+    known_by: ClassVar[str] = "case"
+
     case: str
     source: str
     status: Literal["ok", "empty", "failed"]
