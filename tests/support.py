@@ -15,6 +15,9 @@ from monai.networks.nets import DynUNet
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from monai_unc.sampling.accumulator import Reading, accumulator_for
+from monai_unc.sampling.predictor import Predictor
+
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 NNUNET = SHARED / "nnunet_hippocampus" / "nnUNetTrainer__nnUNetPlans__3d_fullres"
@@ -126,3 +129,20 @@ def as_written_by_0_2_0(out):
     """That version kept no ledgers."""
     for path in list(out.rglob(".monai_unc.*")):
         path.unlink()
+
+
+def class_statistics(samples, baseline, activation, *, sparse=False):
+    """Of probabilities ``(samples, C, *spatial)`` and ``(C, *spatial)``, which arrive in two slabs each."""
+    predictor, shape = Predictor((), activation, blend="probabilities"), tuple(baseline.shape[1:])
+    accumulator = accumulator_for(len(baseline), shape, [1.0] * len(shape), predictor, probing=sparse)
+
+    def reading(probabilities):
+        found = Reading([])
+        for slab in torch.as_tensor(probabilities).float().chunk(2, dim=1):
+            accumulator.read(found, slab, with_mass=True)
+        return found
+
+    accumulator.set_baseline(reading(baseline))
+    for sample in samples:
+        accumulator.add(reading(sample))
+    return accumulator.classes()

@@ -40,7 +40,7 @@ def test_stored_files_open_whole_and_give_the_same_flags(root):
     check_policy_fits(policy, run)
     for stored in records:
         assert holds(stored.model_dump(mode="json"), record(folder.path, stored.case))
-        assert read_maps(folder.saved_file(stored.case))[1]["std"].max() > 0
+        assert read_maps(folder.saved_file(stored.case)).classes[0].std.max() > 0
         again = flagged_from_disk(policy, folder, stored)
         assert (again.review, again.reasons, again.scores) == (
             stored.review,

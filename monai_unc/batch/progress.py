@@ -9,7 +9,7 @@ from monai_unc.flagging.drift import drift_warning
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import CaseRecord, describe_left_out, examples
-from monai_unc.sampling.sampler import sample_count
+from monai_unc.sampling.schedule import sample_count
 
 
 class SamplingProgress(Observer):

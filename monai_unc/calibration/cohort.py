@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth, case_of
@@ -68,7 +66,7 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
         truth = Truth.read(case.folder, case.record, labels)
         tally.add(truth)
         for name, found in case.record.classes.items():
-            ratio = quality.log_ratio(int(np.count_nonzero(truth.true[name])), found.voxels)
+            ratio = quality.log_ratio(truth.true.count(name), found.voxels)
             case.outcomes[name] = Outcome(
                 predictors=quality.predictors(found), dice=truth.dice(name), log_volume_ratio=ratio
             )

@@ -15,6 +15,7 @@ from monai_unc.core.model import Model
 from monai_unc.core.one_pass import one_pass
 from monai_unc.decision.policy import Evidence
 from monai_unc.decision.quality import log_ratio
+from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.names import Case
@@ -134,18 +135,17 @@ def _copy(
     except Exception:  # such as a size that the network cannot take
         return None  # in a run, such a scan would fail and be flagged for that
     true = subject.truth if whole.ndim == 4 else subject.truth[0]
-    truth = Truth(*(Truth.masks_of(each, patient.classes) for each in (found.mask, true)))
+    truth = Truth(*(ClassMasks(each, patient.classes) for each in (found.mask, true)))
     evidence = Evidence.of(
         found.features,
         {name: {"soft_dice": value} for name, value in zip(patient.classes, found.soft_dice, strict=True)},
         measure_mask(found.mask, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side),
     )
-    sizes = {
-        name: [int(np.count_nonzero(side[name])) for side in (truth.true, truth.predicted)] for name in patient.classes
-    }
     return Copy(
         kind=kind.__name__,
         evidence=evidence,
         dice={name: truth.dice(name) for name in patient.classes},
-        log_volume_ratio={name: log_ratio(*each) for name, each in sizes.items()},
+        log_volume_ratio={
+            name: log_ratio(truth.true.count(name), truth.predicted.count(name)) for name in patient.classes
+        },
     )

@@ -4,8 +4,6 @@ import itertools
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
-
 from monai_unc.cases.truth import Truth
 from monai_unc.errors import UncertaintyError
 
@@ -26,14 +24,16 @@ class LabelTally:
 
     def add(self, truth: Truth) -> None:
         self._cases += 1
-        self._copies += all(np.array_equal(mask, truth.true[name]) for name, mask in truth.predicted.items())
-        for name, mask in truth.predicted.items():
-            voxels = np.nonzero(mask)
-            self._found_in[name] += bool(len(voxels[0]))
-            self._predicted[name] += len(voxels[0])
-            self._true[name] += int(np.count_nonzero(truth.true[name]))
-            for other, true in truth.true.items():
-                self._overlap[name, other] += int(np.count_nonzero(true[voxels]))
+        same = True
+        for name in truth.predicted.names:
+            voxels, true = truth.predicted.voxels(name), truth.true.count(name)
+            overlaps = truth.true.counts_at(voxels)
+            same &= len(voxels) == true == overlaps[name]
+            self._found_in[name] += bool(len(voxels))
+            self._predicted[name] += len(voxels)
+            self._true[name] += true
+            self._overlap.update({(name, other): count for other, count in overlaps.items()})
+        self._copies += same
 
     def _dice(self, predicted: str, true: str) -> float:
         return 2 * self._overlap[predicted, true] / max(self._predicted[predicted] + self._true[true], 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from monai_unc.cases.labels import Labels
 from monai_unc.errors import UncertaintyError
+from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord
@@ -35,10 +36,8 @@ def labelled_records(
 
 @dataclass(frozen=True)
 class Truth:
-    """``predicted`` and ``true`` hold a boolean ``(i, j, k)`` for each foreground class."""
-
-    predicted: dict[str, np.ndarray]
-    true: dict[str, np.ndarray]
+    predicted: ClassMasks[str]
+    true: ClassMasks[str]
 
     @classmethod
     def of(cls, mask: np.ndarray, labels: np.ndarray, classes: dict[str, list[int]], source: Path) -> "Truth":
@@ -47,12 +46,7 @@ class Truth:
             raise UncertaintyError(
                 f"{source} has label {min(unknown)}, which is none of the model's classes {classes}."
             )
-        return cls(cls.masks_of(mask, classes), cls.masks_of(labels, classes))
-
-    @staticmethod
-    def masks_of(mask: np.ndarray, classes: dict[str, list[int]]) -> dict[str, np.ndarray]:
-        masks = mask > 0 if mask.ndim == 4 else [np.isin(mask, each) for each in classes.values()]
-        return dict(zip(classes, masks, strict=True))
+        return cls(ClassMasks(mask, classes), ClassMasks(labels, classes))
 
     @classmethod
     def read(cls, folder: RunFolder, record: CaseRecord, labels: Labels) -> "Truth":
@@ -64,8 +58,13 @@ class Truth:
         voxels = mask.data[0] if len(mask.data) == 1 else mask.data
         return cls.of(voxels, labels.read(case, mask.geometry), record.class_labels, labels.file(case))
 
-    def dice(self, name: str, mask: np.ndarray | None = None) -> float:
-        """Of the class's mask, or of another, against the labels. Two empty masks have Dice 1."""
-        mask = self.predicted[name] if mask is None else mask
-        total = np.count_nonzero(mask) + np.count_nonzero(self.true[name])
-        return float(2 * np.count_nonzero(mask & self.true[name]) / total) if total else 1.0
+    def dice(self, name: str, voxels: np.ndarray | None = None) -> float:
+        """Of the class's mask, or of these flat positions, against the labels. Two empty masks have Dice 1."""
+        voxels = self.predicted.voxels(name) if voxels is None else voxels
+        total = len(voxels) + self.true.count(name)
+        return float(2 * np.count_nonzero(self.true.at(name, voxels)) / total) if total else 1.0
+
+    def wrong(self, name: str) -> np.ndarray:
+        """The flat positions where mask and labels disagree about the class."""
+        predicted, true = self.predicted.voxels(name), self.true.voxels(name)
+        return np.concatenate([predicted[~self.true.at(name, predicted)], true[~self.predicted.at(name, true)]])

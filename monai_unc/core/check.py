@@ -5,19 +5,18 @@ from dataclasses import dataclass
 
 import nibabel as nib
 import numpy as np
-import torch
 from scipy import stats
 
+from monai_unc.core.memory_need import check_memory
 from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.scores import count_bits
-from monai_unc.measures.statistics import hard_masks
 from monai_unc.models.segmenter import Prepared
 from monai_unc.runs.names import Case
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import fft_axes, sample_count
+from monai_unc.sampling.schedule import fft_axes, sample_count
 from monai_unc.scans.read import read_scan
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Scan
@@ -57,19 +56,20 @@ def check(model: Model, case: Case) -> Check:
     try:
         scan = read_scan(case.files, segmenter.needs)
         prepared = model.prepare(scan, case)
+        check_memory(prepared, scan.geometry, model.maps)
         prediction = model.sample(prepared, trial)
-        on_scan = model.on_scan(prepared, prediction, scan.geometry)
+        on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
         for name in model.maps:
             on_scan.map(name)
         prediction.scores()
     except Exception as error:
         raise UncertaintyError(failure_sentence(case, error)) from error
-    remaining = sample_count(prepared.predictor, recipe) - prediction.statistics.count
+    remaining = sample_count(prepared.predictor, recipe) - prediction.samples
     seconds = time.perf_counter() - start + remaining * prediction.seconds_per_sample
     axes = fft_axes(prepared.predictor, recipe, prepared.predictor.grid(prepared.image))
     return Check(
         recipe=recipe,
-        samples=prediction.statistics.count,
+        samples=prediction.samples,
         shape=tuple(prepared.image.shape[1:]),
         spacing=prediction.spacing,
         sites={name: shape[1:] for name, shape in prediction.sites.items()},
@@ -96,19 +96,18 @@ def _image_correlation(prepared: Prepared, scan: Scan) -> float:
 
 
 def _mask_dice(prediction: Prediction, on_scan: PredictionOnScan) -> float | None:
-    masks = hard_masks(prediction.baseline, prediction.statistics.activation)
     overlap = total = 0.0
     for channel in on_scan.foreground:
-        back, delivered = on_scan.regrid(masks[channel].float()) > 0.5, on_scan.class_mask(channel)
+        back = on_scan.of_class(channel, prediction.classes[channel].predicted.astype(np.float32)) > 0.5
+        delivered = on_scan.class_masks.within(channel, on_scan.box(channel))
         overlap += np.count_nonzero(back & delivered)
         total += np.count_nonzero(back) + np.count_nonzero(delivered)
     return float(2 * overlap / total) if total else None
 
 
 def _drift(prediction: Prediction, on_scan: PredictionOnScan) -> dict[str, float]:
-    masks = hard_masks(prediction.baseline, prediction.statistics.activation)
     return {
-        on_scan.classes[channel].name: float(count_bits(prediction.statistics.masks(channel)).mean() / usual - 1)
+        on_scan.classes[channel].name: float(count_bits(prediction.classes[channel].masks).mean() / usual - 1)
         for channel in on_scan.foreground
-        if (usual := int(torch.count_nonzero(masks[channel])))
+        if (usual := np.count_nonzero(prediction.classes[channel].predicted))
     }

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from monai_unc.core.inputs import ScanSource
+from monai_unc.core.memory_need import check_memory
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.core.reorienting import prepared_as
 from monai_unc.core.result import Result
@@ -31,9 +32,10 @@ from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import ImageCache, check_recipe, check_variation, sample
+from monai_unc.sampling.sampler import ImageCache, sample
+from monai_unc.sampling.schedule import check_recipe, check_variation
 from monai_unc.scans.read import UnreadableScan
-from monai_unc.scans.scan import Geometry, Scan
+from monai_unc.scans.scan import Scan
 
 #: The settings that `Model` takes, whatever its family.
 MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "recipe", *Recipe.model_fields)
@@ -113,11 +115,12 @@ class Model:
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
         geometry, notes, features = scan.geometry, scan.notes, scan_features(scan, prepared)
         del scan
+        check_memory(prepared, geometry, self.maps)
         prediction = self.sample(prepared, self.recipe, progress)
-        on_scan = self.on_scan(prepared, prediction, geometry)
+        on_scan = PredictionOnScan(prepared, prediction, geometry)
         scores, empty = prediction.scores(), not on_scan.mask.any()
         volumes = {name: on_scan.map(name) for name in self.maps}
-        box, cropped = on_scan.cropped({name: volumes[name] for name in DEFAULT_MAPS})
+        saved = on_scan.saved({name: volumes[name] for name in DEFAULT_MAPS})
         features = prediction.features | features
         record = self._record(
             source,
@@ -130,7 +133,7 @@ class Model:
                 on_scan.classes[channel].name: _class_record(on_scan, channel, each)
                 for channel, each in scores.classes.items()
             },
-            samples=prediction.statistics.count,
+            samples=prediction.samples,
             probed_only=prediction.probed_only,
             orientation=geometry.orientation,
             reoriented_to=order,
@@ -143,9 +146,7 @@ class Model:
                 masks = measure_mask(on_scan.mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
             record = flagged(self.policy, record, features, masks)
         volumes["seg"] = on_scan.mask
-        return Result(
-            source.case, record, geometry, volumes, box, cropped, features, self.policy, self.source, source.scan
-        )
+        return Result(source.case, record, geometry, volumes, saved, features, self.policy, self.source, source.scan)
 
     def prepare(
         self, scan: Scan, case: Case, segmenter: Segmenter | None = None, *, axis_order: str | None = None
@@ -157,17 +158,18 @@ class Model:
     def sample(
         self, prepared: Prepared, recipe: Recipe, progress: Progress | None = None, cache: ImageCache | None = None
     ) -> Prediction:
-        """The statistics live beside the network, or on the host if a GPU cannot hold them. The draws are the same."""
+        """The prediction's ``output`` is the delivered mask, and nothing of it stays on a GPU.
+
+        Outputs are blended beside the network, or on the host if a GPU cannot hold them. The draws are the same.
+        """
+        deliver = partial(prepared.mask_of, guard=self._transforming)
+        run = partial(sample, predictor=prepared.predictor, recipe=recipe, progress=progress, deliver=deliver)
         if self.device.type == "cuda":
             with suppress(torch.OutOfMemoryError):
-                return sample(prepared.image.to(self.device), prepared.predictor, recipe, progress, shared=cache)
+                return run(prepared.image.to(self.device), shared=cache)
             torch.cuda.empty_cache()
             cache = None  # it holds tensors on the GPU
-        return sample(prepared.image, prepared.predictor, recipe, progress, shared=cache)
-
-    def on_scan(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> PredictionOnScan:
-        with self._transforming:
-            return PredictionOnScan(prepared, prediction, geometry)
+        return run(prepared.image, shared=cache)
 
     def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
         """The record of a case that has no result."""
@@ -207,7 +209,7 @@ def scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
 
 
 def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) -> ClassRecord:
-    voxels = int(np.count_nonzero(on_scan.class_mask(channel)))
+    voxels = on_scan.class_masks.count(channel)
     voxel_ml = on_scan.geometry.voxel_ml
     return ClassRecord(
         labels=list(on_scan.classes[channel].labels),

@@ -1,43 +1,45 @@
-"""A prediction's mask and maps, back on the grid of the scan."""
+"""A prediction's mask and maps, back on the grid of the scan. Classes return one at a time, each on its own box."""
 
+import itertools
 from collections.abc import Mapping
+from functools import cached_property
 
 import nibabel as nib
 import numpy as np
-import torch
 from scipy import ndimage
-from torch import Tensor
 
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.measures.maps import SAMPLE_MAPS, error_probability
-from monai_unc.measures.statistics import foreground_channels, hard_masks
+from monai_unc.measures.class_masks import ClassMasks
+from monai_unc.measures.maps import CLASS_MAPS, class_error
+from monai_unc.measures.region import Box, box_shape, enclosing
 from monai_unc.models.segmenter import Prepared, numbered_classes
-from monai_unc.runs.saved import Box
+from monai_unc.runs.saved import SavedClass, SavedMaps
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Geometry
 
-#: The saved statistics leave out the rim of the scan where no map exceeds this.
+#: The saved statistics leave out the rim of the scan, and the voxels of a class, where no map exceeds this.
 NEGLIGIBLE = 1e-4
 
 
 class PredictionOnScan:
-    """The mask comes through the model's own postprocessing, and the maps by geometry alone."""
+    """The mask comes through the model's own postprocessing, and the maps by geometry alone.
+
+    Args:
+        prediction: whose ``output`` is the delivered mask.
+    """
 
     def __init__(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> None:
-        self.geometry = geometry
-        self._prediction = prediction
+        self.geometry, self.foreground = geometry, prediction.foreground
+        self._prediction, self._from_scan = prediction, prepared.from_scan
         self._whole = tuple(slice(0, size) for size in geometry.shape)
-        self._to_region_box = np.linalg.inv(_from_box(prediction.region.box)) @ prepared.from_scan
-        channels = len(prediction.output)
-        self.foreground = foreground_channels(channels, prediction.statistics.activation)
-        first = 1 - self.foreground.start
+        channels, first = len(prediction.classes), 1 - self.foreground.start
         self.classes = prepared.classes or numbered_classes((f"class_{first + n}" for n in range(channels)), first)
         if len(self.classes) != channels:
             raise UncertaintyError(
                 f"The network has {channels} output channels, but {len(self.classes)} classes are named; set `classes`."
             )
-        mask = prepared.deliver(prediction.output)
+        mask = prediction.output
         if mask.shape not in (geometry.shape, (channels, *geometry.shape)):
             raise UncertaintyError(
                 f"The model's mask is {dimensions(mask.shape)}, but the scan is {dimensions(geometry.shape)}."
@@ -46,60 +48,89 @@ class PredictionOnScan:
         known = {0, 1} if mask.ndim == 4 else {0, *(label for each in self.classes for label in each.labels)}
         if unknown := set(np.unique(self.mask[self.mask > 0]).tolist()) - known:
             raise UncertaintyError(f"The mask has label {min(unknown)}, which belongs to no class; set `classes`.")
-
-    def class_mask(self, channel: int, box: Box = ()) -> np.ndarray:
-        """Where the delivered mask has this output channel."""
-        if self.mask.ndim == 4:
-            return self.mask[channel][box] > 0
-        return np.logical_or.reduce([self.mask[box] == label for label in self.classes[channel].labels])
+        #: The delivered mask by output channel.
+        self.class_masks = ClassMasks(self.mask, {n: each.labels for n, each in enumerate(self.classes)})
 
     def map(self, name: str) -> np.ndarray:
         """Float32 ``(i, j, k)``, or ``(C, i, j, k)``. Where the model did not look, it is certain of background."""
-        statistics = self._prediction.statistics
+        classes = self._prediction.classes
         if name == "error_probability":
-            return self._error_probability(statistics.mean, self._whole)
-        if name == "mean":
-            return self._probabilities(statistics.mean, self._whole)
-        values = SAMPLE_MAPS[name](statistics)
-        return self.regrid(values) if values.ndim == 1 else np.stack([self.regrid(each) for each in values])
+            return self._by_samples[0]
+        if name not in CLASS_MAPS:
+            box = enclosing(*(each.region.box for each in classes))
+            return self._regrid(self._prediction.map(name)[box], box, self._whole)
+        result = np.zeros((len(classes), *self.geometry.shape), np.float32)
+        for channel, each in enumerate(classes):
+            rest = each.rest * (name == "mean")
+            if rest:
+                result[channel] = rest
+            result[channel][self.box(channel)] = self.of_class(channel, getattr(each, name), rest)
+        return result
 
-    def cropped(self, maps: Mapping[str, np.ndarray]) -> tuple[Box, dict[str, np.ndarray]]:
-        """What evaluation needs, in half precision on the box that holds the mask and all doubt.
+    def saved(self, maps: Mapping[str, np.ndarray]) -> SavedMaps:
+        """What evaluation needs, on the box that holds the mask and all doubt.
 
         Args:
             maps: ``uncertainty`` and ``error_probability``, which every run has at hand.
         """
-        held = self.mask.reshape(-1, *self.geometry.shape).any(axis=0)
+        held = self.class_masks.any()
         for values in maps.values():
             held |= values > NEGLIGIBLE
         (box,) = ndimage.find_objects(held.view(np.uint8)) or [(slice(0, 1),) * 3]
-        statistics, baseline = self._prediction.statistics, self._prediction.baseline
-        result = {name: values[box].astype(np.float16) for name, values in maps.items()}
-        result["one_pass"] = self._error_probability(baseline, box).astype(np.float16)
-        result["std"] = np.stack(
-            [self.regrid(each, box).astype(np.float16) for each in statistics.std[self.foreground]]
+        one_pass, one_pass_masks = self._judged("baseline")
+        cropped = {name: values[box].astype(np.float16) for name, values in {**maps, "one_pass": one_pass}.items()}
+        classes = []
+        for channel in self.foreground:
+            own = self.box(channel)
+            std = self.of_class(channel, self._prediction.classes[channel].std)
+            masks = [each.within(channel, own) for each in (one_pass_masks, self._by_samples[1])]
+            kept = ((std > NEGLIGIBLE) | masks[0] | masks[1]) & held[own]
+            indices = [
+                each + mine.start - side.start for each, mine, side in zip(kept.nonzero(), own, box, strict=True)
+            ]
+            voxels = np.ravel_multi_index(indices, box_shape(box)).astype(np.int32)
+            classes.append(SavedClass(voxels, std[kept].astype(np.float16), masks[0][kept], masks[1][kept]))
+        return SavedMaps(box, cropped, classes)
+
+    def box(self, channel: int) -> Box:
+        """Of the scan. It holds the channel's statistics and its part of the delivered mask."""
+        source = [*((side.start - 1, side.stop) for side in self._prediction.classes[channel].region.box), (-1, 1)][:3]
+        corners = nib.affines.apply_affine(np.linalg.inv(self._from_scan), list(itertools.product(*source)))
+        last = np.subtract(self.geometry.shape, 1)
+        low, high = np.floor(corners.min(axis=0)).clip(0, last), np.ceil(corners.max(axis=0)).clip(0, last)
+        box = tuple(slice(int(start), int(end) + 1) for start, end in zip(low, high, strict=True))
+        return enclosing(box, self.class_masks.box(channel) or box)
+
+    def of_class(self, channel: int, values: np.ndarray, rest: float = 0.0) -> np.ndarray:
+        """``(V,)`` values of the channel's region, on its `box`."""
+        region = self._prediction.classes[channel].region
+        return self._regrid(region.in_box(values, rest), region.box, self.box(channel), rest)
+
+    def _regrid(self, values: np.ndarray, source: Box, box: Box, rest: float = 0.0) -> np.ndarray:
+        to_source = np.linalg.inv(_from_box(source)) @ self._from_scan @ _from_box(box)
+        return regrid(np.atleast_3d(values), to_source, box_shape(box), rest)
+
+    @cached_property
+    def _by_samples(self) -> tuple[np.ndarray, ClassMasks[int]]:
+        return self._judged("mean")
+
+    def _judged(self, field: str) -> tuple[np.ndarray, ClassMasks[int]]:
+        """What these probabilities say: the chance that the delivered mask is wrong, and a mask of their own."""
+        activation, classes, shape = self._prediction.activation, self._prediction.classes, self.geometry.shape
+        error, best = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+        own_mask = np.zeros(
+            shape if activation == "softmax" else (len(classes), *shape), np.min_scalar_type(len(classes))
         )
-        # Both without the model's postprocessing, so that they differ by sampling alone.
-        for name, probabilities in (("one_pass_mask", baseline), ("sampled_mask", statistics.mean)):
-            masks = hard_masks(torch.from_numpy(self._probabilities(probabilities, box)), statistics.activation)
-            result[name] = masks[self.foreground].numpy()
-        return box, result
-
-    def regrid(self, values: Tensor, box: Box | None = None, rest: float = 0.0) -> np.ndarray:
-        """``(V,)`` values of the prediction's region on the scan's grid, or on a box of it."""
-        box = box or self._whole
-        source = np.atleast_3d(self._prediction.region.in_box(values, rest).cpu().numpy())
-        return regrid(source, self._to_region_box @ _from_box(box), [side.stop - side.start for side in box], rest)
-
-    def _channel(self, probabilities: Tensor, channel: int, box: Box) -> np.ndarray:
-        return self.regrid(probabilities[channel], box, self._prediction.background(channel))
-
-    def _probabilities(self, probabilities: Tensor, box: Box) -> np.ndarray:
-        return np.stack([self._channel(probabilities, n, box) for n in range(len(self.classes))])
-
-    def _error_probability(self, probabilities: Tensor, box: Box) -> np.ndarray:
-        pairs = ((self._channel(probabilities, n, box), self.class_mask(n, box)) for n in range(len(self.classes)))
-        return error_probability(pairs, self._prediction.statistics.activation)
+        for channel, each in enumerate(classes):
+            box, values = self.box(channel), self.of_class(channel, getattr(each, field), each.rest)
+            wrong = class_error(values, self.class_masks.within(channel, box), activation)
+            np.maximum(error[box], wrong, out=error[box])
+            if activation == "sigmoid":
+                own_mask[channel][box] = values > 0.5
+            else:
+                own_mask[box][values > best[box]] = channel
+                np.maximum(best[box], values, out=best[box])
+        return error, ClassMasks(own_mask, {channel: [channel] for channel in range(len(classes))})
 
 
 def _from_box(box: Box) -> np.ndarray:

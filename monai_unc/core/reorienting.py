@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import nibabel as nib
 import numpy as np
-from torch import Tensor
 
 from monai_unc.models.segmenter import Prepared
 from monai_unc.scans.scan import Scan
@@ -20,7 +20,7 @@ def prepared_as(order: str, scan: Scan, prepare: Callable[[Scan], Prepared]) -> 
     geometry = replace(scan.geometry, shape=data.shape[1:], affine=scan.geometry.affine @ to_stored, spacing=spacing)
     prepared = prepare(Scan(np.ascontiguousarray(data), geometry, scan.notes))
 
-    def deliver(output: Tensor) -> np.ndarray:
+    def deliver(output: Any) -> np.ndarray:
         return _turned(prepared.deliver(output), back)
 
     return replace(prepared, from_scan=prepared.from_scan @ np.linalg.inv(to_stored), deliver=deliver)

@@ -16,7 +16,7 @@ from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, ModelSource, RunRecord
 from monai_unc.runs.resume import admit, mask_in_the_way
-from monai_unc.runs.saved import Box, write_saved
+from monai_unc.runs.saved import SavedMaps, write_saved
 from monai_unc.scans.scan import Geometry, Scan
 
 #: How long `Result.save` waits for another writer of the same folder.
@@ -29,7 +29,7 @@ class Result:
 
     Attributes:
         volumes: each map and last the mask (``seg``), as ``(i, j, k)`` or ``(C, i, j, k)``.
-        box, cropped, features: what goes into the ``.npz``.
+        saved, features: what goes into the ``.npz``.
         scan: only of an image that came from memory, whose pictures could not be drawn otherwise.
     """
 
@@ -37,8 +37,7 @@ class Result:
     record: CaseRecord
     geometry: Geometry
     volumes: dict[str, np.ndarray]
-    box: Box
-    cropped: dict[str, np.ndarray]
+    saved: SavedMaps
     features: dict[str, np.ndarray]
     policy: Policy | None = None
     model_source: ModelSource | None = None
@@ -129,7 +128,7 @@ class Result:
         try:
             folder.save_volumes(name, self.volumes, self.geometry, self.record.mask_origin)
             with folder.writing(folder.saved_file(name)) as staged:
-                write_saved(staged, self.box, self.cropped, self.features)
+                write_saved(staged, self.saved, self.features)
             folder.save(folder.record_file(name), self.record)
         except BaseException:
             folder.clear(name)

@@ -82,7 +82,7 @@ class Cohort:
                 continue
             truth = Truth.read(self.folder, each, labels)
             tally.add(truth)
-            cases.append(case_figures(truth, *read_maps(self.folder.saved_file(each.case))))
+            cases.append(case_figures(truth, read_maps(self.folder.saved_file(each.case))))
         tally.refuse_copies()
         rows, bins = [each.figures for each in cases], [each.bins for each in cases if each.bins]
         keys = dict.fromkeys(["dice", "drift", *(key for row in rows for key in row)])

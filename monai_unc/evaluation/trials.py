@@ -6,6 +6,7 @@ from pathlib import Path
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import Model, failure_sentence
+from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import case_figures
 from monai_unc.models.segmenter import hash_json
@@ -53,10 +54,10 @@ class Trials:
                     scan = read_scan(case.files, self._segmenter.needs)
                     labels, prepared = self._labels.read(case, scan.geometry), self._model.prepare(scan, case)
                 prediction = self._model.sample(prepared, recipe, cache=cache)
-                on_scan = self._model.on_scan(prepared, prediction, scan.geometry)
+                on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
                 classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
                 truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))
-                figures, _ = case_figures(truth, *on_scan.cropped({name: on_scan.map(name) for name in DEFAULT_MAPS}))
+                figures, _ = case_figures(truth, on_scan.saved({name: on_scan.map(name) for name in DEFAULT_MAPS}))
                 scores = prediction.scores().case
             except Exception as error:
                 raise UncertaintyError(failure_sentence(case, error)) from error

@@ -22,7 +22,7 @@ from monai_unc.runs.records import FORMAT_VERSION, describe_left_out
 from monai_unc.runs.sealed import OutputFile
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import check_recipe
+from monai_unc.sampling.schedule import check_recipe
 
 RATES = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
 TRIAL_SAMPLES = 8

@@ -22,10 +22,13 @@ def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geom
         geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
     except UnreadableScan as error:
         raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
-    box, saved = read_maps(folder.saved_file(record.case))
-    channels = np.zeros((len(record.classes), *geometry.shape), np.uint8)
-    channels[:, *box] = saved["one_pass_mask"]
-    return channels, geometry
+    saved, labels = read_maps(folder.saved_file(record.case)), list(record.class_labels.values())
+    voxels = [saved.in_scan(each.voxels[each.one_pass_mask], geometry.shape) for each in saved.classes]
+    overlap = any(len(each) > 1 for each in labels) or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
+    volumes = np.zeros((len(labels) if overlap else 1, *geometry.shape), np.uint16)
+    for number, own in enumerate(voxels):
+        volumes[number * overlap].ravel()[own] = 1 if overlap else labels[number][0]
+    return volumes if overlap else volumes[0], geometry
 
 
 def measure_saved_mask(folder: RunFolder, record: CaseRecord, shape_side: int) -> MaskMeasures:

@@ -1,64 +1,73 @@
 """Voxel maps. Each is float32, and higher means less certain unless it says otherwise."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from torch import Tensor
+from scipy.special import entr
 
-from monai_unc.measures.statistics import Activation, RunningStatistics, entropy_term
+from monai_unc.measures.statistics import Activation, ClassStatistics
 
-
-def uncertainty(statistics: RunningStatistics) -> Tensor:
-    """The largest per-class standard deviation: ``(*spatial)``, 0 to 0.5."""
-    return statistics.std.amax(dim=0)
+#: The maps with a volume for each class. Each is a field of `ClassStatistics`.
+CLASS_MAPS = ("mean", "std")
 
 
-def probability_range(statistics: RunningStatistics) -> Tensor:
-    """The largest per-class gap between the highest and lowest sample: ``(*spatial)``, 0 to 1."""
-    return (statistics.maximum - statistics.minimum).amax(dim=0)
+def _combined(
+    classes: Sequence[ClassStatistics], part: Callable[[ClassStatistics], np.ndarray], combine: np.ufunc = np.maximum
+) -> np.ndarray:
+    shape = classes[0].region.shape
+    result = np.zeros(math.prod(shape), np.float32)
+    for each in classes:
+        result[each.region.places] = combine(result[each.region.places], part(each))
+    return result.reshape(shape)
 
 
-def entropy(statistics: RunningStatistics) -> Tensor:
-    """Entropy of the mean probabilities in nats, ``(*spatial)``. Sigmoid: the largest binary entropy."""
-    if statistics.activation == "softmax":
-        return entropy_term(statistics.mean).sum(dim=0)
-    return _binary_entropy(statistics.mean).amax(dim=0)
+def uncertainty(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+    """The largest per-class standard deviation: 0 to 0.5."""
+    return _combined(classes, lambda each: each.std)
 
 
-def mutual_information(statistics: RunningStatistics) -> Tensor:
-    """Entropy of the mean less the mean entropy in nats, ``(*spatial)``. Sigmoid: the largest over channels."""
-    if statistics.activation == "softmax":
-        information = entropy(statistics) - statistics.entropy_term.sum(dim=0)
-    else:
-        expected = statistics.entropy_term + statistics.complement_term
-        information = (_binary_entropy(statistics.mean) - expected).amax(dim=0)
-    return information.clamp_min_(0)
+def probability_range(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+    """The largest per-class gap between the highest and lowest sample: 0 to 1."""
+    return _combined(classes, lambda each: each.maximum - each.minimum)
 
 
-def _binary_entropy(probabilities: Tensor) -> Tensor:
-    return entropy_term(probabilities) + entropy_term(1 - probabilities)
+def entropy(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+    """Entropy of the mean probabilities in nats. Sigmoid: the largest binary entropy."""
+    combine = np.add if activation == "softmax" else np.maximum
+    return _combined(classes, lambda each: _entropy_of(each.mean, activation), combine)
 
 
-def error_probability(channels: Iterable[tuple[np.ndarray, np.ndarray]], activation: Activation) -> np.ndarray:
-    """The chance that the mask's label is wrong: one minus the samples' mean probability of that label.
+def mutual_information(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+    """Entropy of the mean less the mean entropy in nats. Sigmoid: the largest over channels."""
+    combine = np.add if activation == "softmax" else np.maximum
+    return _combined(classes, lambda each: (_entropy_of(each.mean, activation) - each.entropy).clip(min=0), combine)
+
+
+def _entropy_of(probabilities: np.ndarray, activation: Activation) -> np.ndarray:
+    within = probabilities.clip(0, 1)
+    return entr(within) if activation == "softmax" else entr(within) + entr(1 - within)
+
+
+def class_error(mean: np.ndarray, mask: np.ndarray, activation: Activation) -> np.ndarray:
+    """One channel's chance that the mask is wrong. The largest over the channels is ``error_probability``.
+
+    For a softmax that is one minus the probability of the mask's label. Each channel of a sigmoid is a yes or no.
 
     Args:
-        channels: for each output channel, its mean probability and where the delivered mask has it, both
-            ``(*spatial)``. An iterator keeps one channel in memory at a time.
-        activation: for sigmoid outputs every channel is a yes or no, and the largest chance counts.
+        mean, mask: the channel's probability, and where the mask has it.
     """
-    error: np.ndarray = np.zeros((), np.float32)
-    for mean, mask in channels:
-        elsewhere = mean if activation == "sigmoid" else np.float32(0)
-        error = np.maximum(error, np.where(mask, 1 - mean, elsewhere))
-    return error.clip(0, 1)
+    return np.where(mask, 1 - mean, mean if activation == "sigmoid" else np.float32(0)).clip(0, 1)
 
 
-#: The maps that need the samples alone. ``mean`` and ``std`` are ``(C, *spatial)``.
-SAMPLE_MAPS: dict[str, Callable[[RunningStatistics], Tensor]] = {
+def error_probability(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+    """For the network's own mask, before any postprocessing."""
+    return _combined(classes, lambda each: class_error(each.mean, each.predicted, activation))
+
+
+#: The maps of one volume that need the samples alone.
+SAMPLE_MAPS: dict[str, Callable[[Sequence[ClassStatistics], Activation], np.ndarray]] = {
     "uncertainty": uncertainty,
-    "mean": lambda statistics: statistics.mean,
-    "std": lambda statistics: statistics.std,
     "entropy": entropy,
     "mutual_information": mutual_information,
     "range": probability_range,

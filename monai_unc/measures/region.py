@@ -1,83 +1,84 @@
-"""The voxels that statistics are kept for. A three-class liver volume is 1.5 GB, nearly all background."""
+"""The voxels that a class's statistics are kept for. Dense, those of 100 classes in one CT would take 40 GB."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from monai_unc.measures.statistics import Activation
-
-#: A voxel is certain background while its probability of any foreground stays below this.
+#: On a large image, a class counts as absent from a voxel while its probability there stays below this.
 CERTAIN = 1e-3
 
+Box = tuple[slice, ...]
 
-def possible_foreground(probabilities: Tensor, activation: Activation) -> Tensor:
-    """Boolean ``(*spatial)``: where ``(C, *spatial)`` is not certain background."""
-    if activation == "softmax":
-        return probabilities[0] < 1 - CERTAIN
-    return probabilities.amax(dim=0) > CERTAIN
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
+
+
+def enclosing(*boxes: Box) -> Box:
+    return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))
+
+
+def flat_positions(indices: tuple[np.ndarray, ...], box: Box, shape: tuple[int, ...]) -> np.ndarray:
+    """In a grid of this shape, of voxels that are given by their indices within ``box``."""
+    return np.ravel_multi_index([each + side.start for each, side in zip(indices, box, strict=True)], shape)
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Voxels of a grid, in the order in which they joined. Values on it are ``(..., V)``.
+    """Voxels of a grid, at least one and in any order. Values on it are ``(V,)``.
 
     Attributes:
         index: flat positions; None for the whole grid.
     """
 
     shape: tuple[int, ...]
-    index: Tensor | None = None
+    index: np.ndarray | None = None
 
     def __len__(self) -> int:
         return math.prod(self.shape) if self.index is None else len(self.index)
 
-    def take(self, volume: Tensor) -> Tensor:
-        """From ``(..., *shape)``."""
-        flat = volume.flatten(-len(self.shape))
-        return flat if self.index is None else flat[..., self.index]
+    @property
+    def places(self) -> np.ndarray | slice:
+        """Selects the region from the flattened grid."""
+        return slice(None) if self.index is None else self.index
 
     @cached_property
-    def box(self) -> tuple[slice, ...]:
+    def box(self) -> Box:
         """Holds the region and, where the grid allows, one more voxel on each side."""
         if self.index is None:
             return tuple(slice(0, size) for size in self.shape)
-        sides = []
-        for axis, size in enumerate(self.shape):
-            along = self._along(axis)
-            sides.append(slice(max(int(along.min()) - 1, 0), min(int(along.max()) + 2, size)))
-        return tuple(sides)
+        sides = zip(map(self._along, range(len(self.shape))), self.shape, strict=True)
+        return tuple(slice(max(int(along.min()) - 1, 0), min(int(along.max()) + 2, size)) for along, size in sides)
 
-    def _along(self, axis: int) -> Tensor:
+    def _along(self, axis: int) -> np.ndarray:
         assert self.index is not None
         return self.index // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
 
     @cached_property
-    def _index_in_box(self) -> Tensor:
+    def _index_in_box(self) -> np.ndarray:
         flat = self._along(0) - self.box[0].start
         for axis, side in enumerate(self.box[1:], 1):
             flat = flat * (side.stop - side.start) + self._along(axis) - side.start
         return flat
 
-    def in_box(self, values: Tensor, rest: float = 0) -> Tensor:
-        """``(..., V)`` as a volume the size of `box`, with ``rest`` outside the region."""
-        sizes = [side.stop - side.start for side in self.box]
+    def in_box(self, values: np.ndarray, rest: float = 0) -> np.ndarray:
+        """As a volume the size of `box`, with ``rest`` outside the region."""
         if self.index is None:
-            return values.unflatten(-1, sizes)
-        volume = values.new_full((*values.shape[:-1], math.prod(sizes)), rest)
-        volume[..., self._index_in_box] = values
-        return volume.unflatten(-1, sizes)
+            return values.reshape(self.shape)
+        return _spread(values, self._index_in_box, box_shape(self.box), rest)
 
-    def from_box(self, volume: Tensor) -> Tensor:
-        """The inverse of `in_box`, for one volume."""
-        return volume.flatten() if self.index is None else volume.flatten()[self._index_in_box.to(volume.device)]
+    def from_box(self, volume: np.ndarray) -> np.ndarray:
+        """The inverse of `in_box`."""
+        return volume.ravel() if self.index is None else volume.ravel()[self._index_in_box]
 
-    def whole(self, values: Tensor, rest: float = 0) -> Tensor:
-        """``(..., V)`` on the whole grid."""
-        if self.index is None:
-            return values.unflatten(-1, self.shape)
-        volume = torch.full((*values.shape[:-1], math.prod(self.shape)), rest, dtype=values.dtype, device=values.device)
-        volume[..., self.index] = values
-        return volume.unflatten(-1, self.shape)
+    def whole(self, values: np.ndarray, rest: float = 0) -> np.ndarray:
+        """On the whole grid."""
+        return values.reshape(self.shape) if self.index is None else _spread(values, self.index, self.shape, rest)
+
+
+def _spread(values: np.ndarray, index: np.ndarray, shape: tuple[int, ...], rest: float) -> np.ndarray:
+    volume = np.full(shape, rest, values.dtype) if rest else np.zeros(shape, values.dtype)
+    volume.ravel()[index] = values
+    return volume

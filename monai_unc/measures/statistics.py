@@ -1,12 +1,22 @@
-"""Statistics of probability maps that arrive one at a time."""
+"""Statistics of probabilities that arrive one sample at a time."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from monai_unc.measures.region import Region
+
 Activation = Literal["softmax", "sigmoid"]
+
+
+def activated(logits: Tensor, activation: Activation) -> Tensor:
+    """The probabilities of ``(C, ...)``, without changing a channels-last layout."""
+    if activation == "sigmoid":
+        return logits.sigmoid()
+    return logits.movedim(0, -1).softmax(-1).movedim(-1, 0) if logits.stride(0) == 1 else logits.softmax(0)
 
 
 def hard_masks(probabilities: Tensor, activation: Activation) -> Tensor:
@@ -22,75 +32,82 @@ def foreground_channels(channels: int, activation: Activation) -> range:
     return range(1 if activation == "softmax" else 0, channels)
 
 
-class RunningStatistics:
-    """Per-voxel statistics of samples of shape ``(C, *spatial)``, in float32 on the samples' device.
+def background_probability(channel: int, activation: Activation) -> float:
+    """A channel's probability in certain background."""
+    return float(activation == "softmax" and channel == 0)
 
-    Of each sample only its bit-packed hard masks are kept. The variance follows Welford's update, which is
-    exactly 0 for equal samples and does not cancel for probabilities near 1.
+
+@dataclass(frozen=True, eq=False)
+class ClassStatistics:
+    """What is known of one output channel. Arrays are ``(V,)``, over ``region``.
 
     Attributes:
-        count: samples so far.
-        mean, minimum, maximum: ``(C, *spatial)``.
-        entropy_term: the samples' mean of ``-p ln p``, ``(C, *spatial)``.
-        complement_term: the same of ``1 - p``; kept for sigmoid outputs only.
+        rest: the channel's probability in all other voxels.
+        mean, minimum, maximum, std: of the samples; ``std`` in the population form.
+        entropy_term: their mean of ``-p ln p``.
+        entropy: the same, but for a sigmoid with the term of ``1 - p`` added.
+        masks: each sample's mask, as ``(samples, bytes)`` of packed bits.
+        baseline, predicted: the unperturbed probabilities, and the mask that they give.
+        mass: the sum of the unperturbed probabilities over the whole image.
+    """
+
+    region: Region
+    rest: float
+    mean: np.ndarray
+    minimum: np.ndarray
+    maximum: np.ndarray
+    std: np.ndarray
+    entropy: np.ndarray
+    entropy_term: np.ndarray
+    masks: np.ndarray
+    baseline: np.ndarray
+    predicted: np.ndarray
+    mass: float
+
+
+class RunningStatistics:
+    """Statistics of each element of the samples, in float32 on their device.
+
+    The variance follows Welford's update, which is exactly 0 for equal samples and does not cancel for probabilities
+    near 1.
     """
 
     def __init__(self, activation: Activation) -> None:
-        self.activation = activation
         self.count = 0
-        self._packed: dict[int, list[np.ndarray]] = {}
-
-    def _start(self, sample: Tensor) -> None:
-        self.mean, self.minimum, self.maximum = sample.clone(), sample.clone(), sample.clone()
-        self._squares = torch.zeros_like(sample)
-        self.entropy_term = torch.zeros_like(sample)
-        if self.activation == "sigmoid":
-            self.complement_term = torch.zeros_like(sample)
-        self._packed = {channel: [] for channel in foreground_channels(len(sample), self.activation)}
+        self._binary = activation == "sigmoid"
+        self._values: dict[str, Tensor] = {}
 
     def update(self, sample: Tensor) -> None:
-        sample = sample.float()
-        if self.count == 0:
-            self._start(sample)
+        values = self._values
+        if not values:
+            values |= {name: sample.clone() for name in ("mean", "minimum", "maximum")}
+            values |= {name: torch.zeros_like(sample) for name in ("squares", "term", *["complement"] * self._binary)}
         self.count += 1
-        weight = 1 / self.count
-        for channel, values in enumerate(sample):  # a channel at a time keeps the temporaries small
-            step = values - self.mean[channel]
-            self.mean[channel].add_(step, alpha=weight)
-            self._squares[channel].addcmul_(step, step, value=1 - weight)
-            self.entropy_term[channel].lerp_(entropy_term(values), weight)
-            if self.activation == "sigmoid":
-                self.complement_term[channel].lerp_(entropy_term(1 - values), weight)
-        torch.minimum(self.minimum, sample, out=self.minimum)
-        torch.maximum(self.maximum, sample, out=self.maximum)
-        masks = hard_masks(sample, self.activation)
-        for channel, packed in self._packed.items():
-            packed.append(np.packbits(masks[channel].cpu().numpy()))
+        weight, step = 1 / self.count, sample - values["mean"]
+        values["mean"].add_(step, alpha=weight)
+        values["squares"].addcmul_(step, step, value=1 - weight)
+        values["term"].lerp_(entropy_term(sample), weight)
+        if self._binary:
+            values["complement"].lerp_(entropy_term(1 - sample), weight)
+        torch.minimum(values["minimum"], sample, out=values["minimum"])
+        torch.maximum(values["maximum"], sample, out=values["maximum"])
 
-    def extend(self, voxels: int) -> None:
-        """For samples of shape ``(C, V)``: append voxels that were certain background in every sample so far."""
-        if self.count == 0:
-            return
-        for name in list(vars(self)):
-            if isinstance(values := getattr(self, name), Tensor):
-                longer = torch.nn.functional.pad(values, (0, voxels))
-                if self.activation == "softmax" and name in ("mean", "minimum", "maximum"):
-                    longer[0, -voxels:] = 1
-                setattr(self, name, longer)
+    def extend(self, elements: int, probability: float) -> None:
+        """Append elements to the last axis, whose probability was exactly 0 or 1 in every sample so far."""
+        for name, values in self._values.items() if elements else ():
+            fill = probability if name in ("mean", "minimum", "maximum") else 0
+            self._values[name] = torch.nn.functional.pad(values, (0, elements), value=fill)
 
-    def masks(self, channel: int) -> np.ndarray:
-        """Every sample's hard mask of a foreground channel, as rows of packed bits."""
-        packed = self._packed[channel]
-        return np.stack([np.pad(each, (0, len(packed[-1]) - len(each))) for each in packed])
-
-    @property
-    def foreground(self) -> range:
-        return foreground_channels(len(self.mean), self.activation)
-
-    @property
-    def std(self) -> Tensor:
-        """The population standard deviation, ``(C, *spatial)``."""
-        return (self._squares / self.count).sqrt_()
+    def result(self) -> dict[str, np.ndarray]:
+        """The fields of `ClassStatistics` that come from the samples' probabilities, on the host."""
+        values = {name: each.cpu().numpy() for name, each in self._values.items()}
+        term = values["term"]
+        return {
+            **{name: values[name] for name in ("mean", "minimum", "maximum")},
+            "std": np.sqrt(values["squares"] / np.float32(self.count)),
+            "entropy_term": term,
+            "entropy": term + values["complement"] if self._binary else term,
+        }
 
 
 def entropy_term(probabilities: Tensor) -> Tensor:

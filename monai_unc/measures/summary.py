@@ -1,16 +1,13 @@
 """From running statistics to the scores of each class and of the case."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from monai_unc.measures import scores
-from monai_unc.measures.region import Region
 from monai_unc.measures.scores import FuzzyBand
-from monai_unc.measures.statistics import RunningStatistics, hard_masks
+from monai_unc.measures.statistics import ClassStatistics
 
 
 @dataclass(frozen=True)
@@ -105,31 +102,18 @@ class Scores:
         return means
 
 
-def summarise(
-    statistics: RunningStatistics, baseline: Tensor, mass: Tensor, region: Region, spacing: Sequence[float]
-) -> Scores:
-    """Score every foreground class.
+def summarise(classes: Mapping[int, ClassStatistics], spacing: Sequence[float]) -> Scores:
+    """Score these classes. ``spacing`` is the voxel size in mm along each spatial axis."""
+    return Scores({channel: _score(each, spacing) for channel, each in classes.items()})
 
-    Args:
-        statistics: of the samples on ``region``, ``(C, V)``.
-        baseline: the unperturbed probabilities there.
-        mass: their sum over the whole image, ``(C,)``.
-        spacing: voxel size in mm along each spatial axis.
-    """
-    predicted = hard_masks(baseline, statistics.activation)
-    tensors = (statistics.mean, statistics.minimum, statistics.maximum, statistics.entropy_term, baseline, predicted)
-    classes = {}
-    for channel in statistics.foreground:
-        mean, minimum, maximum, entropy_term, probability, mask = (each[channel].cpu().numpy() for each in tensors)
-        inside = statistics.mean[channel] > 0.5
-        if not inside.any():
-            inside = predicted[channel]  # a class that sampling erases is at its least certain, and must not drop out
-        in_box = scores.depth_groups(region.in_box(inside).cpu().numpy(), spacing)
-        groups = region.from_box(torch.from_numpy(in_box)).numpy()
-        masks = statistics.masks(channel)
-        elsewhere = np.float32(mass[channel].item() - probability.sum(dtype=np.float64))
-        one_pass = np.append(probability, elsewhere), np.append(mask, False)
-        samples = ClassSamples(mean, minimum, maximum, entropy_term, groups, masks, *one_pass)
-        values = {name: score.compute(samples) for name, score in SCORES.items()}
-        classes[channel] = ClassScores(values, scores.fuzzy_band(minimum, maximum, groups))
-    return Scores(classes)
+
+def _score(own: ClassStatistics, spacing: Sequence[float]) -> ClassScores:
+    inside = own.mean > 0.5
+    if not inside.any():
+        inside = own.predicted  # a class that sampling erases is at its least certain, and must not drop out
+    groups = own.region.from_box(scores.depth_groups(own.region.in_box(inside), spacing))
+    elsewhere = np.float32(own.mass - own.baseline.sum(dtype=np.float64))
+    one_pass = np.append(own.baseline, elsewhere), np.append(own.predicted, False)
+    samples = ClassSamples(own.mean, own.minimum, own.maximum, own.entropy_term, groups, own.masks, *one_pass)
+    values = {name: score.compute(samples) for name, score in SCORES.items()}
+    return ClassScores(values, scores.fuzzy_band(own.minimum, own.maximum, groups))

@@ -5,6 +5,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import LeftOut, ModelRecord
 from monai_unc.sampling.predictor import Predictor
+from monai_unc.sampling.sweep import whole
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
@@ -38,13 +40,23 @@ class Prepared:
         classes: one for each output channel. Empty if the model does not name them.
         deliver: the model's own postprocessing, from the unperturbed output ``(C, *spatial)`` to the mask on the
             scan's grid: labels ``(i, j, k)``, or ``(C, i, j, k)`` of 0 and 1 where classes may overlap.
+        takes_slabs: ``deliver`` wants the output as an iterator of slabs ``(C, rows, *rest)`` instead of whole.
     """
 
     image: MetaTensor
     from_scan: np.ndarray
     predictor: Predictor
     classes: tuple[OutputClass, ...]
-    deliver: Callable[[Tensor], np.ndarray]
+    deliver: Callable[[Any], np.ndarray]
+    takes_slabs: bool = False
+
+    def mask_of(self, slabs: Iterable[Tensor], guard: AbstractContextManager[Any] | None = None) -> np.ndarray:
+        """The delivered mask. The slabs may be changed. Postprocessing of a whole output runs within ``guard``."""
+        if self.takes_slabs:
+            return self.deliver(slabs)
+        output = whole(slabs, self.image.shape[1])
+        with guard or nullcontext():
+            return self.deliver(output)
 
 
 @dataclass(eq=False, kw_only=True)

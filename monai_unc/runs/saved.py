@@ -1,31 +1,66 @@
 """``<case>.npz``: what ``calibrate`` and ``evaluate`` need of a case beside its mask and its JSON."""
 
+import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 from zlib import error as ZlibError
 
 import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import whole_file
-from monai_unc.runs.records import FORMAT_VERSION
+from monai_unc.measures.region import Box, box_shape, flat_positions
 
-Box = tuple[slice, ...]
+SAVED_FORMAT = 2
 
 _FEATURES = "features_"
+_CLASS_ARRAYS = ("std", "one_pass_mask", "sampled_mask")
 
 
-def write_saved(path: Path, box: Box, maps: Mapping[str, np.ndarray], features: Mapping[str, np.ndarray]) -> None:
-    """``maps`` are ``(i, j, k)`` or ``(classes, i, j, k)``, cropped to ``box`` of the scan's grid."""
+@dataclass(frozen=True, eq=False)
+class SavedClass:
+    """A foreground class on the voxels where it has any doubt or mask. Both masks are without postprocessing.
+
+    Attributes:
+        voxels: flat positions within the case's box, in rising order.
+    """
+
+    voxels: np.ndarray
+    std: np.ndarray
+    one_pass_mask: np.ndarray
+    sampled_mask: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class SavedMaps:
+    """``uncertainty``, ``error_probability`` and ``one_pass`` in half precision, on a box of the scan's grid."""
+
+    box: Box
+    maps: dict[str, np.ndarray]
+    classes: list[SavedClass]
+
+    def in_scan(self, voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """Flat positions within the box as those of the whole scan."""
+        return flat_positions(np.unravel_index(voxels, box_shape(self.box)), self.box, shape)
+
+
+def write_saved(path: Path, saved: SavedMaps, features: Mapping[str, np.ndarray]) -> None:
     arrays = {
-        "format_version": np.array(FORMAT_VERSION),
-        "box": np.array([(side.start, side.stop) for side in box]),
-        **maps,
+        "format_version": np.array(SAVED_FORMAT),
+        "box": np.array([(side.start, side.stop) for side in saved.box]),
+        **saved.maps,
         **{_FEATURES + name: values for name, values in features.items()},
     }
-    with whole_file(path) as stream:
-        np.savez_compressed(stream, allow_pickle=False, **arrays)
+    for number, each in enumerate(saved.classes):
+        arrays[f"steps_{number}"] = np.diff(each.voxels, prepend=0).astype(np.int32)  # these compress far better
+        arrays |= {f"{name}_{number}": getattr(each, name) for name in _CLASS_ARRAYS}
+    # NumPy's own writer has no level, and its default takes four times as long for a file a tenth smaller.
+    with whole_file(path) as stream, ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, values, allow_pickle=False)
 
 
 def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
@@ -38,7 +73,7 @@ def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
         raise UncertaintyError(
             f"Cannot read {path} ({first_line(error)}); run the batch again with --resume."
         ) from None
-    if version > FORMAT_VERSION:
+    if version > SAVED_FORMAT:
         raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
     return arrays
 
@@ -55,7 +90,19 @@ def read_features(path: Path) -> dict[str, np.ndarray]:
     return _read(path, features=True)
 
 
-def read_maps(path: Path) -> tuple[Box, dict[str, np.ndarray]]:
-    maps = _read(path, features=False)
-    del maps["format_version"]
-    return tuple(slice(*side) for side in maps.pop("box").tolist()), maps
+def read_maps(path: Path) -> SavedMaps:
+    arrays = _read(path, features=False)
+    box = tuple(slice(*side) for side in arrays.pop("box").tolist())
+    if arrays.pop("format_version") == 1:  # a volume for each class
+        classes = [_of_volumes(*each) for each in zip(*map(arrays.pop, _CLASS_ARRAYS), strict=True)]
+    else:
+        classes = [
+            SavedClass(arrays.pop(f"steps_{n}").cumsum(), *(arrays.pop(f"{name}_{n}") for name in _CLASS_ARRAYS))
+            for n in itertools.takewhile(lambda n: f"steps_{n}" in arrays, itertools.count())
+        ]
+    return SavedMaps(box, arrays, classes)
+
+
+def _of_volumes(std: np.ndarray, one_pass_mask: np.ndarray, sampled_mask: np.ndarray) -> SavedClass:
+    held = (std > 0) | one_pass_mask | sampled_mask
+    return SavedClass(np.flatnonzero(held), std[held], one_pass_mask[held], sampled_mask[held])

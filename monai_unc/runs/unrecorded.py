@@ -6,6 +6,7 @@ Its records say which names are ours. Nothing proves such a file unchanged, so n
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS, POLICY_FILE, RUN_FILE, RUN_FILES, RunLayout
 from monai_unc.runs.ledger import Entries
 from monai_unc.runs.records import CaseRecord, RunRecord, hash_files
@@ -45,16 +46,17 @@ def _fits_its_record(folder: RunLayout, record: CaseRecord) -> bool:
     """The record counts each class's voxels, and the ``.npz`` has the mask wherever the model was sure."""
     try:
         mask = read_image(folder.mask_file(record.case))
-        box, saved = read_maps(folder.saved_file(record.case))
+        saved = read_maps(folder.saved_file(record.case))
         if not mask.geometry.matches(read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))):
             return False
     except UncertaintyError:
         return False
-    classes = list(record.classes.values())
-    masks = mask.data > 0 if len(mask.data) > 1 else np.array([np.isin(mask.data[0], each.labels) for each in classes])
-    if [np.count_nonzero(each) for each in masks] != [each.voxels for each in classes]:
+    masks = ClassMasks(mask.data[0] if len(mask.data) == 1 else mask.data, record.class_labels)
+    if [masks.count(name) for name in masks.names] != [each.voxels for each in record.classes.values()]:
         return False
-    inside, agreed = masks[:, *box], saved["one_pass"] < 0.49
-    return np.count_nonzero(inside.any(axis=0)) == np.count_nonzero(mask.data.any(axis=0)) and np.array_equal(
-        inside[:, agreed], saved["one_pass_mask"][:, agreed]
-    )
+    held, agreed = masks.any(), saved.maps["one_pass"] < 0.49
+    for name, own in zip(masks.names, saved.classes, strict=True):
+        stored = own.voxels[own.one_pass_mask]
+        if not np.array_equal(np.flatnonzero(masks.within(name, saved.box) & agreed), stored[agreed.ravel()[stored]]):
+            return False
+    return np.count_nonzero(held[saved.box]) == np.count_nonzero(held)

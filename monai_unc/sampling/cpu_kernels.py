@@ -45,22 +45,19 @@ class _ConvolvedPart:
 
 
 class CpuKernels(TorchFunctionMode):
-    """Use one for a network whose weights do not change meanwhile.
+    """Use one for networks whose weights do not change meanwhile."""
 
-    Args:
-        share_skips: within a `window`, a skip connection that is the very same tensor as in the last pass is
-            convolved only once.
-    """
-
-    def __init__(self, *, share_skips: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._share_skips = share_skips
+        self._share_skips = False
         self._weights: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
         self._shares: dict[tuple[int, int], _ConvolvedPart] = {}
         self._joined: tuple[Tensor, list[int], Sequence[Tensor]] | None = None
 
     @contextmanager
-    def window(self) -> Iterator[None]:
+    def window(self, *, share_skips: bool) -> Iterator[None]:
+        """With ``share_skips``, a skip connection that is the very tensor of the last pass is convolved only once."""
+        self._share_skips = share_skips
         try:
             with self:
                 yield

@@ -28,8 +28,9 @@ class _Case:
     def __deepcopy__(self, _memo: Any) -> "_Case":
         return self  # MONAI copies a tensor's attributes at every step
 
-    def located(self, values: Tensor) -> Tensor:
-        """With the image's metadata and history, if it has any."""
+    def located(self, found: Tensor | np.ndarray) -> Tensor:
+        """On the image's device, and with its metadata and history if it has any."""
+        values = torch.as_tensor(found).to(self.image.device)
         if not isinstance(self.image, MetaTensor):
             return values
         located = MetaTensor(values).copy_meta_from(self.image)
@@ -72,7 +73,7 @@ class InfererResult(MetaTensor):
         return case
 
     def __getattr__(self, name: str) -> Any:
-        if name not in {field.name for field in fields(Prediction)}:
+        if name not in {"samples", *(field.name for field in fields(Prediction))}:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self._case().prediction, name)
 
@@ -97,8 +98,8 @@ class InfererResult(MetaTensor):
         """The ``mask`` and any maps by name, each with a channel axis, as MONAI's transforms need them."""
         case = self._case()
         found = {name: case.prediction.mask if name == "mask" else case.prediction.map(name) for name in names}
-        shape = case.prediction.region.shape
-        return {name: case.located(values.reshape(-1, *shape).float()) for name, values in found.items()}
+        shape = case.image.shape[1:]
+        return {name: case.located(values.reshape(-1, *shape).astype(np.float32)) for name, values in found.items()}
 
     def scores(self) -> Scores:
         return self._case().prediction.scores()

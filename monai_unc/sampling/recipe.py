@@ -16,6 +16,7 @@ from monai_unc.sampling.tta_dictionary import TTATransformd
 _PRESETS: dict[str, tuple[type[TTATransform], ...]] = {
     "full": (TTAFlip, TTARotate, TTAScale),
     "flip": (TTAFlip,),
+    "mirrors": (),  # these are the model's own, and apply to each window
     "none": (),
 }
 
@@ -68,7 +69,7 @@ class Recipe(RecipeSettings):
     @property
     def reuses_members(self) -> bool:
         """The samples are the fold and mirror passes that the mask needs, however many those are."""
-        return self.dropout == "none" and self.tta == "flip"
+        return self.dropout == "none" and self.tta in ("flip", "mirrors")
 
 
 def _name_or_site(site: Any) -> str | Site:

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from monai_unc.sampling.replay_proof import Pass, ReplayProof, fingerprint
 
-#: Bytes that `Replays` keeps at most.
-_ONE_WINDOW, _ALL_WINDOWS = 2**26, 2**31
+#: Bytes that are kept at most: for one window, and for all folds and windows on the host or on a GPU.
+_ONE_WINDOW, _ON_HOST, _ON_DEVICE = 2**26, 2**31, 2**29
 
 
 def _versions(values: Any) -> list[int]:
@@ -119,6 +119,18 @@ class _Kept:
     state: int  # the network's fingerprint after the real pass
 
 
+class Room:
+    """The memory for kept recordings, which several `Replays` share."""
+
+    def __init__(self) -> None:
+        self._taken = 0
+
+    def take(self, size: int, device: torch.device) -> bool:
+        fits = size <= _ONE_WINDOW and self._taken + size <= (_ON_HOST if device.type == "cpu" else _ON_DEVICE)
+        self._taken += size * fits
+        return fits
+
+
 class Replays:
     """Runs the passes on one view's windows. Small recordings are kept from one batch of draws to the next, which
     spares a heavy encoder with a compact output, such as SAM's.
@@ -126,18 +138,19 @@ class Replays:
     Args:
         network: a private copy, since its modules are hooked and patched.
         proof: for the network that it was copied from, and these sites.
+        room: None if no later batch will come.
     """
 
-    def __init__(self, network: nn.Module, sites: Collection[str], proof: ReplayProof) -> None:
+    def __init__(self, network: nn.Module, sites: Collection[str], proof: ReplayProof, room: Room | None) -> None:
         self._network, self._sites, self._proof = network, sites, proof
         self._kept: dict[int, _Kept] = {}
-        self._room = _ALL_WINDOWS
+        self._room = room
 
     def run(self, passes: Sequence[Pass], window: Tensor, number: int) -> list[Any]:
         """The output of each pass on the window with this number."""
         network, outputs = self._network, []
         recording = self._kept_for(window, number)
-        if recording is None and self._proof.holds is not False:
+        if recording is None and self._proof.holds is not False and (self._room or len(passes) > 1):
             first, *passes = passes
             recording = Recording()
             outputs.append(recording.record(first, network, window, self._sites))
@@ -159,6 +172,5 @@ class Replays:
         return None
 
     def _keep(self, window: Tensor, number: int, recording: Recording) -> None:
-        if (size := recording.nbytes + window.nbytes) <= min(_ONE_WINDOW, self._room):
+        if self._room and self._room.take(recording.nbytes + window.nbytes, window.device):
             self._kept[number] = _Kept(window.clone(), recording, fingerprint(self._network))
-            self._room -= size

@@ -5,6 +5,7 @@ left there. The proof provokes that: after one real pass on another window, the 
 the first's real output. It runs on a copy that is thrown away, because a failed replay may leave any state behind.
 """
 
+import copy
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -56,6 +57,12 @@ class ReplayProof:
         self._key = fingerprint(network), hooks, frozenset(sites)
         with _lock:
             self._known: dict[Hashable, bool] = _verdicts.setdefault(next(network.parameters(), network), {})
+
+    def for_copy_of(self, network: nn.Module) -> "ReplayProof":
+        """The same verdict, for another fold of the same architecture."""
+        shared = copy.copy(self)
+        shared._network = network
+        return shared
 
     @property
     def holds(self) -> bool | None:

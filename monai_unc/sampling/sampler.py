@@ -1,34 +1,44 @@
 """The Monte-Carlo loop. A sample is one view, one dropout draw and one fold, blended over all windows."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from monai.data import MetaTensor
 from torch import Tensor, nn
 
-from monai_unc.errors import UncertaintyError
-from monai_unc.sampling.accumulator import Accumulator
-from monai_unc.sampling.grid import Grid
+from monai_unc.sampling import sweep
+from monai_unc.sampling.accumulator import Accumulator, Reading, accumulator_for
 from monai_unc.sampling.pooling import EncoderPool
 from monai_unc.sampling.prediction import Prediction
-from monai_unc.sampling.predictor import Predictor, logits_of
-from monai_unc.sampling.private_copy import evaluation_copy, private_copy
+from monai_unc.sampling.predictor import Member, Predictor, logits_of
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.replay import Replays
+from monai_unc.sampling.replay import Replays, Room
 from monai_unc.sampling.replay_proof import ReplayProof
-from monai_unc.sampling.sites import RandomInput, Site
+from monai_unc.sampling.schedule import Draw, check_recipe, dropout_wrapper, fft_axes, sample_count, schedule
+from monai_unc.sampling.sites import Site
+from monai_unc.sampling.sweep import Listener, NetworkPass, Sweeper, finite, plain_pass, predicting, whole
 from monai_unc.sampling.view import View
 from monai_unc.sampling.wrapper import DropoutWrapper
 
-#: Bytes of output that the draws of one view may hold at once.
+#: Bytes of output that the draws of one sweep may hold at once.
 DRAW_BUDGET = 2**28
+
+#: Makes something of the unperturbed output, which it gets as slabs ``(C, rows, *rest)``. It may change them.
+Deliver = Callable[[Iterator[Tensor]], Any]
+
+
+@dataclass(frozen=True)
+class _Unperturbed:
+    output: Any
+    channels: int
+    probabilities: Reading
+    features: dict[str, np.ndarray]
 
 
 @dataclass
@@ -36,71 +46,16 @@ class ImageCache:
     """What several calls of `sample` on one image and model need only once. It serves one thread.
 
     Attributes:
-        predictor: the private copy that made the rest.
-        output: the unperturbed prediction.
-        replays: of the untransformed image up to the first of ``sites``, such as SAM's embedding; one for each fold.
+        sweeper: has the private copy that made the rest.
+        unperturbed: by whether the recipe probes, which decides the form of the probabilities.
+        replays: of the untransformed image up to the first of ``sites``, such as SAM's embedding.
     """
 
-    predictor: Predictor | None = None
-    output: Tensor | None = None
+    sweeper: Sweeper | None = None
+    unperturbed: dict[bool, _Unperturbed] = field(default_factory=dict)
     sites: tuple[Site, ...] = ()
-    replays: list[Replays] = field(default_factory=list)
-
-
-@contextmanager
-def predicting(predictor: Predictor) -> Iterator[Predictor]:
-    """Yields the predictor to use: a private copy in eval mode, without gradients. The given one is not touched."""
-    with torch.inference_mode(False), torch.no_grad():  # replay needs the version counters that inference mode drops
-        networks = tuple(evaluation_copy(network) for network in predictor.networks)
-        yield replace(predictor, networks=networks, windows=private_copy(predictor.windows))
-
-
-def sample_count(predictor: Predictor, recipe: Recipe) -> int:
-    return len(predictor.networks) * len(predictor.mirrors()) if recipe.reuses_members else recipe.samples
-
-
-def check_recipe(predictor: Predictor, recipe: Recipe) -> None:
-    """Refuse a recipe that this model cannot follow, before any scan is read."""
-    if recipe.tta == "flip" and len(predictor.mirrors()) == 1:
-        cause = "mirror_axes is not set" if predictor.mirror_axes is None else "the model allows no mirroring"
-        raise UncertaintyError(f"tta is flip, but {cause}; use tta full or none.")
-    dropout_wrapper(predictor.networks[0], recipe, None)
-
-
-def check_variation(predictor: Predictor, recipe: Recipe) -> None:
-    """Refuse a recipe whose samples would leave out a fold, or be all alike and so make every mask look certain."""
-    folds = len(predictor.networks)
-    if sample_count(predictor, recipe) < folds:
-        raise UncertaintyError(
-            f"samples is {recipe.samples}, so some of the {folds} folds would never be sampled; use {folds} or more."
-        )
-    drops = recipe.dropout == "native" or (recipe.dropout != "none" and recipe.rate > 0)
-    draws_inputs = any(isinstance(each, RandomInput) for each in predictor.networks[0].modules())
-    if not (folds > 1 or drops or draws_inputs or recipe.reuses_members or _views_differ(predictor, recipe)):
-        raise UncertaintyError(
-            "With these settings nothing varies between samples, so every mask would look certain; "
-            "use dropout at a rate over 0, or tta full."
-        )
-
-
-def _views_differ(predictor: Predictor, recipe: Recipe) -> bool:
-    image = torch.rand(1, 6, 6, 6, generator=torch.Generator().manual_seed(0))
-    grid = predictor.grid(image)
-    shown = (view.apply(image, grid.spacing) for view, _ in draw_views(recipe, grid))
-    first = next(shown)
-    return any(not torch.allclose(each, first, atol=1e-6) for each in shown)
-
-
-def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...]:
-    """The image's axes that frequency dropout transforms."""
-    if recipe.fft_axes == "all" and predictor.slice_axis is None:
-        return tuple(range(len(grid.spacing)))
-    return grid.plane if recipe.fft_axes == "in_plane" else grid.free_axes
-
-
-def dropout_wrapper(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
-    settings = {"dropout", "placement", "rate", "preserve_dc", "preserve_energy", "seed"}
-    return DropoutWrapper(network, sites=recipe.sites, axes=axes, **recipe.model_dump(include=settings))
+    replays: dict[Member, Replays] = field(default_factory=dict)
+    room: Room = field(default_factory=Room)
 
 
 def sample(
@@ -110,100 +65,206 @@ def sample(
     progress: Callable[[int, int], None] | None = None,
     *,
     shared: ImageCache | None = None,
+    deliver: Deliver | None = None,
 ) -> Prediction:
     """Predict and sample one ``(C, *spatial)`` image.
 
-    Statistics stay on the image's device, and windows go to the network's.
+    Outputs are blended on the image's device, and windows go to the network's.
 
     Args:
         progress: called after each sample with the number done and the number in all.
         shared: pass the same one to each call on this image.
+        deliver: gives the result's ``output``.
     """
     check_recipe(predictor, recipe)
-    grid = predictor.grid(image)
-    axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
-    shared, originals = shared or ImageCache(), predictor.networks
     with predicting(predictor) as own:
-        predictor = shared.predictor = shared.predictor or own
-        wrappers = [dropout_wrapper(network, recipe, axes) for network in predictor.networks]
-        pool = EncoderPool(predictor.networks[0])
-        voxels = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
-        accumulator = Accumulator(voxels, grid.spacing, predictor, sparse=recipe.probe > 0)
+        cache = shared or ImageCache()
+        cache.sweeper = cache.sweeper or Sweeper(own)
+        sampling = _Sampling(image, predictor.networks, cache, recipe, progress, comes_back=shared is not None)
+        return sampling.run(deliver or (lambda slabs: whole(slabs, image.shape[1]).clone()))
 
-        def add(probabilities: Tensor, view: View | None = None, everywhere: bool = True) -> None:
-            accumulator.add(probabilities, view, everywhere=everywhere)
-            if progress:
-                progress(accumulator.statistics.count, sample_count(predictor, recipe))
 
-        def new_replays() -> list[Replays]:
-            sites = [[site.module for site in wrapper.sites] for wrapper in wrappers]
-            return [
-                Replays(network, names, ReplayProof(original, names))
-                for network, names, original in zip(predictor.networks, sites, originals, strict=True)
-            ]
+class _Sampling:
+    """One call of `sample`. ``originals`` are the user's networks, of which the cache's sweeper has copies."""
 
-        # Without TTA, the draws share their upstream part with the mask's own pass too.
-        if not recipe.transforms() and (not shared.replays or shared.sites != wrappers[0].sites):
-            shared.sites, shared.replays = wrappers[0].sites, new_replays()
-        untransformed = [] if recipe.transforms() else shared.replays
-        if shared.output is None or recipe.reuses_members:
-            shared.output = predictor.baseline(voxels, add if recipe.reuses_members else None, pool, untransformed)
-        output = shared.output
-        accumulator.set_baseline(output)
-        start, probed = time.perf_counter(), False
-        at_once = max(DRAW_BUDGET // output.nbytes, 1)
-        for view, batches in [] if recipe.reuses_members else _plan(recipe, grid, len(wrappers), at_once):
-            shown = view.apply(voxels, grid.spacing)
-            replays = untransformed or (new_replays() if sum(len(each) for _, each in batches) > 1 else [])
-            for fold, numbers in batches:
-                probed = 0 < recipe.probe <= accumulator.statistics.count
-                passes = partial(_dropout_passes, wrappers[fold], replays[fold] if replays else None, numbers)
-                needed = view.needed_for(voxels, grid.spacing, accumulator.region.index) if probed else None
-                outputs = predictor.run(shown, wrappers[fold].network, passes, len(numbers), needed)
-                for index in range(len(outputs)):
-                    add(predictor.into_probabilities(outputs[index]), view, not probed)
-                del outputs  # before the next are allocated
+    def __init__(
+        self,
+        image: Tensor,
+        originals: Sequence[nn.Module],
+        cache: ImageCache,
+        recipe: Recipe,
+        progress: Callable[[int, int], None] | None,
+        *,
+        comes_back: bool,
+    ) -> None:
+        assert cache.sweeper is not None
+        self._sweeper, self._predictor = cache.sweeper, cache.sweeper.predictor
+        self._originals, self._cache, self._comes_back = originals, cache, comes_back
+        self._recipe, self._progress = recipe, progress
+        self._grid = self._predictor.grid(image)
+        self._image = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
+        self._channels = self._predictor.channels or 0
+        axes = self._predictor.window_axes(fft_axes(self._predictor, recipe, self._grid))
+        self._wrappers = [dropout_wrapper(network, recipe, axes) for network in self._predictor.networks]
+        self._views = list(schedule(self._predictor, recipe, self._grid))
+        self._proofs: dict[tuple[type, ...], ReplayProof] = {}
+        self._accumulator: Accumulator | None = None
+
+    def run(self, deliver: Deliver) -> Prediction:
+        cache, recipe, probing = self._cache, self._recipe, self._recipe.probe > 0
+        if probing not in cache.unperturbed:
+            cache.unperturbed[probing] = self._unperturbed(deliver)
+        unperturbed = cache.unperturbed[probing]
+        self._channels = unperturbed.channels
+        self._statistics.set_baseline(unperturbed.probabilities)
+        start, early = time.perf_counter(), self._statistics.count
+        for view, draws in self._views:
+            self._sample_view(view, draws)
+        statistics = self._statistics
+        classes = statistics.classes()
         return Prediction(
-            output=output,
-            region=accumulator.region,
-            statistics=accumulator.statistics,
-            baseline=accumulator.baseline,
-            baseline_mass=accumulator.baseline_mass,
-            spacing=grid.spacing,
-            probed_only=1 - len(accumulator.region) / voxels[0].numel() if probed else 0.0,
-            sites=wrappers[0].fired,
-            seconds_per_sample=(time.perf_counter() - start) / accumulator.statistics.count,
-            features=pool.features(),
+            output=unperturbed.output,
+            classes=classes,
+            activation=self._predictor.activation,
+            spacing=self._grid.spacing,
+            probed_only=1 - statistics.share_in_doubt if 0 < recipe.probe < statistics.count else 0.0,
+            sites=self._wrappers[0].fired,
+            rate=self._wrappers[0].rate,
+            seconds_per_sample=(time.perf_counter() - start) / max(statistics.count - early, 1),
+            features=unperturbed.features,
         )
 
+    @property
+    def _statistics(self) -> Accumulator:
+        """Exists once the number of channels is known."""
+        if self._accumulator is None:
+            shape, probing = tuple(self._image.shape[1:]), self._recipe.probe > 0
+            self._accumulator = accumulator_for(
+                self._channels, shape, self._grid.spacing, self._predictor, probing=probing
+            )
+        return self._accumulator
 
-def _plan(recipe: Recipe, grid: Grid, folds: int, at_once: int) -> Iterator[tuple[View, list[tuple[int, list[int]]]]]:
-    """Each view with its batches of samples. A batch has one fold, and the probing samples come first."""
-    for view, samples in draw_views(recipe, grid):
-        batches = []
-        for probing, fold in itertools.product((True, False), range(folds)):
-            draws = [number for number in samples if number % folds == fold and (number < recipe.probe) == probing]
-            batches += [(fold, draws[start : start + at_once]) for start in range(0, len(draws), at_once)]
-        yield view, batches
+    @property
+    def _at_once(self) -> int:
+        return max(DRAW_BUDGET // (4 * self._channels * math.prod(self._image.shape[1:])), 1)
+
+    def _read(self, reading: Reading, slab: Tensor, *, with_mass: bool = False) -> None:
+        self._channels = len(slab)
+        self._statistics.read(reading, slab, with_mass=with_mass)
+
+    def _add(self, reading: Reading, view: View | None = None, *, probed: bool = False) -> None:
+        self._statistics.add(reading, view, probed=probed)
+        if self._progress:
+            self._progress(self._statistics.count, sample_count(self._predictor, self._recipe))
+
+    def _unperturbed(self, deliver: Deliver) -> _Unperturbed:
+        pool, reading = EncoderPool(self._predictor.networks[0]), Reading([])
+        listeners = [pool.listening]
+        large = self._sweeper.output_bytes(self._image) > sweep.WHOLE_OUTPUT_BYTES
+
+        def slabs() -> Iterator[Tensor]:
+            for slab in self._sweeper.own_output(self._image, listeners) if large else [self._mean(listeners)]:
+                self._read(reading, slab, with_mass=True)
+                yield slab
+
+        output = deliver(slabs())
+        return _Unperturbed(output, self._channels, reading, pool.features())
+
+    def _mean(self, listeners: Sequence[Listener]) -> Tensor:
+        """The model's own output, a member at a time. The samples of the untransformed image ride along with their
+        member, so that they share its passes up to the first site."""
+        members, total = self._predictor.members(), None
+        draws = [] if self._recipe.transforms() and not self._recipe.reuses_members else self._views[0][1]
+        for member in members:
+            own = [draw for draw in draws if draw.member == member]
+            riders = own if self._recipe.reuses_members else self._riders(own)
+            runs: list[NetworkPass] = [partial(plain_pass, listeners=listeners if total is None else ())]
+            runs += [] if self._recipe.reuses_members else [self._dropout_pass(draw) for draw in riders]
+            replays = self._replays(member, keep=len(riders) < len(own)) if own and self._can_replay else None
+            readings, start = [Reading([]) for _ in riders], 0
+            for slab in self._sweeper.slabs(self._image, self._sweeper.passes(member, runs, replays), len(runs)):
+                for reading, output in zip(readings, slab[len(slab) - len(riders) :], strict=True):
+                    self._read(reading, output)
+                total, start = self._summed(total, slab, start, alone=len(members) == 1), start + slab.shape[2]
+            for draw, reading in zip(list(riders), readings, strict=True):
+                self._add(reading)
+                draws.remove(draw)
+        assert total is not None
+        return finite(total.div_(len(members)) if len(members) > 1 else total)
+
+    def _summed(self, total: Tensor | None, slab: Tensor, start: int, *, alone: bool) -> Tensor:
+        output, shape = slab[0], self._image.shape[1:]
+        if alone and output.shape[1:] == shape:
+            return output
+        total = sweep.zeros_like(output, shape) if total is None else total
+        total[:, start : start + output.shape[1]] += output
+        return total
+
+    def _riders(self, draws: Sequence[Draw]) -> list[Draw]:
+        """As many as fit, if the output's size is known. Probing keeps its later samples for later."""
+        early = [draw for draw in draws if not 0 < self._recipe.probe <= draw.number]
+        return early[: self._at_once] if self._channels and self._can_replay else []
+
+    @property
+    def _can_replay(self) -> bool:
+        return not self._recipe.reuses_members
+
+    def _sample_view(self, view: View, draws: Sequence[Draw]) -> None:
+        if not draws:
+            return
+        shown = view.apply(self._image, self._grid.spacing)
+        transformed = bool(self._recipe.transforms()) and not self._recipe.reuses_members
+        batches = list(self._batches(draws))
+        replays: dict[Member, Replays] = {}
+        room = Room()
+        for place, (member, batch) in enumerate(batches):
+            again = any(member == other for other, _ in batches[place + 1 :])
+            if transformed and member not in replays and (again or len(batch) > 1):
+                replays[member] = self._new_replays(member, room if again else None)
+            elif not transformed and self._can_replay:
+                replays[member] = self._replays(member, keep=again)
+            probed = 0 < self._recipe.probe <= self._statistics.count
+            passes = self._sweeper.passes(member, [self._dropout_pass(draw) for draw in batch], replays.get(member))
+            readings = [Reading([]) for _ in batch]
+            needed = self._statistics.needed(view) if probed else None
+            for slab in self._sweeper.slabs(shown, passes, len(batch), needed):
+                for index, reading in enumerate(readings):
+                    self._read(reading, slab[index])
+            del slab  # before the statistics grow
+            while readings:
+                self._add(readings.pop(0), view if transformed else None, probed=probed)
+
+    def _batches(self, draws: Sequence[Draw]) -> Iterator[tuple[Member, list[Draw]]]:
+        """A batch has one member, and the probing samples come first."""
+        members = dict.fromkeys(sorted(draw.member for draw in draws))
+        for probing, member in itertools.product((True, False), members):
+            own = [draw for draw in draws if draw.member == member and (draw.number < self._recipe.probe) == probing]
+            yield from ((member, own[start : start + self._at_once]) for start in range(0, len(own), self._at_once))
+
+    def _dropout_pass(self, draw: Draw) -> NetworkPass:
+        if self._recipe.reuses_members:
+            return plain_pass
+        return partial(_dropout_pass, self._wrappers[draw.member.fold], draw.number)
+
+    def _replays(self, member: Member, *, keep: bool) -> Replays:
+        """For the untransformed image."""
+        cache = self._cache
+        if cache.sites != self._wrappers[0].sites:
+            cache.sites, cache.replays, cache.room = self._wrappers[0].sites, {}, Room()
+        if member not in cache.replays:
+            cache.replays[member] = self._new_replays(member, cache.room if keep or self._comes_back else None)
+        return cache.replays[member]
+
+    def _new_replays(self, member: Member, room: Room | None) -> Replays:
+        """Folds of one architecture share a proof."""
+        network, original = self._predictor.networks[member.fold], self._originals[member.fold]
+        sites = [site.module for site in self._wrappers[member.fold].sites]
+        kinds = tuple(map(type, original.modules()))
+        if kinds not in self._proofs:
+            self._proofs[kinds] = ReplayProof(original, sites)
+        return Replays(network, sites, self._proofs[kinds].for_copy_of(original), room)
 
 
-def draw_views(recipe: Recipe, grid: Grid) -> Iterator[tuple[View, range]]:
-    """Each view, with the numbers of the samples that share it."""
-    transforms = recipe.transforms()
-    views = (recipe.views or recipe.samples) if transforms else 1
-    for number in range(views):
-        rng = np.random.default_rng(np.random.SeedSequence(recipe.seed, spawn_key=(number,)))
-        view = reduce(View.then, [each.draw(rng, grid) for each in transforms], View(np.eye(len(grid.spacing))))
-        yield view, range(number * recipe.samples // views, (number + 1) * recipe.samples // views)
-
-
-def _dropout_passes(
-    wrapper: DropoutWrapper, replays: Replays | None, samples: Sequence[int], window: Tensor, number: int
-) -> list[Any]:
-    passes = [partial(_dropout_pass, wrapper, (each, number)) for each in samples]
-    return replays.run(passes, window, number) if replays else [each(wrapper.network, window) for each in passes]
-
-
-def _dropout_pass(wrapper: DropoutWrapper, key: tuple[int, int], network: nn.Module, window: Tensor) -> Tensor:
-    """The window and the output are copied, because a network may change its input, or reuse a buffer."""
-    return logits_of(wrapper.draw(network, key, partial(network, window.clone()))).clone()
+def _dropout_pass(wrapper: DropoutWrapper, sample: int, number: int, network: nn.Module, window: Tensor) -> Tensor:
+    """The window is copied, because a network may change its input."""
+    return logits_of(wrapper.draw(network, (sample, number), partial(network, window.clone())))

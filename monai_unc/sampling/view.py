@@ -1,9 +1,9 @@
 """One drawn test-time augmentation, which can be applied to an image and undone on its prediction."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -48,40 +48,57 @@ class View:
             return prediction.flip(flipped) if flipped else prediction
         source = prediction.float()
         result = source.new_empty(len(source), source[0].numel())
-        for part, points in self._points(source, spacing, None):
+        for part, points in self._points(source.shape[1:], spacing, None, source.device):
             result[:, part] = _sample(source, points, mode)
         return result.view(source.shape)
 
-    def undo_at(self, prediction: Tensor, spacing: Sequence[float], index: Tensor | None, unseen: Tensor) -> Tensor:
-        """`undo` as ``(C, V)`` for the flat positions ``index``, or all. Voxels out of view come from ``unseen``."""
-        result = torch.empty_like(unseen)
-        for part, points in self._points(prediction, spacing, index):
-            seen = points.abs().amax(dim=0) <= 1
-            result[:, part] = torch.where(seen, _sample(prediction, points, "bilinear"), unseen[:, part])
-        return result
+    def undo_or(self, prediction: Tensor, spacing: Sequence[float], unseen: Tensor) -> Tensor:
+        """`undo`, but voxels that were moved out of view come from ``unseen``."""
+        result, unseen = prediction.new_empty(len(prediction), prediction[0].numel()), unseen.flatten(1)
+        for part, points in self._points(prediction.shape[1:], spacing, None, prediction.device):
+            result[:, part] = torch.where(_in_view(points), _sample(prediction, points, "bilinear"), unseen[:, part])
+        return result.view(prediction.shape)
 
-    def needed_for(self, image: Tensor, spacing: Sequence[float], index: Tensor | None) -> Tensor:
-        """Boolean ``(*spatial)``: every voxel of this view that `undo_at` reads for ``index``."""
-        shape = image.shape[1:]
-        needed = torch.zeros(math.prod(shape), dtype=torch.bool, device=image.device)
-        for _, points in self._points(image, spacing, index):
-            corners = []
-            for axis, size in enumerate(shape):
-                below = ((points[axis] + 1) * (size / 2) - 0.5).floor_().long()
-                corners.append([(below + step).clamp_(0, size - 1) * math.prod(shape[axis + 1 :]) for step in (0, 1)])
-            for parts in itertools.product(*corners):
-                needed[sum(parts)] = True
-        return needed.view(shape)
+    def sees(self, shape: Sequence[int], spacing: Sequence[float], voxels: np.ndarray) -> np.ndarray:
+        """Whether each of these flat positions stays in view."""
+        parts = [_in_view(points).numpy() for _, points in self._points(shape, spacing, torch.from_numpy(voxels))]
+        return np.concatenate([np.empty(0, bool), *parts])
 
-    def _points(self, image: Tensor, spacing: Sequence[float], index: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    def sources(
+        self, shape: Sequence[int], spacing: Sequence[float], wanted: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """In chunks, the voxels for which `undo` may read a ``wanted`` voxel of this view.
+
+        Yields:
+            Their flat positions ``(n,)``; and the corners that each reads, with their weights, ``(n, corners)``.
+        """
+        near = wanted.copy()  # has a wanted voxel among the corners of which it is the lowest
+        for axis in range(len(shape)):
+            along = np.moveaxis(near, axis, 0)
+            along[:-1] |= along[1:].copy()
+        for part, points in self._points(shape, spacing, None):
+            positions = _positions(points, shape)
+            lowest = sum(each.int() * math.prod(shape[axis + 1 :]) for axis, each in enumerate(positions))
+            chosen = np.flatnonzero(near.ravel()[np.asarray(lowest)] & _in_view(points).numpy())
+            yield chosen + part.start, *_corners(positions.numpy()[:, chosen], shape)
+
+    def needed_for(self, shape: Sequence[int], spacing: Sequence[float], voxels: np.ndarray) -> Tensor:
+        """Boolean ``(*spatial)``: every voxel of this view that `undo` reads for these flat positions."""
+        needed = np.zeros(shape, bool)
+        for _, points in self._points(shape, spacing, torch.from_numpy(voxels)):
+            needed.ravel()[_corners(_positions(points, shape).numpy(), shape)[0]] = True
+        return torch.from_numpy(needed)
+
+    def _points(
+        self, shape: Sequence[int], spacing: Sequence[float], index: Tensor | None, device: torch.device | str = "cpu"
+    ) -> Iterator[tuple[slice, Tensor]]:
         """In chunks, where voxels lie in this view: ``(dims, n)``, from -1 to 1 between the image's outer edges."""
-        shape, device = image.shape[1:], image.device
         extent = np.multiply(spacing, shape)
-        theta = torch.tensor(self.matrix * extent / extent[:, None], dtype=torch.float32, device=device)
+        theta = (self.matrix * extent / extent[:, None]).tolist()  # plain numbers need no copy to a GPU
         centres = [(torch.arange(size, device=device) * 2 + 1) / size - 1 for size in shape]
-        rows = torch.outer(theta[:, 0], centres[0])
-        with torch.autocast(device.type, enabled=False):  # half precision would move voxels
-            within = theta[:, 1:] @ torch.stack(torch.meshgrid(*centres[1:], indexing="ij")).flatten(1)
+        plane = [each.flatten() for each in torch.meshgrid(*centres[1:], indexing="ij")]
+        rows = torch.stack([first * centres[0] for first, *_ in theta])
+        within = torch.stack([reduce(torch.add, map(torch.mul, plane, others)) for _, *others in theta])
         width = within.shape[1]
         if index is None:
             step = max(_CHUNK // width, 1)
@@ -96,6 +113,27 @@ class View:
                     slice(start, start + _CHUNK),
                     rows.index_select(1, row) + within.index_select(1, part - row * width),
                 )
+
+
+def _in_view(points: Tensor) -> Tensor:
+    return points.abs().amax(dim=0) <= 1
+
+
+def _positions(points: Tensor, shape: Sequence[int]) -> Tensor:
+    """As voxel indices, which stop at the centres of the outermost voxels."""
+    sides = zip(points, shape, strict=True)
+    return torch.stack([((each + 1) * (size / 2) - 0.5).clamp_(0, size - 1) for each, size in sides])
+
+
+def _corners(positions: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The flat positions and weights of linear interpolation at ``(dims, n)`` positions, both ``(n, corners)``."""
+    corners, weights = [np.zeros((), np.int32)], [np.ones((), np.float32)]
+    for position, size in zip(positions, shape, strict=True):
+        below = position.astype(np.int32)
+        beyond = position - below.astype(np.float32)
+        corners = [each * size + step for each in corners for step in (below, np.minimum(below + 1, size - 1))]
+        weights = [each * share for each in weights for share in (1 - beyond, beyond)]
+    return np.stack(corners, axis=1), np.stack(weights, axis=1)
 
 
 def _sample(image: Tensor, points: Tensor, mode: str) -> Tensor:

@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, roc_auc_score, roc_curve
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.voxels import case_figures
+from monai_unc.runs.saved import SavedClass, SavedMaps
 
 TIED = st.lists(st.sampled_from([0.0, 0.1, 0.5, 0.7, 1.0]), min_size=2, max_size=12).map(np.array)
 
@@ -83,9 +84,10 @@ def test_a_cases_figures_worked_by_hand():
     mask, labels = np.zeros((2, 20, 1, 1), np.uint8)
     mask[5:8], labels[6:10] = 1, 1  # wrong at 5, 8 and 9; near the structure are 2 to 12
     column = np.array([0.5, 0, 0, 0.25]).reshape(4, 1, 1)
-    maps = dict.fromkeys(["error_probability", "uncertainty", "one_pass"], column) | {"std": column[None]}
-    maps |= {"one_pass_mask": mask[None, 5:9] > 0, "sampled_mask": labels[None, 5:9] > 0}
-    figures, _ = case_figures(Truth.of(mask, labels, {"organ": [1]}, "labels"), np.s_[5:9, 0:1, 0:1], maps)
+    maps = dict.fromkeys(["error_probability", "uncertainty", "one_pass"], column)
+    organ = SavedClass(np.arange(4), column.ravel(), mask[5:9].ravel() > 0, labels[5:9].ravel() > 0)
+    saved = SavedMaps(np.s_[5:9, 0:1, 0:1], maps, [organ])
+    figures, _ = case_figures(Truth.of(mask, labels, {"organ": [1]}, "labels"), saved)
     assert figures["dice/organ"] == pytest.approx(4 / 7)
     assert figures["drift"] == pytest.approx(6 / 7 - 4 / 7)
     assert figures["uce/all_zero"] == pytest.approx(3 / 20)

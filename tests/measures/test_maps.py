@@ -3,19 +3,13 @@ import pytest
 import torch
 from scipy import stats
 
-from monai_unc.measures.maps import SAMPLE_MAPS, error_probability
-from monai_unc.measures.statistics import RunningStatistics
+from monai_unc.measures.maps import SAMPLE_MAPS, class_error
+from tests.support import class_statistics
 
 
-def streamed(samples, activation):
-    statistics = RunningStatistics(activation)
-    for sample in samples:
-        statistics.update(sample)
-    return statistics
-
-
+@pytest.mark.parametrize(("sparse", "bound"), [(False, 3e-6), (True, 0.015)], ids=["dense", "sparse"])
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
-def test_streamed_maps_equal_those_of_the_stacked_samples(activation):
+def test_streamed_maps_equal_those_of_the_stacked_samples(activation, sparse, bound):
     logits = torch.randn(7, 3, 5, 6, generator=torch.Generator().manual_seed(0)) * 20
     samples = logits.softmax(1) if activation == "softmax" else logits.sigmoid()
     stack = samples.double().numpy()
@@ -34,19 +28,22 @@ def test_streamed_maps_equal_those_of_the_stacked_samples(activation):
         "mutual_information": information,
         "range": np.ptp(stack, axis=0).max(axis=0),
     }
-    statistics = streamed(samples, activation)
+    classes = class_statistics(samples, samples[0], activation, sparse=sparse)
     for name, compute in SAMPLE_MAPS.items():
-        np.testing.assert_allclose(compute(statistics), expected[name], atol=3e-6, err_msg=name)
+        np.testing.assert_allclose(compute(classes, activation), expected[name], atol=bound, err_msg=name)
+    for own, mean, std in zip(classes, expected["mean"], expected["std"], strict=True):
+        np.testing.assert_allclose(own.region.whole(own.mean, own.rest), mean, atol=min(bound, 1e-3))
+        np.testing.assert_allclose(own.region.whole(own.std), std, atol=min(bound, 1e-3))
 
 
 def test_a_small_spread_near_one_is_not_lost():
-    samples = torch.tensor([0.9999, 0.99992] * 50).view(-1, 1, 1)
-    assert streamed(samples, "sigmoid").std.item() == pytest.approx(1e-5, rel=0.02)
+    samples = torch.tensor([0.9999, 0.99992] * 50).view(-1, 1, 1, 1)
+    assert class_statistics(samples, samples[0], "sigmoid")[0].std.item() == pytest.approx(1e-5, rel=0.02)
 
 
 def test_error_probability_follows_the_delivered_mask():
     mean = np.array([[0.2, 0.1], [0.7, 0.6], [0.1, 0.3]], np.float32)
     mask = np.array([[1, 0], [0, 1], [0, 0]], bool)  # postprocessing removed the first voxel
-    assert error_probability(zip(mean, mask, strict=True), "softmax") == pytest.approx([0.8, 0.4])
+    assert class_error(mean, mask, "softmax").max(0) == pytest.approx([0.8, 0.4])
     mean[2, 1] = 0.45
-    assert error_probability(zip(mean[1:], mask[1:], strict=True), "sigmoid") == pytest.approx([0.7, 0.45])
+    assert class_error(mean[1:], mask[1:], "sigmoid").max(0) == pytest.approx([0.7, 0.45])

@@ -3,14 +3,13 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_unc import ape, cv, depth_groups, fiu_od, fiu_sq, fuzzy_band, pairwise_dice, soft_dice
-from monai_unc.measures.region import Region
-from monai_unc.measures.statistics import RunningStatistics
+from monai_unc.measures.statistics import foreground_channels
 from monai_unc.measures.summary import summarise
+from tests.support import class_statistics
 
 
 def literal_groups(region, spacing):
@@ -43,11 +42,8 @@ def literal_scores(samples, baseline, spacing):
 
 
 def summary(samples, baseline, spacing, activation="sigmoid"):
-    statistics = RunningStatistics(activation)
-    for sample in samples:
-        statistics.update(torch.tensor(sample).flatten(1))
-    flat = torch.tensor(baseline).flatten(1)
-    return summarise(statistics, flat, flat.sum(1), Region(baseline.shape[1:]), spacing)
+    classes = class_statistics(samples, baseline, activation)
+    return summarise({n: classes[n] for n in foreground_channels(len(classes), activation)}, spacing)
 
 
 @given(st.integers(0, 999), st.sampled_from([(9, 11), (7, 6, 5), (8, 1, 9)]), st.integers(2, 6))

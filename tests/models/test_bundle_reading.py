@@ -14,6 +14,7 @@ from PIL import Image
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.bundle.folder import open_bundle
 from monai_unc.runs.names import Case
+from monai_unc.sampling.sweep import own_output
 from monai_unc.scans.read import read_scan
 from monai_unc.scans.regrid import regrid
 from tests.models.hosts import ARGMAX, INVERT, convolution, host, own_prediction, random_host, step
@@ -34,7 +35,7 @@ def mask_of(bundle, *files, **settings):
     """Also checks that maps, which come back by geometry alone, would lie on that mask."""
     prepared = prepare(bundle, *files, **settings)
     with torch.no_grad():
-        logits = prepared.predictor.baseline(prepared.image.as_tensor())
+        logits = own_output(prepared.predictor, prepared.image.as_tensor())
     mask = prepared.deliver(logits)
     back = regrid(np.atleast_3d((logits[1] - logits[0]).numpy()), prepared.from_scan, mask.shape, 0) > 0
     assert 0.02 < mask.mean() < 0.98

@@ -75,7 +75,7 @@ def test_a_constant_network_gets_no_uncertainty_from_rotation():
 def test_voxels_moved_out_of_view_take_the_unperturbed_prediction():
     inferer = UncertaintyInferer(samples=2, views=1, dropout="none", tta=[TTARotate(45)], seed=1)
     result = inferer(IMAGE[..., 0], Threshold(2))
-    same = result.map("mean")[1] == result.region.whole(result.baseline)[1]
+    same = result.map("mean")[1] == result.output.softmax(0)[1]
     assert same[0, 0] and same[-1, -1] and not same[5:-5, 5:-5].any()
 
 
@@ -94,9 +94,9 @@ def test_samples_take_the_folds_in_turn_and_flips_reuse_the_masks_passes():
     predictor = Predictor(folds, "softmax", mirror_axes=(0, 2), averages_mirrors=True)
     spread = (torch.sigmoid(4 * IMAGE + 4) - torch.sigmoid(4 * IMAGE - 4))[0, 0] / 2
     flips = sampler.sample(IMAGE[0], predictor, Recipe(dropout="none", tta="flip"))
-    assert flips.statistics.count == 8
+    assert flips.samples == 8
     for result in (flips, sampler.sample(IMAGE[0], predictor, Recipe(samples=6, dropout="none", tta="none"))):
-        torch.testing.assert_close(result.map("uncertainty"), spread)
+        torch.testing.assert_close(torch.from_numpy(result.map("uncertainty")), spread)
         torch.testing.assert_close(result.output[1], 4 * IMAGE[0, 0])
 
 
@@ -136,7 +136,7 @@ def test_weights_modes_and_hooks_are_as_before(fails):
         ({"rate": 8}, "rate is 8, but should be less than 1"),
         ({"views": 31}, "cannot exceed samples"),
         ({"placement": "middle"}, "'encoder', 'decoder' or 'global'"),
-        ({"tta": "some"}, "must be full, flip, none"),
+        ({"tta": "some"}, "must be full, flip, mirrors, none"),
         ({"tta": [{"_target_": "os.system"}]}, "takes only TTAFlip"),
         ({"tta": "flip"}, "mirror_axes is not set"),
         ({"sample": 3}, "no setting 'sample'"),

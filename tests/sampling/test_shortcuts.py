@@ -66,7 +66,7 @@ def test_statistics_on_possible_foreground_equal_those_on_all(monkeypatch, activ
     monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
     monkeypatch.setattr(view, "_CHUNK", 999)
     sparse = UncertaintyInferer(16, **common | settings)(two_balls(), network)
-    assert len(sparse.region) < len(everywhere.region) / 10
+    assert len(sparse.classes[1].region) < len(everywhere.classes[1].region) / 10
     assert torch.equal(sparse.mask, everywhere.mask)
     for name in MAPS:
         bound = 0.01 if "probe" in settings or name in ("entropy", "mutual_information") else CERTAIN
@@ -85,7 +85,8 @@ def test_skipped_windows_do_not_change_the_draws_of_the_others(monkeypatch):
     settings = {"inferer": SlidingWindowInferer(12, 3), "samples": 8, "sites": ["conv"], "rate": 0.01, "views": 2}
     every, probing = (UncertaintyInferer(probe=probe, **settings)(two_balls(), Threshold(gain=9.0)) for probe in (0, 5))
     assert probing.probed_only > 0.5
-    torch.testing.assert_close(probing.statistics.std, probing.region.take(every.map("std")), atol=CERTAIN, rtol=0)
+    own = probing.classes[1]
+    np.testing.assert_allclose(own.std, every.map("std")[1].flatten()[own.region.index], atol=CERTAIN)
 
 
 def test_a_large_scans_files_equal_those_of_the_dense_path(cli, tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ from torch import nn
 
 from monai_unc import DropoutWrapper, Recipe, UncertaintyError, UncertaintyInferer
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.sampler import predicting, sample
+from monai_unc.sampling.sampler import sample
+from monai_unc.sampling.sweep import Sweeper, predicting
 from tests.sampling.stateful import WAYS, Stateful, Stateless
 from tests.support import small_dynunet
 
@@ -71,7 +72,7 @@ def test_nothing_is_touched_even_during_a_pass_and_the_users_hooks_still_run():
     UncertaintyInferer(inferer=windows, samples=2, tta="none")(torch.randn(1, 1, 8, 8, 2), network)
     DropoutWrapper(network)(IMAGES[0])
     with predicting(Predictor((network,), "softmax")) as own:
-        output = own.baseline(IMAGES[0, 0])
+        (output,) = Sweeper(own).own_output(IMAGES[0, 0])
     assert seen and all(each == before for each in [*seen, state()])
     torch.testing.assert_close(output, network.eval()(IMAGES[0])[0], atol=1e-4, rtol=0)
 

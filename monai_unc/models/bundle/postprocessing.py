@@ -43,8 +43,11 @@ class Postprocessing:
         )
 
     def __call__(self, logits: torch.Tensor, source: Preprocessed) -> np.ndarray:
-        """Labels ``(*spatial)`` on the scan's grid, or ``(C, *spatial)`` for several sigmoid channels."""
-        data = {**source.data, KEY: MetaTensor(logits.to("cpu", copy=True)).copy_meta_from(source.image)}
+        """Labels ``(*spatial)`` on the scan's grid, or ``(C, *spatial)`` for several sigmoid channels.
+
+        The steps may change the logits.
+        """
+        data = {**source.data, KEY: MetaTensor(logits.cpu()).copy_meta_from(source.image)}
         inverted = False
         for step in self.steps:
             if not isinstance(step, transforms.Invertd):

@@ -1,7 +1,7 @@
 """What nnU-Net v1 and v2 share."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
 from monai_unc.models.nnunet.intensities import TrainedRange
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.runs.names import Case
-from monai_unc.sampling.sampler import predicting
+from monai_unc.sampling.sweep import Sweeper, predicting
 from monai_unc.scans.limits import check_voxels
 from monai_unc.scans.scan import Scan
 
@@ -102,7 +102,7 @@ class NnUNet(Segmenter):
             return None
         prepared = self.previous.preprocess(replace(scan, notes=[]), case)
         with predicting(prepared.predictor) as own:
-            return prepared.deliver(own.baseline(prepared.image.as_tensor()))[None]
+            return prepared.mask_of(Sweeper(own).own_output(prepared.image.as_tensor()))[None]
 
 
 def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
@@ -113,24 +113,7 @@ def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
     return target
 
 
-def paint(
-    channels: Iterable[np.ndarray], axes: Axes, box: Sequence[Sequence[int]], regions: Sequence[int] | None = None
-) -> np.ndarray:
-    """Labels in nnU-Net's axis order, from outputs that come one at a time, resized to the cropped scan.
-
-    nnU-Net resizes all channels at once in double precision, which takes over 6 GB for a liver CT.
-
-    Args:
-        regions: for sigmoid logits, the label that each channel paints over the earlier ones. Else the argmax counts.
-    """
-    mask = np.zeros(np.take(axes.geometry.shape, axes.order), np.uint16)
-    cropped, best = mask[tuple(slice(*side) for side in box)], None
-    for number, channel in enumerate(channels):
-        if regions is not None:
-            cropped[channel > 0] = regions[number]
-        elif best is None:
-            best = channel.copy()
-        else:
-            cropped[channel > best] = number
-            np.maximum(best, channel, out=best)
-    return mask
+def uncropped(labels: np.ndarray, axes: Axes, box: Sequence[Sequence[int]]) -> np.ndarray:
+    """Labels of the cropped scan on the whole one, both in nnU-Net's axis order."""
+    sizes = np.take(axes.geometry.shape, axes.order)
+    return np.pad(labels, [(start, size - stop) for (start, stop), size in zip(box, sizes, strict=True)])

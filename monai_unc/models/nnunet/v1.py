@@ -1,23 +1,27 @@
 """nnU-Net v1, without its package. Cropping and resampling did not change, so those are v2's functions."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from batchgenerators.augmentations.utils import resize_segmentation
 from nnunetv2.preprocessing.cropping.cropping import crop_to_nonzero
-from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg_to_shape
+from nnunetv2.preprocessing.resampling.default_resampling import (
+    determine_do_sep_z_and_axis,
+    resample_data_or_seg_to_shape,
+)
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
+from monai_unc.models.nnunet.base import NnUNet, target_spacing, uncropped
 from monai_unc.models.nnunet.channels import listed_names
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_checkpoints, first_stage
 from monai_unc.models.nnunet.intensities import TrainedRange
+from monai_unc.models.nnunet.labelling import resized_labels
 from monai_unc.models.nnunet.trainers import V1_TRAINERS
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
@@ -51,21 +55,14 @@ class NnUNetV1(NnUNet):
             coarse = resize_segmentation(axes.forward(coarse)[0][crop], tuple(shape), order=1)
             channels += [coarse == label for label in range(1, plans.classes)]
         # On the way back, v1 looks for the thick axis in the target spacing as if that were not transposed.
-        resize = partial(
-            resample_data_or_seg_to_shape,
-            new_shape=cropped_shape,
-            current_spacing=spacing,
-            new_spacing=np.take(target, plans.transpose),
-            order=1,
-            force_separate_z=None,
-        )
+        _, thick = determine_do_sep_z_and_axis(None, spacing, np.take(target, plans.transpose))
+        image, from_scan = axes.place(np.stack(channels, dtype=np.float32), box)
 
-        def deliver(probabilities: Tensor) -> np.ndarray:
-            mask = paint((resize(each[None])[0] for each in probabilities.cpu().numpy()), axes, box)
+        def deliver(slabs: Iterable[Tensor]) -> np.ndarray:
+            mask = uncropped(resized_labels(slabs, image.shape[1:], cropped_shape, thick), axes, box)
             return axes.back(keep_largest(mask, self.rules, math.prod(spacing)))
 
-        image, from_scan = axes.place(np.stack(channels, dtype=np.float32), box)
-        return Prepared(image, from_scan, self.predictor, self.classes, deliver)
+        return Prepared(image, from_scan, self.predictor, self.classes, deliver, takes_slabs=True)
 
 
 def load_v1(folder: Path, choices: Choices) -> NnUNet:
@@ -95,6 +92,7 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         tuple(networks),
         "softmax",
         windows=EvenWindowInferer(plans.patch),
+        channels=plans.classes,
         blend="probabilities",
         mirror_axes=tuple(range(3 - dims, 3)) if plans.mirrors else (),
         averages_mirrors=True,

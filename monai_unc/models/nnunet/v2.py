@@ -1,17 +1,24 @@
 """nnU-Net v2. Preprocessing, networks and resampling are nnU-Net's own; reading and the windows are ours."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from nnunetv2.configuration import ANISO_THRESHOLD
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+from nnunetv2.preprocessing.resampling.default_resampling import (
+    determine_do_sep_z_and_axis,
+    resample_data_or_seg_to_shape,
+)
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, paint, target_spacing
+from monai_unc.models.nnunet.base import NnUNet, target_spacing, uncropped
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V2_CHECKPOINTS, check_alike, find_checkpoints, first_stage
+from monai_unc.models.nnunet.labelling import labels_by_channel, resized_labels
 from monai_unc.models.nnunet.trainers import V2_TRAINERS
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
@@ -19,6 +26,7 @@ from monai_unc.models.segmenter import OutputClass, Prepared, hash_json, numbere
 from monai_unc.models.weights import load_checkpoint, load_weights
 from monai_unc.runs.names import Case
 from monai_unc.sampling.predictor import Predictor
+from monai_unc.sampling.sweep import whole
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
@@ -51,14 +59,25 @@ class NnUNetV2(NnUNet):
 
         box, shape = properties["bbox_used_for_cropping"], properties["shape_after_cropping_and_before_resampling"]
 
-        def deliver(logits: Tensor) -> np.ndarray:
-            resize = configuration.resampling_fn_probabilities
-            channels = (np.asarray(resize(each[None], shape, target, transposed.spacing))[0] for each in logits.cpu())
-            regions = labels.regions_class_order if labels.has_regions else None
-            return transposed.back(paint(channels, transposed, box, regions))
-
         image, from_scan = transposed.place(np.asarray(data, np.float32), box)
-        return Prepared(image, from_scan, self.predictor, self.classes, deliver)
+        regions = labels.regions_class_order if labels.has_regions else None
+
+        def deliver(slabs: Iterable[Tensor]) -> np.ndarray:
+            resize = configuration.resampling_fn_probabilities
+            settings = {"order": 3, "order_z": 0, "force_separate_z": False} | resize.keywords
+            if resize.func is resample_data_or_seg_to_shape and (settings["order"], settings["order_z"]) == (1, 0):
+                threshold = settings.get("separate_z_anisotropy_threshold", ANISO_THRESHOLD)
+                _, thick = determine_do_sep_z_and_axis(
+                    settings["force_separate_z"], target, transposed.spacing, threshold
+                )
+                cropped = resized_labels(slabs, image.shape[1:], shape, thick, regions)
+            else:
+                logits = whole(slabs, image.shape[1]).cpu()
+                channels = (np.asarray(resize(each[None], shape, target, transposed.spacing))[0] for each in logits)
+                cropped = labels_by_channel(channels, regions)
+            return transposed.back(uncropped(cropped, transposed, box))
+
+        return Prepared(image, from_scan, self.predictor, self.classes, deliver, takes_slabs=True)
 
 
 def _classes(plans: Plans) -> tuple[OutputClass, ...]:
@@ -99,6 +118,7 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
         tuple(networks),
         "sigmoid" if plans.labels.has_regions else "softmax",
         windows=EvenWindowInferer(plans.configuration.patch_size, rounded=True),
+        channels=plans.labels.num_segmentation_heads,
         mirror_axes=tuple(int(axis) + 3 - dims for axis in mirror_axes),
         averages_mirrors=True,
         slice_axis=0 if dims == 2 else None,

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from monai.inferers import Inferer
 from torch import Tensor
 from torch.nn.functional import pad
+
+from monai_unc.sampling.sweep import whole, zeros_like
 
 _ALL = (slice(None), slice(None))  # batch and channel
 
@@ -28,26 +30,53 @@ class EvenWindowInferer(Inferer):
         if rounded:
             self.weights = (self.weights * 10).half().float()
             self.weights.clamp_(min=self.weights[self.weights > 0].min().item())
+        self._weights_on: dict[torch.device, Tensor] = {}
 
     def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
+        return whole(self.slabs(inputs, network), inputs.shape[2], dim=2)
+
+    def slabs(self, inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        """The result along its first spatial axis, each slab as soon as no later window touches it.
+
+        Only one row of windows is held, so a slab is overwritten when the next is taken.
+        """
         if inputs.ndim - 2 > len(self.patch):
-            return torch.stack([self(plane, network) for plane in inputs.unbind(2)], dim=2)
+            yield from (self(plane, network).unsqueeze(2) for plane in inputs.unbind(2))
+            return
         shape = inputs.shape[2:]
         lacking = [max(patch - size, 0) for patch, size in zip(self.patch, shape, strict=True)]
         if any(lacking):
             inputs = pad(inputs, [side for each in reversed(lacking) for side in (each // 2, each - each // 2)])
         unpadded = (*_ALL, *(slice(each // 2, each // 2 + size) for each, size in zip(lacking, shape, strict=True)))
         if inputs.shape[2:] == self.patch:
-            return network(inputs)[unpadded]
-        weights = self.weights.to(inputs.device)
-        total, weight = inputs.new_empty(0), inputs.new_zeros(inputs.shape[2:])
-        for box in itertools.product(*map(_windows, inputs.shape[2:], self.patch)):
-            output = network(inputs[*_ALL, *box])
-            if not total.numel():
-                total = output.new_zeros(*output.shape[:2], *weight.shape)
-            total[*_ALL, *box].addcmul_(output, weights)
-            weight[box] += weights
-        return total.div_(weight)[unpadded]
+            yield network(inputs)[unpadded]
+            return
+        if inputs.device not in self._weights_on:
+            self._weights_on[inputs.device] = self.weights.to(inputs.device)
+        weights = self._weights_on[inputs.device]
+        rows, *others = map(_windows, inputs.shape[2:], self.patch)
+        total, weight = inputs.new_empty(0), inputs.new_zeros(1, 1, self.patch[0], *inputs.shape[3:])
+        for row, end in zip(rows, [*(each.start for each in rows[1:]), inputs.shape[2]], strict=True):
+            for box in itertools.product(*others):
+                output = network(inputs[*_ALL, row, *box])
+                if not total.numel():
+                    total = zeros_like(output[0], weight.shape[2:])[None]
+                total[*_ALL, :, *box].addcmul_(output, weights)
+                weight[*_ALL, :, *box] += weights
+                del output  # before the next is allocated
+            done = end - row.start
+            yield total[:, :, :done].div_(weight[:, :, :done])[unpadded]
+            for each in (total, weight) if done < self.patch[0] else ():
+                _move_up(each, done)
+
+
+def _move_up(values: Tensor, rows: int) -> None:
+    """Drop the first rows of ``(B, C, rows, ...)`` in place, and put zeros at the end."""
+    kept = values.shape[2] - rows
+    for start in range(0, kept, rows):
+        length = min(rows, kept - start)
+        values.narrow(2, start, length).copy_(values.narrow(2, start + rows, length))
+    values[:, :, kept:] = 0
 
 
 def _windows(size: int, patch: int) -> list[slice]:

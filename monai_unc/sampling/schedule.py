@@ -1,0 +1,92 @@
+"""Which view, fold and mirror each sample of a recipe gets, and which recipes a model can follow."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.sampling.grid import Grid
+from monai_unc.sampling.predictor import Member, Predictor
+from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.sites import RandomInput
+from monai_unc.sampling.view import View
+from monai_unc.sampling.wrapper import DropoutWrapper
+
+
+class Draw(NamedTuple):
+    """One sample: its number, which decides its dropout, and the member that runs it."""
+
+    number: int
+    member: Member
+
+
+def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple[View, list[Draw]]]:
+    """Each view of the whole image, with the samples that share it."""
+    folds, mirrors = len(predictor.networks), predictor.mirrors()
+    transforms, upright = recipe.transforms(), View(np.eye(len(grid.spacing)))
+    if recipe.reuses_members:
+        yield upright, [Draw(*each) for each in enumerate(predictor.members(mirrored=True))]
+    elif not transforms:
+        mirrors = mirrors[: recipe.views] if recipe.tta == "mirrors" else [()]
+        yield upright, [Draw(n, Member(n % folds, mirrors[n % len(mirrors)])) for n in range(recipe.samples)]
+    else:
+        views = recipe.views or recipe.samples
+        for number in range(views):
+            rng = np.random.default_rng(np.random.SeedSequence(recipe.seed, spawn_key=(number,)))
+            samples = range(number * recipe.samples // views, (number + 1) * recipe.samples // views)
+            view = reduce(View.then, [each.draw(rng, grid) for each in transforms], upright)
+            yield view, [Draw(n, Member(n % folds)) for n in samples]
+
+
+def sample_count(predictor: Predictor, recipe: Recipe) -> int:
+    return len(predictor.members(mirrored=True)) if recipe.reuses_members else recipe.samples
+
+
+def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...]:
+    """The image's axes that frequency dropout transforms."""
+    if recipe.fft_axes == "all" and predictor.slice_axis is None:
+        return tuple(range(len(grid.spacing)))
+    return grid.plane if recipe.fft_axes == "in_plane" else grid.free_axes
+
+
+def dropout_wrapper(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
+    settings = {"dropout", "placement", "rate", "preserve_dc", "preserve_energy", "seed"}
+    return DropoutWrapper(network, sites=recipe.sites, axes=axes, **recipe.model_dump(include=settings))
+
+
+def check_recipe(predictor: Predictor, recipe: Recipe) -> None:
+    """Refuse a recipe that this model cannot follow, before any scan is read."""
+    if recipe.tta in ("flip", "mirrors") and len(predictor.mirrors()) == 1:
+        cause = "mirror_axes is not set" if predictor.mirror_axes is None else "the model allows no mirroring"
+        raise UncertaintyError(f"tta is {recipe.tta}, but {cause}; use tta full or none.")
+    dropout_wrapper(predictor.networks[0], recipe, None)
+
+
+def check_variation(predictor: Predictor, recipe: Recipe) -> None:
+    """Refuse a recipe whose samples would leave out a fold, or be all alike and so make every mask look certain."""
+    folds = len(predictor.networks)
+    if sample_count(predictor, recipe) < folds:
+        raise UncertaintyError(
+            f"samples is {recipe.samples}, so some of the {folds} folds would never be sampled; use {folds} or more."
+        )
+    drops = recipe.dropout == "native" or (recipe.dropout != "none" and recipe.rate > 0)
+    draws_inputs = any(isinstance(each, RandomInput) for each in predictor.networks[0].modules())
+    if not (drops or draws_inputs or _samples_differ(predictor, recipe)):
+        raise UncertaintyError(
+            "With these settings nothing varies between samples, so every mask would look certain; "
+            "use dropout at a rate over 0, or tta full."
+        )
+
+
+def _samples_differ(predictor: Predictor, recipe: Recipe) -> bool:
+    image = torch.rand(1, 6, 6, 6, generator=torch.Generator().manual_seed(0))
+    grid = predictor.grid(image)
+    views = list(schedule(predictor, recipe, grid))
+    if len({draw.member for _, draws in views for draw in draws}) > 1:
+        return True
+    first, *others = (view.apply(image, grid.spacing) for view, _ in views)
+    return any(not torch.allclose(each, first, atol=1e-6) for each in others)

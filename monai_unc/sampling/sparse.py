@@ -1,0 +1,82 @@
+"""Probabilities of a large image, kept only where a class is possible at all."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from monai_unc.measures.region import CERTAIN
+from monai_unc.measures.statistics import Activation
+from monai_unc.sampling.view import View
+
+
+@dataclass(frozen=True, eq=False)
+class SparseProbabilities:
+    """
+    Attributes:
+        voxels: the flat positions of those that are not certain background.
+        table: a row for each of them, and a column for each channel. It holds the departure from certain background,
+            so the background's own column has one minus its probability.
+    """
+
+    voxels: np.ndarray
+    table: sparse.csr_array
+
+    @classmethod
+    def of(cls, probabilities: Tensor, first: int, activation: Activation) -> "SparseProbabilities":
+        """From ``(C, n)`` on the host, for ``n`` voxels in a row from the position ``first``."""
+        foreground = 1 - probabilities[0] if activation == "softmax" else probabilities.amax(dim=0)
+        voxels = np.flatnonzero(foreground.numpy() > CERTAIN)
+        rows = probabilities.T[torch.from_numpy(voxels)].numpy()
+        if activation == "softmax":
+            rows[:, 0] = 1 - rows[:, 0]
+        kept, channels = np.flatnonzero(rows > CERTAIN), rows.shape[1]
+        starts = np.searchsorted(kept, np.arange(len(rows) + 1) * channels).astype(np.int32)
+        table = sparse.csr_array((rows.ravel()[kept], (kept % channels).astype(np.int32), starts), shape=rows.shape)
+        return cls((voxels + first).astype(np.int32), table)
+
+    @classmethod
+    def joined(cls, parts: Sequence["SparseProbabilities"]) -> "SparseProbabilities":
+        table = sparse.vstack([each.table for each in parts], format="csr")
+        return cls(np.concatenate([each.voxels for each in parts]), table)
+
+    def only(self, rows: np.ndarray) -> "SparseProbabilities":
+        """``rows`` is boolean, with an entry for each of ``voxels``."""
+        return SparseProbabilities(self.voxels[rows], self.table[np.flatnonzero(rows)])
+
+    def undone(
+        self, view: View, shape: tuple[int, ...], spacing: Sequence[float], unseen: "SparseProbabilities"
+    ) -> "SparseProbabilities":
+        """Brought back from the view, as `View.undo_or` does. Interpolation is a product of two sparse matrices."""
+        if view.is_exact:
+            indices = zip(np.unravel_index(self.voxels, shape), shape, view.matrix.diagonal(), strict=True)
+            mirrored = [index if sign > 0 else size - 1 - index for index, size, sign in indices]
+            return SparseProbabilities(np.ravel_multi_index(mirrored, shape).astype(np.int32), self.table)
+        rows = np.zeros(math.prod(shape), np.int32)  # from 1; the table gets an empty row 0
+        rows[self.voxels] = np.arange(1, len(self.voxels) + 1)
+        table = sparse.vstack([sparse.csr_array((1, self.table.shape[1]), dtype=np.float32), self.table], format="csr")
+        parts = [unseen.only(~view.sees(shape, spacing, unseen.voxels))]
+        for voxels, corners, weights in view.sources(shape, spacing, rows.reshape(shape) > 0):
+            starts = np.arange(0, corners.size + 1, corners.shape[1], dtype=np.int32)
+            mixing = sparse.csr_array((weights.ravel(), rows[corners.ravel()], starts), (len(voxels), table.shape[0]))
+            mixed = SparseProbabilities(voxels.astype(np.int32), mixing @ table)
+            parts.append(mixed.only(np.diff(mixed.table.indptr) > 0))
+        return self.joined(parts)
+
+    def by_class(self, activation: Activation) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each channel its voxels, its probabilities there, and whether it is their label."""
+        table, channels = self.table, self.table.shape[1]
+        values, winners = table.data, None
+        if activation == "softmax" and table.nnz:
+            values, starts = np.where(table.indices == 0, 1 - values, values), table.indptr[:-1]
+            best = np.repeat(np.maximum.reduceat(values, starts), np.diff(table.indptr))
+            winners = np.minimum.reduceat(np.where(values == best, table.indices, channels), starts)
+        columns = sparse.csr_array((values, table.indices, table.indptr), table.shape).tocsc()
+        for channel in range(channels):
+            own = slice(*columns.indptr[channel : channel + 2])
+            rows, found = columns.indices[own], columns.data[own]
+            yield self.voxels[rows], found, found > 0.5 if winners is None else winners[rows] == channel

@@ -1,0 +1,189 @@
+"""A sweep takes the networks once over all windows of an image, and blends one or more outputs."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.measures.statistics import activated
+from monai_unc.sampling.cpu_kernels import CpuKernels
+from monai_unc.sampling.predictor import Member, Predictor, logits_of, not_finite
+from monai_unc.sampling.private_copy import evaluation_copy, private_copy
+from monai_unc.sampling.replay import Replays
+
+#: Gives the outputs ``(1, C, *spatial)`` for one window, which comes with its number.
+WindowPasses = Callable[[Tensor, int], list[Tensor]]
+#: Gives a network's logits for a window and its number, and leaves the window as it is.
+NetworkPass = Callable[[int, nn.Module, Tensor], Tensor]
+#: Hooks that see one pass of the network.
+Listener = Callable[[], AbstractContextManager[object]]
+
+#: An output of up to so many bytes may be held whole.
+WHOLE_OUTPUT_BYTES = 2**31
+#: From this many channels on, an output is faster to work on with each voxel's values side by side.
+_MANY_CHANNELS = 16
+
+
+@contextmanager
+def predicting(predictor: Predictor) -> Iterator[Predictor]:
+    """Yields the predictor to use: a private copy in eval mode, without gradients. The given one is not touched."""
+    with torch.inference_mode(False), torch.no_grad():  # replay needs the version counters that inference mode drops
+        networks = tuple(evaluation_copy(network) for network in predictor.networks)
+        yield replace(predictor, networks=networks, windows=private_copy(predictor.windows))
+
+
+def plain_pass(_number: int, network: nn.Module, window: Tensor, listeners: Sequence[Listener] = ()) -> Tensor:
+    """The window is copied, because a network may change its input."""
+    with ExitStack() as stack:
+        for listener in listeners:
+            stack.enter_context(listener())
+        return logits_of(network(window.clone()))
+
+
+def whole(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
+    """Slabs along ``dim`` as one tensor. A single slab is not copied."""
+    result, start = torch.empty(0), 0
+    for slab in slabs:
+        if slab.shape[dim] == rows:
+            result = slab
+            continue
+        if not start:
+            result = slab.new_empty(*slab.shape[:dim], rows, *slab.shape[dim + 1 :])
+        result.narrow(dim, start, slab.shape[dim]).copy_(slab)
+        start += slab.shape[dim]
+    return result
+
+
+def zeros_like(output: Tensor, shape: Sequence[int]) -> Tensor:
+    """``(C, *shape)``, channels-last if ``output`` is."""
+    if output.stride(0) == 1:
+        return output.new_zeros(*shape, len(output)).movedim(-1, 0)
+    return output.new_zeros(len(output), *shape)
+
+
+class Sweeper:
+    """Serves one case. The predictor must come from `predicting`."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self._kernels = CpuKernels() if predictor.uses_cpu_kernels else None
+
+    def passes(self, member: Member, runs: Sequence[NetworkPass], replays: Replays | None = None) -> WindowPasses:
+        """Windows are mirrored one by one, as in nnU-Net."""
+        network, dims = self.predictor.networks[member.fold], [axis + 2 for axis in member.mirror]
+        weight = next(network.parameters(), None)
+
+        def outputs(window: Tensor, number: int) -> list[Tensor]:
+            shown = window.flip(dims) if dims else window
+            shown = shown if weight is None else shown.to(weight.device)
+            calls = [partial(run, number) for run in runs]
+            if replays or len(calls) > 1:  # a network may reuse a buffer for its output
+                calls = [partial(_copied, call) for call in calls]
+            with self._computing(shown, share_skips=len(calls) > 1):
+                found = replays.run(calls, shown, number) if replays else [call(network, shown) for call in calls]
+            for place, each in enumerate(found):
+                each = (each.flip(dims) if dims else each).float()
+                blends_logits = self.predictor.blend == "logits"
+                found[place] = each if blends_logits else activated(each[0], self.predictor.activation)[None]
+            return found
+
+        return outputs
+
+    def _computing(self, window: Tensor, *, share_skips: bool) -> AbstractContextManager[object]:
+        if self._kernels:
+            return self._kernels.window(share_skips=share_skips)
+        return torch.autocast("cuda") if self.predictor.autocast and window.is_cuda else nullcontext()
+
+    def slabs(self, image: Tensor, passes: WindowPasses, count: int, needed: Tensor | None = None) -> Iterator[Tensor]:
+        """Blend ``count`` outputs, and yield them as ``(count, C, rows, *rest)``. A slab holds until the next is taken.
+
+        The outputs ride through the inferer as extra channels, so any inferer will do. Windows run one at a time,
+        so that no result depends on the inferer's batch size.
+
+        Args:
+            needed: boolean ``(*spatial)``. Windows without such a voxel are skipped, and the result holds only there.
+        """
+        numbers = itertools.count()
+        channels = 0  # known once the first window has run
+
+        def predict_one(window: Tensor) -> Tensor:
+            nonlocal channels
+            number = next(numbers)
+            if needed is not None and channels and not window[:, -1].any():
+                return window.new_zeros(1, channels, *window.shape[2:])
+            result = _side_by_side(passes(window[:, : len(image)], number)).to(window.device)
+            channels = result.shape[1]
+            return result
+
+        def predict(batch: Tensor) -> Tensor:
+            if len(batch) == 1:
+                return predict_one(batch)
+            return torch.cat([predict_one(each).clone() for each in batch.split(1)])
+
+        inputs = (image if needed is None else torch.cat([image, needed[None].to(image.device)]))[None]
+        windows = self.predictor.windows
+        if not hasattr(windows, "slabs"):
+            yield self._checked(windows(inputs, predict), image.shape[1:], count).to(image.device)
+        elif not image.is_cpu and count * self.output_bytes(image) <= WHOLE_OUTPUT_BYTES:  # to wait for it only once
+            yield self._checked(whole(windows.slabs(inputs, predict), image.shape[1], dim=2), image.shape[1:], count)
+        else:
+            for slab in windows.slabs(inputs, predict):
+                yield self._checked(slab, (slab.shape[2], *image.shape[2:]), count)
+
+    def output_bytes(self, image: Tensor) -> int:
+        """0 if the predictor does not know its channels."""
+        return 4 * (self.predictor.channels or 0) * math.prod(image.shape[1:])
+
+    def _checked(self, result: Tensor, shape: Sequence[int], count: int) -> Tensor:
+        if result.shape[2:] != tuple(shape):
+            raise UncertaintyError(
+                f"The network turns {dimensions(shape)} voxels into {dimensions(result.shape[2:])}, "
+                "but must give one output per voxel."
+            )
+        if self.predictor.activation == "softmax" and result.shape[1] == count:
+            raise UncertaintyError("The network has one output channel, so its activation must be sigmoid.")
+        return result[0].unflatten(0, (count, -1))
+
+    def own_output(self, image: Tensor, listeners: Sequence[Listener] = ()) -> Iterator[Tensor]:
+        """The model's own output in one sweep, as slabs ``(C, rows, *rest)``. The listeners see its first member."""
+        first, *others = self.predictor.members()
+        members = [self.passes(first, [partial(plain_pass, listeners=listeners)])]
+        members += [self.passes(member, [plain_pass]) for member in others]
+
+        def mean(window: Tensor, number: int) -> list[Tensor]:
+            (total,) = members[0](window, number)
+            total = total.clone() if others else total
+            for passes in members[1:]:
+                total += passes(window, number)[0]
+            return [total.div_(len(members)) if others else total]
+
+        return (finite(slab[0]) for slab in self.slabs(image, mean, 1))
+
+
+def own_output(predictor: Predictor, image: Tensor) -> Tensor:
+    """The model's own output ``(C, *spatial)``, whole."""
+    with predicting(predictor) as own:
+        return whole(Sweeper(own).own_output(image), image.shape[1])
+
+
+def finite(output: Tensor) -> Tensor:
+    if not output.sum().isfinite():
+        raise not_finite()
+    return output
+
+
+def _copied(call: Callable[[nn.Module, Tensor], Tensor], network: nn.Module, window: Tensor) -> Tensor:
+    return call(network, window).clone()
+
+
+def _side_by_side(outputs: Sequence[Tensor]) -> Tensor:
+    """Outputs ``(1, C, *spatial)`` as the channels of one."""
+    if outputs[0].shape[1] < _MANY_CHANNELS:
+        outputs = [each.contiguous() for each in outputs]
+    return outputs[0] if len(outputs) == 1 else torch.cat(tuple(outputs), dim=1)
