@@ -19,6 +19,7 @@ from benchmarks.papers.tables import Row, interval, paired, write_rows
 from benchmarks.papers.tasks import Task, build
 from monai_unc.evaluation.metrics import mean, spearman
 from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.settings import PAPERS
 from monai_unc.sampling.tta import TTAFlip, TTAGamma, TTANoise, TTARotate, TTAScale
 
 VARIATIONS: dict[str, dict[str, Any]] = {
@@ -38,6 +39,8 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     "FFT in plane": {"fft_axes": "in_plane"},
     "10 views": {"views": 10},
     "10 samples": {"samples": 10},
+    "light 0.08": {"samples": 12, "tta": "light"},
+    "light 0.12": {"samples": 12, "tta": "light", "rate": 0.12},
 }
 
 
@@ -88,7 +91,7 @@ def _confirm(bench: Bench, task: Task) -> Row:
 
 
 def run(bench: Bench, names: list[str]) -> None:
-    recipes = {name: Recipe(**settings) for name, settings in VARIATIONS.items()}
+    recipes = {name: Recipe(**PAPERS | settings) for name, settings in VARIATIONS.items()}
     if bench.size == "toy":
         recipes = {name: recipe.with_samples(2) for name, recipe in recipes.items()}
     tasks = build(bench, names)

@@ -16,7 +16,7 @@ from benchmarks.papers.tables import interval, paired, write_rows
 from benchmarks.papers.tasks import liver
 from monai_unc import Segmenter, load
 from monai_unc.runs.names import Case
-from monai_unc.sampling.blocks import find_blocks
+from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
 from monai_unc.sampling.sweep import own_output
 from monai_unc.scans.read import read_scan
@@ -34,7 +34,7 @@ def _features(segmenter: Segmenter, case: Case) -> torch.Tensor:
         if not seen:
             seen.append(output.float().cpu().clone())
 
-    first = network.get_submodule(find_blocks(network).encoder[0].module)
+    first = network.get_submodule(known_blocks(network).encoder[0].module)
     with first.register_forward_hook(keep):
         own_output(prepared.predictor, prepared.image.as_tensor().float())
     return seen[0] if seen[0].ndim == 4 else seen[0][:, :, seen[0].shape[2] // 2]

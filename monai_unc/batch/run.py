@@ -23,6 +23,6 @@ def run_batch(
 ) -> None:
     """The settings are those of `load`. A copy of one of our bundles decides by its ``handlers`` what is written."""
     cases = find_cases(scans, output)
-    loaded, opened = load_with_bundle(model, **settings)
+    loaded, opened = load_with_bundle(model, resuming=output if resume else None, **settings)
     observers = opened.observers or [CaseSaver(), ScoreTableSaver(), ReportSaver(), SamplingProgress()]
     Batch(loaded, cases, output, observers, resume=resume, overwrite=overwrite, retry=retry).run()

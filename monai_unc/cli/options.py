@@ -30,7 +30,10 @@ def _option_type(annotation: Any) -> type:
 #: For each panel of the help, each option's type and text.
 _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     "Recipe": {
-        "recipe": (Path, "A recipe.json or run.json. The options below win over it."),
+        "recipe": (
+            Path,
+            "A recipe.json, a run.json, or papers for the papers' slower recipe. The options below win over it.",
+        ),
         **{
             name: (_option_type(field.annotation), field.description)
             for name, field in RecipeSettings.model_fields.items()

@@ -100,9 +100,14 @@ def print_check(check: "Check") -> None:
     sites = [f"{name} ({dimensions(shape)})" for name, shape in check.sites.items()]
     masks = "no mask to compare" if check.mask_dice is None else f"mask Dice {check.mask_dice:.3f}"
     drift = [f"{name} {change:+.1%}" for name, change in check.drift.items()]
+    rate = f"{check.rate:.2g}"
+    if check.rate != check.recipe.rate:
+        fault = "strong" if check.rate < check.recipe.rate else "weak"
+        rate += f", as {check.recipe.rate:g} is too {fault} for this network"
     rows = {
         "Network grid": [f"{dimensions(check.shape)} voxels of {spacing} mm"],
-        "Sites that fired": sites or ["none"],
+        "Sites that fired": [*sites, *["These were found by watching one pass."] * check.found_sites] or ["none"],
+        **({"Dropout rate": [rate]} if check.recipe.dropout in ("frequency", "signal") else {}),
         "FFT axes": [", ".join(check.fft_axes) or "none"],
         "Round trip": [f"image correlation {check.image_correlation:.3f}, {masks} (1 is a perfect overlay)"],
         "Volume drift": [f"{', '.join(drift)} over {check.samples} samples" if drift else "the mask is empty"],

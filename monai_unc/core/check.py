@@ -16,7 +16,7 @@ from monai_unc.models.segmenter import Prepared
 from monai_unc.runs.names import Case
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.schedule import fft_axes, sample_count
+from monai_unc.sampling.schedule import dropout_wrapper, fft_axes, sample_count
 from monai_unc.scans.read import read_scan
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Scan
@@ -32,6 +32,8 @@ class Check:
         fft_axes: the directions that frequency dropout transforms.
         image_correlation: of ranks, between the scan and the network's input brought back by geometry.
         mask_dice: between the delivered mask and the network's own brought back by geometry; None if both are empty.
+        found_sites: the network is not known by name, so its sites were found by watching a pass.
+        rate: of the dropout, as it was used.
         drift: for each predicted class, the samples' mean volume against the unperturbed one, as a fraction.
         seconds: estimated for one such case under the full recipe.
     """
@@ -41,6 +43,8 @@ class Check:
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     sites: dict[str, tuple[int, ...]]
+    found_sites: bool
+    rate: float
     fft_axes: list[str]
     image_correlation: float
     mask_dice: float | None
@@ -73,6 +77,8 @@ def check(model: Model, case: Case) -> Check:
         shape=tuple(prepared.image.shape[1:]),
         spacing=prediction.spacing,
         sites={name: shape[1:] for name, shape in prediction.sites.items()},
+        found_sites=dropout_wrapper(prepared.predictor.networks[0], recipe, None).needs_watching,
+        rate=prediction.rate,
         fft_axes=[_direction(prepared, scan, axis) for axis in axes] if recipe.dropout == "frequency" else [],
         image_correlation=_image_correlation(prepared, scan),
         mask_dice=_mask_dice(prediction, on_scan),

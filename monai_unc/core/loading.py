@@ -1,10 +1,11 @@
 """`load`: from a model and its settings to something to call on scans."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from monai_unc.core.devices import choose_device
+from monai_unc.core.devices import as_current, choose_device
 from monai_unc.core.model import MODEL_SETTINGS, Model
 from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_model
 
@@ -23,10 +24,13 @@ def load(model: AnyModel, *, device: str | torch.device | None = None, **setting
 
 
 def load_with_bundle(
-    model: AnyModel, *, device: str | torch.device | None = None, **settings: Any
+    model: AnyModel, *, device: str | torch.device | None = None, resuming: Path | None = None, **settings: Any
 ) -> tuple[Model, OpenedModel]:
     """`load`, for a batch, which also heeds what the config of one of our bundles says about it."""
     given = {name: value for name, value in settings.items() if value is not None}
     general = {name: given.pop(name) for name in MODEL_SETTINGS if name in given}
-    opened = open_model(model, choose_device(device), given)
-    return Model(opened.segmenter, source=model_source(model, given), **{**opened.settings, **general}), opened
+    chosen = choose_device(device)
+    with as_current(chosen):
+        opened = open_model(model, chosen, given)
+    general = {**opened.settings, **general}
+    return Model(opened.segmenter, source=model_source(model, given), resuming=resuming, **general), opened

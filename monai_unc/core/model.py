@@ -14,12 +14,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from monai_unc.core.devices import as_current
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.memory_need import check_memory
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.core.reorienting import prepared_as
 from monai_unc.core.result import Result
-from monai_unc.core.settings import choose_maps, choose_recipe, switch
+from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run, switch
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.flagging.apply import check_policy_fits, flagged
@@ -54,6 +55,7 @@ class Model:
         maps: more maps than ``uncertainty`` and ``error_probability``.
         cpu_kernels: allow our faster CPU kernels, which change results by rounding.
         source: how to load the model again, which a run records for ``calibrate``.
+        resuming: the folder of a run whose recipe applies unless the policy or settings say otherwise.
         recipe: recipe settings by name, and under ``recipe`` a file with more.
     """
 
@@ -65,11 +67,13 @@ class Model:
         maps: str | Sequence[str] | None = None,
         cpu_kernels: bool = True,
         source: ModelSource | None = None,
+        resuming: Path | None = None,
         **recipe: Any,
     ) -> None:
         self.segmenter = segmenter if switch("cpu_kernels", cpu_kernels) else segmenter.without_cpu_kernels()
         self.policy = policy if policy is None or isinstance(policy, Policy) else Policy.load(Path(policy))
-        self.recipe = choose_recipe(recipe, self.policy.recipe if self.policy else segmenter.recipe_defaults)
+        earlier = self.policy.recipe if self.policy else recipe_of_run(resuming) if resuming else None
+        self.recipe = choose_recipe(recipe, segmenter, earlier)
         self.maps = choose_maps(maps)
         predictor = self.segmenter.predictor
         self.device = next(predictor.networks[0].parameters(), torch.empty(0)).device
@@ -135,6 +139,7 @@ class Model:
             },
             samples=prediction.samples,
             probed_only=prediction.probed_only,
+            adapted_rate=prediction.rate if prediction.rate != self.recipe.rate else None,
             orientation=geometry.orientation,
             reoriented_to=order,
             spacing=list(geometry.spacing),
@@ -152,7 +157,7 @@ class Model:
         self, scan: Scan, case: Case, segmenter: Segmenter | None = None, *, axis_order: str | None = None
     ) -> Prepared:
         prepare = partial((segmenter or self.segmenter).prepare, case=case)
-        with self._transforming:
+        with self._transforming, as_current(self.device):
             return prepared_as(axis_order, scan, prepare) if axis_order else prepare(scan)
 
     def sample(
@@ -165,11 +170,12 @@ class Model:
         deliver = partial(prepared.mask_of, guard=self._transforming)
         run = partial(sample, predictor=prepared.predictor, recipe=recipe, progress=progress, deliver=deliver)
         if self.device.type == "cuda":
-            with suppress(torch.OutOfMemoryError):
+            with suppress(torch.OutOfMemoryError), as_current(self.device):
                 return run(prepared.image.to(self.device), shared=cache)
             torch.cuda.empty_cache()
             cache = None  # it holds tensors on the GPU
-        return run(prepared.image, shared=cache)
+        with as_current(self.device):
+            return run(prepared.image, shared=cache)
 
     def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
         """The record of a case that has no result."""

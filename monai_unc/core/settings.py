@@ -8,17 +8,40 @@ from typing import Any
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.text import read_json
-from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.models.segmenter import Segmenter
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS, RUN_FILE
 from monai_unc.runs.migration import migrated
-from monai_unc.runs.records import FORMAT_VERSION, SEAL
+from monai_unc.runs.records import FORMAT_VERSION, SEAL, CaseRecord, RunRecord
 from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.schedule import rate_is_untried
+from monai_unc.sampling.settings import MAX_SAMPLES, PAPERS
 
 
-def choose_recipe(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Recipe:
-    """Settings that are not None win over the file that ``settings["recipe"]`` names, and that over ``defaults``."""
+def choose_recipe(settings: Mapping[str, Any], segmenter: Segmenter, earlier: Mapping[str, Any] | None) -> Recipe:
+    """Settings that are not None win over the recipe that ``settings["recipe"]`` names, and that over the defaults.
+
+    Args:
+        earlier: the recipe of a policy, or of a run that is resumed. It takes the defaults' place.
+    """
     given = {name: value for name, value in settings.items() if value is not None}
-    stored = read_recipe(given.pop("recipe")) if "recipe" in given else {}
-    return Recipe(**{**defaults, **stored, **given})
+    source = given.pop("recipe", None)
+    named = {} if source is None or str(source) == "papers" else read_recipe(source)
+    if str(source) == "papers":
+        named = {name: segmenter.recipe_defaults.get(name, value) for name, value in PAPERS.items()}
+    chosen = {**(earlier or segmenter.recipe_defaults), **named, **given}
+    if rate_is_untried(segmenter.predictor.networks[0], chosen):
+        chosen["adapt_rate"] = True
+    return Recipe(**chosen)
+
+
+def recipe_of_run(output: Path) -> dict[str, Any] | None:
+    """None if the folder holds no run. Where ``run.json`` is damaged, a case's record tells."""
+    folder = RunFolder(output)
+    if folder.holds_a_run() and (run := RunRecord.load_if_whole(folder.path / RUN_FILE)):
+        return run.recipe
+    records = (CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names())
+    return next((each.provenance.recipe for each in records if each), None)
 
 
 def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
@@ -38,7 +61,7 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
         content = {"recipe": content}
     settings = migrated(content)["recipe"] if isinstance(content.get("recipe"), dict) else content
     try:
-        Recipe(**settings)
+        Recipe(**{"samples": MAX_SAMPLES} | settings)  # whether there are enough for its views is checked later
     except UncertaintyError as error:
         raise UncertaintyError(f"{path}: {error}") from None
     return settings

@@ -72,7 +72,7 @@ class UncertaintyEvaluator(Evaluator):
         self.fire_event(Events.STARTED)
 
     def _begin(self) -> None:
-        model = Model(self.segmenter, **self.settings)
+        model = Model(self.segmenter, resuming=self._output if self._flags["resume"] else None, **self.settings)
         self._batch = Batch(model, self.cases, self._output, self.observers, **self._flags)
         self._held.enter_context(self._batch.running())
         self._todo = iter(self._batch.todo)

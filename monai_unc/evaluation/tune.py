@@ -61,8 +61,8 @@ def candidates(base: Recipe, predictor: Predictor, fixed: frozenset[str]) -> lis
     choices: dict[str, Sequence[Any]] = {
         "dropout": ("frequency", "signal", "native", "none"),
         "placement": (base.placement,) if base.sites else ("decoder", "encoder", "global"),
-        "rate": RATES,
-        "tta": ("full", "flip", "none"),
+        "rate": sorted({*RATES, base.rate}),
+        "tta": ("light", "full", "flip", "none"),
     }
     choices |= {name: [getattr(base, name)] for name in fixed & choices.keys()}
     found = []
@@ -70,7 +70,7 @@ def candidates(base: Recipe, predictor: Predictor, fixed: frozenset[str]) -> lis
         settings = dict(zip(choices, values, strict=True))
         if settings["dropout"] in ("native", "none"):
             settings |= {"placement": base.placement, "rate": base.rate}
-        recipe = base.with_samples(TRIAL_SAMPLES).model_copy(update=settings)
+        recipe = base.with_samples(TRIAL_SAMPLES).model_copy(update=settings | {"adapt_rate": False})
         if recipe not in found and (recipe.dropout, recipe.tta) != ("none", "none") and _can_follow(predictor, recipe):
             found.append(recipe)
     if not found:
@@ -192,7 +192,7 @@ def tune(
     rows.sort(key=lambda row: (-row["cases"], -row[search.objective] * OBJECTIVES[search.objective][1]))
     content = {
         "format_version": FORMAT_VERSION,
-        **model.recipe.model_dump(mode="json") | best.model_dump(include=set(_SEARCHED)),
+        **model.recipe.model_dump(mode="json") | best.model_dump(include={*_SEARCHED, "adapt_rate"}),
         "tuning": {
             "objective": search.objective,
             "max_drift": search.max_drift,

@@ -40,12 +40,12 @@ class ClassMasks(Generic[_Name]):
 
     def within(self, name: _Name, box: Box) -> np.ndarray:
         channel, labels = self._parts[name]
-        return _is_among(self._volumes[channel][box], labels)
+        return is_among(self._volumes[channel][box], labels)
 
     def at(self, name: _Name, voxels: np.ndarray) -> np.ndarray:
         """Whether each of these voxels belongs to the class."""
         channel, labels = self._parts[name]
-        return _is_among(self._volumes[channel].ravel()[voxels], labels)
+        return is_among(self._volumes[channel].ravel()[voxels], labels)
 
     def voxels(self, name: _Name) -> np.ndarray:
         box = self.box(name)
@@ -68,5 +68,5 @@ class ClassMasks(Generic[_Name]):
         return self._volumes.max(axis=0) > 0
 
 
-def _is_among(values: np.ndarray, labels: Sequence[int]) -> np.ndarray:
+def is_among(values: np.ndarray, labels: Sequence[int]) -> np.ndarray:
     return values == labels[0] if len(labels) == 1 else np.isin(values, labels)

@@ -1,5 +1,7 @@
 """The report's colours. They are the same for every case and run, and differ in lightness as well as in hue."""
 
+from functools import cache
+
 import numpy as np
 from matplotlib import colormaps
 
@@ -15,6 +17,7 @@ def outline_colour(number: int) -> str:
     return _OUTLINES[number % len(_OUTLINES)]
 
 
+@cache
 def scale() -> np.ndarray:
     """Uint8 RGBA ``(LEVELS, 4)`` for equal steps from 0 to `TOP`. The lowest step is clear."""
     colours = colormaps["inferno"](np.linspace(0.4, 0.98, LEVELS))

@@ -13,6 +13,7 @@ from PIL import Image
 from pydantic import BaseModel, StringConstraints
 from scipy import ndimage
 
+from monai_unc.measures.class_masks import is_among
 from monai_unc.report.colours import colour
 from monai_unc.report.window import choose_window
 from monai_unc.runs.records import Record
@@ -106,11 +107,14 @@ def slices_that_matter(doubt: np.ndarray, held: np.ndarray) -> list[int]:
 
 def outlines(mask: np.ndarray) -> list[list[int]]:
     """Of ``(height, width)``, as `Slice` holds them. The centre of voxel 0 lies at 1."""
-    if not mask.any():
+    if not mask.any() or not (box := _box(mask)):
         return []
     loops = []
-    for line in contour_generator(z=np.pad(mask, 1).astype(np.float32)).lines(0.5):
-        points = (2 * np.asarray(line) - 1).round().astype(int)
+    left, top, right, bottom = box
+    padded = np.zeros((bottom - top + 2, right - left + 2))
+    padded[1:-1, 1:-1] = mask[top:bottom, left:right]
+    for line in contour_generator(z=padded).lines(0.5):
+        points = (2 * (np.asarray(line) + np.array([left, top])) - 1).round().astype(int)
         turns = np.diff(points, 2, axis=0).any(axis=1)
         corners = points[:-1][np.r_[True, turns]]
         loops.append(np.diff(corners, axis=0, prepend=0).ravel().tolist())
@@ -164,11 +168,11 @@ def cut_slices(
     window = scan and choose_window(scan, structure)
 
     def cut(turn: Callable[[np.ndarray], np.ndarray], index: int) -> Slice:
-        shown, doubt, pixels = turn(labels)[index], turn(uncertainty)[index], None
+        shown, doubt, pixels = np.ascontiguousarray(turn(labels)[index]), turn(uncertainty)[index], None
         if scan and window:
             in_colour = geometry.is_picture and len(scan.data) == 3
             pixels = window.apply(turn(np.moveaxis(scan.data, 0, -1) if in_colour else scan.data[0])[index])
-        masks = np.moveaxis(shown, -1, 0) > 0 if mask.ndim == 4 else [np.isin(shown[..., 0], each) for each in classes]
+        masks = np.moveaxis(shown, -1, 0) > 0 if mask.ndim == 4 else [is_among(shown[..., 0], each) for each in classes]
         return Slice(
             number=index + 1,
             layers=_layers(pixels, doubt, SHARP),

@@ -189,6 +189,7 @@ class CaseRecord(Record):
     classes: dict[str, ClassRecord] = {}
     samples: int = 0
     probed_only: float = 0.0
+    adapted_rate: float | None = None
     orientation: str | None = None
     reoriented_to: str | None = None
     spacing: list[float] | None = None

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from monai_unc.errors import UncertaintyError
 from monai_unc.sampling.settings import Placement
 from monai_unc.sampling.sites import Site, as_sites
 
@@ -98,16 +97,13 @@ def _own_blocks(module: nn.Module) -> Blocks | None:
     return None
 
 
-def find_blocks(network: nn.Module) -> Blocks:
+def known_blocks(network: nn.Module) -> Blocks | None:
     """The blocks of a known architecture, also where it sits alone inside a wrapper module."""
     if blocks := _own_blocks(network):
         return blocks
     inner = [(name, blocks) for name, module in network.named_modules() if (blocks := _own_blocks(module))]
     if len(inner) != 1:
-        raise UncertaintyError(
-            f"The blocks of {type(network).__name__} are not known, so set `sites` to the modules that dropout "
-            f"should follow; candidates are {candidate_modules(network)}."
-        )
+        return None
     prefix, blocks = inner[0]
     encoder, decoder = (
         tuple(replace(site, module=f"{prefix}.{site.module}") for site in part)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.sampling.device_masks import dropped_on, half_spectrum_gains
 
 #: Elements transformed at once on a CPU, so that a chunk and its spectrum stay in cache.
 CPU_CHUNK = 2**21
@@ -43,7 +44,9 @@ def draw_dropped(size: int, rate: float, rng: np.random.Generator) -> np.ndarray
 
 def signal_dropout(features: Tensor, rate: float, rng: np.random.Generator) -> Tensor:
     """Zero each element with probability ``rate``."""
-    dropped = torch.from_numpy(draw_dropped(features.numel(), rate, rng)).to(features.device)
+    if not features.is_cpu:
+        return features.masked_fill(dropped_on(features.device, features.shape, check_rate(rate), rng), 0)
+    dropped = torch.from_numpy(draw_dropped(features.numel(), rate, rng))
     return features.flatten().index_fill(0, dropped, 0).view(features.shape)
 
 
@@ -73,32 +76,43 @@ def frequency_dropout(
     last = tuple(range(-len(axes), 0))
     moved = features.movedim(tuple(axes), last)
     shape = tuple(moved.shape[-len(axes) :])
-    size = math.prod(shape)
     maps = moved.reshape(-1, *shape)
-    dropped = draw_dropped(maps.numel(), rate, rng)
-    step = max(CPU_CHUNK // size, 1) if features.device.type == "cpu" else len(maps)
-    result = _empty_like(maps)
+    if maps.is_cpu:
+        result = _filtered_on_host(maps, draw_dropped(maps.numel(), rate, rng), preserve_dc, preserve_energy)
+    else:
+        gains = half_spectrum_gains(dropped_on(maps.device, maps.shape, rate, rng), preserve_dc=preserve_dc)
+        result = _restored(torch.fft.rfftn(maps.float(), dim=last) * gains, maps.float(), preserve_energy)
+    return result.to(maps.dtype).view(moved.shape).movedim(last, tuple(axes))
+
+
+def _filtered_on_host(maps: Tensor, dropped: np.ndarray, preserve_dc: bool, preserve_energy: bool) -> Tensor:
+    """Touches only the ``dropped`` positions of the spectra, and a few maps at a time."""
+    shape, size = tuple(maps.shape[1:]), maps[0].numel()
+    step, result = max(CPU_CHUNK // size, 1), _empty_like(maps)
     for start in range(0, len(maps), step):
         chunk = maps[start : start + step].float()
         first, end = np.searchsorted(dropped, [start * size, (start + len(chunk)) * size])
-        places = _in_half_spectrum(dropped[first:end] - start * size, shape, preserve_dc=preserve_dc)
-        halved = torch.from_numpy(places).to(features.device)
-        spectrum = torch.fft.rfftn(chunk, dim=last).contiguous()
+        halved = torch.from_numpy(_in_half_spectrum(dropped[first:end] - start * size, shape, preserve_dc=preserve_dc))
+        spectrum = torch.fft.rfftn(chunk, dim=tuple(range(1, maps.ndim))).contiguous()
         flat = spectrum.view(-1)
         flat.scatter_add_(0, halved, flat.gather(0, halved) * -0.5)
-        filtered = torch.fft.irfftn(spectrum, s=shape, dim=last)
-        if preserve_energy:
-            before, after = (torch.linalg.vector_norm(each, dim=last, keepdim=True) for each in (chunk, filtered))
-            filtered = filtered * (before / after.clamp_min(1e-12))
-        result[start : start + step] = filtered
-    return result.view(moved.shape).movedim(last, tuple(axes))
+        result[start : start + step] = _restored(spectrum, chunk, preserve_energy)
+    return result
+
+
+def _restored(spectrum: Tensor, maps: Tensor, preserve_energy: bool) -> Tensor:
+    """From the filtered spectrum of ``(maps, *shape)``."""
+    axes = tuple(range(1, maps.ndim))
+    filtered = torch.fft.irfftn(spectrum, s=maps.shape[1:], dim=axes)
+    if not preserve_energy:
+        return filtered
+    before, after = (torch.linalg.vector_norm(each, dim=axes, keepdim=True) for each in (maps, filtered))
+    return filtered * (before / after.clamp_min(1e-12))
 
 
 def _empty_like(maps: Tensor) -> Tensor:
     """NumPy asks for huge pages, which makes the first write to a large array three times as fast."""
-    if maps.is_cpu:
-        return torch.from_numpy(np.empty(maps.nbytes, np.uint8)).view(maps.dtype).view(maps.shape)
-    return maps.new_empty(maps.shape)
+    return torch.from_numpy(np.empty(maps.nbytes, np.uint8)).view(maps.dtype).view(maps.shape)
 
 
 def _in_half_spectrum(positions: np.ndarray, shape: tuple[int, ...], *, preserve_dc: bool) -> np.ndarray:

@@ -16,6 +16,7 @@ from monai_unc.sampling.inferer_result import InfererResult
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import sample
+from monai_unc.sampling.schedule import rate_is_untried
 from monai_unc.sampling.tta import as_axes
 
 
@@ -67,7 +68,7 @@ class UncertaintyInferer(Inferer):
         self.activation = activation
         self.mirror_axes = mirror_axes
         self.cpu_kernels = cpu_kernels
-        self.recipe = Recipe(**settings)
+        self.recipe, self._settings = Recipe(**settings), settings
 
     def __call__(self, inputs: Tensor | np.ndarray, network: Any, *args: Any, **kwargs: Any) -> InfererResult:
         """Sample each image of ``(B, C, *spatial)``. A `MetaTensor` gives its spacing; otherwise that is 1."""
@@ -76,7 +77,8 @@ class UncertaintyInferer(Inferer):
         batch = _as_batch(inputs)
         predictor = monai_predictor(network, self.windows, self.activation, self.mirror_axes)
         predictor, images = replace(predictor, cpu_kernels=self.cpu_kernels), _images(batch)
-        return InfererResult.of(batch, images, [sample(image, predictor, self.recipe) for image in images])
+        recipe = self.recipe.model_copy(update={"adapt_rate": True} if rate_is_untried(network, self._settings) else {})
+        return InfererResult.of(batch, images, [sample(image, predictor, recipe) for image in images])
 
 
 def _as_batch(inputs: Any) -> Tensor:

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monai_unc.errors import UncertaintyError
-from monai_unc.sampling.blocks import find_blocks
+from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.sites import Site
 
 _STAGES = 4
@@ -23,10 +22,8 @@ class EncoderPool:
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
-        try:
-            stages = find_blocks(network).encoder
-        except UncertaintyError:
-            stages = ()  # an unknown network is judged by its images alone
+        blocks = known_blocks(network)
+        stages = blocks.encoder if blocks else ()  # an unknown network is judged by its images alone
         chosen = sorted({round(each) for each in np.linspace(0, len(stages) - 1, min(len(stages), _STAGES))})
         self._pooled: dict[Site, list[Tensor]] = {stages[index]: [] for index in chosen}
 

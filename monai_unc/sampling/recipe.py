@@ -14,9 +14,9 @@ from monai_unc.sampling.tta import TRANSFORMS, TTAFlip, TTARotate, TTAScale, TTA
 from monai_unc.sampling.tta_dictionary import TTATransformd
 
 _PRESETS: dict[str, tuple[type[TTATransform], ...]] = {
+    "light": (TTARotate, TTAScale),  # for half of the samples; see `schedule`
     "full": (TTAFlip, TTARotate, TTAScale),
     "flip": (TTAFlip,),
-    "mirrors": (),  # these are the model's own, and apply to each window
     "none": (),
 }
 
@@ -69,7 +69,7 @@ class Recipe(RecipeSettings):
     @property
     def reuses_members(self) -> bool:
         """The samples are the fold and mirror passes that the mask needs, however many those are."""
-        return self.dropout == "none" and self.tta in ("flip", "mirrors")
+        return self.dropout == "none" and self.tta == "flip"
 
 
 def _name_or_site(site: Any) -> str | Site:

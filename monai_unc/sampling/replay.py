@@ -22,14 +22,15 @@ from monai_unc.sampling.replay_proof import Pass, ReplayProof, fingerprint
 _ONE_WINDOW, _ON_HOST, _ON_DEVICE = 2**26, 2**31, 2**29
 
 
-def _versions(values: Any) -> list[int]:
-    """Torch counts the in-place changes of each tensor."""
-    return [leaf._version for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+def _versions(*values: Any) -> list[int]:
+    """Torch counts the in-place changes of each tensor. Most modules take and give a bare one."""
+    leaves = (leaf for each in values for leaf in ([each] if isinstance(each, Tensor) else tree_leaves(each)))
+    return [leaf._version for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _repack(values: Any) -> Any:
     """The same tensors in new containers: networks reverse and pop their lists of skips."""
-    return tree_map(lambda leaf: leaf, values)
+    return values if isinstance(values, Tensor) else tree_map(lambda leaf: leaf, values)
 
 
 @dataclass
@@ -63,13 +64,13 @@ class Recording:
 
         def before(_module: nn.Module, inputs: Any, keywords: Any) -> None:
             if not reached:
-                running.append((len(calls), _versions((inputs, keywords))))
+                running.append((len(calls), _versions(*inputs, *keywords.values())))
 
         def after(name: str, module: nn.Module, inputs: Any, keywords: Any, output: Any) -> None:
             nonlocal reached
             if not reached:
                 first_inner, versions = running.pop()
-                untouched = versions == _versions((inputs, keywords))
+                untouched = versions == _versions(*inputs, *keywords.values())
                 calls[first_inner:] = [_Call(name, _repack(output), _versions(output) if untouched else None)]
                 reached = module in ends
 

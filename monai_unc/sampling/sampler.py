@@ -12,8 +12,11 @@ import numpy as np
 from monai.data import MetaTensor
 from torch import Tensor, nn
 
+from monai_unc.measures.statistics import ClassStatistics
 from monai_unc.sampling import sweep
 from monai_unc.sampling.accumulator import Accumulator, Reading, accumulator_for
+from monai_unc.sampling.blocks import known_blocks
+from monai_unc.sampling.discovery import Watcher
 from monai_unc.sampling.pooling import EncoderPool
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Member, Predictor, logits_of
@@ -21,13 +24,16 @@ from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.replay import Replays, Room
 from monai_unc.sampling.replay_proof import ReplayProof
 from monai_unc.sampling.schedule import Draw, check_recipe, dropout_wrapper, fft_axes, sample_count, schedule
+from monai_unc.sampling.settings import MAX_SAMPLES
 from monai_unc.sampling.sites import Site
+from monai_unc.sampling.strength import suitable_rate
 from monai_unc.sampling.sweep import Listener, NetworkPass, Sweeper, finite, plain_pass, predicting, whole
 from monai_unc.sampling.view import View
 from monai_unc.sampling.wrapper import DropoutWrapper
 
 #: Bytes of output that the draws of one sweep may hold at once.
 DRAW_BUDGET = 2**28
+_TRIAL = Draw(MAX_SAMPLES, Member(0))
 
 #: Makes something of the unperturbed output, which it gets as slabs ``(C, rows, *rest)``. It may change them.
 Deliver = Callable[[Iterator[Tensor]], Any]
@@ -39,6 +45,7 @@ class _Unperturbed:
     channels: int
     probabilities: Reading
     features: dict[str, np.ndarray]
+    watcher: Watcher
 
 
 @dataclass
@@ -117,6 +124,10 @@ class _Sampling:
         unperturbed = cache.unperturbed[probing]
         self._channels = unperturbed.channels
         self._statistics.set_baseline(unperturbed.probabilities)
+        for wrapper in (each for each in self._wrappers if each.needs_watching):
+            wrapper.use(unperturbed.watcher.blocks())
+        if recipe.adapt_rate and recipe.dropout in ("frequency", "signal"):
+            self._use_rate(suitable_rate(recipe.rate, partial(self._trial_draw, unperturbed.probabilities)))
         start, early = time.perf_counter(), self._statistics.count
         for view, draws in self._views:
             self._sample_view(view, draws)
@@ -137,12 +148,12 @@ class _Sampling:
     @property
     def _statistics(self) -> Accumulator:
         """Exists once the number of channels is known."""
-        if self._accumulator is None:
-            shape, probing = tuple(self._image.shape[1:]), self._recipe.probe > 0
-            self._accumulator = accumulator_for(
-                self._channels, shape, self._grid.spacing, self._predictor, probing=probing
-            )
+        self._accumulator = self._accumulator or self._new_accumulator()
         return self._accumulator
+
+    def _new_accumulator(self) -> Accumulator:
+        shape, probing = tuple(self._image.shape[1:]), self._recipe.probe > 0
+        return accumulator_for(self._channels, shape, self._grid.spacing, self._predictor, probing=probing)
 
     @property
     def _at_once(self) -> int:
@@ -159,7 +170,9 @@ class _Sampling:
 
     def _unperturbed(self, deliver: Deliver) -> _Unperturbed:
         pool, reading = EncoderPool(self._predictor.networks[0]), Reading([])
-        listeners = [pool.listening]
+        watcher = Watcher(self._predictor.networks[0])
+        watches = self._wrappers[0].needs_watching or (self._comes_back and not known_blocks(self._originals[0]))
+        listeners: list[Listener] = [pool.listening, *[watcher.listening] * watches]
         large = self._sweeper.output_bytes(self._image) > sweep.WHOLE_OUTPUT_BYTES
 
         def slabs() -> Iterator[Tensor]:
@@ -168,19 +181,19 @@ class _Sampling:
                 yield slab
 
         output = deliver(slabs())
-        return _Unperturbed(output, self._channels, reading, pool.features())
+        return _Unperturbed(output, self._channels, reading, pool.features(), watcher)
 
     def _mean(self, listeners: Sequence[Listener]) -> Tensor:
         """The model's own output, a member at a time. The samples of the untransformed image ride along with their
         member, so that they share its passes up to the first site."""
         members, total = self._predictor.members(), None
-        draws = [] if self._recipe.transforms() and not self._recipe.reuses_members else self._views[0][1]
+        draws = self._views[0][1] if self._views[0][0].is_identity else []
         for member in members:
             own = [draw for draw in draws if draw.member == member]
             riders = own if self._recipe.reuses_members else self._riders(own)
             runs: list[NetworkPass] = [partial(plain_pass, listeners=listeners if total is None else ())]
             runs += [] if self._recipe.reuses_members else [self._dropout_pass(draw) for draw in riders]
-            replays = self._replays(member, keep=len(riders) < len(own)) if own and self._can_replay else None
+            replays = self._replays(member, again=len(riders) < len(own)) if own and self._can_replay else None
             readings, start = [Reading([]) for _ in riders], 0
             for slab in self._sweeper.slabs(self._image, self._sweeper.passes(member, runs, replays), len(runs)):
                 for reading, output in zip(readings, slab[len(slab) - len(riders) :], strict=True):
@@ -203,17 +216,32 @@ class _Sampling:
     def _riders(self, draws: Sequence[Draw]) -> list[Draw]:
         """As many as fit, if the output's size is known. Probing keeps its later samples for later."""
         early = [draw for draw in draws if not 0 < self._recipe.probe <= draw.number]
-        return early[: self._at_once] if self._channels and self._can_replay else []
+        return early[: self._at_once] if self._channels and self._can_replay and not self._recipe.adapt_rate else []
 
     @property
     def _can_replay(self) -> bool:
-        return not self._recipe.reuses_members
+        return not (self._recipe.reuses_members or self._wrappers[0].needs_watching)
+
+    def _use_rate(self, rate: float) -> None:
+        for wrapper in self._wrappers:
+            wrapper.rate = rate
+
+    def _trial_draw(self, baseline: Reading, rate: float) -> list[ClassStatistics]:
+        """The foreground classes under dropout alone."""
+        self._use_rate(rate)
+        trial, reading = self._new_accumulator(), Reading([])
+        trial.set_baseline(baseline)
+        for slab in self._sweeper.slabs(self._image, self._sweeper.passes(Member(0), [self._dropout_pass(_TRIAL)]), 1):
+            trial.read(reading, slab[0])
+        del slab
+        trial.add(reading)
+        return [each for each in trial.classes() if not each.rest]
 
     def _sample_view(self, view: View, draws: Sequence[Draw]) -> None:
         if not draws:
             return
         shown = view.apply(self._image, self._grid.spacing)
-        transformed = bool(self._recipe.transforms()) and not self._recipe.reuses_members
+        transformed = not view.is_identity
         batches = list(self._batches(draws))
         replays: dict[Member, Replays] = {}
         room = Room()
@@ -222,7 +250,7 @@ class _Sampling:
             if transformed and member not in replays and (again or len(batch) > 1):
                 replays[member] = self._new_replays(member, room if again else None)
             elif not transformed and self._can_replay:
-                replays[member] = self._replays(member, keep=again)
+                replays[member] = self._replays(member, again=again)
             probed = 0 < self._recipe.probe <= self._statistics.count
             passes = self._sweeper.passes(member, [self._dropout_pass(draw) for draw in batch], replays.get(member))
             readings = [Reading([]) for _ in batch]
@@ -246,9 +274,9 @@ class _Sampling:
             return plain_pass
         return partial(_dropout_pass, self._wrappers[draw.member.fold], draw.number)
 
-    def _replays(self, member: Member, *, keep: bool) -> Replays:
-        """For the untransformed image."""
-        cache = self._cache
+    def _replays(self, member: Member, *, again: bool) -> Replays:
+        """For the untransformed image. Beside TTA's whole passes, keeping recordings would save too little."""
+        cache, keep = self._cache, again and not self._recipe.transforms()
         if cache.sites != self._wrappers[0].sites:
             cache.sites, cache.replays, cache.room = self._wrappers[0].sites, {}, Room()
         if member not in cache.replays:

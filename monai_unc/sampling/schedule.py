@@ -1,14 +1,15 @@
 """Which view, fold and mirror each sample of a recipe gets, and which recipes a model can follow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.grid import Grid
 from monai_unc.sampling.predictor import Member, Predictor
 from monai_unc.sampling.recipe import Recipe
@@ -25,21 +26,42 @@ class Draw(NamedTuple):
 
 
 def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple[View, list[Draw]]]:
-    """Each view of the whole image, with the samples that share it."""
-    folds, mirrors = len(predictor.networks), predictor.mirrors()
-    transforms, upright = recipe.transforms(), View(np.eye(len(grid.spacing)))
+    """Each view of the whole image, with the samples that share it. The untransformed image comes first."""
+    folds, upright = len(predictor.networks), View(np.eye(len(grid.spacing)))
+
+    def drawn(number: int) -> View:
+        rng = np.random.default_rng(np.random.SeedSequence(recipe.seed, spawn_key=(number,)))
+        return reduce(View.then, [each.draw(rng, grid) for each in recipe.transforms()], upright)
+
     if recipe.reuses_members:
         yield upright, [Draw(*each) for each in enumerate(predictor.members(mirrored=True))]
-    elif not transforms:
-        mirrors = mirrors[: recipe.views] if recipe.tta == "mirrors" else [()]
-        yield upright, [Draw(n, Member(n % folds, mirrors[n % len(mirrors)])) for n in range(recipe.samples)]
+    elif recipe.tta == "light":
+        # Few samples scatter less if their views cancel out. So the mirrors take turns, each followed by its opposite,
+        # and every other view is the inverse of the last.
+        allowed = predictor.mirrors()
+        mirrors = [each for pair in zip(allowed, reversed(allowed), strict=True) for each in pair]
+        draws = [Draw(n, Member(n % folds, mirrors[n % len(allowed)])) for n in range(recipe.samples)]
+        moved = draws[recipe.samples - recipe.samples // 2 :]
+        yield upright, draws[: -len(moved)]
+        for number, share in enumerate(_shares(moved, recipe.views)):
+            view = drawn(number // 2)
+            yield View(np.linalg.inv(view.matrix)) if number % 2 else view, share
     else:
-        views = recipe.views or recipe.samples
-        for number in range(views):
-            rng = np.random.default_rng(np.random.SeedSequence(recipe.seed, spawn_key=(number,)))
-            samples = range(number * recipe.samples // views, (number + 1) * recipe.samples // views)
-            view = reduce(View.then, [each.draw(rng, grid) for each in transforms], upright)
-            yield view, [Draw(n, Member(n % folds)) for n in samples]
+        draws = [Draw(n, Member(n % folds)) for n in range(recipe.samples)]
+        for number, share in enumerate(_shares(draws, recipe.views if recipe.transforms() else 1)):
+            yield drawn(number), share
+
+
+def _shares(draws: list[Draw], views: int | None) -> list[list[Draw]]:
+    count = min(views or len(draws), len(draws))
+    return [draws[number * len(draws) // count : (number + 1) * len(draws) // count] for number in range(count)]
+
+
+def rate_is_untried(network: nn.Module, settings: Mapping[str, Any]) -> bool:
+    """Whether dropout would go to sites that are found by watching, at a rate that nobody chose for them."""
+    injected = settings.get("dropout", "frequency") in ("frequency", "signal")
+    chosen = any(settings.get(name) is not None for name in ("rate", "sites", "adapt_rate"))
+    return injected and not chosen and known_blocks(network) is None
 
 
 def sample_count(predictor: Predictor, recipe: Recipe) -> int:
@@ -60,9 +82,9 @@ def dropout_wrapper(network: nn.Module, recipe: Recipe, axes: Sequence[int] | No
 
 def check_recipe(predictor: Predictor, recipe: Recipe) -> None:
     """Refuse a recipe that this model cannot follow, before any scan is read."""
-    if recipe.tta in ("flip", "mirrors") and len(predictor.mirrors()) == 1:
+    if recipe.tta == "flip" and len(predictor.mirrors()) == 1:
         cause = "mirror_axes is not set" if predictor.mirror_axes is None else "the model allows no mirroring"
-        raise UncertaintyError(f"tta is {recipe.tta}, but {cause}; use tta full or none.")
+        raise UncertaintyError(f"tta is flip, but {cause}; use tta light, full or none.")
     dropout_wrapper(predictor.networks[0], recipe, None)
 
 

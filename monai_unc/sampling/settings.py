@@ -12,6 +12,8 @@ Dropout = Literal["frequency", "signal", "native", "none"]
 Placement = Literal["encoder", "decoder", "global"]
 
 MAX_SAMPLES = 1000
+#: What ``--recipe papers`` stands for.
+PAPERS = {"samples": 30, "tta": "full", "rate": 0.08}
 
 
 class RecipeSettings(BaseModel):
@@ -23,17 +25,19 @@ class RecipeSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
-    samples: int = Field(default=30, ge=2, le=MAX_SAMPLES, description="Monte-Carlo samples. Default: 30.")
+    samples: int = Field(
+        default=12, ge=2, le=MAX_SAMPLES, description="Monte-Carlo samples. Default: 12; for MedSAM 30."
+    )
     views: int | None = Field(
         default=None, ge=1, description="Distinct TTA views that the samples share. Default: one each."
     )
     dropout: Dropout = Field(default="frequency", description="frequency (default), signal, native or none.")
     placement: Placement = Field(default="decoder", description="encoder, decoder (default) or global.")
     rate: float = Field(
-        default=0.08, ge=0, lt=1, description="Probability of dropping. Default: 0.08; for MedSAM 0.01."
+        default=0.12, ge=0, lt=1, description="Probability of dropping. Default: 0.12; for MedSAM 0.01."
     )
     tta: str | list[dict[str, Any]] = Field(
-        default="full", description="full, flip or none. Default: full; for MedSAM none."
+        default="light", description="light, full, flip or none. Default: light; for MedSAM none."
     )
     seed: int = Field(default=0, ge=0, description="Decides every draw. Default: 0.")
     probe: int = Field(
@@ -45,6 +49,7 @@ class RecipeSettings(BaseModel):
     fft_axes: Literal["auto", "all", "in_plane"] = Field(default="auto", description="auto (default), all or in_plane.")
     preserve_dc: bool = True
     preserve_energy: bool = False
+    adapt_rate: bool = False
 
 
 def with_implied_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

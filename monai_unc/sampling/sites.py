@@ -1,10 +1,12 @@
 """A place in a network where dropout goes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
@@ -19,6 +21,7 @@ class Site:
         item: which element holds the features, if the module returns several.
         channels_last: the features are ``(B, *spatial, C)``, not ``(B, C, *spatial)``.
         tokens: the features are ``(..., tokens, C)``, and the tokens fill a grid of this shape row by row.
+            A class token before them is left alone.
         first_call: only the module's first call in a pass is a site.
     """
 
@@ -38,6 +41,8 @@ class Site:
             raise UncertaintyError(f"Module {self.module!r} does not return a feature map, so it cannot be a site.")
         if self.tokens is None and not self.channels_last:
             return dropout(output)
+        if self.tokens is not None and output.shape[-2] == math.prod(self.tokens) + 1:
+            return torch.cat([output[..., :1, :], self.perturb(output[..., 1:, :], dropout)], dim=-2)
         grid = output if self.tokens is None else output.reshape(-1, *self.tokens, output.shape[-1])
         return dropout(grid.movedim(-1, 1)).movedim(1, -1).reshape(output.shape)
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
+from monai.inferers import SlidingWindowInferer
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError, dimensions
@@ -35,7 +37,15 @@ def predicting(predictor: Predictor) -> Iterator[Predictor]:
     """Yields the predictor to use: a private copy in eval mode, without gradients. The given one is not touched."""
     with torch.inference_mode(False), torch.no_grad():  # replay needs the version counters that inference mode drops
         networks = tuple(evaluation_copy(network) for network in predictor.networks)
-        yield replace(predictor, networks=networks, windows=private_copy(predictor.windows))
+        yield replace(predictor, networks=networks, windows=unpinned(predictor.windows))
+
+
+def unpinned(inferer: Callable[..., Any]) -> Callable[..., Any]:
+    """A private copy that works where the image is, whatever GPU it names. One that blends on the host still does."""
+    own = private_copy(inferer)
+    if isinstance(own, SlidingWindowInferer):
+        own.sw_device, own.device = None, "cpu" if str(own.device) == "cpu" else None
+    return own
 
 
 def plain_pass(_number: int, network: nn.Module, window: Tensor, listeners: Sequence[Listener] = ()) -> Tensor:

@@ -31,6 +31,10 @@ class View:
         return View(other.matrix @ self.matrix, self.edits + other.edits)
 
     @property
+    def is_identity(self) -> bool:
+        return not self.edits and np.array_equal(self.matrix, np.eye(len(self.matrix)))
+
+    @property
     def is_exact(self) -> bool:
         """At most a mirror, which needs no interpolation and loses no voxel."""
         return np.array_equal(np.abs(self.matrix), np.eye(len(self.matrix)))

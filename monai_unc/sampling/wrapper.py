@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.sampling.blocks import candidate_modules, find_blocks
+from monai_unc.sampling.blocks import Blocks, candidate_modules, known_blocks
+from monai_unc.sampling.discovery import Watcher
 from monai_unc.sampling.dropout import check_rate, frequency_dropout, signal_dropout
 from monai_unc.sampling.private_copy import evaluation_copy
 from monai_unc.sampling.settings import Dropout, Placement
@@ -32,7 +33,8 @@ class DropoutWrapper(nn.Module):
             where they are and at their own rates.
         placement: after the ``encoder`` blocks, the ``decoder`` blocks, or both (``global``).
         rate: the probability of dropping.
-        sites: module names to use instead of ``placement``; needed for an unknown architecture.
+        sites: module names to use instead of ``placement``. Those of an unknown architecture are found by watching
+            one plain pass in the first call.
         axes: the spatial axes that frequency dropout transforms, counted from 0; by default all.
         preserve_dc, preserve_energy: see `frequency_dropout`.
         seed: with the call's key and the site, decides each mask.
@@ -62,15 +64,30 @@ class DropoutWrapper(nn.Module):
         self.preserve_dc = preserve_dc
         self.preserve_energy = preserve_energy
         self.seed = seed
-        random_inputs = [name for name, module in network.named_modules() if isinstance(module, RandomInput)]
-        self.sites = self._choose_sites(placement, sites) + as_sites(random_inputs)
-        for site in self.sites:
-            self._check_module(site.module)
+        self.placement = placement
+        self.sites: tuple[Site, ...] = ()
+        blocks = known_blocks(network) if sites is None else None
+        #: The sites are not known before `use` gets the blocks that a `Watcher` has found.
+        self.needs_watching = dropout in ("frequency", "signal") and sites is None and blocks is None
+        if self.needs_watching:
+            self._check_module("")
+        else:
+            self._set_sites(self._choose_sites(blocks, sites))
         #: The ``(B, C, *spatial)`` shape at each site that fired in the last call.
         self.fired: dict[str, tuple[int, ...]] = {}
         self._calls = 0
 
-    def _choose_sites(self, placement: Placement, sites: Sequence[str | Site] | None) -> tuple[Site, ...]:
+    def use(self, blocks: Blocks) -> None:
+        self._set_sites(self._choose_sites(blocks, None))
+        self.needs_watching = False
+
+    def _set_sites(self, sites: tuple[Site, ...]) -> None:
+        random_inputs = [name for name, module in self.network.named_modules() if isinstance(module, RandomInput)]
+        self.sites = sites + as_sites(random_inputs)
+        for site in self.sites:
+            self._check_module(site.module)
+
+    def _choose_sites(self, blocks: Blocks | None, sites: Sequence[str | Site] | None) -> tuple[Site, ...]:
         if self.dropout == "none":
             return ()
         if self.dropout == "native":
@@ -79,9 +96,11 @@ class DropoutWrapper(nn.Module):
             if not layers:
                 raise UncertaintyError("The network has no dropout layers of its own; use dropout frequency or signal.")
             return as_sites(layers)
-        chosen = find_blocks(self.network).at(placement) if sites is None else as_sites(sites)
+        chosen = blocks.at(self.placement) if blocks else as_sites(sites or ())
         if not chosen:
-            raise UncertaintyError(f"The network has no site for placement {placement}; choose another or set `sites`.")
+            raise UncertaintyError(
+                f"The network has no site for placement {self.placement}; choose another or set `sites`."
+            )
         return chosen
 
     def _check_module(self, name: str) -> None:
@@ -93,8 +112,9 @@ class DropoutWrapper(nn.Module):
                 )
             module = inner
         if isinstance(module, torch.jit.ScriptModule):
+            subject = f"Module {name!r}" if name else "The network"
             raise UncertaintyError(
-                f"Module {name!r} is TorchScript, which takes no dropout; use the Python network, or dropout none."
+                f"{subject} is TorchScript, which takes no dropout; use the Python network, or dropout none."
             )
 
     def forward(self, *inputs: Any, key: tuple[int, int] | None = None, **keywords: Any) -> Any:
@@ -104,6 +124,11 @@ class DropoutWrapper(nn.Module):
                 key = (self._calls, 0)
                 self._calls += 1
         own = evaluation_copy(self.network)
+        if self.needs_watching:
+            watcher = Watcher(own)
+            with torch.no_grad(), watcher.listening():
+                own(*(each.clone() if isinstance(each, Tensor) else each for each in inputs), **keywords)
+            self.use(watcher.blocks())
         return self.draw(own, key, partial(own, *inputs, **keywords))
 
     def draw(self, own: nn.Module, key: tuple[int, int], call: Callable[[], Any]) -> Any:

@@ -136,7 +136,7 @@ def test_weights_modes_and_hooks_are_as_before(fails):
         ({"rate": 8}, "rate is 8, but should be less than 1"),
         ({"views": 31}, "cannot exceed samples"),
         ({"placement": "middle"}, "'encoder', 'decoder' or 'global'"),
-        ({"tta": "some"}, "must be full, flip, mirrors, none"),
+        ({"tta": "some"}, "must be light, full, flip, none"),
         ({"tta": [{"_target_": "os.system"}]}, "takes only TTAFlip"),
         ({"tta": "flip"}, "mirror_axes is not set"),
         ({"sample": 3}, "no setting 'sample'"),

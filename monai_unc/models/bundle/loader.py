@@ -25,6 +25,7 @@ from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_js
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import ModelRecord
 from monai_unc.sampling.inferer import monai_predictor
+from monai_unc.sampling.sweep import unpinned
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
@@ -76,7 +77,7 @@ class Bundle(Segmenter):
 
     def run_within(self, surroundings: Callable[[], AbstractContextManager[None]]) -> None:
         """Enter this around all of the bundle's own code, which may import more of its modules as it runs."""
-        self.surroundings, inferer = surroundings, self.predictor.windows
+        self.surroundings, inferer = surroundings, unpinned(self.predictor.windows)
 
         def windows(*args: Any) -> Any:
             with surroundings():

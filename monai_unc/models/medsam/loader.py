@@ -60,8 +60,8 @@ def load_medsam(
         needs=InputRequirements(),
         predictor=Predictor((network,), "sigmoid", PromptedSlices(1, 1), mirror_axes=(1, 2), slice_axis=0),
         # Each view costs a pass of the encoder, which takes as long as all the decoder's draws together.
-        # From rate 0.02 on, the maps are worse calibrated, and at the general 0.08 some samples lose whole organs.
-        recipe_defaults={"tta": "none", "rate": 0.01},
+        # From rate 0.02 on, the maps are worse calibrated, and at 0.08 some samples lose whole organs.
+        recipe_defaults={"tta": "none", "rate": 0.01, "samples": 30},
         sam=sam,
         pixels=pixels,
         preprocess=preprocess,
