@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -29,7 +30,6 @@ from monai_unc.sampling.sites import Site
 from monai_unc.sampling.strength import suitable_rate
 from monai_unc.sampling.sweep import Listener, NetworkPass, Sweeper, finite, plain_pass, predicting, whole
 from monai_unc.sampling.view import View
-from monai_unc.sampling.wrapper import DropoutWrapper
 
 #: Bytes of output that the draws of one sweep may hold at once.
 DRAW_BUDGET = 2**28
@@ -169,6 +169,7 @@ class _Sampling:
             self._progress(self._statistics.count, sample_count(self._predictor, self._recipe))
 
     def _unperturbed(self, deliver: Deliver) -> _Unperturbed:
+        self._cache.replays = {}  # the mask takes nothing from a sample's pass
         pool, reading = EncoderPool(self._predictor.networks[0]), Reading([])
         watcher = Watcher(self._predictor.networks[0])
         watches = self._wrappers[0].needs_watching or (self._comes_back and not known_blocks(self._originals[0]))
@@ -272,7 +273,14 @@ class _Sampling:
     def _dropout_pass(self, draw: Draw) -> NetworkPass:
         if self._recipe.reuses_members:
             return plain_pass
-        return partial(_dropout_pass, self._wrappers[draw.member.fold], draw.number)
+        wrapper = self._wrappers[draw.member.fold]
+        precision = self._sweeper.in_bfloat16 if self._recipe.precision == "bfloat16" else nullcontext
+
+        def run(number: int, network: nn.Module, window: Tensor) -> Tensor:
+            with precision():  # the window is copied, because a network may change its input
+                return logits_of(wrapper.draw(network, (draw.number, number), partial(network, window.clone())))
+
+        return run
 
     def _replays(self, member: Member, *, again: bool) -> Replays:
         """For the untransformed image. Beside TTA's whole passes, keeping recordings would save too little."""
@@ -291,8 +299,3 @@ class _Sampling:
         if kinds not in self._proofs:
             self._proofs[kinds] = ReplayProof(original, sites)
         return Replays(network, sites, self._proofs[kinds].for_copy_of(original), room)
-
-
-def _dropout_pass(wrapper: DropoutWrapper, sample: int, number: int, network: nn.Module, window: Tensor) -> Tensor:
-    """The window is copied, because a network may change its input."""
-    return logits_of(wrapper.draw(network, (sample, number), partial(network, window.clone())))

@@ -47,6 +47,9 @@ class RecipeSettings(BaseModel):
         default=None, description="Modules that dropout follows, separated by commas, instead of a placement."
     )
     fft_axes: Literal["auto", "all", "in_plane"] = Field(default="auto", description="auto (default), all or in_plane.")
+    precision: Literal["float32", "bfloat16"] = Field(
+        default="float32", description="float32 (default), or bfloat16 for faster samples on a CPU that has it."
+    )
     preserve_dc: bool = True
     preserve_energy: bool = False
     adapt_rate: bool = False

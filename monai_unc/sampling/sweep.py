@@ -82,7 +82,7 @@ class Sweeper:
 
     def __init__(self, predictor: Predictor) -> None:
         self.predictor = predictor
-        self._kernels = CpuKernels() if predictor.uses_cpu_kernels else None
+        self._kernels = CpuKernels(predictor.networks) if predictor.uses_cpu_kernels else None
 
     def passes(self, member: Member, runs: Sequence[NetworkPass], replays: Replays | None = None) -> WindowPasses:
         """Windows are mirrored one by one, as in nnU-Net."""
@@ -104,6 +104,10 @@ class Sweeper:
             return found
 
         return outputs
+
+    def in_bfloat16(self) -> AbstractContextManager[None]:
+        """For one pass, where the CPU kernels apply."""
+        return self._kernels.in_bfloat16() if self._kernels else nullcontext()
 
     def _computing(self, window: Tensor, *, share_skips: bool) -> AbstractContextManager[object]:
         if self._kernels:
