@@ -9,6 +9,7 @@ import typer
 from monai_unc.cli import decide
 from monai_unc.cli.options import Model, Scans, with_settings
 from monai_unc.cli.output import one_sentence, print_check, print_verdicts
+from monai_unc.cli.process import importing
 from monai_unc.errors import UncertaintyError
 from monai_unc.resources import BUNDLES
 
@@ -40,7 +41,8 @@ def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="Output folder.")] = Path("monai-unc-demo"),
 ) -> None:
     """Run the embedded hippocampus model on four small scans. Works offline."""
-    from monai_unc.batch.demo import run_demo
+    with importing():
+        from monai_unc.batch.demo import run_demo
 
     with one_sentence():
         print_verdicts(run_demo(output))
@@ -64,7 +66,8 @@ def run(
     retry: Annotated[bool, typer.Option("--retry", help="Also try scans that have killed the process twice.")] = False,
 ) -> None:
     """Give each scan the model's mask, uncertainty maps and scores."""
-    from monai_unc.batch.run import run_batch
+    with importing():
+        from monai_unc.batch.run import run_batch
 
     flags = {"resume": resume, "overwrite": overwrite, "retry": retry}
     with one_sentence():
