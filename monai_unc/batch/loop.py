@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.batch.allocator import keep_freed_memory
+from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.batch.ranks import Ranks, joined_ranks
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model, failure_sentence
@@ -88,7 +89,7 @@ class Batch:
         """Claims the folder and shares the cases out. Call `run_case` for each of ``todo`` inside."""
         self._start = time.perf_counter()
         keep_freed_memory()
-        with joined_ranks() as self.ranks, ExitStack() as held:
+        with joined_ranks() as self.ranks, sparing_a_busy_machine(), ExitStack() as held:
             inputs = (self.plan.cases, self.model.provenance.model, self.model.provenance.recipe)
             if self.ranks.once(lambda: inputs) != inputs:
                 raise UncertaintyError(f"Rank {self.ranks.rank} sees other scans, weights or settings than rank 0.")

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from monai_unc.batch.allocator import keep_freed_memory
+from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.calibration import defaults
 from monai_unc.calibration.cohort import SavedCase
 from monai_unc.calibration.forecasting import Trial, fit_forecast
@@ -82,7 +84,9 @@ def learn_forecast(
     ]
     if any(model.segmenter.hash_prompts(each.case) != cases[each.number].record.prompts_sha256 for each in patients):
         raise NoRehearsal("the boxes are not those of the run; pass them with --boxes")
-    copies, finished = rehearse(model, patients, shape_side, options.journal, options.minutes, options.progress)
+    keep_freed_memory()
+    with sparing_a_busy_machine():
+        copies, finished = rehearse(model, patients, shape_side, options.journal, options.minutes, options.progress)
     go_on = "run the same command again to go on"
     if sum(any(copy.evidence.masks.classes.values()) for _, copy in copies) < FEWEST_COPIES:
         cause = "the model refused the damaged copies" if finished else f"the time ran out; {go_on}"

@@ -9,7 +9,6 @@ from time import monotonic
 import numpy as np
 from pydantic import BaseModel
 
-from monai_unc.batch.allocator import keep_freed_memory
 from monai_unc.calibration import damage
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import Model
@@ -91,7 +90,6 @@ def rehearse(
         for patient, kind, strength in itertools.islice(_plan(patients, kinds), COPIES)
     }
     done = {key: journal.copies[key] for key in plan if key in journal.copies}
-    keep_freed_memory()
     deadline, saved = monotonic() + 60 * minutes, monotonic()
 
     def save() -> None:

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from monai_unc.batch.allocator import keep_freed_memory
+from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.cases.find import Cases
 from monai_unc.cases.labels import Labels
 from monai_unc.core.model import Model
@@ -181,7 +183,9 @@ def tune(
     cases = [labelled[index] for index in np.random.default_rng(0).permutation(len(labelled))]
     recipes = candidates(model.recipe, segmenter.predictor, search.fixed)
     halving = _Halving(Trials(model, truth, journal_of(output.path)), cases, search, say)
-    best, compared = halving.run(recipes)
+    keep_freed_memory()
+    with sparing_a_busy_machine():
+        best, compared = halving.run(recipes)
     chosen = halving.row(best, compared)
     if abs(chosen["drift"]) > search.max_drift:
         raise UncertaintyError(
