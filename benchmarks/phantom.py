@@ -10,6 +10,10 @@ from tests.models.nnunet_folders import configuration, v2_folder
 
 SPACING = (0.75, 0.75, 1.0)
 
+#: Each class's weight for the intensity, and its bias.
+Head = tuple[torch.Tensor, torch.Tensor]
+_LESION = torch.tensor([0.0, 14.0, 28.0]), torch.tensor([0.0, -17.0, -62.0])
+
 
 def phantom_scan(path: Path, shape: tuple[int, int, int], radius: float = 0.2, centre: float = 0.4) -> Path:
     """Noisy tissue with a soft-edged organ that holds a lesion. ``radius`` and ``centre`` are shares of each side."""
@@ -24,7 +28,34 @@ def phantom_scan(path: Path, shape: tuple[int, int, int], radius: float = 0.2, c
     return path
 
 
-def phantom_model(root: Path, patch: int, widths: tuple[int, int, int], first_kernel: int) -> Path:
+def organs_scan(path: Path, shape: tuple[int, int, int], classes: int) -> Path:
+    """99 soft-edged balls in noisy tissue, which take the foreground classes' intensities in turn."""
+    if not path.exists():
+        cells = [np.divmod(np.arange(size) * count / size, 1) for size, count in zip(shape, (5, 5, 4), strict=True)]
+        number = np.ravel_multi_index(np.ix_(*(whole.astype(int) for whole, _ in cells)), (5, 5, 4))
+        distance = np.sqrt(sum(each**2 for each in np.ix_(*(np.float32(part - 0.5) for _, part in cells))))
+        rise = np.float32(_intensities(classes)[1:] - 45)[number % (classes - 1)] * (number < 99)
+        voxels = 45 + rise * ((0.42 - distance) * min(shape) / 8).clip(0, 1)
+        voxels += 0.1 * np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        nib.save(nib.Nifti1Image(np.float32(voxels), np.diag([*SPACING, 1])), path)
+    return path
+
+
+def _intensities(classes: int) -> np.ndarray:
+    return np.array([45, *np.linspace(60, 145, classes - 1)])
+
+
+def organs_model(root: Path, classes: int, patch: int = 64) -> Path:
+    """Gives each voxel the class of `organs_scan` whose intensity is nearest."""
+    centres = torch.tensor((_intensities(classes) - 90) / 25 + 2).float()
+    sharpness = 4 / (centres[2] - centres[1]) ** 2
+    return phantom_model(root, patch, (2, 4, 4), 1, (sharpness * centres, -sharpness * centres**2 / 2))
+
+
+def phantom_model(
+    root: Path, patch: int, widths: tuple[int, int, int], first_kernel: int, head: Head = _LESION
+) -> Path:
     """One channel carries the intensity from input to output, and the random rest of the network adds to it."""
     stage = configuration([patch] * 3, [1.0, 0.7676, 0.7676]) | {"normalization_schemes": ["CTNormalization"]}
     stage["use_mask_for_norm"] = [False]
@@ -34,7 +65,10 @@ def phantom_model(root: Path, patch: int, widths: tuple[int, int, int], first_ke
     }
     if existing := list(root.glob("*/plans.json")):
         return existing[0].parent
-    folder = v2_folder(root, configurations={"3d_fullres": stage}, trainer="nnUNetTrainerBN", mirror=None)
+    labels = {f"class_{n}" if n else "background": n for n in range(len(head[0]))}
+    folder = v2_folder(
+        root, configurations={"3d_fullres": stage}, trainer="nnUNetTrainerBN", mirror=None, dataset={"labels": labels}
+    )
     path = folder / "fold_0" / "checkpoint_final.pth"
     checkpoint = torch.load(path, weights_only=False)
     weights, middle = checkpoint["network_weights"], first_kernel // 2
@@ -43,8 +77,7 @@ def phantom_model(root: Path, patch: int, widths: tuple[int, int, int], first_ke
         weights[f"{unit}.conv.weight"][0, source, middle, middle, middle] = 1
         for name, value in {"conv.bias": offset, "norm.running_mean": 0, "norm.running_var": 1}.items():
             weights[f"{unit}.{name}"][0] = value
-    head = weights["decoder.seg_layers.1.weight"].zero_()
-    head[:, 0] = torch.tensor([0.0, 14.0, 28.0]).view(3, 1, 1, 1)
-    weights["decoder.seg_layers.1.bias"].copy_(torch.tensor([0.0, -17.0, -62.0]))
+    weights["decoder.seg_layers.1.weight"].zero_()[:, 0] = head[0].view(-1, 1, 1, 1)
+    weights["decoder.seg_layers.1.bias"].copy_(head[1])
     torch.save(checkpoint, path)
     return folder

@@ -59,7 +59,15 @@ def _facts(record: CaseRecord) -> dict[str, Any]:
         band = {key: [round(value, 3) for value in values] for key, values in found.membership}
         classes.append({"name": name, "colour": colours.outline_colour(number), "facts": ", ".join(facts), **band})
     verdict = {"flag": worklist.flag(record), "reasons": worklist.reasons(record)}
-    return {"case": record.case, "scores": record.scores, "classes": classes, **verdict}
+    return {"case": record.case, "scores": record.scores, "classes": classes, "listed": _listed(record), **verdict}
+
+
+def _listed(record: CaseRecord) -> list[int]:
+    """The classes' numbers in the order of the list. Of many, the flagged and the least certain come first."""
+    classes = list(record.classes.values())
+    if len(classes) <= _MOST_VOLUME_COLUMNS:
+        return list(range(len(classes)))
+    return sorted(range(len(classes)), key=lambda n: (not classes[n].review, -(classes[n].score("fiu_od") or 0)))
 
 
 def write_report(folder: RunFolder) -> None:

@@ -69,7 +69,7 @@ function activate(position) {
 }
 
 function showCase(index) {
-  const { case: name, flag, reasons, scores, classes, views, problem } = stored(`case-${index}`);
+  const { case: name, flag, reasons, scores, classes, listed, views, problem } = stored(`case-${index}`);
   const planes = views?.planes ?? [];
   byId("case").hidden = false;
   byId("name").textContent = name;
@@ -85,14 +85,15 @@ function showCase(index) {
   const selection = planes.some((plane) => plane.slices.length < plane.count) ? "Selected slices only. " : "";
   byId("window").textContent = selection + (views?.window ? `Window: ${views.window}.` : "");
   byId("details").hidden = flag === "failed";
+  const inOrder = listed.map((number) => classes[number]);
   byId("classes").replaceChildren(
-    ...classes.map(({ name, colour, facts }) =>
+    ...inOrder.map(({ name, colour, facts }) =>
       html("li", {}, html("i", { style: `background:${colour}` }), html("bdi", {}, name), " ", html("span", {}, facts)),
     ),
   );
   const scored = Object.keys(shared.among).filter((score) => typeof scores[score] === "number");
   byId("among").replaceChildren(...scored.map((score) => amongPlot(score, scores[score])));
-  byId("band").replaceChildren(bandPlot(classes));
+  byId("band").replaceChildren(bandPlot(inOrder.slice(0, 4)));
 }
 
 byId("zoom").addEventListener("change", () => planeViews.forEach(({ draw }) => draw()));
