@@ -91,7 +91,7 @@ class CpuKernels(TorchFunctionMode):
     @contextmanager
     def in_bfloat16(self) -> Iterator[None]:
         """Convolve in bfloat16 if the CPU has instructions for it. Pointwise convolutions, such as the head, do not."""
-        self._halved = torch.cpu._is_avx512_bf16_supported()
+        self._halved = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         try:
             yield
         finally:

@@ -26,6 +26,8 @@ from monai_unc.sampling.sites import Site
 _LARGEST_STEP = 1 / 3
 #: In either half of a network without a decoder. More sites would make one rate ever stronger.
 _MOST_SITES = 4
+#: A network that crosses between resolutions again and again gets dropout after only its last few steps.
+_MOST_DECODER_SITES = 6
 
 
 @dataclass(eq=False)
@@ -96,6 +98,7 @@ class Watcher:
         coarsest = list(itertools.accumulate((step.voxels for step in levels), min))
         encoder = [step for step, least in zip(levels, coarsest, strict=True) if step.voxels == least]
         decoder = [step for step in levels if step not in encoder and step.voxels < math.prod(self._window)]
+        decoder = decoder[-_MOST_DECODER_SITES:]
         if not decoder:
             half = len(steps) // 2
             encoder, decoder = _spread(steps[:half] or steps), _spread(steps[half:-1] or steps[-2:][:1])
@@ -118,7 +121,7 @@ class Watcher:
                 last = None
         classes = root.shape[1] if len(root.shape) > 1 else 0
         inner = [step for step in steps if step.voxels > 1 and step.channels > 1]
-        return [step for step in inner if step.channels != classes or step.layers > 1] or inner[:-1]
+        return [step for step in inner if step.channels != classes or step.layers > 1] or inner[:-1] or steps
 
     def _opened(self, call: _Call, all_layers: int, calls: Counter[str]) -> Iterator[_Call]:
         for each in call.inner:

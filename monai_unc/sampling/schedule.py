@@ -26,7 +26,7 @@ class Draw(NamedTuple):
 
 
 def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple[View, list[Draw]]]:
-    """Each view of the whole image, with the samples that share it. The untransformed image comes first."""
+    """Each view of the whole image, with the samples that share it."""
     folds, upright = len(predictor.networks), View(np.eye(len(grid.spacing)))
 
     def drawn(number: int) -> View:
@@ -42,10 +42,11 @@ def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple
         mirrors = [each for pair in zip(allowed, reversed(allowed), strict=True) for each in pair]
         draws = [Draw(n, Member(n % folds, mirrors[n % len(allowed)])) for n in range(recipe.samples)]
         moved = draws[recipe.samples - recipe.samples // 2 :]
-        yield upright, draws[: -len(moved)]
+        views = [(upright, draws[: -len(moved)])]
         for number, share in enumerate(_shares(moved, recipe.views)):
             view = drawn(number // 2)
-            yield View(np.linalg.inv(view.matrix)) if number % 2 else view, share
+            views.append((View(np.linalg.inv(view.matrix)) if number % 2 else view, share))
+        yield from reversed(views) if recipe.probe else views  # moved views find more doubt, so they do the probing
     else:
         draws = [Draw(n, Member(n % folds)) for n in range(recipe.samples)]
         for number, share in enumerate(_shares(draws, recipe.views if recipe.transforms() else 1)):

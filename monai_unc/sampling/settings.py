@@ -12,6 +12,8 @@ Dropout = Literal["frequency", "signal", "native", "none"]
 Placement = Literal["encoder", "decoder", "global"]
 
 MAX_SAMPLES = 1000
+#: The default rate under ``tta=light``, half of whose samples differ by little but their dropout.
+LIGHT_RATE = 0.12
 #: What ``--recipe papers`` stands for.
 PAPERS = {"samples": 30, "tta": "full", "rate": 0.08}
 
@@ -34,7 +36,10 @@ class RecipeSettings(BaseModel):
     dropout: Dropout = Field(default="frequency", description="frequency (default), signal, native or none.")
     placement: Placement = Field(default="decoder", description="encoder, decoder (default) or global.")
     rate: float = Field(
-        default=0.12, ge=0, lt=1, description="Probability of dropping. Default: 0.12; for MedSAM 0.01."
+        default=0.08,
+        ge=0,
+        lt=1,
+        description="Probability of dropping. Default: 0.12 with tta light, else 0.08; for MedSAM 0.01.",
     )
     tta: str | list[dict[str, Any]] = Field(
         default="light", description="light, full, flip or none. Default: light; for MedSAM none."

@@ -31,7 +31,7 @@ def test_a_damaged_result_is_redone(run, cli, out, damage, old):
             damaged(out / name, damage)
         if names[0].endswith(".json"):
             assert "again with --resume" in cli("report", out, code=2)
-            assert "rate was 0.08" in run("--resume", "--rate", 0.2, code=2)
+            assert "rate was 0.12" in run("--resume", "--rate", 0.2, code=2)
         run("--resume")
         assert (results(out), table(out)) == expected
         cli("report", out)
@@ -106,7 +106,7 @@ def test_the_terminal_and_the_runs_record_account_for_everything(run, scans, out
     [
         ["--dropout", "none", "--tta", "none"],
         ["--rate", 0, "--tta", "none"],
-        ["--dropout", "none", "--views", 1],
+        ["--dropout", "none", "--tta", "full", "--views", 1],
     ],
 )
 def test_a_recipe_under_which_nothing_varies_is_refused(run, out, options):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.papers import data, defaults, dropout, ood, sobel, tasks
+from benchmarks.papers import data, defaults, dropout, light, ood, sobel, tasks
 from benchmarks.papers.command import Bench
 from benchmarks.papers.measure import measure
 from monai_unc import Recipe
@@ -72,7 +72,7 @@ def test_dropout_reports_the_setting_that_was_best_on_other_patients_and_resumes
         (chosen,) = [each for each in rivals if (each["placement"], each["rate"]) == (row["placement"], row["rate"])]
         assert float(chosen["uce"]) == min(float(each["uce"]) for each in rivals)
     assert {row["placement"] for row in settings if row["patients"] == "few"} == set(dropout.PLACEMENTS)
-    monkeypatch.setattr(trials, "sample", None)
+    monkeypatch.setattr(trials.Model, "sample", None)
     dropout.run(bench, ["liver"])
     assert table(bench, "dropout_best") == best[:4]
 
@@ -94,6 +94,9 @@ def test_sobel_and_defaults(bench):
     rows = table(bench, "defaults")
     assert [row["recipe"] for row in rows] == list(defaults.VARIATIONS)
     assert len({row["dice"] for row in rows}) == 1 < len({row["uce"] for row in rows})
+    light.run(bench, ["skin"])
+    assert [row["recipe"] for row in table(bench, "light")] == list(light.RECIPES)
+    assert 0 < float(table(bench, "defaults_held_out")[0]["uce"]) < 1
 
 
 def test_a_set_that_the_folder_lacks_comes_from_its_manifest(tmp_path):

@@ -125,8 +125,7 @@ class Unknown(nn.Module):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, "blocks of Unknown are not known.*candidates are body, spare"),
-        ({"sites": ["head"]}, "no module 'head'"),
+        ({"sites": ["head"]}, "no module 'head'; candidates are body, spare"),
         ({"sites": ["body", "spare"]}, "never calls spare"),
         ({"dropout": "native"}, "no dropout layers"),
         ({"dropout": "fourier"}, "must be one of frequency, signal"),
