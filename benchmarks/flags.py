@@ -32,7 +32,7 @@ from monai_unc.report.worklist import most_doubtful_first
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord
 
-SAMPLES, BAD, GOOD = 8, 0.70, 0.78
+BAD, GOOD = 0.70, 0.78
 KINDS_PER_SCAN = 7
 
 
@@ -156,7 +156,7 @@ def hippocampus(bench: Bench) -> list[Row]:
         "changed": listing(sorted((work / "changed" / "images").iterdir()), work / "changed.csv"),
         "other": other_anatomy(data, work / "other", 30),
     }
-    runs = {name: run(data / NNUNET, each, work / "runs" / name, samples=SAMPLES) for name, each in sources.items()}
+    runs = {name: run(data / NNUNET, each, work / "runs" / name) for name, each in sources.items()}
     policies = _policies(bench, "hippocampus", runs["calibration"], labels, 0.05)
     tested = (runs["unchanged"], labels), (runs["changed"], work / "changed" / "labels")
     judged = {name: Judged.of(policy, *tested) for name, policy in policies.items()}
@@ -208,9 +208,7 @@ def real_failures(bench: Bench, name: str) -> list[Row]:
         sources["calibration"] = [image for image, _ in bench.data.skin("val")]
         sources |= {"X-rays": bench.data.chest()[40:], "nuclei": bench.data.nuclei()[40:]}
     runs = {
-        part: run(
-            task.model, listing(each, work / f"{part}.csv"), work / "flags" / part, samples=SAMPLES, **task.settings
-        )
+        part: run(task.model, listing(each, work / f"{part}.csv"), work / "flags" / part, **task.settings)
         for part, each in sources.items()
     }
     policies = _policies(bench, name, runs.pop("calibration"), task.labels, rate)

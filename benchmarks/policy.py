@@ -79,7 +79,8 @@ def main() -> None:
     }
     sources |= {name: degraded(scans[n % 4 :: 4], name, args.work / name) for n, name in enumerate(ARTEFACTS)}
     folders: dict[str, RunFolder] = {
-        name: run(args.data / NNUNET, source, args.work / "nnunet" / name) for name, source in sources.items()
+        name: run(args.data / NNUNET, source, args.work / "nnunet" / name, recipe="papers")
+        for name, source in sources.items()
     }
     print_evaluation(evaluate(folders["clean"].path, labels=labels))
     whole, notes = calibrate(folders["clean"].path, labels=labels, scores=PLAIN_RULE)

@@ -3,9 +3,6 @@
 python -m benchmarks.speed DATA WORK [ROW ...]
 """
 
-import argparse
-import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -16,23 +13,16 @@ import torch
 from benchmarks import baselines
 from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.phantom import phantom_model, phantom_scan
-from benchmarks.timing import Cost, Measure, alternate, call, command
+from benchmarks.timing import BIN, Measure, alternate, call, command, print_rows, versus
 from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load, load_medsam, load_nnunet
 from monai_unc.core.devices import choose_device
 from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.sampler import sample
+from monai_unc.sampling.settings import PAPERS
 from monai_unc.scans.read import read_scan
 
-BIN = Path(sys.executable).parent
-ROWS = ("layer", "decoder", "tta", "call", "batch", "sam", "probe", "samples", "voxels", "help", "ct")
-
-
-def versus(name: str, ours: Cost, other_name: str, other: Cost) -> str:
-    costs = [
-        f"{label} {cost.seconds:.3g} s, {cost.gigabytes:.2f} GB" for label, cost in ((name, ours), (other_name, other))
-    ]
-    return f"{costs[0]}; {costs[1]}; time ratio {other.seconds / ours.seconds:.2f}"
+ROWS = ("layer", "decoder", "tta", "call", "sam", "probe", "samples", "voxels", "help", "ct")
 
 
 def prepare(model: Segmenter, path: Path) -> Prepared:
@@ -68,10 +58,10 @@ class Rows:
         return versus("ours", ours, "plain", plain)
 
     def decoder(self) -> str:
-        return self.against("plain loop", Recipe(tta="none"), baselines.plain_loop)
+        return self.against("plain loop", Recipe(samples=30, tta="none"), baselines.plain_loop)
 
     def tta(self) -> str:
-        return self.against("TestTimeAugmentation", Recipe(dropout="none"), baselines.monai_tta)
+        return self.against("TestTimeAugmentation", Recipe(samples=30, tta="full", dropout="none"), baselines.monai_tta)
 
     def call(self) -> str:
         path, model = held_out(self.data)[0], load(self.data / NNUNET)
@@ -80,24 +70,13 @@ class Rows:
         passes, whole = alternate(sides, 2 * self.repeats + 1)
         return versus("passes and statistics", passes, "a whole call", whole)
 
-    def batch(self) -> str:
-        scans, model = self.work / "forty", self.data / NNUNET
-        scans.mkdir(exist_ok=True)
-        for path in held_out(self.data)[:40]:
-            shutil.copyfile(path, scans / path.name.replace(".nii", "_0000.nii"))
-        options = ["-i", scans, "-o", self.work / "upstream", "-m", model, "-f", "all", "-device", self.device.type]
-        upstream = command(BIN / "nnUNetv2_predict_from_modelfolder", *options, "-npp", 1, "-nps", 1)
-        sides = [self.run(model, scans, "--dropout", "none", "--tta", "flip"), upstream, self.run(model, scans)]
-        flips, theirs, default = alternate(sides, self.repeats)
-        return f"{versus('flips', flips, 'nnU-Net', theirs)} | {versus('nnU-Net', theirs, 'default recipe', default)}"
-
     def sam(self) -> str:
         slices = self.data / "msd_liver_slices"
         model = load_medsam("facebook/sam-vit-base", boxes=slices / "labels", device=self.device)
         prepared = prepare(model, min((slices / "images").iterdir()))
         wrapper, window = DropoutWrapper(prepared.predictor.networks[0]), prepared.image.as_tensor()[None, :, 0]
         sides = [
-            lambda: sample(prepared.image, prepared.predictor, Recipe(tta="none")),
+            lambda: sample(prepared.image, prepared.predictor, Recipe(samples=30, tta="none")),
             lambda: wrapper(window.to(self.device)),
         ]
         with torch.no_grad():
@@ -111,16 +90,18 @@ class Rows:
 
         def side(probe: int) -> Measure:
             return call(
-                lambda: results.update({probe: sample(prepared.image, prepared.predictor, Recipe(probe=probe))})
+                lambda: results.update(
+                    {probe: sample(prepared.image, prepared.predictor, Recipe(**PAPERS, probe=probe))}
+                )
             )
 
         probing, every = alternate([side(2), side(0)], 1)
         touched = []
         prepared.predictor.windows(
-            (results[0].mask > 0)[None, None].float(), lambda box: touched.append(box.any()) or box
+            torch.from_numpy(results[0].mask > 0)[None, None].float(), lambda box: touched.append(box.any()) or box
         )
         gap = max(
-            (results[2].map(name) - results[0].map(name)).abs().max() for name in ("uncertainty", "error_probability")
+            abs(results[2].map(name) - results[0].map(name)).max() for name in ("uncertainty", "error_probability")
         )
         scores = [results[each].scores().case["fiu_od"] for each in (2, 0)]
         return (
@@ -149,22 +130,5 @@ class Rows:
         return "{:.0f} s, {:.2f} GB".format(*self.thin((512, 512, 480))())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("rows", nargs="*", default=ROWS, help=f"some of {', '.join(ROWS)}")
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    args.work.mkdir(parents=True, exist_ok=True)
-    rows = Rows(args.data, args.work, args.repeats)
-    print(f"{rows.device}, {torch.get_num_threads()} threads")
-    for name in args.rows:
-        kept = args.work / f"{name}.txt"
-        if not kept.exists():
-            kept.write_text(getattr(rows, name)())
-        print(f"{name}: {kept.read_text()}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    print_rows(Rows, ROWS, __doc__)

@@ -1,7 +1,9 @@
 """Timing calls and commands side by side. Needs Linux."""
 
+import argparse
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+BIN = Path(sys.executable).parent
 
 
 class Cost(NamedTuple):
@@ -59,3 +63,28 @@ def alternate(sides: Sequence[Measure], repeats: int) -> list[Cost]:
     """Each side's median."""
     rounds = [[side() for side in sides] for _ in range(repeats)]
     return [Cost(*side) for side in np.median(rounds, axis=0).tolist()]
+
+
+def versus(name: str, ours: Cost, other_name: str, other: Cost) -> str:
+    costs = [
+        f"{label} {cost.seconds:.3g} s, {cost.gigabytes:.2f} GB" for label, cost in ((name, ours), (other_name, other))
+    ]
+    return f"{costs[0]}; {costs[1]}; time ratio {other.seconds / ours.seconds:.2f}"
+
+
+def print_rows(kind: Callable[[Path, Path, int], Any], names: Sequence[str], description: str) -> None:
+    """A benchmark's command. Each row is a method of ``kind``, and is kept in WORK once it is finished."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("rows", nargs="*", default=names, help=f"some of {', '.join(names)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    rows = kind(args.data.resolve(), args.work.resolve(), args.repeats)
+    print(f"{rows.device}, {torch.get_num_threads()} threads")
+    for name in args.rows:
+        kept = args.work / f"{name}.txt"
+        if not kept.exists():
+            kept.write_text(getattr(rows, name)())
+        print(f"{name}: {kept.read_text()}", flush=True)

@@ -1,7 +1,6 @@
-"""The evidence behind the default recipe: variations of a base recipe on every task's choosing patients.
+"""Variations of the papers' recipe on every task's choosing patients.
 
-Each scan also runs as a degraded copy, so that there are bad masks to catch. Each model's default then runs on the
-other patients.
+Each scan also runs as a degraded copy, so that there are bad masks to catch.
 """
 
 from pathlib import Path
@@ -15,7 +14,7 @@ from scipy import ndimage
 from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.dropout import FIGURES
 from benchmarks.papers.measure import measure
-from benchmarks.papers.tables import Row, interval, paired, write_rows
+from benchmarks.papers.tables import Row, write_rows
 from benchmarks.papers.tasks import Task, build
 from monai_unc.evaluation.metrics import mean, spearman
 from monai_unc.sampling.recipe import Recipe
@@ -39,8 +38,6 @@ VARIATIONS: dict[str, dict[str, Any]] = {
     "FFT in plane": {"fft_axes": "in_plane"},
     "10 views": {"views": 10},
     "10 samples": {"samples": 10},
-    "light 0.08": {"samples": 12, "tta": "light"},
-    "light 0.12": {"samples": 12, "tta": "light", "rate": 0.12},
 }
 
 
@@ -64,7 +61,7 @@ def degraded(scans: list[Path], folder: Path) -> list[Path]:
     return copies
 
 
-def _compare(bench: Bench, task: Task, recipes: dict[str, Recipe]) -> list[Row]:
+def compare(bench: Bench, task: Task, recipes: dict[str, Recipe]) -> list[Row]:
     """``ranking`` is Spearman's correlation of FIU-OD with 1 - Dice, over clean and degraded scans."""
     scans = [*task.choose, *degraded(task.choose, bench.work / task.name / "degraded")]
     clean = slice(len(task.choose))
@@ -78,25 +75,12 @@ def _compare(bench: Bench, task: Task, recipes: dict[str, Recipe]) -> list[Row]:
     return rows
 
 
-def _confirm(bench: Bench, task: Task) -> Row:
-    (figures,) = measure(bench, task, task.report, [None])
-    row: Row = {"task": task.name, "n": len(task.report)}
-    for name, key in FIGURES.items():
-        row |= interval(name, figures[key])
-    for name in ("ap_near", "uce_near"):
-        row[f"{name}_p_one_pass"] = paired(figures[FIGURES[name]], figures[FIGURES[f"{name}_one_pass"]])
-    for column, doubt in (("ranking", figures["fiu_od"]), ("ranking_one_pass", -figures["soft_dice"])):
-        row[column] = spearman(np.nan_to_num(doubt, nan=np.inf), -figures["dice"])
-    return row
-
-
 def run(bench: Bench, names: list[str]) -> None:
     recipes = {name: Recipe(**PAPERS | settings) for name, settings in VARIATIONS.items()}
     if bench.size == "toy":
         recipes = {name: recipe.with_samples(2) for name, recipe in recipes.items()}
     tasks = build(bench, names)
-    write_rows(bench.results / "defaults.csv", [row for task in tasks for row in _compare(bench, task, recipes)])
-    write_rows(bench.results / "defaults_held_out.csv", [_confirm(bench, task) for task in tasks])
+    write_rows(bench.results / "defaults.csv", [row for task in tasks for row in compare(bench, task, recipes)])
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def _distributions(doubts: dict[str, dict[str, np.ndarray]], path: Path) -> None
 
 def run(bench: Bench) -> None:
     task, sets, runs = skin(bench), _pictures(bench), bench.work / "skin" / "runs"
-    recipes = {"paper": {"dropout": "native", "tta": "full", "samples": 24}, "default": {}}
+    recipes = {"paper": {"dropout": "native", "tta": "full", "samples": 24}, "default": {"recipe": "papers"}}
     if bench.size == "toy":
         recipes = {name: settings | {"samples": 2} for name, settings in recipes.items()}
     jobs = [
