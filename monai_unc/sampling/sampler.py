@@ -116,6 +116,7 @@ class _Sampling:
         self._views = list(schedule(self._predictor, recipe, self._grid))
         self._proofs: dict[tuple[type, ...], ReplayProof] = {}
         self._accumulator: Accumulator | None = None
+        self._seconds_in_draws = 0.0
 
     def run(self, deliver: Deliver) -> Prediction:
         cache, recipe, probing = self._cache, self._recipe, self._recipe.probe > 0
@@ -128,7 +129,7 @@ class _Sampling:
             wrapper.use(unperturbed.watcher.blocks())
         if recipe.adapt_rate and recipe.dropout in ("frequency", "signal"):
             self._use_rate(suitable_rate(recipe.rate, partial(self._trial_draw, unperturbed.probabilities)))
-        start, early = time.perf_counter(), self._statistics.count
+        start = time.perf_counter() - self._seconds_in_draws  # some were drawn beside the mask
         for view, draws in self._views:
             self._sample_view(view, draws)
         statistics = self._statistics
@@ -141,7 +142,7 @@ class _Sampling:
             probed_only=1 - statistics.share_in_doubt if 0 < recipe.probe < statistics.count else 0.0,
             sites=self._wrappers[0].fired,
             rate=self._wrappers[0].rate,
-            seconds_per_sample=(time.perf_counter() - start) / max(statistics.count - early, 1),
+            seconds_per_sample=(time.perf_counter() - start) / statistics.count,
             features=unperturbed.features,
         )
 
@@ -186,7 +187,7 @@ class _Sampling:
 
     def _mean(self, listeners: Sequence[Listener]) -> Tensor:
         """The model's own output, a member at a time. The samples of the untransformed image ride along with their
-        member, so that they share its passes up to the first site."""
+        member, so that they share its passes up to the first site, and are then taken off the schedule."""
         members, total = self._predictor.members(), None
         draws = self._views[0][1] if self._views[0][0].is_identity else []
         for member in members:
@@ -200,7 +201,7 @@ class _Sampling:
                 for reading, output in zip(readings, slab[len(slab) - len(riders) :], strict=True):
                     self._read(reading, output)
                 total, start = self._summed(total, slab, start, alone=len(members) == 1), start + slab.shape[2]
-            for draw, reading in zip(list(riders), readings, strict=True):
+            for draw, reading in zip(riders, readings, strict=True):
                 self._add(reading)
                 draws.remove(draw)
         assert total is not None
@@ -277,8 +278,11 @@ class _Sampling:
         precision = self._sweeper.in_bfloat16 if self._recipe.precision == "bfloat16" else nullcontext
 
         def run(number: int, network: nn.Module, window: Tensor) -> Tensor:
+            start = time.perf_counter()
             with precision():  # the window is copied, because a network may change its input
-                return logits_of(wrapper.draw(network, (draw.number, number), partial(network, window.clone())))
+                output = wrapper.draw(network, (draw.number, number), partial(network, window.clone()))
+            self._seconds_in_draws += time.perf_counter() - start
+            return logits_of(output)
 
         return run
 
