@@ -12,7 +12,7 @@ from monai_unc.evaluation.metrics import spearman
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.settings import PAPERS
 
-RECIPES = {"papers": PAPERS, "light 0.08": {"rate": 0.08}, "light 0.12": {}}
+RECIPES = {"papers": PAPERS, "light": {}}
 
 
 def _confirm(bench: Bench, task: Task) -> Row:

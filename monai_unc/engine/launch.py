@@ -50,7 +50,7 @@ def _typed_configs() -> tuple[str, ...]:
 def start() -> None:
     """End ``monai.bundle run`` with one sentence instead of a traceback, and refuse an option that nothing reads.
 
-    MONAI takes any option as a new id, so ``--sample 5`` would silently run 30 samples.
+    MONAI takes any option as a new id, so ``--sample 5`` would silently run the default number.
     """
     if not (options := _typed_options()):
         return

@@ -63,7 +63,7 @@ def candidates(base: Recipe, predictor: Predictor, fixed: frozenset[str]) -> lis
     choices: dict[str, Sequence[Any]] = {
         "dropout": ("frequency", "signal", "native", "none"),
         "placement": (base.placement,) if base.sites else ("decoder", "encoder", "global"),
-        "rate": sorted({*RATES, base.rate}),
+        "rate": RATES,
         "tta": ("light", "full", "flip", "none"),
     }
     choices |= {name: [getattr(base, name)] for name in fixed & choices.keys()}

@@ -8,13 +8,13 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, field_validator, model_validator
 
 from monai_unc.errors import UncertaintyError, explain
-from monai_unc.sampling.settings import LIGHT_RATE, RecipeSettings
+from monai_unc.sampling.settings import RecipeSettings
 from monai_unc.sampling.sites import Site, as_sites
 from monai_unc.sampling.tta import TRANSFORMS, TTAFlip, TTARotate, TTAScale, TTATransform
 from monai_unc.sampling.tta_dictionary import TTATransformd
 
 _PRESETS: dict[str, tuple[type[TTATransform], ...]] = {
-    "light": (TTARotate, TTAScale),  # for half of the samples; see `schedule`
+    "light": (TTARotate, TTAScale),  # for two thirds of the samples; see `schedule`
     "full": (TTAFlip, TTARotate, TTAScale),
     "flip": (TTAFlip,),
     "none": (),
@@ -27,8 +27,6 @@ class Recipe(RecipeSettings):
     sites: list[str | Site] | None = None  # type: ignore[assignment]
 
     def __init__(self, **settings: Any) -> None:
-        if settings.get("tta", "light") == "light":
-            settings.setdefault("rate", LIGHT_RATE)
         try:
             super().__init__(**settings)
         except ValidationError as error:

@@ -41,9 +41,9 @@ def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple
         allowed = predictor.mirrors()
         mirrors = [each for pair in zip(allowed, reversed(allowed), strict=True) for each in pair]
         draws = [Draw(n, Member(n % folds, mirrors[n % len(allowed)])) for n in range(recipe.samples)]
-        moved = draws[recipe.samples - recipe.samples // 2 :]
-        views = [(upright, draws[: -len(moved)])]
-        for number, share in enumerate(_shares(moved, recipe.views)):
+        unmoved = max(recipe.samples // 3, 1)
+        views = [(upright, draws[:unmoved])]
+        for number, share in enumerate(_shares(draws[unmoved:], recipe.views)):
             view = drawn(number // 2)
             views.append((View(np.linalg.inv(view.matrix)) if number % 2 else view, share))
         yield from reversed(views) if recipe.probe else views  # moved views find more doubt, so they do the probing

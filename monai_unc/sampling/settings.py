@@ -12,10 +12,8 @@ Dropout = Literal["frequency", "signal", "native", "none"]
 Placement = Literal["encoder", "decoder", "global"]
 
 MAX_SAMPLES = 1000
-#: The default rate under ``tta=light``, half of whose samples differ by little but their dropout.
-LIGHT_RATE = 0.12
 #: What ``--recipe papers`` stands for.
-PAPERS = {"samples": 30, "tta": "full", "rate": 0.08}
+PAPERS = {"samples": 30, "tta": "full"}
 
 
 class RecipeSettings(BaseModel):
@@ -39,7 +37,7 @@ class RecipeSettings(BaseModel):
         default=0.08,
         ge=0,
         lt=1,
-        description="Probability of dropping. Default: 0.12 with tta light, else 0.08; for MedSAM 0.01.",
+        description="Probability of dropping. Default: 0.08; for MedSAM 0.01.",
     )
     tta: str | list[dict[str, Any]] = Field(
         default="light", description="light, full, flip or none. Default: light; for MedSAM none."

@@ -95,7 +95,7 @@ def test_results_are_never_silently_replaced_or_mixed(run, scans, tmp_path):
     run()
     before = stamps(out)
     assert "already holds results" in run(code=2)
-    assert "rate was 0.12 and is 0.2" in run("--resume", "--rate", 0.2, code=2)
+    assert "rate was 0.08 and is 0.2" in run("--resume", "--rate", 0.2, code=2)
     with RunFolder(out).locked():
         assert "Another run is writing" in run("--resume", code=2)
     other = save(tmp_path / "elsewhere" / "a.nii.gz", smooth_noise((12, 10, 8), 7))

@@ -36,14 +36,14 @@ def test_resume_takes_the_runs_own_recipe(run, tmp_path, damaged):
 def test_the_papers_recipe_is_one_option_away(run, tmp_path):
     run("a", "--recipe", "papers", "--seed", 4)
     recipe = json.loads((tmp_path / "out" / "run.json").read_text())["recipe"]
-    assert [recipe[name] for name in ("samples", "tta", "rate", "adapt_rate", "seed")] == [30, "full", 0.08, False, 4]
+    assert [recipe[name] for name in ("samples", "tta", "rate", "seed")] == [30, "full", 0.08, 4]
 
 
 def test_the_default_samples_cover_every_fold_and_mirror_and_their_views_cancel_out():
     predictor = Predictor((Threshold(),) * 5, "softmax", mirror_axes=(0, 1, 2), averages_mirrors=True)
     (upright, shared), *moved = schedule(predictor, Recipe(), predictor.grid(torch.zeros(1, 4, 4, 4)))
     members = [draw.member for draw in (*shared, *(draw for _, draws in moved for draw in draws))]
-    assert (upright.is_identity, len(shared), len(moved), len(set(members))) == (True, 6, 6, 12)
+    assert (upright.is_identity, len(shared), len(moved), len(set(members))) == (True, 4, 8, 12)
     assert (len({each.fold for each in members}), len({each.mirror for each in members})) == (5, 8)
     for (first, _), (second, _) in zip(moved[::2], moved[1::2], strict=True):
         assert not first.is_exact

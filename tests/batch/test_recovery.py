@@ -31,7 +31,7 @@ def test_a_damaged_result_is_redone(run, cli, out, damage, old):
             damaged(out / name, damage)
         if names[0].endswith(".json"):
             assert "again with --resume" in cli("report", out, code=2)
-            assert "rate was 0.12" in run("--resume", "--rate", 0.2, code=2)
+            assert "rate was 0.08" in run("--resume", "--rate", 0.2, code=2)
         run("--resume")
         assert (results(out), table(out)) == expected
         cli("report", out)

@@ -92,7 +92,7 @@ def test_a_rate_that_is_far_too_weak_or_strong_is_brought_within_bounds(share, d
 
 def test_the_case_records_an_adapted_rate_and_a_chosen_rate_or_site_is_kept(tmp_path):
     scan = save(tmp_path / "scan.nii.gz", IMAGE[0, 0, :, :, None].numpy(), np.eye(4))
-    for name, settings in {"adapted": {}, "rate": {"rate": 0.12}, "site": {"sites": ["branch.1"]}}.items():
+    for name, settings in {"adapted": {}, "rate": {"rate": 0.08}, "site": {"sites": ["branch.1"]}}.items():
         load(weighted(8), activation="softmax", samples=2, **settings)(scan).save(tmp_path / name)
     assert record(tmp_path / "adapted", "scan")["adapted_rate"] < 0.03
     assert [record(tmp_path / name, "scan")["adapted_rate"] for name in ("rate", "site")] == [None, None]
