@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-#: On a large image, a class counts as absent from a voxel while its probability there stays below this.
+#: On a large image a tiny probability counts as 0, which changes none by more than this.
 CERTAIN = 1e-3
 
 Box = tuple[slice, ...]

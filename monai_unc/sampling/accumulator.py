@@ -159,7 +159,7 @@ class _GrowingClass:
 
 
 class SparseAccumulator(Accumulator):
-    """Works on the host. A probability under `CERTAIN` counts as 0, so the statistics are right to within that."""
+    """Works on the host. Tiny probabilities count as 0, so the statistics are right to within `CERTAIN`."""
 
     def __init__(self, shape: tuple[int, ...], spacing: Sequence[float], predictor: Predictor) -> None:
         super().__init__(shape, spacing, predictor)

@@ -81,7 +81,7 @@ class Predictor:
 
     def probabilities(self, output: Tensor) -> Tensor:
         """From a blended output ``(C, *spatial)``."""
-        return output if self.blend == "probabilities" else activated(output, self.activation)
+        return output.float() if self.blend == "probabilities" else activated(output.float(), self.activation)
 
 
 def not_finite() -> UncertaintyError:

@@ -175,7 +175,7 @@ class _Sampling:
         watcher = Watcher(self._predictor.networks[0])
         watches = self._wrappers[0].needs_watching or (self._comes_back and not known_blocks(self._originals[0]))
         listeners: list[Listener] = [pool.listening, *[watcher.listening] * watches]
-        large = self._sweeper.output_bytes(self._image) > sweep.WHOLE_OUTPUT_BYTES
+        large = self._sweeper.is_large(self._image)
 
         def slabs() -> Iterator[Tensor]:
             for slab in self._sweeper.own_output(self._image, listeners) if large else [self._mean(listeners)]:
@@ -255,6 +255,7 @@ class _Sampling:
                 replays[member] = self._replays(member, again=again)
             probed = 0 < self._recipe.probe <= self._statistics.count
             passes = self._sweeper.passes(member, [self._dropout_pass(draw) for draw in batch], replays.get(member))
+            passes = self._sweeper.halved(passes) if self._sweeper.is_large(shown) else passes
             readings = [Reading([]) for _ in batch]
             needed = self._statistics.needed(view) if probed else None
             for slab in self._sweeper.slabs(shown, passes, len(batch), needed):

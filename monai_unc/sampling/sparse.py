@@ -13,6 +13,9 @@ from monai_unc.measures.region import CERTAIN
 from monai_unc.measures.statistics import Activation
 from monai_unc.sampling.view import View
 
+#: Smaller probabilities are dropped, both before and after a view is undone.
+_ABSENT = CERTAIN / 2
+
 
 @dataclass(frozen=True, eq=False)
 class SparseProbabilities:
@@ -30,11 +33,11 @@ class SparseProbabilities:
     def of(cls, probabilities: Tensor, first: int, activation: Activation) -> "SparseProbabilities":
         """From ``(C, n)`` on the host, for ``n`` voxels in a row from the position ``first``."""
         foreground = 1 - probabilities[0] if activation == "softmax" else probabilities.amax(dim=0)
-        voxels = np.flatnonzero(foreground.numpy() > CERTAIN)
+        voxels = np.flatnonzero(foreground.numpy() > _ABSENT)
         rows = probabilities.T[torch.from_numpy(voxels)].numpy()
         if activation == "softmax":
             rows[:, 0] = 1 - rows[:, 0]
-        kept, channels = np.flatnonzero(rows > CERTAIN), rows.shape[1]
+        kept, channels = np.flatnonzero(rows > _ABSENT), rows.shape[1]
         starts = np.searchsorted(kept, np.arange(len(rows) + 1) * channels).astype(np.int32)
         table = sparse.csr_array((rows.ravel()[kept], (kept % channels).astype(np.int32), starts), shape=rows.shape)
         return cls((voxels + first).astype(np.int32), table)
@@ -63,7 +66,10 @@ class SparseProbabilities:
         for voxels, corners, weights in view.sources(shape, spacing, rows.reshape(shape) > 0):
             starts = np.arange(0, corners.size + 1, corners.shape[1], dtype=np.int32)
             mixing = sparse.csr_array((weights.ravel(), rows[corners.ravel()], starts), (len(voxels), table.shape[0]))
-            mixed = SparseProbabilities(voxels.astype(np.int32), mixing @ table)
+            product = mixing @ table
+            product.data[product.data <= _ABSENT] = 0
+            product.eliminate_zeros()
+            mixed = SparseProbabilities(voxels.astype(np.int32), product)
             parts.append(mixed.only(np.diff(mixed.table.indptr) > 0))
         return self.joined(parts)
 

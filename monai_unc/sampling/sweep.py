@@ -105,6 +105,21 @@ class Sweeper:
 
         return outputs
 
+    def halved(self, passes: WindowPasses) -> WindowPasses:
+        """Gives the outputs in half precision, which halves the memory that blends them. Not for the mask.
+
+        A softmax's logits are measured from each voxel's largest, which changes no probability and keeps those that
+        matter small enough to be precise.
+        """
+        shifts = self.predictor.activation == "softmax" and self.predictor.blend == "logits"
+
+        def outputs(window: Tensor, number: int) -> list[Tensor]:
+            found = passes(window, number)
+            shifted = (each.sub_(each.amax(dim=1, keepdim=True)) if shifts else each for each in found)
+            return [each.clamp_(-3e4, 3e4).half() for each in shifted]
+
+        return outputs
+
     def in_bfloat16(self) -> AbstractContextManager[None]:
         """For one pass, where the CPU kernels apply."""
         return self._kernels.in_bfloat16() if self._kernels else nullcontext()
@@ -124,15 +139,15 @@ class Sweeper:
             needed: boolean ``(*spatial)``. Windows without such a voxel are skipped, and the result holds only there.
         """
         numbers = itertools.count()
-        channels = 0  # known once the first window has run
+        channels, dtype = 0, image.dtype  # known once the first window has run
 
         def predict_one(window: Tensor) -> Tensor:
-            nonlocal channels
+            nonlocal channels, dtype
             number = next(numbers)
             if needed is not None and channels and not window[:, -1].any():
-                return window.new_zeros(1, channels, *window.shape[2:])
+                return window.new_zeros(1, channels, *window.shape[2:], dtype=dtype)
             result = _side_by_side(passes(window[:, : len(image)], number)).to(window.device)
-            channels = result.shape[1]
+            channels, dtype = result.shape[1], result.dtype
             return result
 
         def predict(batch: Tensor) -> Tensor:
@@ -149,6 +164,10 @@ class Sweeper:
         else:
             for slab in windows.slabs(inputs, predict):
                 yield self._checked(slab, (slab.shape[2], *image.shape[2:]), count)
+
+    def is_large(self, image: Tensor) -> bool:
+        """Whether its output is too large to be held whole, and need not be."""
+        return self.output_bytes(image) > WHOLE_OUTPUT_BYTES and hasattr(self.predictor.windows, "slabs")
 
     def output_bytes(self, image: Tensor) -> int:
         """0 if the predictor does not know its channels."""

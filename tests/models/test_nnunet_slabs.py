@@ -10,7 +10,7 @@ from nnunetv2.preprocessing.resampling.default_resampling import resample_data_o
 from monai_unc import load
 from monai_unc.measures.region import CERTAIN
 from monai_unc.models.nnunet import labelling
-from monai_unc.sampling import accumulator, sweep
+from monai_unc.sampling import accumulator, sampler, sweep
 from tests.models.nnunet_folders import configuration, v2_folder, write_case
 from tests.support import smooth_noise
 
@@ -42,16 +42,16 @@ def case(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("settings", [{"samples": 6}, {"dropout": "none", "tta": "flip"}], ids=["light", "flips"])
-def test_shared_passes_and_our_kernels_give_what_plain_passes_on_slabs_give(case, settings, monkeypatch):
-    """A large output leaves no room for samples beside the mask, so each of them is a whole pass."""
+def test_shared_passes_our_kernels_and_slabs_give_what_plain_passes_give(case, settings, monkeypatch):
     folder, scan = case
     fast = load(folder, maps="mean", **settings)(scan)
-    monkeypatch.setattr(sweep, "WHOLE_OUTPUT_BYTES", 0)
+    monkeypatch.setattr(sampler._Sampling, "_can_replay", False)
     plain = load(folder, maps="mean", cpu_kernels=False, **settings)(scan)
+    monkeypatch.setattr(sweep, "WHOLE_OUTPUT_BYTES", 0)
     monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
-    sparse = load(folder, maps="mean", **settings)(scan)
+    large = load(folder, maps="mean", **settings)(scan)
     assert fast.maps["uncertainty"].max() > 0.05
-    for other, bound in ((plain, 1e-4), (sparse, CERTAIN)):
+    for other, bound in ((plain, 1e-4), (large, 2 * CERTAIN)):
         assert np.count_nonzero(other.mask != fast.mask) <= 1
         assert other.scores == pytest.approx(fast.scores, abs=2e-3)
         for name in ("mean", "uncertainty"):

@@ -61,11 +61,15 @@ class EvenWindowInferer(Inferer):
                 output = network(inputs[*_ALL, row, *box])
                 if not total.numel():
                     total = zeros_like(output[0], weight.shape[2:])[None]
-                total[*_ALL, :, *box].addcmul_(output, weights)
                 weight[*_ALL, :, *box] += weights
+                if output.dtype == torch.half:  # a running mean, as a sum under such small weights would vanish
+                    total[*_ALL, :, *box].lerp_(output, (weights / weight[*_ALL, :, *box]).half())
+                else:
+                    total[*_ALL, :, *box].addcmul_(output, weights)
                 del output  # before the next is allocated
             done = end - row.start
-            yield total[:, :, :done].div_(weight[:, :, :done])[unpadded]
+            finished = total[:, :, :done]
+            yield (finished if total.dtype == torch.half else finished.div_(weight[:, :, :done]))[unpadded]
             for each in (total, weight) if done < self.patch[0] else ():
                 _move_up(each, done)
 
