@@ -56,7 +56,7 @@ class Region:
         assert self.index is not None
         return self.index // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
 
-    @cached_property
+    @property
     def _index_in_box(self) -> np.ndarray:
         flat = self._along(0) - self.box[0].start
         for axis, side in enumerate(self.box[1:], 1):

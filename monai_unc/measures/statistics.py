@@ -99,12 +99,12 @@ class RunningStatistics:
             self._values[name] = torch.nn.functional.pad(values, (0, elements), value=fill)
 
     def result(self) -> dict[str, np.ndarray]:
-        """The fields of `ClassStatistics` that come from the samples' probabilities, on the host."""
+        """The fields of `ClassStatistics` that come from the samples, on the host. No update may follow."""
         values = {name: each.cpu().numpy() for name, each in self._values.items()}
-        term = values["term"]
+        term, variance = values["term"], np.divide(values["squares"], self.count, out=values["squares"])
         return {
             **{name: values[name] for name in ("mean", "minimum", "maximum")},
-            "std": np.sqrt(values["squares"] / np.float32(self.count)),
+            "std": np.sqrt(variance, out=variance),
             "entropy_term": term,
             "entropy": term + values["complement"] if self._binary else term,
         }

@@ -6,7 +6,7 @@ that a large output is never held whole.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -197,22 +197,32 @@ class SparseAccumulator(Accumulator):
         self._in_doubt[self._whole(reading).voxels] = True
 
     def add(self, reading: Reading, view: View | None = None, *, probed: bool = False) -> None:
-        sample = self._whole(reading)
-        if view is not None:
-            assert self._baseline is not None
-            sample = sample.undone(view, self._shape, self._spacing, self._whole(self._baseline))
-        if probed:
-            sample = sample.only(self._in_doubt[sample.voxels])
-        self._in_doubt[sample.voxels] = True
+        pieces = self._by_class(reading, view, probed)
         self._classes = self._classes or [
             _GrowingClass(RunningStatistics(self._activation), background_probability(channel, self._activation))
-            for channel in range(sample.table.shape[1])
+            for channel in range(len(pieces))
         ]
-        for own, found in zip(self._classes, sample.by_class(self._activation), strict=True):
-            probabilities, mask = own.aligned(*found, self._scratch)
+        for own in self._classes:
+            voxels, values, wins = map(np.concatenate, zip(*pieces.pop(0), strict=True))
+            probabilities, mask = own.aligned(voxels, values, wins, self._scratch)
             own.statistics.update(torch.from_numpy(probabilities))
             own.masks.append(np.packbits(mask))
         self.count += 1
+
+    def _by_class(self, reading: Reading, view: View | None, probed: bool) -> list[tuple[Any, ...]]:
+        """For each channel, what each part of the sample has of it. This uses the reading up, so that a large sample is
+        never held in more than two forms."""
+        parts: Iterable[SparseProbabilities] = [self._whole(reading)]
+        if view is not None:
+            assert self._baseline is not None
+            parts = self._whole(reading).undone(view, self._shape, self._spacing, self._whole(self._baseline))
+        reading.parts = []
+        sorted_parts = []
+        for part in parts:
+            kept = part.only(self._in_doubt[part.voxels]) if probed else part
+            self._in_doubt[kept.voxels] = True
+            sorted_parts.append(list(kept.by_class(self._activation)))
+        return list(zip(*sorted_parts, strict=True))
 
     def needed(self, view: View) -> Tensor:
         return view.needed_for(self._shape, self._spacing, np.flatnonzero(self._in_doubt))

@@ -53,25 +53,25 @@ class SparseProbabilities:
 
     def undone(
         self, view: View, shape: tuple[int, ...], spacing: Sequence[float], unseen: "SparseProbabilities"
-    ) -> "SparseProbabilities":
-        """Brought back from the view, as `View.undo_or` does. Interpolation is a product of two sparse matrices."""
+    ) -> Iterator["SparseProbabilities"]:
+        """Brought back from the view in parts, as `View.undo_or` does. It interpolates by a sparse product."""
         if view.is_exact:
             indices = zip(np.unravel_index(self.voxels, shape), shape, view.matrix.diagonal(), strict=True)
             mirrored = [index if sign > 0 else size - 1 - index for index, size, sign in indices]
-            return SparseProbabilities(np.ravel_multi_index(mirrored, shape).astype(np.int32), self.table)
+            yield SparseProbabilities(np.ravel_multi_index(mirrored, shape).astype(np.int32), self.table)
+            return
         rows = np.zeros(math.prod(shape), np.int32)  # from 1; the table gets an empty row 0
         rows[self.voxels] = np.arange(1, len(self.voxels) + 1)
-        table = sparse.vstack([sparse.csr_array((1, self.table.shape[1]), dtype=np.float32), self.table], format="csr")
-        parts = [unseen.only(~view.sees(shape, spacing, unseen.voxels))]
+        starts = np.insert(self.table.indptr, 0, 0)
+        table = sparse.csr_array((self.table.data, self.table.indices, starts), (len(starts) - 1, self.table.shape[1]))
+        yield unseen.only(~view.sees(shape, spacing, unseen.voxels))
         for voxels, corners, weights in view.sources(shape, spacing, rows.reshape(shape) > 0):
             starts = np.arange(0, corners.size + 1, corners.shape[1], dtype=np.int32)
             mixing = sparse.csr_array((weights.ravel(), rows[corners.ravel()], starts), (len(voxels), table.shape[0]))
             product = mixing @ table
             product.data[product.data <= _ABSENT] = 0
             product.eliminate_zeros()
-            mixed = SparseProbabilities(voxels.astype(np.int32), product)
-            parts.append(mixed.only(np.diff(mixed.table.indptr) > 0))
-        return self.joined(parts)
+            yield SparseProbabilities(voxels.astype(np.int32), product).only(np.diff(product.indptr) > 0)
 
     def by_class(self, activation: Activation) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each channel its voxels, its probabilities there, and whether it is their label."""
