@@ -46,10 +46,14 @@ def _intensities(classes: int) -> np.ndarray:
     return np.array([45, *np.linspace(60, 145, classes - 1)])
 
 
-def organs_model(root: Path, classes: int, patch: int = 64) -> Path:
-    """Gives each voxel the class of `organs_scan` whose intensity is nearest."""
+def organs_model(root: Path, classes: int, patch: int = 64, gap: float = 2.0) -> Path:
+    """Gives each voxel the class of `organs_scan` whose intensity is nearest.
+
+    Args:
+        gap: in logits, between a class at its own intensity and the next. At 2 a voxel has about four possible classes.
+    """
     centres = torch.tensor((_intensities(classes) - 90) / 25 + 2).float()
-    sharpness = 4 / (centres[2] - centres[1]) ** 2
+    sharpness = 2 * gap / (centres[2] - centres[1]) ** 2
     return phantom_model(root, patch, (2, 4, 4), 1, (sharpness * centres, -sharpness * centres**2 / 2))
 
 

@@ -17,7 +17,7 @@ from benchmarks.timing import BIN, Cost, Measure, alternate, command, print_rows
 from monai_unc.core.devices import choose_device
 from tests.models.nnunet_folders import configuration, v2_folder
 
-ROWS = ("hippocampus", "prostate", "meshnet", "classes", "large", "busy", "bfloat16")
+ROWS = ("hippocampus", "prostate", "meshnet", "classes", "large", "large_unsure", "busy", "bfloat16")
 
 
 def full_width_prostate(root: Path) -> Path:
@@ -90,15 +90,20 @@ class Rows:
         masks = next(self.work.glob("meshnet/*/*_seg.nii.gz")), next(self.work.glob("meshnet_own/*/*.nii.gz"))
         return f"{versus('its own run', theirs, 'ours', ours)}; {_differing(*masks)}"
 
-    def organs(self, shape: tuple[int, int, int], classes: int) -> Measure:
+    def organs(self, shape: tuple[int, int, int], classes: int, gap: int = 2) -> Measure:
         scan = organs_scan(self.work / f"organs_{classes}_{shape[0]}.nii.gz", shape, classes)
-        return self.run(f"organs_{classes}_{shape[0]}", organs_model(self.work / f"thin_{classes}", classes), scan)
+        model = organs_model(self.work / f"thin_{classes}_{gap}", classes, gap=gap)
+        return self.run(f"organs_{classes}_{shape[0]}_{gap}", model, scan)
 
     def classes(self) -> str:
         few, many = alternate([self.organs((100, 100, 100), classes) for classes in (3, 100)], 1)
         return versus("3 classes", few, "100", many)
 
     def large(self) -> str:
+        """A network that is sure of one or two classes in each voxel."""
+        return "{:.0f} s, {:.2f} GB".format(*self.organs((256, 256, 300), 100, gap=20)())
+
+    def large_unsure(self) -> str:
         return "{:.0f} s, {:.2f} GB".format(*self.organs((256, 256, 300), 100)())
 
     def busy(self) -> str:
