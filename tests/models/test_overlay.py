@@ -117,9 +117,9 @@ def test_a_bundle_that_cannot_be_followed_is_refused(cli, tmp_path, scan, settin
 
 def test_check_reports_sites_axes_geometry_drift_and_time(cli, tmp_path, scan):
     bundle = host(tmp_path / "host", [step("Spacingd", pixdim=[0.5, 0.5, 2.0])])
-    assert "candidates are conv" in cli("check", bundle, scan, code=2)
-    printed = cli("check", bundle, scan, "--sites", "conv", "--rate", 1e-9, "--tta", "none")
+    printed = cli("check", bundle, scan, "--rate", 1e-9, "--tta", "none")
     assert "conv (2 x 70 x 39 x 16)" in printed
+    assert "found by watching one pass" in printed
     assert "back-front, left-right\n" in printed
     assert "image correlation 1.000, mask Dice 0.9" in printed
     assert "class_1 +0.0%" in printed
