@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,10 +49,11 @@ def command(*words: Any, code: int = 0) -> Measure:
     def measure() -> Cost:
         start, peak = time.perf_counter(), 0.0
         process = subprocess.Popen([str(word) for word in words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        while process.poll() is None:
-            with suppress(TypeError):  # it has just ended
-                peak = _peak(process.pid)
-            time.sleep(0.01)
+        with ThreadPoolExecutor() as pool:  # looking more often would disturb a process that uses every core
+            ended = pool.submit(process.wait)
+            while wait([ended], timeout=0.25).not_done:
+                with suppress(TypeError, OSError):  # it has just ended
+                    peak = _peak(process.pid)
         if process.returncode != code:
             raise subprocess.CalledProcessError(process.returncode, process.args)
         return Cost(time.perf_counter() - start, peak)
