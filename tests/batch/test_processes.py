@@ -53,15 +53,15 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path, pr
     run_batch(model, output=tmp_path / "unbroken", **settings)
     expected, out, kills = contents(tmp_path / "unbroken"), tmp_path / "out", 0
     while kills < 8:
-        done = len(list(out.glob("*/*.json")))
+        done = len(list(out.glob("*/scan*_seg.nii.gz")))
         process = processes.Process(target=run_batch, args=(model,), kwargs=settings | {"output": out})
         process.start()
-        while process.is_alive() and len(list(out.glob("*/*.gz"))) <= 3 * done:
+        while process.is_alive() and len(list(out.glob("*/scan*_seg.nii.gz"))) <= done:
             time.sleep(0.001)
-        time.sleep(rng.uniform(0, 0.02))
+        time.sleep(rng.uniform(0, 0.08))
         process.kill()
         process.join()
-        if process.exitcode >= 0:
+        if process.exitcode >= 0 or done >= 30 - 2 * kills:  # the last cases to run are those that died, as failed
             break
         kills += 1
         assert all(content == expected[name] for name, content in contents(out).items())
