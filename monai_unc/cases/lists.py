@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,16 @@ def from_spreadsheet(path: Path) -> tuple[list[Case], list[LeftOut]]:
         kinds = _image_columns(row)
         if len(kinds) > 1 and "image" not in kinds:
             raise UncertaintyError(f"{path} has the columns {' and '.join(kinds)}; name the one to read `image`.")
-        images = [row[column] for column in kinds.get("image") or next(iter(kinds.values()))]
+        channels = kinds.get("image") or next(iter(kinds.values()))
+        images = [row[column] for column in channels]
         if not all(images):
             raise UncertaintyError(f"{path}, line {line}: the row names no image.")
         case = _listed_case(path, images)
-        name = next((row[column] for column in _CASE_COLUMNS if column in row), "")
-        entries.append((f"{path}, line {line}", Case(name, case.files, named_by_user=True) if name else case))
+        naming = next((column for column in _CASE_COLUMNS if column in row), "")
+        if name := row.get(naming):
+            case = Case(name, case.files, named_by_user=True)
+        others = {sheet.headings[column]: cell for column, cell in row.items() if column not in (*channels, naming)}
+        entries.append((f"{path}, line {line}", replace(case, columns=others)))
     cases, repeats = _without_repeats(entries)
     return cases, sheet.comments + repeats
 

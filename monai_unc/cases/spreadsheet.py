@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 import openpyxl
@@ -37,10 +38,12 @@ class Layout:
 
 @dataclass
 class Sheet:
-    """``rows`` holds each row's line number, and its cells by lower-case column name."""
+    """``rows`` holds each row's line number, and its cells by lower-case column name. ``headings`` has those names as
+    they were typed."""
 
     rows: list[tuple[int, dict[str, str]]] = field(default_factory=list)
     comments: list[LeftOut] = field(default_factory=list)
+    headings: dict[str, str] = field(default_factory=dict)
 
 
 def column_name(cell: str) -> str:
@@ -62,7 +65,7 @@ def read_sheet(path: Path, layout: Layout) -> Sheet:
 def _from_workbook(path: Path, content: bytes, layout: Layout) -> Sheet | None:
     try:
         pages = {
-            page.title: [["" if value is None else str(value) for value in row] for row in page.values]
+            page.title: [list(map(_cell_text, row)) for row in page.values]
             for page in openpyxl.load_workbook(io.BytesIO(content), data_only=True).worksheets
         }
     except Exception as error:  # zipfile, the XML parser and openpyxl each have their own kinds
@@ -71,6 +74,13 @@ def _from_workbook(path: Path, content: bytes, layout: Layout) -> Sheet | None:
     if len(lists) > 1:
         raise UncertaintyError(f"{path} has a list on each of the sheets {', '.join(lists)}; keep only one of them.")
     return next(iter(lists.values()), None)
+
+
+def _cell_text(value: object) -> str:
+    """Excel stores a date as its midnight."""
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else str(value)
 
 
 def _from_csv(path: Path, content: bytes, layout: Layout) -> Sheet | None:
@@ -98,7 +108,7 @@ def _sheet(path: Path, lines: Iterable[_Line], layout: Layout, delimiter: str | 
         cells = [cell.strip() for cell in raw]
         names = [column_name(cell) for cell in cells]
         if header is None and layout.is_header(names):
-            header = names
+            header, sheet.headings = names, dict(zip(names, cells, strict=True))
         if header is None:
             continue
         where = f"{path}, line {line}"

@@ -8,7 +8,8 @@ TABLE_FILE = "scores.csv"
 EVALUATION_FILE = "evaluation.json"
 REPORT_FILE = "report.html"
 POLICY_FILE = "applied_policy.json"
-RUN_FILES = (RUN_FILE, TABLE_FILE, EVALUATION_FILE, REPORT_FILE, POLICY_FILE)
+DECISIONS_FILE = "review_decisions.json"
+RUN_FILES = (RUN_FILE, TABLE_FILE, EVALUATION_FILE, REPORT_FILE, POLICY_FILE, DECISIONS_FILE)
 #: The folder that keeps the files which had to make way, and which may hold someone's work.
 SET_ASIDE = "set_aside"
 LEDGER_FILE = ".monai_unc.json"
@@ -16,6 +17,8 @@ LOCK_FILE = ".monai_unc.lock"
 
 DEFAULT_MAPS = ("uncertainty", "error_probability")
 OPTIONAL_MAPS = ("mean", "std", "entropy", "mutual_information", "range")
+#: The map that a policy adds.
+CALIBRATED_MAP = "calibrated_error"
 
 
 class RunLayout:

@@ -15,11 +15,17 @@ _MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
 
 @dataclass(frozen=True)
 class Case:
-    """``files`` holds one file, or one for each channel. The name is the files' own unless a list gave it."""
+    """
+    Attributes:
+        name: the files' own, unless a list gave it.
+        files: one file, or one for each channel.
+        columns: what else the list says of the case, by the column's heading.
+    """
 
     name: str
     files: tuple[Path, ...]
     named_by_user: bool = field(default=False, compare=False)
+    columns: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
 
 def printable(text: str | Path) -> str:

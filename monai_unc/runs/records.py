@@ -106,7 +106,7 @@ class ModelSource(_Part):
 
 
 class RunRecord(Provenance, Record):
-    """``cases`` holds each case's status once the run has ended."""
+    """``cases`` holds each case's status once the run has ended, and ``columns`` what else its list said of it."""
 
     maps: list[str]
     model_source: ModelSource | None = None
@@ -114,6 +114,7 @@ class RunRecord(Provenance, Record):
     seconds: float | None = None
     cases: dict[str, str] = {}
     left_out: list[LeftOut] = []
+    columns: dict[str, dict[str, str]] = {}
 
 
 class Membership(_Part):
@@ -174,6 +175,29 @@ class Finding(_Part):
     typical: float | None = None
 
 
+RegionKind = Literal["missing", "spurious", "border"]
+
+
+class RegionRecord(_Part):
+    """A place to look at: a part that may be missing, a piece that may be spurious, or an unsure border.
+
+    Attributes:
+        centre_voxel: one of its voxels, counted from 0 along the scan's own axes.
+        centre_mm: the same in RAS coordinates. Like the volume, it is None for a 2D image or without a voxel size.
+        box: its start and stop on each axis.
+    """
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    kind: RegionKind
+    class_name: str = Field(validation_alias="class", serialization_alias="class")
+    voxels: int
+    volume_ml: float | None
+    centre_voxel: list[int]
+    centre_mm: list[float] | None
+    box: list[tuple[int, int]]
+
+
 class CaseRecord(Record):
     known_by: ClassVar[str] = "case"
 
@@ -184,6 +208,7 @@ class CaseRecord(Record):
     unfamiliar: bool | None = None
     reasons: list[str]
     findings: list[Finding] = []
+    regions: list[RegionRecord] = []
     notes: list[str]
     scores: dict[str, float | None]
     classes: dict[str, ClassRecord] = {}
@@ -213,6 +238,12 @@ class CaseRecord(Record):
     @property
     def mask_origin(self) -> str:
         return mask_origin(self.input_sha256, self.prompts_sha256, self.provenance)
+
+    @property
+    def mask_id(self) -> str:
+        """Ties a reviewer's decision to the mask that they saw. It begins with a letter, so Excel keeps it as text."""
+        sizes = [each.voxels for each in self.classes.values()]
+        return "m" + hashlib.sha256(f"{self.case} {self.mask_origin} {self.status} {sizes}".encode()).hexdigest()[:15]
 
 
 def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:

@@ -13,7 +13,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.files.write import WriteError
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder, hash_input, is_whole_volume
-from monai_unc.runs.layout import EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.layout import CALIBRATED_MAP, EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.names import Case, printable, with_digest
 from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, mask_origin
@@ -82,7 +82,8 @@ def begin(
         earlier = RunRecord.load_if_whole(folder.path / RUN_FILE) if folder.holds_a_run() else None
         _check_same_run(folder, earlier, list(records.values()), run)
         plan = Plan(_under_known_names(cases, records))
-        run = run.model_copy(update={"left_out": _still_left_out(earlier, run, plan.cases)})
+        kept = {"left_out": _still_left_out(earlier, run, plan.cases), "columns": earlier.columns if earlier else {}}
+        run = run.model_copy(update=kept)
         open_cases = [
             case
             for case in plan.cases
@@ -98,6 +99,8 @@ def begin(
         plan, open_cases = Plan(list(cases)), list(cases)
         outdated = {name for name in folder.subfolders() if folder.written_names(name)}
     _refuse_users_files(folder, run, open_cases)
+    listed = {case.name: case.columns for case in plan.cases if case.columns}
+    run = run.model_copy(update={"columns": run.columns | listed})
 
     folder.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)  # these stand only for a run that has ended
     if not resume:  # an earlier model's results must be gone before the record names this one
@@ -239,7 +242,8 @@ def _refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case]
         if os.path.lexists(ledger.folder) and not ledger.folder.is_dir():
             raise in_the_way(ledger.folder)
         is_nifti = case.files and formats.reader(case.files[0]) is nifti
-        copies = [] if is_nifti else folder.nrrd_copies(case.name, run.maps)
-        for path in [*folder.case_files(case.name, run.maps), *copies]:
+        maps = [*run.maps, *[CALIBRATED_MAP] * bool(run.policy_sha256)]
+        copies = [] if is_nifti else folder.nrrd_copies(case.name, maps)
+        for path in [*folder.case_files(case.name, maps), *copies]:
             if ledger.owner(path) is Owner.USER:
                 raise in_the_way(path)
