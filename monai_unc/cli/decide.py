@@ -99,10 +99,10 @@ def evaluate(
         str | None, typer.Option(help="A regular expression for the part of a case's name that names its patient.")
     ] = None,
 ) -> None:
-    """Measure a saved run against labels and unfamiliar scans, for OUT/evaluation.json and the report."""
+    """Measure a saved run against labels, reviewers' decisions and unfamiliar scans."""
     from monai_unc.decision.policy import Policy
     from monai_unc.evaluation.evaluate import evaluate
-    from monai_unc.report.page import remake_report
+    from monai_unc.report.remake import remake_report
     from monai_unc.runs.folder import RunFolder
     from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE
 
@@ -130,21 +130,25 @@ def evaluate(
 def report(
     run: Run,
     policy: Annotated[Path | None, typer.Option(help="Flag the cases anew, also in their JSON and scores.csv.")] = None,
+    decisions: Annotated[
+        Path | None, typer.Option(help="The report's export of a review, to keep with the run and in scores.csv.")
+    ] = None,
 ) -> None:
     """Remake OUT/report.html from the saved results, without inference."""
     from monai_unc.decision.policy import Policy
     from monai_unc.flagging.apply import applied_policy
     from monai_unc.flagging.drift import drift_warning
-    from monai_unc.report.page import remake_report
+    from monai_unc.report.remake import remake_report
     from monai_unc.runs.folder import RunFolder
     from monai_unc.runs.layout import REPORT_FILE
 
     folder = RunFolder(run)
     with one_sentence():
-        remake_report(folder, Policy.load(policy) if policy else None)
+        remake_report(folder, Policy.load(policy) if policy else None, decisions=decisions)
         stored, records = folder.finished()
         applied = applied_policy(folder, stored.policy_sha256)
-    drift = drift_warning(applied, records) if applied else None
-    typer.echo(
-        "\n".join([*folder.describe_set_aside(), *([drift] if drift else []), f"The report is in {run / REPORT_FILE}"])
-    )
+    lines = [*folder.describe_set_aside(), drift_warning(applied, records) if applied else None]
+    if decisions:
+        count = sum(bool(each.decision) for each in folder.decisions().by_case(records).values())
+        lines.append(f"{count} of {len(records)} cases now have a decision.")
+    typer.echo("\n".join([*filter(None, lines), f"The report is in {run / REPORT_FILE}"]))

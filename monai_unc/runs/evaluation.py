@@ -19,13 +19,16 @@ Table = dict[str, dict[str, Estimate]]
 
 
 class Curve(BaseModel):
+    """``counts`` says how many voxels each point of a reliability diagram stands for."""
+
     x: list[float]
     y: list[float]
+    counts: list[int] | None = None
 
 
 class Evaluation(Record):
     """``curves`` holds, for each chart, a curve for each map or score. ``policy_sha256`` is of the policy whose
-    scores were evaluated."""
+    scores were evaluated. ``labels`` is where the report finds the reference outlines."""
 
     counts: dict[str, dict[str, int]]
     pass_rate: float
@@ -33,3 +36,4 @@ class Evaluation(Record):
     cases: dict[str, dict[str, float | None]]
     curves: dict[str, dict[str, Curve]] = Field(default_factory=dict)
     policy_sha256: str | None = None
+    labels: str | None = None

@@ -12,7 +12,18 @@ from filelock import FileLock, Timeout
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.write import writing
 from monai_unc.runs import unrecorded
-from monai_unc.runs.layout import LEDGER_FILE, LOCK_FILE, RUN_FILE, SET_ASIDE, TABLE_FILE, RunLayout
+from monai_unc.runs.decisions import Decisions
+from monai_unc.runs.evaluation import Evaluation
+from monai_unc.runs.layout import (
+    DECISIONS_FILE,
+    EVALUATION_FILE,
+    LEDGER_FILE,
+    LOCK_FILE,
+    RUN_FILE,
+    SET_ASIDE,
+    TABLE_FILE,
+    RunLayout,
+)
 from monai_unc.runs.ledger import Entries, Ledger, Owner, read_entries
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, DamagedRecord, Record, RunRecord, examples, hash_files
@@ -170,9 +181,20 @@ class RunFolder(RunLayout):
             moved
         )
 
+    def evaluation(self) -> Evaluation | None:
+        return self._if_ours(Evaluation, self.path / EVALUATION_FILE)
+
+    def decisions(self) -> Decisions:
+        return self._if_ours(Decisions, self.path / DECISIONS_FILE) or Decisions(masks={})
+
+    def _if_ours(self, kind: type[_Stored], path: Path) -> _Stored | None:
+        return None if self.owner(path) is Owner.USER else kind.load_if_whole(path)
+
     def write_table(self) -> None:
+        records, evaluation = list(self.records()), self.evaluation()
+        decisions = self.decisions().by_case(records)
         with self.writing(self.path / TABLE_FILE) as staged:
-            write_table(staged, self.records())
+            write_table(staged, records, self.run_record().columns, decisions, evaluation.cases if evaluation else {})
 
     def remove(self, *names: str) -> None:
         self.ledger().remove(*(self.path / name for name in names))

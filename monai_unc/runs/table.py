@@ -2,14 +2,18 @@
 
 import csv
 import io
-from collections.abc import Iterable
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from monai_unc.files.write import write_text
+from monai_unc.runs.decisions import Decision
 from monai_unc.runs.records import CaseRecord
 
 NOT_KNOWN = "not known"
+
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 
 def as_text(cell: str) -> str:
@@ -17,14 +21,36 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def write_table(path: Path, records: Iterable[CaseRecord]) -> None:
-    rows = [_row(record) for record in records]
-    columns = dict.fromkeys(["case", "status", "review", *(column for row in rows for column in row)])
-    columns.pop("reasons", None)
+def from_text(cell: str) -> str:
+    """Without the apostrophe that the report's export puts before a formula or a comment."""
+    return re.sub(r"^'(?='*\s*[=+\-@#])", "", cell)
+
+
+def write_table(
+    path: Path,
+    records: Sequence[CaseRecord],
+    listed: Mapping[str, Mapping[str, str]],
+    decisions: Mapping[str, Decision],
+    evaluated: Mapping[str, Mapping[str, float | None]],
+) -> None:
+    """
+    Args:
+        listed, decisions, evaluated: by case, its other columns in the list of cases, what its reviewer said, and its
+            figures against the labels.
+    """
+    parts = [
+        [_scores(each) for each in records],
+        [_true_dice(evaluated.get(each.case, {})) for each in records],
+        [_decision(decisions.get(each.case)) for each in records],
+        [{"reasons": as_text(" ".join(each.reasons))} for each in records],
+    ]
+    ours = {"decision", "note", "true_dice", *(name for part in parts for row in part for name in row)}
+    parts.insert(-1, [_listed(listed.get(each.case, {}), ours) for each in records])
+    columns = dict.fromkeys(["case", "status", "review", *(name for part in parts for row in part for name in row)])
     text = io.StringIO()
-    writer = csv.DictWriter(text, [*columns, "reasons"], lineterminator="\n")
+    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows({name: cell for part in row for name, cell in part.items()} for row in zip(*parts, strict=True))
     write_text(path, text.getvalue())
 
 
@@ -32,7 +58,7 @@ def _switch(value: bool | None) -> str:
     return "" if value is None else str(value).lower()
 
 
-def _row(record: CaseRecord) -> dict[str, Any]:
+def _scores(record: CaseRecord) -> dict[str, Any]:
     row: dict[str, Any] = {
         "case": as_text(record.case),
         "status": record.status,
@@ -50,4 +76,24 @@ def _row(record: CaseRecord) -> dict[str, Any]:
             row[f"expected_agreement_{name}"] = each.expected_agreement.value
         if each.expected:
             row[f"dice_low_{name}"], row[f"dice_high_{name}"] = each.expected.dice_interval
-    return row | {"reasons": as_text(" ".join(record.reasons))}
+    return row
+
+
+def _true_dice(figures: Mapping[str, float | None]) -> dict[str, Any]:
+    dice = {key: value for key, value in figures.items() if key.partition("/")[0] == "dice"}
+    return {f"true_{key.replace('/', '_', 1)}": value for key, value in dice.items()}
+
+
+def _decision(found: Decision | None) -> dict[str, Any]:
+    return {"decision": found.decision, "note": as_text(found.note)} if found else {}
+
+
+def _listed(cells: Mapping[str, str], taken: set[str]) -> dict[str, Any]:
+    """A column with the name of one of ours gets ``list_`` in front."""
+    row = {}
+    for heading, cell in cells.items():
+        name = as_text(heading)
+        while name.lower() in taken or (name != heading and name in cells):
+            name = f"list_{name}"
+        row[name] = cell if _NUMBER.fullmatch(cell) else as_text(cell)
+    return row
