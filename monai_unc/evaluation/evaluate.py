@@ -13,7 +13,7 @@ from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
-from monai_unc.evaluation.flag import flag_figures
+from monai_unc.evaluation.flag import decision_figures, flag_figures
 from monai_unc.evaluation.voxels import MAPS
 from monai_unc.measures.summary import SCORES
 from monai_unc.runs.comparison import differences
@@ -42,13 +42,14 @@ def evaluate(
         min_dice: a mask with a class under this is bad.
         patient_pattern: the part of a case's name that names its patient; by default each case is one.
     """
-    if labels is None and (compare or not ood):
-        raise UncertaintyError(
-            "There is nothing to evaluate against; pass --labels" + (" too." if compare else ", --ood or both.")
-        )
     if not 0 < pass_rate <= 1:
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
     cohort = Cohort.open(run, policy, patient_pattern)
+    decisions = cohort.folder.decisions().by_case(cohort.records)
+    decided = {case: each.decision for case, each in decisions.items() if each.decision}
+    if labels is None and (compare or not (ood or decided)):
+        ways = " too." if compare else ", --ood or both, or keep a review with `monai-unc report --decisions`."
+        raise UncertaintyError(f"There is nothing to evaluate against; pass --labels{ways}")
     counts = {printable(run): cohort.counts()}
     labelled = cohort
     figures: dict[str, np.ndarray] = {}
@@ -61,7 +62,7 @@ def evaluate(
         figures, bins = labelled.figures(truth)
         rankings, risk = _rankings(labelled), 1 - figures["dice"]
         coverage = np.arange(1, len(risk) + 1) / len(risk)
-        curves["reliability"] = {name: _curve(*metrics.reliability(each)) for name, each in bins.items()}
+        curves["reliability"] = {name: _reliability(each) for name, each in bins.items()}
         curves["risk_coverage"] = {
             name: _curve(coverage, metrics.risk_coverage(badness, risk)) for name, badness in rankings.items()
         }
@@ -77,6 +78,9 @@ def evaluate(
             counts[printable(path)] = whole.counts()
             other = whole.only({each.case for each in labelled.records})
             tables[f"against {printable(path)}"] = _comparison(labelled, figures, other, other.figures(truth)[0])
+    if decided:
+        counts[printable(run)]["with a decision"] = len(decided)
+        tables |= _against_decisions(cohort.only(decided), decided)
     for path in ood:
         other = Cohort.open(path, policy, None)
         counts[printable(path)] = other.counts()
@@ -94,6 +98,7 @@ def evaluate(
         cases=cases if figures else {},
         curves={title: lines for title, lines in curves.items() if lines},
         policy_sha256=cohort.records[0].policy_sha256,
+        labels=printable(labels.resolve()) if labels else None,
     )
 
 
@@ -110,6 +115,11 @@ def _labelled(cohort: Cohort, compared: Sequence[Cohort], labels: Labels, counts
 
 def _curve(x: np.ndarray, y: np.ndarray) -> Curve:
     return Curve(x=x.round(5).tolist(), y=y.round(5).tolist())
+
+
+def _reliability(bins: np.ndarray) -> Curve:
+    counts = bins[0, bins[0] > 0].astype(int).tolist()
+    return _curve(*metrics.reliability(bins)).model_copy(update={"counts": counts})
 
 
 def _number(value: float) -> float | None:
@@ -180,7 +190,7 @@ def _by_score(
 
 
 def _rankings(cohort: Cohort) -> dict[str, np.ndarray]:
-    """Small structures tend to have a low Dice, so the volume baseline rankings the smallest mask most."""
+    """Small structures tend to have a low Dice, so the volume baseline takes the smallest mask for the worst."""
     return {name: cohort.badness(name) for name in cohort.score_names()} | {_VOLUME: -cohort.log_volumes()}
 
 
@@ -192,8 +202,28 @@ def _ranking(rankings: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.
     return _by_score(rankings, columns, patients)
 
 
+def _against_decisions(cohort: Cohort, decided: Mapping[str, str]) -> dict[str, Table]:
+    """A mask is bad if its reviewer rejected it or marked it for editing."""
+    choices = np.array([decided[each.case] for each in cohort.records])
+    bad, tables = choices != "accept", {}
+    if all(each.review is not None for each in cohort.records):
+        by_case = decision_figures(np.array([bool(each.review) for each in cohort.records]), choices)
+        tables["flag against decisions"] = {
+            name: {"value": _mean(each, cohort.patients)} for name, each in by_case.items()
+        }
+    if 0 < bad.sum() < len(bad):
+        pairs = {name: (badness[~bad], badness[bad]) for name, badness in _rankings(cohort).items()}
+        patients = cohort.patients[~bad], cohort.patients[bad]
+        tables["ranking against decisions"] = _by_score(pairs, {"auroc": _auroc}, *patients)
+    return tables
+
+
+def _auroc(pair: tuple[np.ndarray, np.ndarray], ours: np.ndarray, theirs: np.ndarray) -> float:
+    return metrics.auroc(pair[0][ours], pair[1][theirs])
+
+
 def _detection_rankings(cohort: Cohort, other: Cohort) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The volume baseline rankings a mask by its distance from the familiar cases' median volume."""
+    """The volume baseline ranks a mask by its distance from the familiar cases' median volume."""
     if changes := differences(cohort.run, other.run):
         raise UncertaintyError(f"{other.folder.path} has another model or recipe ({changes}).")
     both = [each for side in (cohort, other) for each in side.records]
@@ -211,7 +241,7 @@ def _detection(rankings: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate:
         return metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[which]
 
     columns: dict[str, Callable[..., float]] = {
-        "auroc": lambda pair, ours, theirs: metrics.auroc(pair[0][ours], pair[1][theirs]),
+        "auroc": _auroc,
         "accuracy": partial(at_threshold, 0),
         "false_positives": partial(at_threshold, 1),
     }

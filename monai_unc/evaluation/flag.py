@@ -47,3 +47,15 @@ def flag_figures(
         "interval covers bad classes": over_classes("covered", only_bad=True),
         "bad classes with an expected Dice": over_classes("known", only_bad=True),
     }
+
+
+def decision_figures(flagged: np.ndarray, decisions: np.ndarray) -> dict[str, np.ndarray]:
+    """As `flag_figures`, with a reviewer's decision about each case in the place of its labels."""
+    bad = decisions != "accept"
+    return {
+        "bad masks flagged": np.where(bad, flagged, np.nan),
+        "rejected masks flagged": np.where(decisions == "reject", flagged, np.nan),
+        "accepted masks flagged": np.where(bad, np.nan, flagged),
+        "flagged masks that were bad": np.where(flagged, bad, np.nan),
+        "unflagged masks that were bad": np.where(flagged, np.nan, bad),
+    }
