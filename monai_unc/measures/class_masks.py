@@ -27,6 +27,8 @@ class ClassMasks(Generic[_Name]):
         self._volumes = np.ascontiguousarray(whole, np.min_scalar_type(int(whole.max())))
         self._parts = {name: (n, [1]) if channelled else (0, classes[name]) for n, name in enumerate(classes)}
         self.shape = self._volumes.shape[1:]
+        labels = [label for each in classes.values() for label in each]
+        self.are_exclusive = not channelled and len(set(labels)) == len(labels)
 
     @cached_property
     def _boxes(self) -> list[list[Box | None]]:

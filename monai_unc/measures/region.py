@@ -1,6 +1,7 @@
 """The voxels that a class's statistics are kept for. Dense, those of 100 classes in one CT would take 40 GB."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,28 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 def enclosing(*boxes: Box) -> Box:
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))
+
+
+def widened(box: Box, margins: Sequence[int] | np.ndarray, shape: Sequence[int]) -> Box:
+    sides = zip(box, margins, shape, strict=True)
+    return tuple(slice(max(side.start - int(by), 0), min(side.stop + int(by), size)) for side, by, size in sides)
+
+
+def box_around(indices: Sequence[np.ndarray]) -> Box:
+    return tuple(slice(int(along.min()), int(along.max()) + 1) for along in indices)
+
+
+def recropped(values: np.ndarray, box: Box, new_box: Box) -> np.ndarray:
+    """Values on one box of a grid as float32 on another, with 0 where the first does not reach."""
+    result = np.zeros(box_shape(new_box), np.float32)
+    ends = [(max(old.start, new.start), min(old.stop, new.stop)) for old, new in zip(box, new_box, strict=True)]
+    if all(start < stop for start, stop in ends):
+        source, target = (
+            tuple(slice(start - side.start, stop - side.start) for (start, stop), side in zip(ends, each, strict=True))
+            for each in (box, new_box)
+        )
+        result[target] = values[source]
+    return result
 
 
 def flat_positions(indices: tuple[np.ndarray, ...], box: Box, shape: tuple[int, ...]) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -56,6 +57,18 @@ class Shape(BaseModel):
         cells = np.rint((self._points - other.corner) / other.step).astype(int)
         cells = cells[((cells >= 0) & (cells < other.cells)).all(axis=1)]
         return self._volume * int(np.count_nonzero(other._inside[*cells.T])) / max(len(self._points), 1)
+
+    @property
+    def reach(self) -> np.ndarray:
+        """How far in mm it extends from its centre of mass along each axis."""
+        low = np.subtract(self.corner, np.divide(self.step, 2))
+        return np.maximum(-low, low + np.multiply(self.step, self.cells))
+
+    def on_grid(self, coordinates: Sequence[np.ndarray]) -> np.ndarray:
+        """Which points of a grid are inside. It is given by each axis's coordinates in mm from the centre of mass."""
+        sides = zip(coordinates, self.corner, self.step, self.cells, strict=True)
+        cells = [np.rint((along - first) / step).astype(int).clip(-1, count) for along, first, step, count in sides]
+        return np.pad(self._inside, (0, 1))[np.ix_(*cells)]
 
     def overlap(self, other: "Shape") -> float:
         """About the Dice of the two masks once their centres of mass coincide: 0 to 1, and the same either way."""
