@@ -42,13 +42,14 @@ def calibrate(
     _check_cases(cases, false_alarm, compared, each_must_vary=scores is not None)
     truth = None if labels is None else Labels(labels)
     notes = [*left_out, *(cohort.add_outcomes(cases, truth) if truth else [])]
-    forecast, shape_side = None, cohort.shape_side_for(cases) if scores is None else None
+    forecast, error_model = None, None
+    shape_side = cohort.shape_side_for(cases) if scores is None else None
     if shape_side is None:
         references = cohort.plain_references(cases, with_features=FEATURES in compared)
     else:
         references = cohort.references_with_evidence(cases, compared, shape_side)
         try:
-            forecast, about = learn_forecast(
+            forecast, error_model, about = learn_forecast(
                 rehearsal or Rehearsal(), runs, cases, references, truth, shape_side=shape_side, min_dice=min_dice
             )
         except NoRehearsal as cause:
@@ -70,6 +71,7 @@ def calibrate(
         min_dice=min_dice,
         cases=references,
         forecast=forecast,
+        error_model=error_model,
     )
     what = "checks of each class and of the image" if scores is None else ", ".join(compared)
     goal = f"a false-alarm rate of {false_alarm:g}" if min_dice is None else f"a Dice of {min_dice:g}"

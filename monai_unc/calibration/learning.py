@@ -12,21 +12,25 @@ from monai_unc.batch.allocator import keep_freed_memory
 from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.calibration import defaults
 from monai_unc.calibration.cohort import SavedCase
+from monai_unc.calibration.error_learning import draw_examples, fit_error_model
 from monai_unc.calibration.forecasting import Trial, fit_forecast
 from monai_unc.calibration.rehearsal import Patient, rehearse
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import case_of
+from monai_unc.cases.truth import Truth, case_of
 from monai_unc.core.loading import load
 from monai_unc.core.model import Model
+from monai_unc.decision.error_model import ErrorModel
 from monai_unc.decision.forecast import Forecast
 from monai_unc.decision.policy import Reference
 from monai_unc.decision.quality import FEWEST_LABELLED
 from monai_unc.errors import UncertaintyError
-from monai_unc.flagging.saved_masks import models_mask
+from monai_unc.flagging.saved_masks import models_mask, saved_mask
+from monai_unc.locating.inputs import MaskOnScan
 from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.records import RunRecord, hash_files
+from monai_unc.runs.saved import read_maps
 from monai_unc.scans.scan import Scan
 
 #: With fewer copies or patients than these, the forecast's own errors cannot be told.
@@ -62,8 +66,8 @@ def learn_forecast(
     *,
     shape_side: int,
     min_dice: float | None,
-) -> tuple[Forecast, list[str]]:
-    """The forecast and sentences about it, or `NoRehearsal`."""
+) -> tuple[Forecast, ErrorModel | None, list[str]]:
+    """How good a mask is, where it is wrong, and sentences about that; or `NoRehearsal`."""
     if options.minutes <= 0:
         raise NoRehearsal("--minutes is 0")
     at_hand = {number: each for number, each in enumerate(cases) if _can_be_rehearsed(each)}
@@ -79,7 +83,7 @@ def learn_forecast(
         )
     model = _load(options, runs)
     patients = [
-        _patient(number, each, labels if target == "dice" else None)
+        _patient(number, each, labels if target == "dice" else None, references)
         for number, each in (labelled if target == "dice" else at_hand).items()
     ]
     if any(model.segmenter.hash_prompts(each.case) != cases[each.number].record.prompts_sha256 for each in patients):
@@ -94,7 +98,9 @@ def learn_forecast(
     forecast, trial = fit_forecast(references, copies, target, min_dice)
     notes = [f"The rehearsal ran the model on {len(copies)} damaged copies of {len(patients)} scans."]
     notes += [f"The time ran out before it was complete; {go_on}."] * (not finished)
-    return forecast, notes + _about(trial, target, min_dice)
+    undamaged = [_examples(cases[each.number], each, references, labels) for each in patients if target == "dice"]
+    error_model = fit_error_model([each for _, copy in copies for each in copy.examples], undamaged)
+    return forecast, error_model, notes + _about(trial, target, min_dice)
 
 
 def _can_be_rehearsed(case: SavedCase) -> bool:
@@ -124,11 +130,23 @@ def _load(options: Rehearsal, runs: Sequence[RunRecord]) -> Model:
     return model
 
 
-def _patient(number: int, saved: SavedCase, labels: Labels | None) -> Patient:
+def _patient(number: int, saved: SavedCase, labels: Labels | None, references: Sequence[Reference]) -> Patient:
     record, case = saved.record, case_of(saved.record)
     truth = hash_files([labels.file(case)]) if labels else None
     identity = hash_json([record.input_sha256, record.prompts_sha256, truth])
-    return Patient(number, identity, case, record.class_labels, partial(_truth, saved, labels), record.reoriented_to)
+    others = [each.evidence for at, each in enumerate(references) if at != number and each.evidence and not each.empty]
+    read_truth = partial(_truth, saved, labels)
+    return Patient(number, identity, case, record.class_labels, read_truth, others, record.reoriented_to)
+
+
+def _examples(case: SavedCase, patient: Patient, references: Sequence[Reference], labels: Labels | None) -> str:
+    """Of a labelled case as it is."""
+    evidence, saved = references[patient.number].evidence, read_maps(case.folder.saved_file(case.record.case))
+    assert labels is not None and evidence is not None
+    truth, geometry = Truth.read(case.folder, case.record, labels), saved_mask(case.folder, case.record)[1]
+    on_scan = MaskOnScan(truth.predicted, geometry.upright_affine, saved.box, saved.maps["one_pass"])
+    rng = np.random.default_rng(int(patient.identity[:16], 16))
+    return draw_examples(on_scan, truth.true, evidence.masks, patient.others, rng)
 
 
 def _truth(saved: SavedCase, labels: Labels | None, scan: Scan) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
@@ -10,13 +10,16 @@ import numpy as np
 from pydantic import BaseModel
 
 from monai_unc.calibration import damage
+from monai_unc.calibration.error_learning import beyond_a_cut, draw_examples
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import Model
 from monai_unc.core.one_pass import one_pass
+from monai_unc.decision.error_model import VOXEL_INPUTS
 from monai_unc.decision.policy import Evidence
 from monai_unc.decision.quality import log_ratio
+from monai_unc.locating.inputs import MaskOnScan
 from monai_unc.measures.class_masks import ClassMasks
-from monai_unc.measures.mask_measures import measure_mask
+from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
 from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record
@@ -25,6 +28,8 @@ from monai_unc.scans.scan import Scan
 
 #: The damaged copies of all scans together. Each costs what the model's own mask does.
 COPIES = 315
+#: The share of the copies whose mask also teaches with a part cut off.
+_CUT_SHARE = 0.2
 _SAVE_EVERY_SECONDS = 20
 _GOLDEN = 0.618034
 
@@ -37,6 +42,7 @@ class Patient:
         number: its place among the policy's cases.
         identity: a hash of its scan, prompts and truth.
         read_truth: gives its true mask on a scan's grid, as labels or as a channel for each class.
+        others: the evidence of the other calibration cases.
         axis_order: in which the run showed the scan to the model, if not as it is stored.
     """
 
@@ -45,16 +51,22 @@ class Patient:
     case: Case
     classes: dict[str, list[int]]
     read_truth: Callable[[Scan], np.ndarray]
+    others: list[Evidence]
     axis_order: str | None = None
 
 
 class Copy(BaseModel):
-    """One damaged copy: what a policy would see of it, and for each class how good the mask really was."""
+    """One damaged copy: what a policy would see of it, and for each class how good the mask really was.
+
+    Attributes:
+        examples: some of its voxels, from `draw_examples`.
+    """
 
     kind: str
     evidence: Evidence
     dice: dict[str, float]
     log_volume_ratio: dict[str, float]
+    examples: list[str] = []
 
 
 class Journal(Record):
@@ -84,7 +96,7 @@ def rehearse(
     """Each copy with its patient's number, and whether all are done. No copy is begun after ``minutes``."""
     journal = Journal.load(journal_path) if journal_path and journal_path.exists() else Journal(copies={})
     kinds = damage.IN_PLACE if model.segmenter.takes_prompts else damage.IN_PLACE + damage.MOVING
-    model_identity = [model.provenance.model.model_dump(), shape_side]
+    model_identity = [model.provenance.model.model_dump(), shape_side, VOXEL_INPUTS]
     plan = {
         hash_json([model_identity, patient.identity, kind.__name__, strength]): (patient, kind, strength)
         for patient, kind, strength in itertools.islice(_plan(patients, kinds), COPIES)
@@ -136,11 +148,24 @@ def _copy(
         return None  # in a run, such a scan would fail and be flagged for that
     true = subject.truth if whole.ndim == 4 else subject.truth[0]
     truth = Truth(*(ClassMasks(each, patient.classes) for each in (found.mask, true)))
+
+    def measured(mask: np.ndarray) -> MaskMeasures:
+        return measure_mask(mask, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side)
+
     evidence = Evidence.of(
         found.features,
         {name: {"soft_dice": value} for name, value in zip(patient.classes, found.soft_dice, strict=True)},
-        measure_mask(found.mask, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side),
+        measured(found.mask),
     )
+    whole_scan = tuple(slice(0, size) for size in geometry.shape)
+    on_scan = MaskOnScan(truth.predicted, geometry.upright_affine, whole_scan, found.error)
+    examples = [draw_examples(on_scan, truth.true, evidence.masks, patient.others, rng)]
+    if found.mask.any() and rng.random() < _CUT_SHARE:
+        kept = beyond_a_cut(truth.predicted.any(), rng)
+        cut = replace(on_scan, classes=ClassMasks(found.mask * kept, patient.classes), one_pass=found.error * kept)
+        examples += [
+            draw_examples(cut, truth.true, measured(found.mask * kept), patient.others, rng, only_with_prior=True)
+        ]
     return Copy(
         kind=kind.__name__,
         evidence=evidence,
@@ -148,4 +173,5 @@ def _copy(
         log_volume_ratio={
             name: log_ratio(truth.true.count(name), truth.predicted.count(name)) for name in patient.classes
         },
+        examples=examples,
     )

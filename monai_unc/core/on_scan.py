@@ -13,13 +13,10 @@ from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.maps import CLASS_MAPS, class_error
 from monai_unc.measures.region import Box, box_shape, enclosing
 from monai_unc.models.segmenter import Prepared, numbered_classes
-from monai_unc.runs.saved import SavedClass, SavedMaps
+from monai_unc.runs.saved import NEGLIGIBLE, SavedClass, SavedMaps
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Geometry
-
-#: The saved statistics leave out the rim of the scan, and the voxels of a class, where no map exceeds this.
-NEGLIGIBLE = 1e-4
 
 
 class PredictionOnScan:
@@ -66,6 +63,10 @@ class PredictionOnScan:
                 result[channel] = rest
             result[channel][self.box(channel)] = self.of_class(channel, getattr(each, name), rest)
         return result
+
+    def one_pass_error(self) -> np.ndarray:
+        """``error_probability`` by the unperturbed pass alone."""
+        return self._judged("baseline")[0]
 
     def saved(self, maps: Mapping[str, np.ndarray]) -> SavedMaps:
         """What evaluation needs, on the box that holds the mask and all doubt.

@@ -21,7 +21,7 @@ def judge(
     Args:
         masks: needed by a policy that has a ``shape_side``, unless the case failed.
     """
-    others = [each for each in policy.cases if not _is_the_same_scan(each, record)]
+    others = other_cases(policy, record)
     if record.status == "failed":
         verdict = Verdict(True, None, [], {}, {})
     elif policy.shape_side is None:
@@ -38,6 +38,10 @@ def judge(
         classes = {name: ClassVerdict(review=each.review) for name, each in verdict.classes.items()}
         verdict = replace(verdict, review=True, unfamiliar=True, findings=findings, classes=classes)
     return verdict
+
+
+def other_cases(policy: Policy, record: CaseRecord) -> list[Reference]:
+    return [each for each in policy.cases if not _is_the_same_scan(each, record)]
 
 
 def _is_the_same_scan(reference: Reference, record: CaseRecord) -> bool:

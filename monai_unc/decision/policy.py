@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, PrivateAttr, field_validator
 from pydantic_core import to_json
 
+from monai_unc.decision.error_model import ErrorModel
 from monai_unc.decision.forecast import Forecast
 from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.measures.summary import SCORES
@@ -95,6 +96,7 @@ class Policy(Record):
     min_dice: float | None = Field(default=None, gt=0, lt=1)
     cases: list[Reference] = Field(min_length=1)
     forecast: Forecast | None = None
+    error_model: ErrorModel | None = None
     newest_format: ClassVar[int] = 2
     _stored: dict[str, Any] | None = PrivateAttr(default=None)
 

@@ -1,8 +1,12 @@
-"""The model's mask of a saved case."""
+"""The model's mask of a saved case, and what a policy makes of it."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
+from monai_unc.locating.locate import Located, locate
 from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DEFAULT_MAPS
@@ -31,8 +35,20 @@ def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geom
     return volumes if overlap else volumes[0], geometry
 
 
-def measure_saved_mask(folder: RunFolder, record: CaseRecord, shape_side: int) -> MaskMeasures:
+def saved_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+    """As `models_mask`, but without the print resolution that a picture's outputs carry, which the model never saw."""
     mask, geometry = models_mask(folder, record)
-    # A picture's outputs carry its print resolution, which the model never saw.
-    affine = geometry.upright_affine * [*np.divide(record.spacing or geometry.spacing, geometry.spacing), 1]
-    return measure_mask(mask, record.class_labels, affine, record.voxel_ml, shape_side)
+    spacing = tuple(record.spacing or geometry.spacing)
+    return mask, replace(geometry, affine=geometry.affine * [*np.divide(spacing, geometry.spacing), 1], spacing=spacing)
+
+
+def measure_saved_mask(folder: RunFolder, record: CaseRecord, shape_side: int) -> MaskMeasures:
+    mask, geometry = saved_mask(folder, record)
+    return measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, shape_side)
+
+
+def located_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecord) -> Located:
+    """``record`` has this policy's verdict, and has not failed."""
+    (mask, geometry), side = saved_mask(folder, record), policy.shape_side if policy else None
+    measures = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side) if side else None
+    return locate(record, mask, geometry, read_maps(folder.saved_file(record.case)), policy, measures)

@@ -14,6 +14,8 @@ from monai_unc.files.write import whole_file
 from monai_unc.measures.region import Box, box_shape, flat_positions
 
 SAVED_FORMAT = 2
+#: The saved statistics leave out the rim of the scan, and the voxels of a class, where no map exceeds this.
+NEGLIGIBLE = 1e-4
 
 _FEATURES = "features_"
 _CLASS_ARRAYS = ("std", "one_pass_mask", "sampled_mask")

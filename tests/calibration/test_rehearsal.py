@@ -68,6 +68,7 @@ def test_a_bad_mask_is_reviewed_and_a_good_one_on_an_unfamiliar_image_is_not(
         assert low <= truths[-1] <= high
     assert truths[2] < 0.7 < 0.9 < min(truths[:2])
 
+    before = table(tmp_path / "out")
     monkeypatch.setattr(metrics, "RESAMPLES", 20)
     cli("evaluate", tmp_path / "out", "--labels", tmp_path / "labels")
     flag = json.loads((tmp_path / "out" / "evaluation.json").read_text())["tables"]["flag"]
@@ -80,7 +81,6 @@ def test_a_bad_mask_is_reviewed_and_a_good_one_on_an_unfamiliar_image_is_not(
     expected |= {"worst Dice of flagged cases": truths[2], "worst Dice of unflagged cases": np.mean(truths[:2])}
     assert {name: flag[name]["value"]["value"] for name in expected} == pytest.approx(expected)
 
-    before = table(tmp_path / "out")
     cli("run", cohort / "model", tmp_path / "images", "-o", tmp_path / "later", *RECIPE)
     cli("report", tmp_path / "later", "--policy", policy)
     assert table(tmp_path / "later") == before
@@ -168,6 +168,7 @@ def test_one_pass_gives_what_a_run_gives(tmp_path):
     model, (path,) = load(v2_folder(tmp_path, folds=(0, 1)), samples=2), write_case(tmp_path / "scans")
     result, found = model(path), one_pass(model, read_image(path), Case("scan", (path,)))
     assert np.array_equal(found.mask, result.mask)
+    np.testing.assert_allclose(found.error[result.saved.box], result.saved.maps["one_pass"], atol=1e-3)
     assert found.soft_dice == pytest.approx([each["soft_dice"] for each in result.classes.values()], abs=1e-5)
     assert {name: each.tolist() for name, each in found.features.items()} == {
         name: each.tolist() for name, each in result.features.items()

@@ -1,0 +1,64 @@
+"""For each class, the chance that the mask is wrong about it: by the samples, and by what a policy adds to them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from monai_unc.decision.error_model import VOXEL_INPUTS
+from monai_unc.decision.policy import Policy
+from monai_unc.locating.inputs import MISFIT_FACTOR, ClassInputs, MaskOnScan
+from monai_unc.measures.region import box_shape, flat_positions
+from monai_unc.runs.saved import NEGLIGIBLE, SavedMaps
+
+#: The samples' say in an ordinary mask. It fades where far more errors are expected than they show.
+_SAMPLES_WEIGHT = 0.5
+_CHUNK = 2**17
+
+
+@dataclass(frozen=True, eq=False)
+class ClassErrors:
+    """
+    Attributes:
+        voxels, chance: flat positions in the scan, each with its chance. Elsewhere it is negligible.
+        usual_voxels: the class's usual size where that is known, and otherwise its size here.
+    """
+
+    name: str
+    voxels: np.ndarray
+    chance: np.ndarray
+    usual_voxels: float
+
+
+def by_samples(mask: MaskOnScan, saved: SavedMaps) -> Iterator[ClassErrors]:
+    """``error_probability``, shared out. Outside its mask a class answers for as much as it varies between samples."""
+    error, uncertainty = (saved.maps[name].ravel() for name in ("error_probability", "uncertainty"))
+    for name, own in zip(mask.classes.names, saved.classes, strict=True):
+        kept = error[own.voxels] > NEGLIGIBLE
+        in_box = own.voxels[kept]
+        voxels = saved.in_scan(in_box, mask.classes.shape)
+        share = own.std[kept] / np.maximum(uncertainty[in_box], NEGLIGIBLE, dtype=np.float32)
+        share[mask.classes.at(name, voxels) | own.sampled_mask[kept]] = 1
+        yield ClassErrors(name, voxels, error[in_box] * share.clip(0, 1), mask.classes.count(name))
+
+
+def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape: tuple[int, ...]) -> ClassErrors:
+    """Far from the mask and the prior, the samples speak alone."""
+    voxels = flat_positions(np.unravel_index(inputs.voxels, box_shape(inputs.box)), inputs.box, shape)
+    places = np.searchsorted(voxels, sampled.voxels).clip(max=len(voxels) - 1)
+    near, by_them = voxels[places] == sampled.voxels, np.zeros(len(voxels), np.float32)
+    by_them[places[near]] = sampled.chance[near]
+    learnt = policy.error_model.chance if policy.error_model else _by_prior_alone
+    chance = np.concatenate([learnt(inputs.rows(slice(at, at + _CHUNK))) for at in range(0, len(voxels), _CHUNK)])
+    if policy.error_model and policy.forecast and policy.forecast.target == "dice":
+        chance += _SAMPLES_WEIGHT * min(by_them.sum() / max(chance.sum(), 1e-6), 1) ** 2 * (by_them - chance)
+    else:  # without labels, only the samples know of the errors that the model makes at its best
+        np.maximum(chance, by_them, out=chance)
+    voxels, chance = np.concatenate([voxels, sampled.voxels[~near]]), np.concatenate([chance, sampled.chance[~near]])
+    return ClassErrors(sampled.name, voxels, chance, inputs.usual_voxels)
+
+
+def _by_prior_alone(rows: np.ndarray) -> np.ndarray:
+    """Without a rehearsal, the prior counts once the mask overlaps it by 0.12 less than usual, and wholly at 0.22."""
+    against, misfit = (rows[:, VOXEL_INPUTS.index(name)] for name in ("against_prior", "misfit"))
+    return against * ((misfit / MISFIT_FACTOR - 0.12) / 0.1).clip(0, 1)
