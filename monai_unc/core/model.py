@@ -24,11 +24,12 @@ from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run, s
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.flagging.apply import check_policy_fits, flagged
+from monai_unc.locating.locate import locate
 from monai_unc.measures.features import image_features
 from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.measures.summary import SCORES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter
-from monai_unc.runs.layout import DEFAULT_MAPS
+from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
 from monai_unc.sampling.prediction import Prediction
@@ -119,7 +120,7 @@ class Model:
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
         geometry, notes, features = scan.geometry, scan.notes, scan_features(scan, prepared)
         del scan
-        check_memory(prepared, geometry, self.maps)
+        check_memory(prepared, geometry, [*self.maps, *[CALIBRATED_MAP] * bool(self.policy)])
         prediction = self.sample(prepared, self.recipe, progress)
         on_scan = PredictionOnScan(prepared, prediction, geometry)
         scores, empty = prediction.scores(), not on_scan.mask.any()
@@ -145,11 +146,15 @@ class Model:
             spacing=list(geometry.spacing),
             voxel_ml=geometry.voxel_ml,
         )
+        masks = None
         if self.policy:
-            masks, side = None, self.policy.shape_side
-            if side:
+            if side := self.policy.shape_side:
                 masks = measure_mask(on_scan.mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
             record = flagged(self.policy, record, features, masks)
+        located = locate(record, on_scan.mask, geometry, saved, self.policy, masks)
+        record = located.record
+        if located.calibrated_error is not None:
+            volumes[CALIBRATED_MAP] = located.calibrated_error
         volumes["seg"] = on_scan.mask
         return Result(source.case, record, geometry, volumes, saved, features, self.policy, self.source, source.scan)
 

@@ -16,6 +16,7 @@ from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import CaseFigures, case_figures
 from monai_unc.flagging.apply import applied_policy, check_policy_fits, flagged_from_disk
+from monai_unc.flagging.saved_masks import located_from_disk
 from monai_unc.measures.summary import higher_is_better
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
@@ -28,6 +29,7 @@ class Cohort:
     run: RunRecord
     records: list[CaseRecord]
     patients: np.ndarray
+    policy: Policy | None
 
     @classmethod
     def open(cls, path: Path, policy: Policy | None, patient_pattern: str | None) -> "Cohort":
@@ -39,7 +41,8 @@ class Cohort:
         if policy:
             check_policy_fits(policy, run)
             records = [flagged_from_disk(policy, folder, each) for each in records]
-        return cls(folder, run, records, np.array([_patient(each.case, patient_pattern) for each in records]))
+        patients = np.array([_patient(each.case, patient_pattern) for each in records])
+        return cls(folder, run, records, patients, policy or applied_policy(folder, run.policy_sha256))
 
     def only(self, names: Collection[str]) -> "Cohort":
         kept = [each.case in names for each in self.records]
@@ -82,7 +85,8 @@ class Cohort:
                 continue
             truth = Truth.read(self.folder, each, labels)
             tally.add(truth)
-            cases.append(case_figures(truth, read_maps(self.folder.saved_file(each.case))))
+            calibrated = located_from_disk(self.policy, self.folder, each).calibrated_error if self.policy else None
+            cases.append(case_figures(truth, read_maps(self.folder.saved_file(each.case)), calibrated))
         tally.refuse_copies()
         rows, bins = [each.figures for each in cases], [each.bins for each in cases if each.bins]
         keys = dict.fromkeys(["dice", "drift", *(key for row in rows for key in row)])

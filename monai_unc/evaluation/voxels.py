@@ -7,11 +7,12 @@ from scipy import ndimage
 
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import average_precision, binned, mean, uce
+from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.saved import SavedMaps
 
 #: "Near the structure" is the union of mask and label, dilated by this many voxels.
 MARGIN = 3
-MAPS = ("error_probability", "uncertainty", "one_pass", "all_zero")
+MAPS = (CALIBRATED_MAP, "error_probability", "uncertainty", "one_pass", "all_zero")
 
 
 class CaseFigures(NamedTuple):
@@ -25,8 +26,8 @@ class CaseFigures(NamedTuple):
     bins: dict[str, np.ndarray]
 
 
-def case_figures(truth: Truth, saved: SavedMaps) -> CaseFigures:
-    """The maps are 0 outside their box."""
+def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | None = None) -> CaseFigures:
+    """The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan."""
     names, shape, box, maps = truth.true.names, truth.true.shape, saved.box, saved.maps
     errors = np.zeros(shape, bool)
 
@@ -56,9 +57,15 @@ def case_figures(truth: Truth, saved: SavedMaps) -> CaseFigures:
     near = ndimage.binary_dilation(truth.predicted.any() | truth.true.any(), iterations=MARGIN)
     bins = {}
     for name in MAPS:
-        cropped = np.zeros_like(maps["one_pass"]) if name == "all_zero" else maps[name]
-        values = whole(cropped)[near].astype(np.float32)
-        figures[f"uce/{name}"] = uce_whole(cropped, errors[box], int(np.count_nonzero(errors)))
+        if name != CALIBRATED_MAP:
+            cropped = np.zeros_like(maps["one_pass"]) if name == "all_zero" else maps[name]
+            values = whole(cropped)[near].astype(np.float32)
+            figures[f"uce/{name}"] = uce_whole(cropped, errors[box], int(np.count_nonzero(errors)))
+        elif calibrated_error is not None:
+            values, held = calibrated_error[near], calibrated_error > 0
+            figures[f"uce/{name}"] = uce_whole(calibrated_error[held], errors[held], int(np.count_nonzero(errors)))
+        else:
+            continue
         figures[f"uce_near/{name}"] = uce(values, errors[near])
         figures[f"average_precision_near/{name}"] = average_precision(values, errors[near])
         bins[name] = binned(values, errors[near])

@@ -1,21 +1,24 @@
 """Flagging a case, or all the saved cases of a run."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from monai_unc.decision.judge import judge
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
-from monai_unc.flagging.saved_masks import measure_saved_mask
+from monai_unc.flagging.saved_masks import located_from_disk, measure_saved_mask
 from monai_unc.flagging.wording import sentences
 from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.runs.comparison import differences
-from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.folder import RunFolder, is_whole_volume
+from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.records import CaseRecord, Provenance
 from monai_unc.runs.saved import read_features
+from monai_unc.scans.read import read_geometry
+from monai_unc.scans.write import write_volume
 
 
 def check_policy_fits(policy: Policy, run: Provenance) -> None:
@@ -73,12 +76,46 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
     run = folder.run_record()
     check_policy_fits(policy, run)
     check_room_for(policy, folder)
-    judged = [
-        flagged_from_disk(policy, folder, each) for each in folder.records() if not each.is_judged_by(policy.sha256)
-    ]
+    outdated = [each for each in folder.records() if not (each.is_judged_by(policy.sha256) and _has_map(folder, each))]
+    judged = [flagged_from_disk(policy, folder, each) for each in outdated]
+    for path in (path for each in judged for path in _map_files(folder, each)):
+        if folder.owner(path) is Owner.USER:
+            raise in_the_way(path)
     # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
     folder.remove(TABLE_FILE, REPORT_FILE)
     keep_copy(policy, folder)
     folder.save(folder.path / RUN_FILE, run.model_copy(update={"policy_sha256": policy.sha256}))
     for record in judged:
-        folder.save(folder.record_file(record.case), record)
+        folder.save(folder.record_file(record.case), _with_new_map(policy, folder, record))
+
+
+def _map_files(folder: RunFolder, record: CaseRecord) -> dict[Path, Path]:
+    """The calibrated map in each of the case's formats, with the file that it takes its grid from."""
+    siblings = {ending: folder.volume_file(record.case, DEFAULT_MAPS[0], ending) for ending in (".nii.gz", ".nrrd")}
+    return {
+        folder.volume_file(record.case, CALIBRATED_MAP, ending): sibling
+        for ending, sibling in siblings.items()
+        if record.status != "failed" and sibling.is_file()
+    }
+
+
+def _has_map(folder: RunFolder, record: CaseRecord) -> bool:
+    return all(folder.owner(path) is Owner.US or is_whole_volume(path) for path in _map_files(folder, record))
+
+
+def _with_new_map(policy: Policy, folder: RunFolder, record: CaseRecord) -> CaseRecord:
+    """Writes the calibrated map, and gives the record its regions. The plain rule needs no mask to flag a case, so a
+    case whose volumes are gone just has neither."""
+    if record.status == "failed":
+        return record
+    folder.ledger(record.case).remove(*_map_files(folder, record))
+    try:
+        located = located_from_disk(policy, folder, record)
+        grids = {path: read_geometry(sibling) for path, sibling in _map_files(folder, record).items()}
+    except UncertaintyError:
+        return record.model_copy(update={"regions": []})
+    assert located.calibrated_error is not None
+    for path, geometry in grids.items():
+        with folder.writing(path) as staged:
+            write_volume(staged, located.calibrated_error, geometry)
+    return located.record

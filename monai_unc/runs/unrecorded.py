@@ -7,7 +7,15 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.class_masks import ClassMasks
-from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS, POLICY_FILE, RUN_FILE, RUN_FILES, RunLayout
+from monai_unc.runs.layout import (
+    CALIBRATED_MAP,
+    DEFAULT_MAPS,
+    OPTIONAL_MAPS,
+    POLICY_FILE,
+    RUN_FILE,
+    RUN_FILES,
+    RunLayout,
+)
 from monai_unc.runs.ledger import Entries
 from monai_unc.runs.records import CaseRecord, RunRecord, hash_files
 from monai_unc.runs.saved import read_maps
@@ -27,7 +35,7 @@ def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list
     if record and record.case == case and record.status == "failed":
         return [folder.record_file(case).name]
     if (record and record.case == case) or (in_unrecorded_run and folder.volume_file(case, DEFAULT_MAPS[0]).is_file()):
-        maps = DEFAULT_MAPS + OPTIONAL_MAPS
+        maps = (*DEFAULT_MAPS, *OPTIONAL_MAPS, CALIBRATED_MAP)
         copies = folder.nrrd_copies(case, maps) if folder.volume_file(case, maps[0], ".nrrd").exists() else []
         return [path.name for path in (*folder.case_files(case, maps), *copies) if path.exists()]
     return []

@@ -7,7 +7,7 @@ import typer
 from monai_unc import Recipe
 from monai_unc.cli import app
 from monai_unc.report.worklist import SCORES
-from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, OPTIONAL_MAPS
 from monai_unc.runs.records import CaseRecord
 from tests.support import ROOT
 
@@ -48,7 +48,7 @@ def test_links_lead_somewhere(page):
     ("page", "fields"),
     [
         ("settings.md", Recipe.model_fields),
-        ("outputs.md", [*CaseRecord.model_fields, *SCORES, *DEFAULT_MAPS, *OPTIONAL_MAPS]),
+        ("outputs.md", [*CaseRecord.model_fields, *SCORES, *DEFAULT_MAPS, *OPTIONAL_MAPS, CALIBRATED_MAP]),
     ],
 )
 def test_every_setting_and_field_is_documented(page, fields):

@@ -38,7 +38,7 @@ def test_evaluate_counts_every_case_and_gives_the_baselines(cli, cohort, tmp_pat
     found = tables["masks"]["all classes"]["dice"]
     assert found["low"] < found["value"] == pytest.approx(sum(scores) / 8)
     assert f"{found['value']:.3f}" in printed
-    assert set(tables["maps"]) == {"error_probability", "uncertainty", "one_pass", "all_zero"}
+    assert set(tables["maps"]) == {"calibrated_error", "error_probability", "uncertainty", "one_pass", "all_zero"}
     assert {"fiu_od", "soft_dice", "volume", "p_value"} < set(tables["ranking"])
     assert tables[f"against {other}"]["uce_class_std"]["difference"]["value"] < 0
 
