@@ -13,6 +13,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.flagging.apply import check_room_for, keep_copy
 from monai_unc.report.case import NoPictures, drawing, save_pictures
 from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, ModelSource, RunRecord
 from monai_unc.runs.resume import admit, mask_in_the_way
@@ -83,6 +84,11 @@ class Result:
         return self._field("findings")
 
     @property
+    def regions(self) -> list[dict[str, Any]]:
+        """The places to look at, the most important first."""
+        return self._field("regions")
+
+    @property
     def scores(self) -> dict[str, float | None]:
         return self._field("scores")
 
@@ -106,7 +112,7 @@ class Result:
             The case's own folder. ``monai-unc report`` adds the table and the page for all cases.
         """
         folder, record = RunFolder(Path(output)), self.record
-        maps = [name for name in self.volumes if name != "seg"]
+        maps = [name for name in self.volumes if name not in ("seg", CALIBRATED_MAP)]
         run = RunRecord(
             **dict(record.provenance), maps=maps, model_source=self.model_source, policy_sha256=record.policy_sha256
         )
@@ -134,7 +140,7 @@ class Result:
             folder.clear(name)
             raise
 
-    def draw_pictures(self, folder: RunFolder) -> None:
-        mask, uncertainty = self.volumes["seg"], self.volumes["uncertainty"]
+    def draw_pictures(self, folder: RunFolder, cases: int = 1) -> None:
+        """The more ``cases`` share the page, the fewer slices are worth drawing."""
         with suppress(NoPictures), drawing():  # the report tries again, and says what is missing
-            save_pictures(folder, self.record, self.scan or self.case, self.geometry, mask, uncertainty)
+            save_pictures(folder, self.record, self.scan or self.case, self.geometry, self.volumes, cases=cases)

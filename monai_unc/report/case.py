@@ -1,18 +1,24 @@
 """Making and keeping a case's pictures, so that a report needs neither inference nor the scans."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import case_of
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import WriteError, whole_file, write_text
+from monai_unc.flagging.saved_masks import models_mask
+from monai_unc.report import colours
+from monai_unc.report.budget import most_for_one_of
+from monai_unc.report.images import SliceImages
 from monai_unc.report.preview import draw_preview
-from monai_unc.report.slices import SliceImages, cut_slices
+from monai_unc.report.slices import cut_slices
 from monai_unc.runs.folder import RunFolder, hash_input
+from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.records import CaseRecord, hash_files
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
 from monai_unc.scans.read import UnreadableScan, read_image, read_scan
 from monai_unc.scans.scan import Geometry, InputRequirements, Scan
@@ -38,32 +44,63 @@ def save_pictures(
     record: CaseRecord,
     source: Case | Scan,
     geometry: Geometry,
-    mask: np.ndarray,
-    uncertainty: np.ndarray,
+    volumes: Mapping[str, np.ndarray],
+    *,
+    cases: int,
+    labels: Labels | None = None,
+    earlier: SliceImages | None = None,
 ) -> SliceImages:
-    """The scan is shown only while its file is still the one that was segmented. Until then nothing is kept."""
+    """The scan is shown only while its file is still the one that was segmented, or from ``earlier`` slices. Until then
+    nothing is kept.
+
+    Args:
+        volumes: the mask as ``seg``, and the maps.
+        cases: how many share the page.
+    """
     scan = source if isinstance(source, Scan) else None
     if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
         with suppress(UnreadableScan, MemoryError):
             scan = read_scan(source.files[:1], InputRequirements())
-    classes = [each.labels for each in record.classes.values()]
-    views = cut_slices(scan.geometry if scan else geometry, scan, mask, classes, uncertainty)
-    if scan:
+    views = cut_slices(
+        scan.geometry if scan else geometry,
+        scan,
+        volumes["seg"],
+        list(record.class_labels.values()),
+        {name: volumes[name] for name in colours.TOPS if name in volumes},
+        regions=record.regions,
+        reference=labels.read(case_of(record), geometry) if labels else None,
+        earlier=None if scan else earlier,
+        budget=most_for_one_of(cases),
+    )
+    policy = record.policy_sha256 if CALIBRATED_MAP in volumes else None
+    views = views.model_copy(update={"policy_sha256": policy, "labels_sha256": _hash_labels(record, labels)})
+    if views.window:
         with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
-            draw_preview(record, views).save(stream, "PNG", compress_level=3)
+            draw_preview(record, views).save(stream, "PNG", compress_level=1)
         with folder.writing(folder.slices_file(record.case)) as staged:
             write_text(staged, views.model_dump_json())
     return views
 
 
-def slices_of(folder: RunFolder, record: CaseRecord) -> SliceImages:
-    """The saved views, or else new ones from the case's mask and map."""
-    if views := SliceImages.load_if_whole(folder.slices_file(record.case)):
+def _hash_labels(record: CaseRecord, labels: Labels | None) -> str | None:
+    path = labels.find(case_of(record)) if labels else None
+    return hash_files([path]) if path else None
+
+
+def slices_of(folder: RunFolder, record: CaseRecord, cases: int, labels: Labels | None) -> SliceImages:
+    """The saved views; or new ones from the case's mask and maps, if those lack its policy's map or its labels."""
+    views, labelled = SliceImages.load_if_whole(folder.slices_file(record.case)), _hash_labels(record, labels)
+    calibrated = bool(record.policy_sha256) and folder.volume_file(record.case, CALIBRATED_MAP).is_file()
+    policy = record.policy_sha256 if calibrated else None
+    if views and views.policy_sha256 == policy and labelled in (None, views.labels_sha256):
         return views
     if deaths(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")
     with attempt(folder, record.case, record.mask_origin):
-        mask, uncertainty = (read_image(folder.volume_file(record.case, kind)) for kind in ("seg", "uncertainty"))
-        labels = mask.data[0] if len(mask.data) == 1 else mask.data
-        case = Case(record.case, tuple(map(Path, record.files)))
-        return save_pictures(folder, record, case, mask.geometry, labels, uncertainty.data[0])
+        mask, geometry = models_mask(folder, record)
+        names = ["uncertainty", *[CALIBRATED_MAP] * calibrated]
+        volumes = {"seg": mask} | {name: read_image(folder.volume_file(record.case, name)).data[0] for name in names}
+        labels = labels if labelled else None
+        return save_pictures(
+            folder, record, case_of(record), geometry, volumes, cases=cases, labels=labels, earlier=views
+        )

@@ -5,8 +5,10 @@ from functools import cache
 import numpy as np
 from matplotlib import colormaps
 
-#: A standard deviation of probabilities cannot exceed this.
-TOP = 0.5
+#: The highest value of each map that is drawn. A standard deviation of probabilities cannot exceed 0.5.
+TOPS = {"uncertainty": 0.5, "calibrated_error": 1.0}
+#: Of the box around a region.
+MARK = "#ff7ad9"
 LEVELS = 20
 
 _OUTLINES = ("#4dd9ff", "#ffffff", "#2ee66b", "#6f8cff", "#b8b8b8")
@@ -19,11 +21,12 @@ def outline_colour(number: int) -> str:
 
 @cache
 def scale() -> np.ndarray:
-    """Uint8 RGBA ``(LEVELS, 4)`` for equal steps from 0 to `TOP`. The lowest step is clear."""
+    """Uint8 RGBA ``(LEVELS, 4)`` for equal steps from 0 to a map's top. The lowest step is clear."""
     colours = colormaps["inferno"](np.linspace(0.4, 0.98, LEVELS))
     colours[:, 3] = np.interp(np.arange(LEVELS), [0, 1, 8], [0, 0.25, 0.8])
     return (255 * colours).round().astype(np.uint8)
 
 
-def colour(uncertainty: np.ndarray) -> np.ndarray:
-    return scale()[np.clip(uncertainty * (LEVELS / TOP), 0, LEVELS - 1).astype(np.intp)]
+def colour(shares: np.ndarray) -> np.ndarray:
+    """Of a map's values as shares of its top."""
+    return scale()[np.clip(shares * LEVELS, 0, LEVELS - 1).astype(np.intp)]

@@ -1,4 +1,4 @@
-"""A case's PNG: the most doubtful slice of each plane. It shows no flag, as another policy may change that."""
+"""A case's PNG: its first region in each plane, and below them the other regions."""
 
 from functools import cache
 from pathlib import Path
@@ -8,10 +8,12 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from monai_unc.report import colours
-from monai_unc.report.slices import Plane, SliceImages, decode
+from monai_unc.report.images import Plane, SliceImages, decode
+from monai_unc.report.worklist import REGION_KINDS, region_text
 from monai_unc.runs.records import CaseRecord
 
-_SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 360, 22, 56, 66, 620
+_SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 320, 22, 76, 66, 640
+_THUMBNAIL = 150
 _TEXT, _FAINT = "#f2f4f7", "#a9b2bf"
 
 
@@ -20,14 +22,19 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf", size)
 
 
-def _panel(plane: Plane, pixels_per_mm: float) -> Image.Image:
+def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
+    """The slice that is nearest to this region's centre, if the case has regions."""
     width, height = np.maximum(np.multiply(plane.size, plane.spacing) * pixels_per_mm, 1).round().astype(int).tolist()
-    shown, panel = plane.slices[0], Image.new("RGBA", (width, height), "black")
-    for layer, mode in ((shown.layers.scan, "L"), (shown.layers.uncertainty, "RGBA")):
-        if layer:
-            panel.alpha_composite(
-                decode(layer).convert(mode).resize(panel.size, Image.Resampling.BILINEAR).convert("RGBA")
-            )
+    mark = plane.regions[region] if plane.regions else None
+    shown = min(plane.slices, key=lambda each: abs(each.number - mark.centre) if mark else 0)
+    overlay = decode(shown.layers.calibrated_error or shown.layers.uncertainty).convert("RGBA")
+    panel = (
+        decode(shown.layers.scan).convert("L").resize(overlay.size)
+        if shown.layers.scan
+        else Image.new("L", overlay.size)
+    )
+    panel = Image.alpha_composite(panel.convert("RGBA"), overlay).convert("RGB")
+    panel = panel.resize((width, height), Image.Resampling.BILINEAR)
     pen = ImageDraw.Draw(panel)
     for number, loops in enumerate(shown.outlines):
         for loop in loops:
@@ -35,18 +42,22 @@ def _panel(plane: Plane, pixels_per_mm: float) -> Image.Image:
             closed = [*points.ravel().tolist(), *points[0].tolist()]
             pen.line(closed, "black", width=3)
             pen.line(closed, colours.outline_colour(number))
+    if mark and mark.first <= shown.number <= mark.last:
+        corners = np.reshape(mark.box, (2, 2)) / plane.size * panel.size + [[-3], [3]]
+        pen.rounded_rectangle(corners.ravel().tolist(), 4, outline=colours.MARK, width=2)
     return panel
 
 
-def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, top: int) -> None:
+def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, views: SliceImages, top: int) -> None:
     def label(left: float, text: str, fill: str = _FAINT) -> float:
         pen.text((left, top + 7), text, fill, _font(13), anchor="lm")
         return left + pen.textlength(text, _font(13)) + 8
 
-    left = label(_MARGIN, "uncertainty 0")
+    shown = "calibrated_error" if views.policy_sha256 else "uncertainty"
+    left = label(_MARGIN, f"{shown.replace('_', ' ')} 0")
     for step, rgba in enumerate(colours.scale()):
         pen.rectangle((left + 5 * step, top, left + 5 * step + 4, top + 14), tuple(rgba))
-    left = label(left + 5 * colours.LEVELS + 6, f"{colours.TOP:g}") + 10
+    left = label(left + 5 * colours.LEVELS + 6, f"{colours.TOPS[shown]:g}") + 10
     for number, (name, found) in enumerate(record.classes.items()):
         if found.voxels:
             left = label(left, f"\N{EM DASH} {name}", colours.outline_colour(number)) + 4
@@ -60,11 +71,16 @@ def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
     panels = [_panel(each, side / longest) for each in views.planes]
     tallest = max((each.height for each in panels), default=0) + 2 * _MARGIN
     width = max(sum(each.width + 2 * _MARGIN for each in panels), _NARROWEST)
-    sheet = Image.new("RGB", (width, _HEAD + tallest + _FOOT), "black")
+    others = range(1, min((len(each.regions) for each in views.planes), default=0))
+    thumbnails = [_panel(views.planes[0], (_THUMBNAIL - 10) / longest, number) for number in others]
+    strip = max((each.height + 44 for each in thumbnails), default=0)
+    sheet = Image.new("RGB", (width, _HEAD + tallest + strip + _FOOT), "black")
     pen = ImageDraw.Draw(sheet, "RGBA")
     score = record.scores["fiu_od"]
     summary = "empty mask" if record.status == "empty" else "" if score is None else f"FIU-OD {score:.3f}"
     pen.text((_MARGIN, 10), f"{record.case}   {summary}", _TEXT, _font(17))
+    if record.regions:
+        pen.text((_MARGIN, 34), f"1. {region_text(record.regions[0])}", colours.MARK, _font(13))
     left, middle = _MARGIN, _HEAD + tallest / 2
     for plane, panel in zip(views.planes, panels, strict=True):
         top, centre, gap = round(middle - panel.height / 2), left + panel.width / 2, _MARGIN / 2
@@ -77,5 +93,9 @@ def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
         for letter, place in zip(plane.letters, sides + ends, strict=False):
             pen.text(place, letter, _TEXT, _font(13), anchor="mm")
         left += panel.width + 2 * _MARGIN
-    _legend(pen, record, _HEAD + tallest + 12)
+    for number, thumbnail in zip(others, thumbnails, strict=True):
+        region, left, top = record.regions[number], _MARGIN + (number - 1) * _THUMBNAIL, _HEAD + tallest + 4
+        pen.text((left, top), f"{number + 1}. {region.class_name[:16]}\n{REGION_KINDS[region.kind]}", _FAINT, _font(12))
+        sheet.paste(thumbnail, (left, top + 34))
+    _legend(pen, record, views, _HEAD + tallest + strip + 12)
     return sheet

@@ -1,197 +1,168 @@
-"""The slices that the report shows of a case, turned as radiologists read them and packed as small images."""
+"""Choosing the slices that the report shows of a case, and turning them as radiologists read them."""
 
-import base64
-import io
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import nibabel as nib
 import numpy as np
-from contourpy import contour_generator
-from PIL import Image
-from pydantic import BaseModel, StringConstraints
-from scipy import ndimage
 
 from monai_unc.measures.class_masks import is_among
-from monai_unc.report.colours import colour
+from monai_unc.report import images
+from monai_unc.report.budget import CASES_BUDGET, size_of
+from monai_unc.report.images import SHARP, SMALL, Outlines, Plane, RegionMark, Slice, SliceImages
 from monai_unc.report.window import choose_window
-from monai_unc.runs.records import Record
+from monai_unc.runs.records import RegionRecord
 from monai_unc.scans.scan import Geometry, Scan
 
-MOST_SLICES = 16
-#: The longest side of a slice in pixels, and of the copy for a crowded page.
-SHARP, SMALL = 512, 224
+#: So many slices of each plane are drawn whatever the budget. Only these may lie outside the mask.
+FIRST_SLICES = 16
 
 #: With axes that run to the patient's left, back and feet: the axis that each plane steps along, those that run
 #: rightwards and downwards on the screen, and the letters at its left, right, top and bottom.
 _PLANES = {"Axial": (2, 0, 1, "RLAP"), "Coronal": (1, 0, 2, "RLSI"), "Sagittal": (0, 1, 2, "APSI")}
-_WEBP = "data:image/webp;base64,"
-
-Picture = Annotated[str, StringConstraints(pattern=f"^{_WEBP}")]
 
 
-class Layers(BaseModel):
-    scan: Picture | None
-    uncertainty: Picture
+@dataclass(frozen=True)
+class _Turning:
+    """One plane. Slices stay in the file's order, and nothing is resampled.
 
-
-class Slice(BaseModel):
-    """
     Attributes:
-        number: counted from 1 along the file's own axis, as viewers count.
-        outlines: each class's closed loops, as x and y of the first point and then of each step, in half voxels.
-    """
-
-    number: int
-    layers: Layers
-    small: Layers | None = None
-    outlines: list[list[list[int]]]
-
-
-class Plane(BaseModel):
-    """
-    Attributes:
-        size, spacing: width and height in voxels, and a voxel's in mm.
-        letters: at the left, right, top and bottom; empty for a 2D image, whose anatomy is unknown.
-        box: left, top, right and bottom of the whole mask, in voxels.
-        slices: the most doubtful first, and then in the order in which they are worth showing.
+        axes: the file's axes for its slices, rows and columns.
+        steps: 1 or -1, the direction in which its rows and its columns run along theirs.
     """
 
     name: str
-    size: tuple[int, int]
-    spacing: tuple[float, float]
     letters: str
-    count: int
-    box: tuple[int, int, int, int] | None
-    slices: list[Slice]
+    axes: list[int]
+    steps: list[int]
+
+    def __call__(self, voxels: np.ndarray) -> np.ndarray:
+        """A view of ``(i, j, k, ...)``."""
+        return voxels.transpose(*self.axes, *range(3, voxels.ndim))[:, :: self.steps[0], :: self.steps[1]]
+
+    def mark(self, region: RegionRecord, shape: Sequence[int]) -> RegionMark:
+        through, *others = self.axes
+        (top, bottom), (left, right) = (
+            region.box[axis] if step > 0 else (shape[axis] - region.box[axis][1], shape[axis] - region.box[axis][0])
+            for axis, step in zip(others, self.steps, strict=True)
+        )
+        (start, stop), centre = region.box[through], region.centre_voxel[through]
+        return RegionMark(first=start + 1, centre=centre + 1, last=stop, box=(left, top, right, bottom))
 
 
-class SliceImages(Record):
-    """``window`` is None where the scan could not be shown."""
-
-    window: str | None
-    planes: list[Plane]
-
-
-def _encode(pixels: np.ndarray, side: int, **settings: Any) -> str:
-    picture, stream = Image.fromarray(pixels), io.BytesIO()
-    picture.thumbnail((side, side), Image.Resampling.BOX, reducing_gap=None)
-    picture.save(stream, "WEBP", **settings)
-    return _WEBP + base64.b64encode(stream.getvalue()).decode()
-
-
-def decode(picture: str) -> Image.Image:
-    return Image.open(io.BytesIO(base64.b64decode(picture.removeprefix(_WEBP))), formats=["WEBP"])
-
-
-def slices_that_matter(doubt: np.ndarray, held: np.ndarray) -> list[int]:
-    """The most doubtful slice, and then each time the one with the most doubt furthest from those chosen.
-
-    Args:
-        doubt, held: each slice's summed uncertainty, and whether the mask is in it. Without any mask, the reader has
-            to look for the structure, so every slice matters.
-    """
-    places = np.arange(len(doubt))
-    held = held if held.any() else np.ones_like(held)
-    share = doubt / max(doubt.max(), 1e-12)
-    weight = np.where(held, np.maximum(share, 0.1), share * (share > 0.02))
-    chosen = [int(doubt.argmax()) if doubt.any() else int(places[held][held.sum() // 2])]
-    while len(chosen) < MOST_SLICES:
-        worth = weight * np.abs(places[:, None] - chosen).min(axis=1)
-        if not worth.any():
-            break
-        chosen.append(int(worth.argmax()))
-    return chosen
-
-
-def outlines(mask: np.ndarray) -> list[list[int]]:
-    """Of ``(height, width)``, as `Slice` holds them. The centre of voxel 0 lies at 1."""
-    if not mask.any() or not (box := _box(mask)):
-        return []
-    loops = []
-    left, top, right, bottom = box
-    padded = np.zeros((bottom - top + 2, right - left + 2))
-    padded[1:-1, 1:-1] = mask[top:bottom, left:right]
-    for line in contour_generator(z=padded).lines(0.5):
-        points = (2 * (np.asarray(line) + np.array([left, top])) - 1).round().astype(int)
-        turns = np.diff(points, 2, axis=0).any(axis=1)
-        corners = points[:-1][np.r_[True, turns]]
-        loops.append(np.diff(corners, axis=0, prepend=0).ravel().tolist())
-    return loops
-
-
-def _layers(pixels: np.ndarray | None, uncertainty: np.ndarray, side: int) -> Layers:
-    """A large map is shrunk by its maxima, so that no small spot of doubt is averaged away."""
-    quality = 90 if uncertainty.size < 128**2 else 70 if side == SHARP else 50
-    if (factor := max(uncertainty.shape) / side) > 1:
-        size = [max(round(each / factor), 1) for each in uncertainty.shape[::-1]]
-        widened = Image.fromarray(ndimage.maximum_filter(uncertainty, 2 * math.ceil(factor / 2) + 1))
-        uncertainty = np.asarray(widened.resize((size[0], size[1]), Image.Resampling.NEAREST))
-    return Layers(
-        scan=None if pixels is None else _encode(pixels, side, quality=quality, method=3),
-        uncertainty=_encode(colour(uncertainty), side, lossless=True, quality=20, method=1),
-    )
-
-
-def _box(mask: np.ndarray) -> tuple[int, int, int, int] | None:
-    for rows, columns in ndimage.find_objects(mask.astype(np.uint8)):
-        return columns.start, rows.start, columns.stop, rows.stop
-    return None
-
-
-def _turnings(geometry: Geometry) -> Iterator[tuple[str, str, list[int], Callable[[np.ndarray], np.ndarray]]]:
-    """Each plane's name and letters, the file's axes for its slices, rows and columns, and a function that views
-    ``(i, j, k, ...)`` so. Slices stay in the file's order, and nothing is resampled."""
+def _turnings(geometry: Geometry) -> Iterator[_Turning]:
     world, signs = nib.io_orientation(geometry.affine).T
     own = np.argsort(world)
     for name, (through, across, down, letters) in _PLANES.items():
         axes = own[[through, down, across]].tolist()
         if min(geometry.shape[axis] for axis in axes[1:]) > 1:
+            steps = [-int(signs[axis]) for axis in axes[1:]]
+            yield _Turning(name, letters, axes, steps) if geometry.dims == 3 else _Turning("Image", "", axes, steps)
 
-            def turn(voxels: np.ndarray, axes: list[int] = axes) -> np.ndarray:
-                return np.moveaxis(voxels, axes, range(3))[:, :: -int(signs[axes[1]]), :: -int(signs[axes[2]])]
 
-            yield (name, letters, axes, turn) if geometry.dims == 3 else ("Image", "", axes, turn)
+def slices_that_matter(doubt: np.ndarray, held: np.ndarray, first: Sequence[int] = ()) -> list[int]:
+    """``first`` or the most doubtful slice, and then each time the one with the most doubt furthest from those chosen.
+
+    Args:
+        doubt, held: each slice's summed uncertainty, and whether the mask is in it. Without any mask, the reader has
+            to look for the structure, so every slice matters alike.
+    """
+    places = np.arange(len(doubt))
+    searched = held if held.any() else np.ones_like(held)
+    share = doubt / max(doubt.max(), 1e-12)
+    weight = np.where(searched, np.maximum(share, 0.1), share * (share > 0.02))
+    start = int(doubt.argmax()) if doubt.any() else int(places[searched][searched.sum() // 2])
+    chosen = list(dict.fromkeys(first)) or [start]
+    distance = np.abs(places[:, None] - chosen).min(axis=1)
+    while (worth := weight * distance * (held | (len(chosen) < FIRST_SLICES))).any():
+        chosen.append(int(worth.argmax()))
+        distance = np.minimum(distance, np.abs(places - chosen[-1]))
+    return chosen
+
+
+def _outlines(shown: np.ndarray, classes: Sequence[Sequence[int]]) -> Outlines:
+    """Of labels ``(height, width)``, or of a channel for each class ``(height, width, C)``."""
+    if shown.ndim == 3:
+        return [images.outlines(each > 0) for each in np.moveaxis(shown, -1, 0)]
+    shown = np.ascontiguousarray(shown)
+    present = set(np.unique(shown).tolist())
+    return [images.outlines(is_among(shown, each)) if present.intersection(each) else [] for each in classes]
 
 
 def cut_slices(
-    geometry: Geometry, scan: Scan | None, mask: np.ndarray, classes: Sequence[Sequence[int]], uncertainty: np.ndarray
+    geometry: Geometry,
+    scan: Scan | None,
+    mask: np.ndarray,
+    classes: Sequence[Sequence[int]],
+    maps: dict[str, np.ndarray],
+    *,
+    regions: Sequence[RegionRecord] = (),
+    reference: np.ndarray | None = None,
+    earlier: SliceImages | None = None,
+    budget: float = CASES_BUDGET,
 ) -> SliceImages:
-    """
+    """Every slice of the mask, until ``budget`` bytes are drawn.
+
     Args:
         mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
         classes: each class's labels.
+        maps: ``uncertainty``, and under a policy ``calibrated_error``.
+        reference: the true labels.
+        earlier: in the place of a scan that is gone, slices that still show it.
     """
-    labels = np.moveaxis(mask.reshape(-1, *geometry.shape), 0, -1)
-    structure = labels.max(axis=-1) > 0
+    labels = np.moveaxis(mask, 0, -1) if mask.ndim == 4 else mask
+    structure = (mask.max(axis=0) if mask.ndim == 4 else mask) > 0
     window = scan and choose_window(scan, structure)
+    kept = {
+        (plane.name, each.number - 1): each for plane in (earlier.planes if earlier else ()) for each in plane.slices
+    }
 
-    def cut(turn: Callable[[np.ndarray], np.ndarray], index: int) -> Slice:
-        shown, doubt, pixels = np.ascontiguousarray(turn(labels)[index]), turn(uncertainty)[index], None
+    def cut(turn: _Turning, index: int, rank: int) -> Slice:
+        shown, pixels = {name: turn(values)[index] for name, values in maps.items()}, None
         if scan and window:
             in_colour = geometry.is_picture and len(scan.data) == 3
             pixels = window.apply(turn(np.moveaxis(scan.data, 0, -1) if in_colour else scan.data[0])[index])
-        masks = np.moveaxis(shown, -1, 0) > 0 if mask.ndim == 4 else [is_among(shown[..., 0], each) for each in classes]
+        shrinks = rank < FIRST_SLICES and max(shown["uncertainty"].shape) > SMALL
+        sharp, small = images.layers(pixels, shown, SHARP), images.layers(pixels, shown, SMALL) if shrinks else None
+        if before := kept.get((turn.name, index)):
+            sharp.scan = before.layers.scan
+            small = small and small.model_copy(update={"scan": (before.small or before.layers).scan})
         return Slice(
             number=index + 1,
-            layers=_layers(pixels, doubt, SHARP),
-            small=_layers(pixels, doubt, SMALL) if max(doubt.shape) > SMALL else None,
-            outlines=[outlines(each) for each in masks],
+            layers=sharp,
+            small=small,
+            outlines=_outlines(turn(labels)[index], classes),
+            reference=None if reference is None else _outlines(turn(reference)[index], classes),
         )
 
-    planes = []
-    for name, letters, (through, down, across), turn in _turnings(geometry):
-        chosen = slices_that_matter(turn(uncertainty).sum(axis=(1, 2)), turn(structure).max(axis=(1, 2)))
+    turnings, planes, orders = list(_turnings(geometry)), [], []
+    for turn in turnings:
+        through, down, across = turn.axes
+        marks, held = [turn.mark(each, geometry.shape) for each in regions], turn(structure).max(axis=(1, 2))
+        either = held if reference is None else held | (turn(reference).max(axis=(1, 2)) > 0)
+        doubt = turn(maps["uncertainty"]).sum(axis=(1, 2))
+        order = slices_that_matter(doubt, either, [each.centre - 1 for each in marks])
+        if kept:  # the nearest that still show the scan
+            known = np.array([index for name, index in kept if name == turn.name])
+            order = list(dict.fromkeys(known[np.abs(known - np.c_[order]).argmin(axis=1)].tolist()))
+        orders.append(order)
         planes.append(
             Plane(
-                name=name,
+                name=turn.name,
                 size=(geometry.shape[across], geometry.shape[down]),
                 spacing=(geometry.spacing[across], geometry.spacing[down]),
-                letters=letters,
+                letters=turn.letters,
                 count=geometry.shape[through],
-                box=_box(turn(structure).max(axis=0)),
-                slices=[cut(turn, index) for index in chosen],
+                box=images.rectangle(turn(structure).max(axis=0)),
+                slices=[],
+                regions=marks,
+                with_mask=int(held.sum()),
             )
         )
-    return SliceImages(window=window.name if window else None, planes=planes)
+    for rank, indices in enumerate(itertools.zip_longest(*orders)):
+        for turn, plane, index in zip(turnings, planes, indices, strict=True):
+            if index is not None and (rank < FIRST_SLICES or budget > 0):
+                plane.slices.append(cut(turn, index, rank))
+                budget -= size_of(plane.slices[-1])
+    return SliceImages(window=window.name if window else earlier.window if earlier else None, planes=planes)

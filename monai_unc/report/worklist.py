@@ -1,10 +1,13 @@
 """The cases in the order in which to review them, in a reader's words."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from monai_unc.flagging.wording import sentences
 from monai_unc.measures import summary
-from monai_unc.runs.records import CaseRecord, ClassRecord
+from monai_unc.report.paths import without_folders
+from monai_unc.runs.records import CaseRecord, ClassRecord, RegionRecord
+from monai_unc.runs.table import NOT_KNOWN
 
 _MEASURED = [
     (name, (score.title, f"{score.meaning} {'Lower' if score.higher_is_better else 'Higher'} is less certain."))
@@ -26,6 +29,19 @@ FLAGS = {
     "uncalibrated": "Not calibrated",
     "unflagged": "Not flagged",
 }
+DECISIONS = {"accept": "Accepted", "reject": "Rejected", "edit": "To edit"}
+REGION_KINDS = {"missing": "a part may be missing", "spurious": "may be spurious", "border": "unsure border"}
+
+
+class Estimate(NamedTuple):
+    """A class's expected Dice, or its expected agreement, with the 90% interval."""
+
+    title: str
+    value: float
+    interval: tuple[float, float]
+
+    def __str__(self) -> str:
+        return "{} {:.2f} ({:.2f} to {:.2f})".format(self.title, self.value, *self.interval)
 
 
 def flag(record: CaseRecord) -> str:
@@ -34,14 +50,59 @@ def flag(record: CaseRecord) -> str:
     return {True: "review", False: "unflagged", None: "uncalibrated"}[record.review]
 
 
+def estimate(record: CaseRecord, name: str | None) -> Estimate | None:
+    found = record.classes.get(name) if name is not None and record.is_judged_by(record.policy_sha256) else None
+    if found and found.expected:
+        return Estimate("expected Dice", found.expected.dice, found.expected.dice_interval)
+    if found and (agreement := found.expected_agreement):
+        return Estimate("expected agreement", agreement.value, agreement.interval)
+    return None
+
+
+def worst_first(record: CaseRecord) -> list[str]:
+    """The classes: flagged ones first, then by their estimate, then by FIU-OD. Rightly absent ones come last."""
+
+    def order(name: str) -> tuple[bool, bool, float, float]:
+        found, known = record.classes[name], estimate(record, name)
+        unknown = -1 if found.review else 2
+        absent = not found.voxels and not found.review
+        return not found.review, absent, known.value if known else unknown, -(found.score("fiu_od") or 0)
+
+    return sorted(record.classes, key=order)
+
+
+def worst_class(record: CaseRecord) -> str | None:
+    return next(iter(worst_first(record)), None) if record.status == "ok" else None
+
+
+def verdict(record: CaseRecord) -> str:
+    """In plain words, with the worst structure."""
+    kinds, worst = {each.kind for each in record.findings}, worst_class(record)
+    if record.status != "ok":
+        return {"failed": "The case failed, so there is no mask.", "empty": "The model found nothing."}[record.status]
+    if record.review is None:
+        return f"There is no verdict without a policy. The least certain structure is {worst}."
+    if not record.review:
+        lead = "Nothing points to a bad mask" + (", though the image is unfamiliar." if record.unfamiliar else ".")
+    elif kinds & {"low_quality", "missing"}:
+        lead = "The mask is probably bad."
+    elif "unstable" in kinds or any(each.class_name and each.kind != "unknown_quality" for each in record.findings):
+        lead = "The mask is unusual, and may be bad."
+    else:
+        lead = "The mask cannot be judged."
+    return f"{lead} Worst structure: {worst}, {estimate(record, worst) or f'expected Dice {NOT_KNOWN}'}."
+
+
+def region_text(region: RegionRecord) -> str:
+    size = f"{region.voxels} px" if region.volume_ml is None else f"{float(f'{region.volume_ml:.2g}'):g} mL"
+    return f"{region.class_name}: {REGION_KINDS[region.kind]} ({size})"
+
+
 def reasons(record: CaseRecord) -> list[str]:
     """With the scores under their titles. A record of 0.2.0 has no findings, only their sentences."""
     titles = {name: title for name, (title, _) in SCORES.items()}
-    return (
-        [*sentences(record.findings, titles, flat=record.voxel_ml is None), *record.notes]
-        if record.findings
-        else record.reasons
-    )
+    found = [*sentences(record.findings, titles, flat=record.voxel_ml is None), *record.notes]
+    return [without_folders(each, record.files) for each in (found if record.findings else record.reasons)]
 
 
 def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:

@@ -1,0 +1,133 @@
+"""``<case>_views.json``: a case's slices as small images and outlines."""
+
+import base64
+import io
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from contourpy import contour_generator
+from PIL import Image
+from pydantic import BaseModel, StringConstraints
+from scipy import ndimage
+
+from monai_unc.report import colours
+from monai_unc.runs.records import Record
+
+#: The longest side of a slice in pixels, and of the copy for a crowded page.
+SHARP, SMALL = 512, 224
+_WEBP = "data:image/webp;base64,"
+
+Picture = Annotated[str, StringConstraints(pattern=f"^{_WEBP}")]
+#: Left, top, right and bottom, in voxels.
+Rectangle = tuple[int, int, int, int]
+#: Each class's closed loops, as x and y of the first point and then of each step, in half voxels.
+Outlines = list[list[list[int]]]
+
+
+class Layers(BaseModel):
+    scan: Picture | None
+    uncertainty: Picture
+    calibrated_error: Picture | None = None
+
+
+class Slice(BaseModel):
+    """
+    Attributes:
+        number: counted from 1 along the file's own axis, as viewers count.
+        outlines, reference: of the mask, and of the labels.
+    """
+
+    number: int
+    layers: Layers
+    small: Layers | None = None
+    outlines: Outlines
+    reference: Outlines | None = None
+
+
+class RegionMark(BaseModel):
+    """Where one of the case's regions lies in a plane: the numbers of its slices, and its box on each of them."""
+
+    first: int
+    centre: int
+    last: int
+    box: Rectangle
+
+
+class Plane(BaseModel):
+    """
+    Attributes:
+        size, spacing: width and height in voxels, and a voxel's in mm.
+        letters: at the left, right, top and bottom; empty for a 2D image, whose anatomy is unknown.
+        box: of the whole mask.
+        slices: the one to open on first, and then in the order in which they are worth showing.
+        with_mask: how many of all ``count`` slices hold the mask.
+    """
+
+    name: str
+    size: tuple[int, int]
+    spacing: tuple[float, float]
+    letters: str
+    count: int
+    box: Rectangle | None
+    slices: list[Slice]
+    regions: list[RegionMark] = []
+    with_mask: int | None = None
+
+
+class SliceImages(Record):
+    """``window`` is None where the scan could not be shown. The hashes say which policy and labels are drawn."""
+
+    window: str | None
+    planes: list[Plane]
+    policy_sha256: str | None = None
+    labels_sha256: str | None = None
+
+
+def _encode(pixels: np.ndarray, side: int, **settings: Any) -> str:
+    picture, stream = Image.fromarray(pixels), io.BytesIO()
+    picture.thumbnail((side, side), Image.Resampling.BOX, reducing_gap=None)
+    picture.save(stream, "WEBP", **settings)
+    return _WEBP + base64.b64encode(stream.getvalue()).decode()
+
+
+def decode(picture: str) -> Image.Image:
+    return Image.open(io.BytesIO(base64.b64decode(picture.removeprefix(_WEBP))), formats=["WEBP"])
+
+
+def layers(pixels: np.ndarray | None, maps: dict[str, np.ndarray], side: int) -> Layers:
+    quality = 90 if maps["uncertainty"].size < 128**2 else 70 if side == SHARP else 50
+    return Layers(
+        scan=None if pixels is None else _encode(pixels, side, quality=quality, method=2),
+        **{name: _map_picture(values, colours.TOPS[name], side) for name, values in maps.items()},
+    )
+
+
+def _map_picture(values: np.ndarray, top: float, side: int) -> str:
+    """A large map is shrunk by its maxima, so that no small spot of doubt is averaged away."""
+    if (factor := max(values.shape) / side) > 1:
+        size = [max(round(each / factor), 1) for each in values.shape[::-1]]
+        widened = Image.fromarray(ndimage.maximum_filter(values, 2 * math.ceil(factor / 2) + 1))
+        values = np.asarray(widened.resize((size[0], size[1]), Image.Resampling.NEAREST))
+    return _encode(colours.colour(values / top), side, lossless=True, quality=20, method=1)
+
+
+def rectangle(mask: np.ndarray) -> Rectangle | None:
+    rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
+    return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else None
+
+
+def outlines(mask: np.ndarray) -> list[list[int]]:
+    """Of ``(height, width)``, as `Outlines` holds them for one class. The centre of voxel 0 lies at 1."""
+    if not (box := rectangle(mask)):
+        return []
+    loops = []
+    left, top, right, bottom = box
+    padded = np.zeros((bottom - top + 2, right - left + 2))
+    padded[1:-1, 1:-1] = mask[top:bottom, left:right]
+    for line in contour_generator(z=padded).lines(0.5):
+        points = np.rint(2 * np.asarray(line) + (2 * left - 1, 2 * top - 1)).astype(int)
+        steps = points[1:] - points[:-1]
+        corners = points[1:-1][(steps[1:] != steps[:-1]).any(axis=1)]
+        loops.append([*points[0].tolist(), *(corners - np.concatenate([points[:1], corners[:-1]])).ravel().tolist()])
+    return loops
