@@ -44,7 +44,7 @@ class Score:
 SCORES = {
     "fiu_od": Score(
         "FIU-OD",
-        "How much the mask's probabilities vary between samples.",
+        "Fuzzy uncertainty for out-of-distribution detection: how much the mask's probabilities vary between samples.",
         lambda each: scores.fiu_od(each.minimum, each.maximum, each.groups),
     ),
     "cv": Score(

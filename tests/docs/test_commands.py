@@ -40,6 +40,7 @@ def write_scans(root):
             save(root / "LABELS" / f"scan{seed}.nii.gz", np.uint8(voxels > 100) + (voxels > 130))
             save(root / folder / f"scan{seed}.nii.gz", np.stack([voxels, voxels.T], -1) if "PROS" in folder else voxels)
     shutil.copy(root / "SCANS" / "scan0.nii.gz", root / "one_scan.nii.gz")
+    (root / "decisions.csv").write_text("case,decision\nscan0,accept\n")
     (root / "boxes.csv").write_text("case,slice,x0,y0,x1,y1\nscan0,4,1,1,6,6\n")
     save(root / "ROUGH_MASKS" / "scan0.nii.gz", np.pad(np.ones((4, 4, 1), np.uint8), [(2, 2), (2, 2), (3, 4)]))
 

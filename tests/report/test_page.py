@@ -1,5 +1,7 @@
+import base64
 import csv
 import io
+import re
 import shutil
 import time
 
@@ -8,6 +10,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
+from monai_unc.report.budget import most_for_one_of
 from monai_unc.report.slices import cut_slices
 from monai_unc.runs.folder import RunFolder
 from monai_unc.scans.scan import Geometry, Scan
@@ -66,17 +69,21 @@ def test_the_worklist_puts_failed_and_empty_first_and_sorts_and_filters(opened, 
     assert names(page) == ["case105"]
 
 
-def test_a_case_opens_on_its_most_doubtful_slice_and_steps(opened, mixed):
+def test_a_case_opens_on_its_first_region_and_steps_through_the_others_and_every_slice(opened, mixed):
     page = opened(mixed / "out")
     page.get_by_role("button", name="case101").click()
-    doubt = volume(mixed / "out", "case101", "uncertainty")
-    numbers = [doubt.sum(axis=others).argmax() + 1 for others in ((0, 1), (0, 2), (1, 2))]
-    assert page.locator(".plane figcaption").all_inner_texts() == [
-        f"{name} {number} of {count}, most doubtful"
-        for name, number, count in zip(("Axial", "Coronal", "Sagittal"), numbers, (16, 20, 20), strict=True)
-    ]
-    page.keyboard.press("ArrowRight")
-    assert page.inner_text(".plane figcaption") == f"Axial {numbers[0] + 1} of 16"
+    regions = record(mixed / "out", "case101")["regions"]
+    assert page.locator("#regions button").count() == len(regions) > 1
+    for region in [*regions, regions[0]]:
+        i, j, k = (each + 1 for each in region["centre_voxel"])
+        captions = [f"Axial {k} of 16", f"Coronal {j} of 20", f"Sagittal {i} of 20"]
+        assert (page.locator(".plane figcaption").all_inner_texts(), page.locator(".region").count()) == (captions, 3)
+        page.keyboard.press("g")
+    seen = set()
+    for key in ["ArrowLeft"] * 16 + ["ArrowRight"] * 16:
+        page.keyboard.press(key)
+        seen.add(int(page.inner_text(".plane figcaption").split()[1]) - 1)
+    assert seen >= set(np.nonzero(volume(mixed / "out", "case101", "seg"))[2].tolist())
     assert "does not prove the mask right" in page.inner_text("#viewer")
     band = record(mixed / "out", "case101")["classes"]["class_1"]["membership"]
     assert len(page.get_attribute("#band polygon", "points").split()) == 2 * len(band["depth"])
@@ -90,6 +97,7 @@ def test_on_screen_a_ball_is_round_and_its_outline_and_doubt_lie_on_it(cli, open
     scan = save(tmp_path / "ball.nii.gz", np.float32(np.clip((22 - distance) / 4, 0, 1)), np.diag([*spacing, 1]))
     cli("run", cohort / "model", scan, "-o", tmp_path / "out", *RECIPE)
     page = opened(tmp_path / "out")
+    page.uncheck("#show-region")
 
     def shown(plane, mask, uncertainty):
         page.set_checked("#show-mask", mask)
@@ -126,6 +134,13 @@ def test_another_policy_flags_every_file_anew_without_the_model(opened, flagged,
     assert "The image is unfamiliar" in page.inner_text("#reasons")
     assert "Higher than 20 of 20 calibration cases" in page.inner_text("#among")
     assert "expected Dice" in page.inner_text("#classes")
+    assert "nine masks in ten" in page.inner_text("#details")
+    assert "Fuzzy uncertainty for out-of-distribution detection" in page.inner_text("#details")
+    assert (
+        page.locator("image.calibrated_error:visible").count() == 3 > page.locator("image.uncertainty:visible").count()
+    )
+    page.keyboard.press("u")
+    assert page.locator("image.uncertainty:visible").count() == 3 > page.locator(".calibrated_error:visible").count()
 
 
 def test_a_policy_of_another_recipe_changes_nothing(cli, flagged, mixed, tmp_path):
@@ -150,6 +165,10 @@ def test_evaluate_adds_its_curves_and_the_worst_unflagged_masks(cli, opened, fla
     page.locator("#worst button").first.click()
     assert page.locator("#name").is_visible()
     assert page.inner_text("#name") == worst[0][0]
+    assert page.locator(".reference path").count() > 0
+    for image in page.locator("#cohort img").all():
+        assert str(cohort.parent) not in base64.b64decode(image.get_attribute("src").partition(",")[2]).decode()
+    assert str(cohort.parent) not in (flagged / "report.html").read_text()
 
 
 def test_a_picture_is_one_plane_and_names_stay_text(cli, opened, tmp_path):
@@ -173,6 +192,13 @@ def test_a_mask_is_never_drawn_on_another_scan(cli, opened, cohort, tmp_path):
     write_cohort(tmp_path, [1], noisy)
     cli("report", out)
     assert (out / "report.html").read_bytes() == first
+
+    cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
+    flagged = shutil.copytree(out, tmp_path / "flagged")
+    cli("report", flagged, "--policy", tmp_path / "policy.json")
+    scans_shown = [set(re.findall('"scan":"(.*?)"', (each / "report.html").read_text())) for each in (flagged, out)]
+    assert set() < scans_shown[0] <= scans_shown[1]
+    assert opened(flagged).locator("image.calibrated_error").count() == 3
 
     RunFolder(out).slices_file("case001").unlink()
     cli("report", out)
@@ -198,7 +224,8 @@ def test_500_ct_sized_cases_stay_under_50_mb_and_open_in_seconds(cli, opened, fl
     organ = ndimage.zoom(blob + 0.1 * smooth_noise(blob.shape), (16, 16, 1), order=1)
     voxels = 60 * organ + np.random.default_rng(0).normal(0, 20, organ.shape)
     doubt = np.float32(0.5 * np.exp(-50 * (organ - 1) ** 2))
-    views = cut_slices(geometry, Scan(np.float32(voxels[None]), geometry), np.uint8(organ > 1), [[1]], doubt)
+    scan, maps = Scan(np.float32(voxels[None]), geometry), {"uncertainty": doubt, "calibrated_error": doubt}
+    views = cut_slices(geometry, scan, np.uint8(organ > 1), [[1]], maps, budget=most_for_one_of(500))
     folder = RunFolder(flagged)
     example = next(folder.records())
     folder.slices_file(example.case).write_text(views.model_dump_json())

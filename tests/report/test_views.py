@@ -9,20 +9,26 @@ from matplotlib.path import Path
 
 from monai_unc.report import colours
 from monai_unc.report.budget import fitted
-from monai_unc.report.slices import MOST_SLICES, cut_slices, decode, outlines, slices_that_matter
+from monai_unc.report.groups import groupings
+from monai_unc.report.images import decode, outlines
+from monai_unc.report.paths import without_folders
+from monai_unc.report.slices import FIRST_SLICES, cut_slices, slices_that_matter
 from monai_unc.report.window import choose_window
+from monai_unc.runs.records import RegionRecord
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
 
 SHAPE, SPACING = (20, 30, 10), (1.0, 0.5, 3.0)
 
 
-def views(voxels, affine, mask=None, uncertainty=None, **keywords):
-    geometry = Geometry.from_affine(voxels.shape, affine, **keywords)
+def views(voxels, affine, mask=None, uncertainty=None, is_picture=False, **keywords):
+    geometry = Geometry.from_affine(voxels.shape, affine, is_picture=is_picture)
     voxels = voxels.reshape(geometry.shape).astype(np.float32)
     mask = (voxels > 0).astype(np.uint8) if mask is None else mask
     uncertainty = 0.4 * (voxels > 0) if uncertainty is None else uncertainty
-    return cut_slices(geometry, Scan(voxels[None], geometry), mask, [[1]], uncertainty.astype(np.float32))
+    return cut_slices(
+        geometry, Scan(voxels[None], geometry), mask, [[1]], {"uncertainty": np.float32(uncertainty)}, **keywords
+    )
 
 
 def filled(loops, width, height):
@@ -38,7 +44,12 @@ def test_every_axis_order_shows_the_patients_right_front_and_top_where_the_lette
     marker[16:19, 24:28, 8] = 1  # to the right, in front and on top
     for signs in itertools.product((1, -1), repeat=3):
         image = nib.Nifti1Image(marker, oblique_affine(SPACING)).as_reoriented(np.array([order, signs]).T)
-        planes = views(image.get_fdata(), image.affine).planes
+        voxels = np.argwhere(image.get_fdata())
+        box = np.c_[voxels.min(axis=0), voxels.max(axis=0) + 1].tolist()
+        sizes = {"voxels": 1, "volume_ml": None, "centre_mm": None}
+        region = RegionRecord(kind="border", class_name="a", centre_voxel=voxels[0].tolist(), box=box, **sizes)
+        planes = views(image.get_fdata(), image.affine, regions=[region]).planes
+        assert [each.regions[0].box for each in planes] == [each.box for each in planes]
         assert [(each.name, each.letters) for each in planes] == [
             ("Axial", "RLAP"),
             ("Coronal", "RLSI"),
@@ -83,11 +94,47 @@ def test_the_slices_start_with_the_most_doubtful_and_reach_a_lone_spot():
     doubt = np.zeros(300)
     doubt[20:120], doubt[70], doubt[280] = 5, 9, 1
     chosen = slices_that_matter(doubt, doubt >= 5)
-    assert (chosen[0], len(set(chosen))) == (70, MOST_SLICES)
+    assert (chosen[0], len(set(chosen))) == (70, 101)
     assert 280 in chosen
     assert doubt[chosen].all()
     everywhere = slices_that_matter(0 * doubt, doubt < 0)
     assert np.diff(sorted([0, *everywhere, 299])).max() < 40
+
+
+def test_a_case_beyond_its_budget_keeps_slices_from_all_over_the_mask():
+    whole = np.ones((40, 6, 6))
+    assert [len(each.slices) for each in views(whole, np.eye(4)).planes] == [6, 6, 40]
+    numbers = sorted(each.number for each in views(whole, np.eye(4), budget=0).planes[2].slices)
+    assert (len(numbers), np.diff(numbers).max() <= 5) == (FIRST_SLICES, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("/data/Jane Doe, 1970/t2.nii: it is damaged.", "t2.nii: it is damaged."),
+        ("Cannot read /data/Jane Doe, 1970/adc/b.nii.", "Cannot read b.nii."),
+        ("No box in /data/Jane Doe, 1970; add one.", "No box in its folder; add one."),
+        ("a.nii: failed (OSError: '/home/jo smith/models/w.pt').", "a.nii: failed (OSError: 'w.pt')."),
+        (r"C:\Users\Jo Smith\a.nii and \\pacs\export\b.nii differ.", "a.nii and b.nii differ."),
+        ("/x/y/a.nii: not on the grid of /z/b.nii.", "a.nii: not on the grid of b.nii."),
+        ("left/right/both is 1 / 2 mL, and T1/T2 too.", "left/right/both is 1 / 2 mL, and T1/T2 too."),
+    ],
+)
+def test_only_a_files_name_is_left_of_a_path(text, shown):
+    assert without_folders(text, ["/data/Jane Doe, 1970/t2.nii"]) == shown
+
+
+def test_dates_are_grouped_as_finely_as_fits_and_names_not_at_all():
+    def grouped(values):
+        cases = [str(n) for n in range(len(values))]
+        return groupings(cases, {case: {"x": value} for case, value in zip(cases, values, strict=True)}).get("x")
+
+    assert grouped(["A", "B", "A", ""]) == ["A", "B", "A", "not given"]
+    assert grouped(["Doe", "Roe", "Poe"]) is None
+    assert grouped(["Doe", "Roe", "", ""]) is None
+    assert grouped(["2026-01-05", "20260109", "3.2.2026"]) == ["2026-01", "2026-01", "2026-02"]
+    assert grouped(["01/02/2025", "02/01/2025", "12/31/2026"]) == ["2025", "2025", "2026"]
+    assert len(set(grouped([f"scanner {n % 14}" for n in range(100)]))) == 12
 
 
 def test_the_colour_scale_rises_in_lightness_so_that_it_needs_no_hue():

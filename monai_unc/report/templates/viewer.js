@@ -1,44 +1,73 @@
-// One case: its planes, and the facts beside them.
+// One case's planes.
+const MAPS = ["calibrated_error", "uncertainty"];
+// A wheel's click is about this many pixels, and a trackpad's movement adds up to it.
+const WHEEL_CLICK = 100;
 let planeViews = [];
 let activePlane = 0;
+let activeRegion = 0;
 
-// The whole plane, or a square around the mask, in mm.
-function viewBox({ size, spacing, box }) {
-  const whole = [0, 0, size[0] * spacing[0], size[1] * spacing[1]];
-  if (!box || !byId("zoom").checked) return whole;
-  const [left, top, right, bottom] = box.map((value, n) => value * spacing[n % 2]);
-  const side = Math.max(right - left, bottom - top, 16 * Math.min(...spacing)) * 1.35;
-  const [width, height] = [Math.min(side, whole[2]), Math.min(side, whole[3])];
+// The whole plane, or a square around the region or the mask, in mm. Zooming always enlarges by half at least.
+function viewBox({ size, spacing, box, regions }) {
+  const whole = [size[0] * spacing[0], size[1] * spacing[1]], longest = Math.max(...whole);
+  if (!byId("zoom").checked) return [0, 0, ...whole];
+  const target = regions[activeRegion]?.box ?? box ?? [0, 0, ...size];
+  const [left, top, right, bottom] = target.map((value, n) => value * spacing[n % 2]);
+  const wanted = Math.max(1.6 * (right - left), 1.6 * (bottom - top), 24 * Math.min(...spacing), longest / 6);
+  const [width, height] = whole.map((length) => Math.min(wanted, longest / 1.5, length));
   const start = (centre, length, end) => Math.min(Math.max(centre - length / 2, 0), end - length);
-  return [start((left + right) / 2, width, whole[2]), start((top + bottom) / 2, height, whole[3]), width, height];
+  return [start((left + right) / 2, width, whole[0]), start((top + bottom) / 2, height, whole[1]), width, height];
+}
+
+function outlinePaths(outlines, classes) {
+  return outlines.flatMap((loops, n) => {
+    const d = loops.map(([x, y, ...steps]) => `M${x} ${y}l${steps.join(" ")}z`).join("");
+    return d ? [svg("path", { d, class: "halo" }), svg("path", { d, stroke: classes[n].colour })] : [];
+  });
+}
+
+function regionMark({ regions, spacing }, slice) {
+  const mark = regions[activeRegion];
+  if (!mark || slice.number < mark.first || slice.number > mark.last) return [];
+  const [x, y, right, bottom] = mark.box.map((value, n) => (value + (n < 2 ? -0.5 : 0.5)) * spacing[n % 2]);
+  return [svg("rect", { class: "region", x, y, width: right - x, height: bottom - y })];
 }
 
 function layers(plane, slice, classes) {
   const [width, height] = plane.size.map((voxels, n) => voxels * plane.spacing[n]);
-  const image = (href, kind) => svg("image", { href, class: kind, width, height, preserveAspectRatio: "none" });
-  const outlines = slice.outlines.flatMap((loops, n) => {
-    const d = loops.map(([x, y, ...steps]) => `M${x} ${y}l${steps.join(" ")}z`).join("");
-    return [svg("path", { d, class: "halo" }), svg("path", { d, stroke: classes[n].colour })];
-  });
-  const halfVoxels = `scale(${plane.spacing[0] / 2} ${plane.spacing[1] / 2})`;
+  const image = (kind) => svg("image", { href: slice.layers[kind], class: kind, width, height, preserveAspectRatio: "none" });
+  const transform = `scale(${plane.spacing[0] / 2} ${plane.spacing[1] / 2})`;
   return [
-    ...(slice.layers.scan ? [image(slice.layers.scan, "scan")] : []),
-    image(slice.layers.uncertainty, "uncertainty"),
-    svg("g", { class: "mask", transform: halfVoxels }, ...outlines),
+    ...["scan", ...MAPS].filter((kind) => slice.layers[kind]).map(image),
+    svg("g", { class: "reference", transform }, ...outlinePaths(slice.reference ?? [], classes)),
+    svg("g", { class: "mask", transform }, ...outlinePaths(slice.outlines, classes)),
+    ...regionMark(plane, slice),
   ];
 }
 
+// Calls `step` with whole slices, in proportion to the wheel's or the trackpad's movement.
+function onWheel(node, step) {
+  let moved = 0;
+  node.addEventListener("wheel", (event) => {
+    if (event.ctrlKey) return;
+    event.preventDefault();
+    const pixels = event.deltaY * (event.deltaMode ? WHEEL_CLICK / 3 : 1);
+    moved = pixels * moved < 0 ? pixels : moved + pixels;
+    const isClick = Math.abs(pixels) >= WHEEL_CLICK / 2;
+    const slices = isClick ? Math.sign(pixels) * Math.round(Math.abs(pixels) / WHEEL_CLICK) : Math.trunc(moved / WHEEL_CLICK);
+    moved = isClick ? 0 : moved - slices * WHEEL_CLICK;
+    if (slices) step(slices);
+  });
+}
+
 function planeView(plane, position, classes) {
-  const first = plane.slices[0];
   const slices = [...plane.slices].sort((a, b) => a.number - b.number);
   const picture = svg("svg", { role: "img", "aria-label": plane.name });
   const sides = ["left", "right", "top", "bottom"];
   const letters = [...plane.letters].map((letter, n) => html("span", { class: `letter ${sides[n]}` }, letter));
   const frame = html("div", { class: "frame" }, picture, ...letters);
-  const slider = html("input", { type: "range", max: slices.length - 1, "aria-label": `${plane.name} slice` });
-  const caption = html("figcaption", {});
-  const node = html("figure", { class: "plane" }, frame, slider, caption);
-  slider.value = slices.indexOf(first);
+  const slider = html("input", { type: "range", max: slices.length - 1, tabindex: -1, "aria-label": `${plane.name} slice` });
+  const caption = html("figcaption", { "aria-live": "polite" });
+  const node = html("figure", { class: "plane", tabindex: 0 }, frame, slider, caption);
   slider.hidden = caption.hidden = plane.count === 1;
   slider.disabled = slices.length === 1;
 
@@ -46,21 +75,23 @@ function planeView(plane, position, classes) {
     const slice = slices[slider.valueAsNumber];
     picture.setAttribute("viewBox", viewBox(plane).join(" "));
     picture.replaceChildren(...layers(plane, slice, classes));
-    caption.textContent = `${plane.name} ${slice.number} of ${plane.count}${slice === first ? ", most doubtful" : ""}`;
+    caption.textContent = `${plane.name} ${slice.number} of ${plane.count}`;
   }
   function step(by) {
     slider.valueAsNumber += by;
     draw();
   }
+  function toRegion() {
+    const wanted = plane.regions[activeRegion]?.centre ?? plane.slices[0].number;
+    const distances = slices.map(({ number }) => Math.abs(number - wanted));
+    slider.value = distances.indexOf(Math.min(...distances));
+    draw();
+  }
   slider.addEventListener("input", draw);
-  node.addEventListener("pointerenter", () => activate(position));
-  frame.addEventListener("wheel", (event) => {
-    if (slices.length === 1 || event.ctrlKey) return;
-    event.preventDefault();
-    step(Math.sign(event.deltaY));
-  });
-  draw();
-  return { node, draw, step };
+  for (const kind of ["pointermove", "focusin"]) node.addEventListener(kind, () => activate(position));
+  frame.addEventListener("dblclick", () => byId("enlarge").click());
+  if (slices.length > 1) onWheel(frame, step);
+  return { node, draw, step, toRegion };
 }
 
 function activate(position) {
@@ -68,32 +99,31 @@ function activate(position) {
   planeViews.forEach(({ node }, n) => node.classList.toggle("active", n === position));
 }
 
-function showCase(index) {
-  const { case: name, flag, reasons, scores, classes, listed, views, problem } = stored(`case-${index}`);
-  const planes = views?.planes ?? [];
-  byId("case").hidden = false;
-  byId("name").textContent = name;
-  byId("flag").textContent = shared.flags[flag];
-  byId("flag").className = `flag ${flag}`;
-  byId("reasons").replaceChildren(...reasons.map((reason) => html("li", {}, reason)));
-  const unseen = planes.length && !views.window;
-  byId("problem").textContent = unseen ? "The scan has moved or changed, so the mask and map are shown without it." : problem;
-  planeViews = planes.map((plane, position) => planeView(plane, position, classes));
-  byId("planes").replaceChildren(...planeViews.map(({ node }) => node));
-  activate(0);
-  byId("layers").hidden = !planes.length;
-  const selection = planes.some((plane) => plane.slices.length < plane.count) ? "Selected slices only. " : "";
-  byId("window").textContent = selection + (views?.window ? `Window: ${views.window}.` : "");
-  byId("details").hidden = flag === "failed";
-  const inOrder = listed.map((number) => classes[number]);
-  byId("classes").replaceChildren(
-    ...inOrder.map(({ name, colour, facts }) =>
-      html("li", {}, html("i", { style: `background:${colour}` }), html("bdi", {}, name), " ", html("span", {}, facts)),
-    ),
-  );
-  const scored = Object.keys(shared.among).filter((score) => typeof scores[score] === "number");
-  byId("among").replaceChildren(...scored.map((score) => amongPlot(score, scores[score])));
-  byId("band").replaceChildren(bandPlot(inOrder.slice(0, 4)));
+function focusPlane(position) {
+  if (!planeViews[position]) return;
+  activate(position);
+  planeViews[position].node.focus({ preventScroll: true });
 }
 
-byId("zoom").addEventListener("change", () => planeViews.forEach(({ draw }) => draw()));
+function showRegion(number) {
+  const buttons = [...byId("regions").querySelectorAll("button")];
+  activeRegion = buttons.length ? (number + buttons.length) % buttons.length : 0;
+  buttons.forEach((button, n) => button.setAttribute("aria-pressed", n === activeRegion));
+  planeViews.forEach(({ toRegion }) => toRegion());
+}
+
+function showPlanes(planes, classes) {
+  planeViews = planes.map((plane, position) => planeView(plane, position, classes));
+  byId("planes").replaceChildren(...planeViews.map(({ node }) => node));
+  activate(activePlane < planes.length ? activePlane : 0);
+  const slice = planes[0]?.slices[0];
+  byId("layers").hidden = !slice;
+  byId("show-reference").parentNode.hidden = !slice?.reference;
+  showRegion(0);
+}
+
+// The two maps share their colours, so one shows at a time.
+function chooseMap(chosen) {
+  for (const map of MAPS.filter((map) => map !== chosen && byId(`show-${map}`))) byId(`show-${map}`).checked = false;
+  byId("top").textContent = shared.tops[chosen];
+}

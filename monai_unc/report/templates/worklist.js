@@ -1,80 +1,77 @@
-// Choosing, sorting and filtering cases; tabs and keys.
+// The list of cases: which are shown, in which order, and which one is open.
 const body = byId("worklist").tBodies[0];
 const rows = [...body.rows];
 const headers = [...byId("worklist").tHead.rows[0].cells];
+const columnOf = (name) => Math.max(headers.findIndex((header) => header.dataset.column === name), 0);
+const cell = (row, name) => row.cells[columnOf(name)];
 const listed = () => [...body.rows].filter((row) => !row.hidden);
-let current;
+const neighbour = (by) => current && listed()[listed().indexOf(current) + by];
+const collator = new Intl.Collator(undefined, { numeric: true });
+let current = null;
+let sortedBy = "rank ascending";
 
-function choose(row) {
-  if (!row) return;
-  current?.removeAttribute("aria-current");
-  current = row;
-  row.setAttribute("aria-current", "true");
-  showCase(row.dataset.index);
-  row.scrollIntoView({ block: "nearest" });
-}
+// Without accents or case, so that "muller" finds "Müller".
+const SPELLINGS = { ß: "ss", ø: "o", ł: "l", đ: "d", ı: "i", æ: "ae", œ: "oe" };
+const plain = (text) => text.toLowerCase().normalize("NFKD").replace(/\p{M}/gu, "").replace(/[ßøłđıæœ]/g, (letter) => SPELLINGS[letter]);
+const SEARCHED = ["case", "flag", "worst", "decision", "note", "reasons"];
 
-function filter() {
-  const words = byId("search").value.trim().toLowerCase(), flags = byId("only").value;
+function filterRows() {
+  const words = plain(state.search).split(/\s+/).filter(Boolean), kinds = state.only.split(" ");
   for (const row of rows) {
-    const text = `${row.cells[1].textContent} ${row.cells[3].textContent}`.toLowerCase();
-    row.hidden = !text.includes(words) || (flags !== "" && !flags.split(" ").includes(row.dataset.flag));
+    const text = words.length ? plain(SEARCHED.map((name) => cell(row, name).textContent).join(" ")) : "";
+    const chosen = !state.only || kinds.includes(row.dataset.flag) || kinds.includes(row.dataset.decision);
+    row.hidden = !chosen || !words.every((word) => text.includes(word));
   }
-  const shown = listed();
-  byId("listed").textContent = shown.length < rows.length ? `${shown.length} of ${rows.length} shown` : "";
-  if (current?.hidden) choose(shown[0]);
+  const shown = listed().length;
+  byId("listed").textContent = shown < rows.length ? `${shown} of ${rows.length} shown` : "";
 }
 
 // Failed and empty cases stay on top in every order, and missing values go last.
-function sortBy(column) {
-  const descending = headers[column].getAttribute("aria-sort") === "ascending";
+function sortRows() {
+  const column = columnOf(state.sort), descending = state.order === "descending";
+  if (sortedBy === `${state.sort} ${state.order}`) return;
+  sortedBy = `${state.sort} ${state.order}`;
   headers.forEach((header) => header.removeAttribute("aria-sort"));
   headers[column].setAttribute("aria-sort", descending ? "descending" : "ascending");
-  const collator = new Intl.Collator(undefined, { numeric: true });
   const pinned = (row) => ["failed", "empty"].includes(row.dataset.flag);
-  const missing = (row) => row.cells[column].dataset.value === "";
+  const missing = (row) => (row.cells[column].dataset.value ?? row.cells[column].textContent) === "";
   const compare = (a, b) =>
     "value" in a.dataset ? a.dataset.value - b.dataset.value : collator.compare(a.textContent, b.textContent);
   const order = (a, b) =>
     pinned(b) - pinned(a) || missing(a) - missing(b) || compare(a.cells[column], b.cells[column]) * (descending ? -1 : 1);
   for (const row of [...rows].sort(order)) body.append(row);
+  byId("scroller").scrollTop = 0;
 }
 
-function showTab(name) {
-  for (const button of document.querySelectorAll("[data-tab]")) {
-    button.setAttribute("aria-pressed", button.dataset.tab === name);
-    byId(button.dataset.tab).hidden = button.dataset.tab !== name;
-  }
+// The case that the address names, or the first one if that is filtered out. An unknown name opens no other case.
+function wantedRow() {
+  const named = rows.find((row) => row.dataset.case === state.case.normalize());
+  if (named && !named.hidden) return named;
+  return named || !state.case ? (listed()[0] ?? null) : null;
 }
 
-const KEYS = {
-  arrowdown: () => choose(listed()[listed().indexOf(current) + 1]),
-  arrowup: () => choose(listed()[listed().indexOf(current) - 1]),
-  arrowright: () => planeViews[activePlane]?.step(1),
-  arrowleft: () => planeViews[activePlane]?.step(-1),
-  u: () => byId("show-uncertainty").click(),
-  m: () => byId("show-mask").click(),
-  z: () => byId("zoom").click(),
-};
-
-document.addEventListener("keydown", (event) => {
-  const action = KEYS[event.key.toLowerCase()];
-  const taken = event.target.matches("[type=search], select") || event.ctrlKey || event.metaKey || event.altKey;
-  const sliding = event.target.matches("[type=range]") && /Left|Right/.test(event.key);
-  if (!action || taken || sliding || byId("cases").hidden) return;
-  event.preventDefault();
-  action();
-});
-document.addEventListener("click", ({ target }) => {
-  const row = target.closest("tr[data-index]"), header = target.closest("#worklist th");
-  if (target.dataset.tab) showTab(target.dataset.tab);
-  if (header) sortBy(header.cellIndex);
-  if (row) {
-    showTab("cases");
-    choose(rows[row.dataset.index]);
+// Only the open case's row is a stop for the Tab key.
+function openRow(row) {
+  byId("case").hidden = !row;
+  byId("no-case").hidden = Boolean(row);
+  if (row) state.case = row.dataset.case;
+  if (row !== current) {
+    current?.removeAttribute("aria-current");
+    current?.querySelector("button").setAttribute("tabindex", -1);
+    current = row;
+    if (!row) return;
+    row.setAttribute("aria-current", "true");
+    row.querySelector("button").setAttribute("tabindex", 0);
+    showCase(row);
+    row.scrollIntoView({ block: "nearest" });
   }
-});
-byId("search").addEventListener("input", filter);
-byId("only").addEventListener("change", filter);
-filter();
-choose(rows[0]);
+  if (row) showReview(row);
+}
+
+// After `change` has opened another case, the focus is on the same plane of it, or on its row.
+function keepingFocus(change) {
+  const inPlanes = byId("planes").contains(document.activeElement);
+  change();
+  if (inPlanes && planeViews.length) focusPlane(activePlane);
+  else if (!byId("case").contains(document.activeElement)) current?.querySelector("button").focus({ preventScroll: true });
+}

@@ -1,0 +1,31 @@
+"""What the page's script shows of one case, beside its pictures."""
+
+from typing import Any
+
+from monai_unc.report import colours, worklist
+from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.table import NOT_KNOWN
+
+
+def case_facts(record: CaseRecord) -> dict[str, Any]:
+    """``classes`` is in the order of the outlines, and ``listed`` has their numbers with the worst first."""
+    numbers = {name: number for number, name in enumerate(record.classes)}
+    return {
+        "case": record.case,
+        "flag": worklist.flag(record),
+        "verdict": worklist.verdict(record),
+        "reasons": worklist.reasons(record),
+        "regions": [worklist.region_text(each) for each in record.regions],
+        "scores": record.scores,
+        "classes": [_class_facts(record, name, number) for name, number in numbers.items()],
+        "listed": [numbers[name] for name in worklist.worst_first(record)],
+    }
+
+
+def _class_facts(record: CaseRecord, name: str, number: int) -> dict[str, Any]:
+    found = record.classes[name]
+    facts = [worklist.volume(found)[1]]
+    if record.policy_sha256:
+        facts.append(str(worklist.estimate(record, name) or f"expected Dice {NOT_KNOWN}"))
+    band = {key: [round(value, 3) for value in values] for key, values in found.membership}
+    return {"name": name, "colour": colours.outline_colour(number), "facts": ", ".join(facts), **band}

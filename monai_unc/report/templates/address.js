@@ -1,0 +1,22 @@
+// What is on show lives in the page's address, so that a link, a reload, Back and Forward all work.
+const USUAL = { case: "", tab: "cases", search: "", only: "", sort: "rank", order: "ascending", columns: "", group: "" };
+let state = fromAddress();
+
+function fromAddress() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  return Object.fromEntries(Object.entries(USUAL).map(([key, usual]) => [key, given.get(key) ?? usual]));
+}
+
+function writeAddress(how) {
+  const hash = `#${new URLSearchParams(Object.entries(state).filter(([key, value]) => value !== USUAL[key]))}`;
+  if (hash === location.hash) return;
+  if (how === "push") history.pushState(null, "", hash);
+  if (how === "replace") history.replaceState(null, "", hash);
+}
+
+// `how` is "push" for a step that Back undoes, "replace" for one that it skips, and "later" to leave the address.
+function go(changes, how = "push") {
+  state = { ...state, ...changes };
+  render();
+  writeAddress(how);
+}

@@ -1,0 +1,100 @@
+// Showing the state, and changing it by keys and clicks.
+function choose(select, value) {
+  select.value = value;
+  if (select.selectedIndex < 0) select.selectedIndex = 0;
+  return select.value;
+}
+
+function render() {
+  if (state.tab !== "cohort") state.tab = USUAL.tab;
+  document.body.dataset.tab = state.tab;
+  for (const button of document.querySelectorAll("nav button")) button.setAttribute("aria-pressed", button.value === state.tab);
+  if (byId("search").value !== state.search) byId("search").value = state.search;
+  byId("more").checked = state.columns === "all";
+  state.only = choose(byId("only"), state.only);
+  state.group = choose(byId("group"), state.group);
+  showReviews();
+  sortRows();
+  filterRows();
+  openRow(wantedRow());
+  byId("grouped").hidden = !state.group;
+  if (state.group) showGroups(shared.groups[state.group - 1]);
+}
+
+// Browsers limit how often the address may change, so under a held key it waits until the key is let go.
+function stepCase(by, event) {
+  const row = current ? neighbour(by) : listed()[0];
+  keepingFocus(() => row && go({ case: row.dataset.case }, event.repeat ? "later" : "push"));
+}
+
+// A held key must not decide on cases that nobody has seen.
+const deciding = (decision) => (event) => event.repeat || decide(decision);
+const toggling = (id) => () => byId(id)?.click();
+const KEYS = {
+  arrowdown: (event) => stepCase(1, event),
+  arrowup: (event) => stepCase(-1, event),
+  arrowright: () => planeViews[activePlane]?.step(1),
+  arrowleft: () => planeViews[activePlane]?.step(-1),
+  1: () => focusPlane(0),
+  2: () => focusPlane(1),
+  3: () => focusPlane(2),
+  g: (event) => showRegion(activeRegion + (event.shiftKey ? -1 : 1)),
+  a: deciding("accept"),
+  r: deciding("reject"),
+  e: deciding("edit"),
+  x: deciding(null),
+  n: () => byId("note").focus(),
+  "/": () => byId("search").focus(),
+  c: toggling("show-calibrated_error"),
+  u: toggling("show-uncertainty"),
+  m: toggling("show-mask"),
+  l: toggling("show-reference"),
+  b: toggling("show-region"),
+  z: toggling("zoom"),
+  f: toggling("enlarge"),
+};
+
+function actionFor({ key, target, isComposing }) {
+  if (isComposing) return null;
+  if (!target.matches("#search, #note")) return KEYS[key.toLowerCase()];
+  if (key === "Enter" || key === "Escape") return () => keepingFocus(() => target.blur());
+  return target.matches("#search") && /^Arrow(Up|Down)$/.test(key) ? KEYS[key.toLowerCase()] : null;
+}
+
+document.addEventListener("keydown", (event) => {
+  const action = actionFor(event);
+  if (!action || event.ctrlKey || event.metaKey || event.altKey || state.tab !== "cases") return;
+  event.preventDefault();
+  action(event);
+});
+document.addEventListener("keyup", () => writeAddress("push"));
+
+document.addEventListener("click", ({ target }) => {
+  const button = target.closest("button"), header = target.closest("#worklist th"), row = target.closest("tr[data-case]");
+  if (target.closest("nav button")) go({ tab: button.value });
+  if (button?.dataset.decide) decide(button.getAttribute("aria-pressed") === "true" ? null : button.dataset.decide);
+  if (button?.dataset.region) showRegion(Number(button.dataset.region));
+  if (row) go({ tab: "cases", case: row.dataset.case, ...(body.contains(row) ? {} : { search: "", only: "" }) });
+  if (header) {
+    const again = header.getAttribute("aria-sort") === "ascending";
+    go({ sort: header.dataset.column, order: again ? "descending" : "ascending" });
+  }
+});
+
+const on = (id, kind, action) => byId(id)?.addEventListener(kind, ({ target }) => action(target));
+const known = () => (current ? state.case : "");
+on("search", "input", ({ value }) => go({ search: value, case: known() }, state.search && value ? "replace" : "push"));
+on("only", "change", ({ value }) => keepingFocus(() => go({ only: value, case: known() })));
+on("more", "change", ({ checked }) => go({ columns: checked ? "all" : "" }));
+on("group", "change", ({ value }) => go({ group: value }));
+on("note", "input", ({ value }) => {
+  store(current, { note: value });
+  showReviews();
+});
+on("export", "click", exportReview);
+on("zoom", "change", () => planeViews.forEach(({ draw }) => draw()));
+for (const map of MAPS) on(`show-${map}`, "change", ({ checked }) => checked && chooseMap(map));
+window.addEventListener("popstate", () => go(fromAddress(), "replace"));
+window.addEventListener("storage", render);
+window.addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
+go({}, "replace");
