@@ -37,6 +37,15 @@ KINDS_PER_SCAN = 7
 
 
 @dataclass(frozen=True)
+class Trial:
+    """``tested`` has runs with the folders of their labels, and ``foreign`` runs on images of something else."""
+
+    policies: dict[str, Policy]
+    tested: list[tuple[RunFolder, Path]]
+    foreign: dict[str, RunFolder]
+
+
+@dataclass(frozen=True)
 class Judged:
     """A run's cases under one policy, with each class's true Dice."""
 
@@ -145,7 +154,7 @@ def _changed(scans: Sequence[Path], labels: Path, folder: Path) -> None:
                 nib.save(nib.Nifti1Image(values, image.affine), folder / part / f"{kind.__name__}_{path.name}")
 
 
-def hippocampus(bench: Bench) -> list[Row]:
+def hippocampus_trial(bench: Bench) -> Trial:
     """The first 20 held-out scans calibrate and the last 30 test. The method was chosen on the ten between."""
     data, work = bench.data.root, bench.work / "hippocampus"
     scans, labels = held_out(data), data / "msd_hippocampus" / "labelsTr"
@@ -158,10 +167,15 @@ def hippocampus(bench: Bench) -> list[Row]:
     }
     runs = {name: run(data / NNUNET, each, work / "runs" / name) for name, each in sources.items()}
     policies = _policies(bench, "hippocampus", runs["calibration"], labels, 0.05)
-    tested = (runs["unchanged"], labels), (runs["changed"], work / "changed" / "labels")
+    tested = [(runs["unchanged"], labels), (runs["changed"], work / "changed" / "labels")]
+    return Trial(policies, tested, {"other anatomy": runs["other"]})
+
+
+def damaged_scans(trial: Trial) -> list[Row]:
+    policies, tested = trial.policies, trial.tested
     judged = {name: Judged.of(policy, *tested) for name, policy in policies.items()}
     ours, policy = judged["policy"], policies["policy"]
-    unchanged = np.arange(len(ours.records)) < len(scans[30:])
+    unchanged = np.arange(len(ours.records)) < len(tested[0][0].case_names())
     flags = {name: each.flagged for name, each in judged.items()}
     flags["soft_dice"] = ours.confidence("soft_dice") < _lowest_confidence(policy)
     parts = {
@@ -185,7 +199,7 @@ def hippocampus(bench: Bench) -> list[Row]:
     classes, guess = ours.classes(), _usual_dice(policy)
     rows += _estimates(classes, guess, "all classes") + _estimates(classes[classes[:, 0] < BAD], guess, "bad classes")
     rows += _estimates(Judged.of(policy, tested[0]).classes(), guess, "unchanged scans")
-    return [*rows, _foreign("other anatomy", policies, runs["other"])]
+    return rows
 
 
 def _foreign(what: str, policies: dict[str, Policy], folder: RunFolder) -> Row:
@@ -197,7 +211,7 @@ def _foreign(what: str, policies: dict[str, Policy], folder: RunFolder) -> Row:
     return {"figure": f"{what} flagged", "n": len(records), **reviewed}
 
 
-def real_failures(bench: Bench, name: str) -> list[Row]:
+def real_trial(bench: Bench, name: str) -> Trial:
     """The choosing patients calibrate. Where they are too few, some of the others join them. For the skin, all
     validation pictures calibrate."""
     task, work = getattr(tasks, name)(bench), bench.work / name
@@ -212,7 +226,12 @@ def real_failures(bench: Bench, name: str) -> list[Row]:
         for part, each in sources.items()
     }
     policies = _policies(bench, name, runs.pop("calibration"), task.labels, rate)
-    judged = Judged.of(policies["policy"], (runs.pop("test"), task.labels))
+    return Trial(policies, [(runs.pop("test"), task.labels)], runs)
+
+
+def real_failures(trial: Trial) -> list[Row]:
+    policies = trial.policies
+    judged = Judged.of(policies["policy"], *trial.tested)
     singles = {score: spearman(judged.confidence(score), judged.worst) for score in SCORES}
     baseline = judged.confidence("soft_dice") < _lowest_confidence(policies["policy"])
     rows: list[Row] = [{"figure": "order", "n": len(judged.records), "policy": judged.order(), **singles}]
@@ -225,14 +244,15 @@ def real_failures(bench: Bench, name: str) -> list[Row]:
                 "soft_dice": _mean(baseline[part]),
             }
         ]
-    rows += _estimates(judged.classes(), _usual_dice(policies["policy"]), "all classes")
-    return rows + [_foreign(part, policies, folder) for part, folder in runs.items()]
+    return rows + _estimates(judged.classes(), _usual_dice(policies["policy"]), "all classes")
 
 
 def main() -> None:
     bench, names = parse(__doc__, ("hippocampus", "liver", "skin", "prostate"))
     for name in names:
-        rows = hippocampus(bench) if name == "hippocampus" else real_failures(bench, name)
+        trial = hippocampus_trial(bench) if name == "hippocampus" else real_trial(bench, name)
+        rows = damaged_scans(trial) if name == "hippocampus" else real_failures(trial)
+        rows += [_foreign(part, trial.policies, folder) for part, folder in trial.foreign.items()]
         write_rows(bench.results / f"flags_{name}.csv", rows)
         print((bench.results / f"flags_{name}.csv").read_text())
 
