@@ -109,9 +109,10 @@ def _apart(voxels: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _doubtful_pieces(inside: np.ndarray, chance: np.ndarray) -> np.ndarray:
+    """Those whose mean chance is over a quarter. The largest piece needs a half."""
     pieces, count = ndimage.label(inside, _CONNECTED)
     sizes, wrong = (np.bincount(pieces[inside], weights, count + 1) for weights in (None, chance[inside]))
-    return (wrong > 0.7 * _SUSPECT * sizes)[pieces]
+    return (wrong > np.where(sizes == sizes.max(), 0.5, 0.25) * sizes)[pieces]
 
 
 def _heaviest_pieces(voxels: np.ndarray, chance: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
