@@ -6,7 +6,7 @@ function slicesShown(planes) {
 }
 
 function showCase(row) {
-  const { case: name, flag, verdict, reasons, regions, scores, classes, listed, views, problem } = stored(`case-${row.dataset.index}`);
+  const { case: name, flag, verdict, reasons, regions, regionClasses, scores, classes, listed, views, problem } = stored(`case-${row.dataset.index}`);
   const planes = views?.planes ?? [];
   byId("name").textContent = name;
   byId("flag").textContent = shared.flags[flag];
@@ -17,7 +17,7 @@ function showCase(row) {
   byId("problem").textContent = unseen ? "The scan has moved or changed, so the mask and map are shown without it." : problem;
   const regionButton = (text, n) => html("button", { "data-region": n, tabindex: -1, title: text }, n + 1, html("bdi", {}, `. ${text}`));
   byId("regions").replaceChildren(regions.length ? "Look at" : "", ...regions.map(regionButton));
-  showPlanes(planes, classes);
+  showPlanes(planes, classes.map((each, n) => ({ ...each, regions: regionClasses.map((own) => own === n) })));
   byId("window").textContent = slicesShown(planes) + (views?.window ? `Window: ${views.window}.` : "");
   byId("details").hidden = byId("caution").hidden = flag === "failed";
   const inOrder = listed.map((number) => classes[number]);

@@ -2,6 +2,7 @@
 const MAPS = ["calibrated_error", "uncertainty"];
 // A wheel's click is about this many pixels, and a trackpad's movement adds up to it.
 const WHEEL_CLICK = 100;
+const FEW_CLASSES = 8;
 let planeViews = [];
 let activePlane = 0;
 let activeRegion = 0;
@@ -18,10 +19,14 @@ function viewBox({ size, spacing, box, regions }) {
   return [start((left + right) / 2, width, whole[0]), start((top + bottom) / 2, height, whole[1]), width, height];
 }
 
+// Many outlines would hide the scan, so all but that of the region's class are then drawn thin.
 function outlinePaths(outlines, classes) {
   return outlines.flatMap((loops, n) => {
     const d = loops.map(([x, y, ...steps]) => `M${x} ${y}l${steps.join(" ")}z`).join("");
-    return d ? [svg("path", { d, class: "halo" }), svg("path", { d, stroke: classes[n].colour })] : [];
+    if (!d) return [];
+    const { name, colour, regions } = classes[n], thin = classes.length > FEW_CLASSES && !regions[activeRegion];
+    const line = svg("path", { d, stroke: colour, class: thin ? "thin" : "" }, svg("title", {}, name));
+    return thin ? [line] : [svg("path", { d, class: "halo" }), line];
   });
 }
 

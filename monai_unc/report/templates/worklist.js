@@ -10,7 +10,7 @@ const collator = new Intl.Collator(undefined, { numeric: true });
 let current = null;
 let sortedBy = "rank ascending";
 
-// Without accents or case, so that "muller" finds "Müller".
+// Without accents or case, so that "cote" finds "Côté".
 const SPELLINGS = { ß: "ss", ø: "o", ł: "l", đ: "d", ı: "i", æ: "ae", œ: "oe" };
 const plain = (text) => text.toLowerCase().normalize("NFKD").replace(/\p{M}/gu, "").replace(/[ßøłđıæœ]/g, (letter) => SPELLINGS[letter]);
 const SEARCHED = ["case", "flag", "worst", "decision", "note", "reasons"];
