@@ -8,7 +8,7 @@ import torch
 
 from monai_unc.downloads.cache import download
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.extras import require
+from monai_unc.files.extras import require
 from monai_unc.models.medsam.boxes import open_boxes
 from monai_unc.models.medsam.intensity import check_window
 from monai_unc.models.segmenter import Segmenter

@@ -6,7 +6,7 @@ from typing import Any
 
 from monai_unc.downloads.cache import download
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.extras import require
+from monai_unc.files.extras import require
 from monai_unc.models.nnunet.channels import channel_order
 from monai_unc.models.nnunet.folder import load_nnunet
 from monai_unc.models.segmenter import Segmenter, numbered_classes

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.extras import require
+from monai_unc.files.extras import require
 from monai_unc.models.nnunet.axes import check_orientation
 from monai_unc.models.nnunet.base import NnUNet
 from monai_unc.models.nnunet.choices import Choices

@@ -7,7 +7,7 @@ import sys
 from monai_unc.errors import UncertaintyError
 
 
-def require(module: str, extra: str) -> None:
+def require(module: str, extra: str, subject: str = "This model") -> None:
     if importlib.util.find_spec(module) is None:
         command = shlex.join([sys.executable, "-m", "pip", "install", f"monai-unc[{extra}]"])
-        raise UncertaintyError(f"This model needs {module}; install it with: {command}")
+        raise UncertaintyError(f"{subject} needs {module}; install it with: {command}")
