@@ -1,0 +1,1 @@
+"""DICOM series. Only `is_dicom` works without the ``dicom`` extra."""

@@ -1,0 +1,166 @@
+"""The frames of one series as a regular grid in the axis order that dcm2niix gives, or why they are none."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.scans.dicom.header import read_dataset
+from monai_unc.scans.limits import check_voxels
+from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid
+
+#: How far a slice may lie from its place on a regular grid, as a share of the step. Positions are rounded in headers.
+_OFF_GRID = 0.1
+_PHILIPS_SCALE, _PHILIPS_FRAME = 0x2005100E, 0x2005140F
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """
+    Attributes:
+        file, number: the places of its file in the series, and of itself in that file.
+        directions: in LPS, the steps in mm from one column and from one row to the next.
+    """
+
+    file: int
+    number: int
+    position: np.ndarray
+    directions: np.ndarray
+    thickness: float
+    slope: float
+    intercept: float
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """
+    Attributes:
+        datasets: each file's header.
+        frames: along the slices' normal.
+        turn: from the axes column, row and frame to those of ``geometry``, as in nibabel.
+    """
+
+    datasets: list[Any]
+    frames: list[Frame]
+    turn: np.ndarray
+    geometry: Geometry
+
+    def as_frames(self, volume: np.ndarray) -> np.ndarray:
+        """From ``(i, j, k, ...)`` to ``(frames, rows, columns, ...)``, with the frames in the order of their files."""
+        order = np.lexsort(([each.number for each in self.frames], [each.file for each in self.frames]))
+        return nib.apply_orientation(volume, _inverse(self.turn)).swapaxes(0, 2)[order]
+
+
+def _inverse(turn: np.ndarray) -> np.ndarray:
+    order = np.argsort(turn[:, 0])
+    return np.column_stack([order, turn[order, 1]])
+
+
+def read_stack(files: Sequence[Path]) -> Stack:
+    """From the headers alone."""
+    datasets = [read_dataset(path, stop_before_pixels=True) for path in files]
+    first = datasets[0]
+    if "MOSAIC" in (first.get("ImageType") or ""):
+        raise UncertaintyError("the series is a mosaic of many volumes; convert it with dcm2niix, and choose one.")
+    if first.get("SamplesPerPixel", 1) != 1:
+        raise UncertaintyError("the series holds colour pictures, not a scan's own values.")
+    check_voxels([first.Columns, first.Rows, sum(int(each.get("NumberOfFrames") or 1) for each in datasets)], "it has")
+    frames = [frame for number, each in enumerate(datasets) for frame in _frames(each, number)]
+    _check_alike(datasets, frames)
+    directions = frames[0].directions
+    normal = np.cross(*directions) / np.linalg.norm(np.cross(*directions))
+    frames.sort(key=lambda each: each.position @ normal)
+    step = _step(np.array([each.position for each in frames]), normal) if frames[1:] else normal * frames[0].thickness
+    is_tilted = np.linalg.norm(np.cross(step, normal)) > 1e-3 * np.linalg.norm(step)
+    step = step if is_tilted else normal * (step @ normal)
+    affine = LPS_TO_RAS @ nib.affines.from_matvec(np.column_stack([*directions, step]), frames[0].position)
+    shape, turn = (first.Columns, first.Rows, len(frames)), np.array([[0, 1], [1, -1], [2, 1]])
+    if _is_3d_acquisition(first) and frames[1:]:
+        turn = nib.io_orientation(affine)
+    affine = affine @ nib.orientations.inv_ornt_aff(turn, shape)
+    geometry = Geometry.from_affine(tuple(np.take(shape, np.argsort(turn[:, 0])).tolist()), affine)
+    return Stack(datasets, frames, turn, replace(geometry, itk=ItkGrid(LPS_TO_RAS @ affine)) if is_tilted else geometry)
+
+
+def _is_3d_acquisition(dataset: Any) -> bool:
+    """dcm2niix turns these to RAS. All others keep their columns and slices, and have their rows reversed."""
+    echo_planar = "EP" in (dataset.get("ScanningSequence") or "") or dataset.get("EchoPlanarPulseSequence") == "YES"
+    return dataset.get("MRAcquisitionType") == "3D" and not echo_planar
+
+
+def _frames(dataset: Any, file: int) -> Iterator[Frame]:
+    shared = dataset.get("SharedFunctionalGroupsSequence") or []
+    own = dataset.get("PerFrameFunctionalGroupsSequence") or [{}]
+    if len(own) != int(dataset.get("NumberOfFrames") or 1):
+        raise UncertaintyError("the file does not say where each of its frames lies.")
+    for number, groups in enumerate(own):
+        places = [groups, *shared]
+        position = _value(dataset, places, "PlanePositionSequence", "ImagePositionPatient")
+        orientation = _value(dataset, places, "PlaneOrientationSequence", "ImageOrientationPatient")
+        spacing = _value(dataset, places, "PixelMeasuresSequence", "PixelSpacing")
+        if position is None or orientation is None or spacing is None:
+            raise UncertaintyError("an image of the series lacks its position, its orientation or its pixel spacing.")
+        directions = np.array(orientation, float).reshape(2, 3)
+        directions *= np.array(spacing, float)[::-1, None] / np.linalg.norm(directions, axis=1, keepdims=True)
+        thickness = float(_value(dataset, places, "PixelMeasuresSequence", "SliceThickness") or 1)
+        yield Frame(file, number, np.array(position, float), directions, thickness, *_rescaling(dataset, places))
+
+
+def _value(dataset: Any, places: Sequence[Any], group: str, name: str) -> Any:
+    """From the frame's own functional groups, the shared ones, or a classic file's header."""
+    holders = [*(each.get(group)[0] for each in places if each.get(group)), dataset]
+    return next((value for each in holders if (value := each.get(name)) not in (None, "")), None)
+
+
+def _rescaling(dataset: Any, places: Sequence[Any]) -> tuple[float, float]:
+    """A Philips MR has a second scale, which leads from the values on its screen to those that it measured."""
+    slope = float(_value(dataset, places, "PixelValueTransformationSequence", "RescaleSlope") or 1)
+    intercept = float(_value(dataset, places, "PixelValueTransformationSequence", "RescaleIntercept") or 0)
+    if "philips" not in str(dataset.get("Manufacturer")).lower():
+        return slope, intercept
+    holders = [*(each[_PHILIPS_FRAME].value[0] for each in places if _PHILIPS_FRAME in each), dataset]
+    scale = next((each[_PHILIPS_SCALE].value for each in holders if _PHILIPS_SCALE in each), None)
+    scale = float(np.frombuffer(scale, "<f4")[0] if isinstance(scale, bytes) else scale or 0)
+    return (1 / scale, intercept / (slope * scale)) if scale else (slope, intercept)
+
+
+def _check_alike(datasets: Sequence[Any], frames: Sequence[Frame]) -> None:
+    directions = np.array([each.directions for each in frames])
+    spacings = np.linalg.norm(directions, axis=2, keepdims=True)
+    if not np.isfinite(directions).all() or not np.isfinite([each.position for each in frames]).all():
+        raise UncertaintyError("the header's orientation or spacing is zero or not a number.")
+    if np.ptp(directions / spacings, axis=0).max() > 2e-3:
+        raise UncertaintyError("the series has slices in several planes, as a localiser does, so it is no volume.")
+    if len({(each.Rows, each.Columns) for each in datasets}) > 1 or np.ptp(np.log(spacings), axis=0).max() > 1e-3:
+        raise UncertaintyError("the slices of the series differ in their size or pixel spacing.")
+
+
+def _step(positions: np.ndarray, normal: np.ndarray) -> np.ndarray:
+    """From one slice to the next. Under a tilted gantry it is not along the normal."""
+    gaps = np.diff(positions @ normal)
+    places = np.count_nonzero(gaps > 0.01) + 1
+    if places < len(positions):
+        raise UncertaintyError(
+            f"the series has {len(positions)} images at {places} positions, so it is 4D, with several times, echoes or "
+            "b-values; export one volume as a series of its own."
+        )
+    step = (positions[-1] - positions[0]) / len(gaps)
+    off_grid = positions - positions[0] - np.arange(len(positions))[:, None] * step
+    if np.linalg.norm(off_grid, axis=1).max() <= _OFF_GRID * (step @ normal):
+        return step
+    multiples = gaps / gaps.min()
+    if multiples.max() > 1.5 and np.abs(multiples - multiples.round()).max() < _OFF_GRID:
+        raise UncertaintyError(
+            f"a slice is missing: there is a gap of {gaps.max():.3g} mm after slice {gaps.argmax() + 1}, where the "
+            f"others are {gaps.min():.3g} mm apart; export the series again."
+        )
+    if np.ptp(gaps) < 0.02 * gaps.min():
+        raise UncertaintyError("the slices are shifted against each other, so they lie on no regular grid.")
+    raise UncertaintyError(
+        f"the gaps between the slices are uneven, from {gaps.min():.3g} to {gaps.max():.3g} mm; reconstruct the series "
+        "with one spacing, or resample it with dcm2niix."
+    )
