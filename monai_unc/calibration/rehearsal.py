@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from monai_unc.calibration import damage
 from monai_unc.calibration.error_learning import beyond_a_cut, draw_examples
+from monai_unc.cases.reading import read_case
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import Model
 from monai_unc.core.one_pass import one_pass
@@ -23,7 +24,6 @@ from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
 from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record
-from monai_unc.scans.read import read_scan
 from monai_unc.scans.scan import Scan
 
 #: The damaged copies of all scans together. Each costs what the model's own mask does.
@@ -138,7 +138,7 @@ def _plan(
 def _copy(
     model: Model, patient: Patient, kind: damage.Damage, strength: float, rng: np.random.Generator, shape_side: int
 ) -> Copy | None:
-    scan = read_scan(patient.case.files, model.segmenter.needs)
+    scan = read_case(patient.case, model.segmenter.needs)
     whole = patient.read_truth(scan)
     subject = kind(damage.Subject(scan.data, whole.reshape(-1, *scan.geometry.shape), scan.geometry), strength, rng)
     geometry = subject.geometry

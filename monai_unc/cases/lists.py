@@ -3,12 +3,13 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from monai_unc.cases.channels import with_other_channels
+from monai_unc.cases.series import named_case, names_dicom
 from monai_unc.cases.spreadsheet import Layout, read_sheet
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.text import read_json
@@ -40,7 +41,7 @@ def from_dataset_json(path: Path) -> tuple[list[Case], list[LeftOut]]:
     return _without_repeats(entries)
 
 
-def from_spreadsheet(path: Path) -> tuple[list[Case], list[LeftOut]]:
+def from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case], list[LeftOut]]:
     sheet = read_sheet(path, Layout("an `image` column", lambda names: bool(_image_columns(names)), _names_an_image))
     entries = []
     for line, row in sheet.rows:
@@ -51,10 +52,10 @@ def from_spreadsheet(path: Path) -> tuple[list[Case], list[LeftOut]]:
         images = [row[column] for column in channels]
         if not all(images):
             raise UncertaintyError(f"{path}, line {line}: the row names no image.")
-        case = _listed_case(path, images)
+        case = _listed_case(path, images, series)
         naming = next((column for column in _CASE_COLUMNS if column in row), "")
         if name := row.get(naming):
-            case = Case(name, case.files, named_by_user=True)
+            case = replace(case, name=name, named_by_user=True)
         others = {sheet.headings[column]: cell for column, cell in row.items() if column not in (*channels, naming)}
         entries.append((f"{path}, line {line}", replace(case, columns=others)))
     cases, repeats = _without_repeats(entries)
@@ -84,10 +85,15 @@ def _without_repeats(entries: Iterable[tuple[str, Case]]) -> tuple[list[Case], l
     return list(cases), repeats
 
 
-def _listed_case(listing: Path, names: list[str]) -> Case:
+def _listed_case(listing: Path, names: list[str], series: Sequence[str] = ()) -> Case:
     """Paths are relative to the list's folder. As in nnU-Net v1, ``case.nii.gz`` may stand for its channel files."""
     files = tuple(Path(os.path.normpath(listing.parent / name.strip().replace("\\", "/"))) for name in names)
     name = formats.stem(files[0])
+    if not formats.ending(files[0]) and names_dicom(files[0]):
+        try:
+            return named_case(files, series)
+        except UncertaintyError as error:
+            return Case(name, files, problem=str(error))
     if len(files) > 1:
         return Case(name.removesuffix("_0000"), files)
     first_channel = files[0].parent / f"{name}_0000{files[0].name[len(name) :]}"

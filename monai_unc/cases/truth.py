@@ -10,13 +10,14 @@ from monai_unc.cases.labels import Labels
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.names import Case
+from monai_unc.runs.names import Case, Series
 from monai_unc.runs.records import CaseRecord
 from monai_unc.scans.read import UnreadableScan, read_image
 
 
 def case_of(record: CaseRecord) -> Case:
-    return Case(record.case, tuple(map(Path, record.files)))
+    series = tuple(Series(tuple(map(Path, files))) for files in record.series_files)
+    return Case(record.case, tuple(map(Path, record.files)), series=series, identity=record.series_sha256)
 
 
 def labelled_records(

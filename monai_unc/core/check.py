@@ -7,6 +7,7 @@ import nibabel as nib
 import numpy as np
 from scipy import stats
 
+from monai_unc.cases.reading import read_case
 from monai_unc.core.memory_need import check_memory
 from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.on_scan import PredictionOnScan
@@ -17,7 +18,6 @@ from monai_unc.runs.names import Case
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.schedule import dropout_wrapper, fft_axes, sample_count
-from monai_unc.scans.read import read_scan
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Scan
 
@@ -58,7 +58,7 @@ def check(model: Model, case: Case) -> Check:
     trial = recipe.with_samples(TRIAL_SAMPLES)
     start = time.perf_counter()
     try:
-        scan = read_scan(case.files, segmenter.needs)
+        scan = read_case(case, segmenter.needs)
         prepared = model.prepare(scan, case)
         check_memory(prepared, scan.geometry, model.maps)
         prediction = model.sample(prepared, trial)

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import nibabel as nib
 from monai.data import MetaTensor
 
 from monai_unc.cases.channels import with_other_channels
+from monai_unc.cases.reading import read_case
+from monai_unc.cases.series import named_case, names_dicom
 from monai_unc.errors import UncertaintyError
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.names import Case, safe_name
 from monai_unc.scans import formats
 from monai_unc.scans.in_memory import scan_from_image
-from monai_unc.scans.read import fit_scan, read_scan
+from monai_unc.scans.read import fit_scan
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
@@ -32,9 +35,12 @@ class ScanSource:
         return cls(case, hash_input(case))
 
     @classmethod
-    def of(cls, given: Any, name: str | None = None) -> "ScanSource":
+    def of(cls, given: Any, name: str | None = None, series: Sequence[str] = ()) -> "ScanSource":
         """From a path, a list of one path per channel, or an image. By default it is named after its file."""
         listed = list(given) if isinstance(given, list | tuple) else [given]
+        if (channels := _dicom_channels(listed)) is not None:
+            case = named_case(channels, series)
+            return cls.of_case(replace(case, name=safe_name(name or case.name)))
         if listed and all(isinstance(each, str | os.PathLike) for each in listed):
             files = tuple(Path(os.path.abspath(each)) for each in listed)  # noqa: PTH100 - as `find_cases` does
             if files[0].is_dir():
@@ -50,7 +56,18 @@ class ScanSource:
         return cls(Case(safe_name(name), ()), digest.hexdigest(), scan)
 
     def read(self, needs: InputRequirements) -> Scan:
-        return read_scan(self.case.files, needs) if self.scan is None else fit_scan(self.scan, needs)
+        return read_case(self.case, needs) if self.scan is None else fit_scan(self.scan, needs)
+
+
+def _dicom_channels(listed: list[Any]) -> list[Path | list[Path]] | None:
+    """None unless the first is a DICOM file, a folder of them, or a list of a series' files."""
+    nested = [each if isinstance(each, list | tuple) else [each] for each in listed]
+    if not nested or not all(each and all(isinstance(path, str | os.PathLike) for path in each) for each in nested):
+        return None
+    paths = [[Path(path).absolute() for path in each] for each in nested]
+    if formats.ending(paths[0][0]) or not names_dicom(paths[0][0]):
+        return None
+    return [own if isinstance(each, list | tuple) else own[0] for each, own in zip(listed, paths, strict=True)]
 
 
 def _file_stem(image: Any) -> str | None:

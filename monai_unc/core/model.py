@@ -95,15 +95,17 @@ class Model:
         self.axis_order = self.policy.axis_order if self.policy and segmenter.follows_stored_order else None
         self._transforming = threading.Lock()  # MONAI's transforms keep state during a call
 
-    def __call__(self, scan: Any, *, boxes: Any = None, name: str | None = None) -> Result:
+    def __call__(self, scan: Any, *, boxes: Any = None, name: str | None = None, series: Sequence[str] = ()) -> Result:
         """A scan that cannot be processed raises an `UncertaintyError` that names the cause.
 
         Args:
-            scan: a path, a list of one path per channel, a nibabel or SimpleITK image, or a ``MetaTensor``.
+            scan: a path, a list of one path per channel, a nibabel or SimpleITK image, or a ``MetaTensor``. The
+                path of a DICOM series is its folder.
+            series: as ``--series``, if ``scan`` is the folder of a DICOM study.
             boxes: for MedSAM, a list of boxes for this scan, or a path as for ``--boxes``.
             name: of the case. By default that of its file.
         """
-        source = ScanSource.of(scan, name)
+        source = ScanSource.of(scan, name, [series] if isinstance(series, str) else series)
         segmenter = self.segmenter if boxes is None else self.segmenter.with_boxes(boxes, source.case)
         if source.case.files:
             segmenter.check_batch([source.case])
@@ -120,6 +122,8 @@ class Model:
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
         geometry, notes, features = scan.geometry, scan.notes, scan_features(scan, prepared)
         del scan
+        if source.case.series and not (segmenter.reorients or self.axis_order):
+            notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         check_memory(prepared, geometry, [*self.maps, *[CALIBRATED_MAP] * bool(self.policy)])
         prediction = self.sample(prepared, self.recipe, progress)
         on_scan = PredictionOnScan(prepared, prediction, geometry)
@@ -196,6 +200,8 @@ class Model:
             review=None if outcome["status"] == "ok" else True,
             reasons=outcome["notes"],
             files=files,
+            series_files=[list(map(printable, each.files)) for each in source.case.series],
+            series_sha256=source.case.identity,
             input_sha256=source.sha256,
             prompts_sha256=segmenter.hash_prompts(source.case),
             seconds=round(time.perf_counter() - start, 2),

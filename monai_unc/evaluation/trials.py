@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from monai_unc.cases.labels import Labels
+from monai_unc.cases.reading import read_case
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.on_scan import PredictionOnScan
@@ -16,7 +17,6 @@ from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record, hash_files
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache
-from monai_unc.scans.read import read_scan
 
 Figures = dict[str, float | None]
 
@@ -51,7 +51,7 @@ class Trials:
                 continue
             try:
                 if prepared is None:
-                    scan = read_scan(case.files, self._segmenter.needs)
+                    scan = read_case(case, self._segmenter.needs)
                     labels, prepared = self._labels.read(case, scan.geometry), self._model.prepare(scan, case)
                 prediction = self._model.sample(prepared, recipe, cache=cache)
                 on_scan = PredictionOnScan(prepared, prediction, scan.geometry)

@@ -177,7 +177,7 @@ def tune(
     for line in describe_left_out(found.left_out):
         say(f"Left out {line}")
     say(f"{len(labelled)} of the {len(found)} cases have labels.")
-    segmenter.check_axis_orders(found)
+    segmenter.check_axis_orders(found, {})
     segmenter.check_batch(found)
     # Neighbouring names are often one patient, and the first rounds see few cases.
     cases = [labelled[index] for index in np.random.default_rng(0).permutation(len(labelled))]

@@ -105,8 +105,8 @@ class Segmenter(ABC):
         """Whether the model is told where to look, in the voxel indices of the scan as it is stored."""
         return False
 
-    def check_axis_orders(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any
-        """Refuse cases whose stored axis orders cannot all be right."""
+    def check_axis_orders(self, cases: Sequence[Case], earlier: Mapping[str, str]) -> None:  # noqa: B027
+        """Refuse cases whose stored axis orders cannot all be right. ``earlier`` has a case for each order so far."""
 
     def check_batch(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any batch
         """Refuse cases that cannot be run together."""

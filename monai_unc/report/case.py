@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from monai_unc.cases.labels import Labels
+from monai_unc.cases.reading import read_first_channel
 from monai_unc.cases.truth import case_of
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import WriteError, whole_file, write_text
@@ -20,8 +21,8 @@ from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, hash_files
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
-from monai_unc.scans.read import UnreadableScan, read_image, read_scan
-from monai_unc.scans.scan import Geometry, InputRequirements, Scan
+from monai_unc.scans.read import UnreadableScan, read_image
+from monai_unc.scans.scan import Geometry, Scan
 
 
 class NoPictures(UncertaintyError):
@@ -60,7 +61,7 @@ def save_pictures(
     scan = source if isinstance(source, Scan) else None
     if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
         with suppress(UnreadableScan, MemoryError):
-            scan = read_scan(source.files[:1], InputRequirements())
+            scan = read_first_channel(source)
     views = cut_slices(
         scan.geometry if scan else geometry,
         scan,

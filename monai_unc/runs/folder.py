@@ -16,6 +16,7 @@ from monai_unc.runs.decisions import Decisions
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.layout import (
     DECISIONS_FILE,
+    DICOM_FOLDER,
     EVALUATION_FILE,
     LEDGER_FILE,
     LOCK_FILE,
@@ -38,6 +39,8 @@ _Stored = TypeVar("_Stored", bound=Record)
 
 
 def hash_input(case: Case) -> str | None:
+    if case.series:
+        return hash_files(case.all_files)
     return hash_files(path for listed in case.files for path in with_data_file(listed))
 
 
@@ -75,6 +78,8 @@ class RunFolder(RunLayout):
     def written_files(self) -> list[Path]:
         own = [LEDGER_FILE, LOCK_FILE, *self.ledger().entries.files]
         of_cases = [self.path / case / name for case in self.subfolders() for name in self.written_names(case)]
+        exported = (f"{case}/{DICOM_FOLDER}" for case in self.subfolders())
+        of_cases += [self.path / name for name in exported if read_entries(self.path, name)]
         return [*(self.path / name for name in own), *of_cases, *self.path.glob(f"*/{LEDGER_FILE}")]
 
     def case_names(self) -> list[str]:
@@ -110,7 +115,7 @@ class RunFolder(RunLayout):
         return not (self.path / LEDGER_FILE).is_file() and (self.path / RUN_FILE).is_file()
 
     def ledger(self, case: str | None = None) -> Ledger:
-        """Of a case's folder, or of the run's own files. It is read anew each time, as other ranks write too."""
+        """Of a case's folder or one within it, or of the run's own files. It is read anew, as other ranks write too."""
         folder = self.path if case is None else self.path / case
         entries = read_entries(self.path, case)
         if entries is None and case is not None:
@@ -120,7 +125,7 @@ class RunFolder(RunLayout):
         return Ledger(folder, entries, self.path, self.set_aside)
 
     def _ledger_of(self, path: Path) -> Ledger:
-        return self.ledger(None if path.parent == self.path else path.parent.name)
+        return self.ledger(None if path.parent == self.path else path.parent.relative_to(self.path).as_posix())
 
     def owner(self, path: Path) -> Owner:
         return self._ledger_of(path).owner(path)
@@ -201,6 +206,9 @@ class RunFolder(RunLayout):
 
     def clear(self, case: str) -> None:
         """Remove what we wrote for a case, its record first. A corrected mask and other people's files stay."""
+        if (exported := self.ledger(f"{case}/{DICOM_FOLDER}")).entries.files:
+            exported.remove(*(exported.folder / name for name in exported.entries.files))
+            exported.close_if_empty()
         ledger = self.ledger(case)
         paths = dict.fromkeys([*self.case_files(case, ()), *(ledger.folder / name for name in ledger.entries.files)])
         for mask in self.corrected_masks(case):

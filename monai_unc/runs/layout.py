@@ -12,6 +12,8 @@ DECISIONS_FILE = "review_decisions.json"
 RUN_FILES = (RUN_FILE, TABLE_FILE, EVALUATION_FILE, REPORT_FILE, POLICY_FILE, DECISIONS_FILE)
 #: The folder that keeps the files which had to make way, and which may hold someone's work.
 SET_ASIDE = "set_aside"
+#: Within a case's folder.
+DICOM_FOLDER = "dicom"
 LEDGER_FILE = ".monai_unc.json"
 LOCK_FILE = ".monai_unc.lock"
 

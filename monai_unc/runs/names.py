@@ -14,11 +14,23 @@ _MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
 
 
 @dataclass(frozen=True)
+class Series:
+    """The files of one DICOM series, in an order that does not depend on their names."""
+
+    files: tuple[Path, ...]
+    description: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
 class Case:
     """
     Attributes:
         name: the files' own, unless a list gave it.
         files: one file, or one for each channel.
+        series: for DICOM, each channel's. ``files`` then has the first file of each.
+        identity: for DICOM, a hash that stays the same while more files of the series or study arrive.
+        problem: why the case cannot be run, if listing it showed that.
+        study: for a message, the series among which it was chosen.
         columns: what else the list says of the case, by the column's heading.
     """
 
@@ -26,6 +38,14 @@ class Case:
     files: tuple[Path, ...]
     named_by_user: bool = field(default=False, compare=False)
     columns: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    series: tuple[Series, ...] = field(default=(), repr=False)
+    identity: str | None = field(default=None, repr=False)
+    problem: str = field(default="", repr=False)
+    study: str = field(default="", compare=False, repr=False)
+
+    @property
+    def all_files(self) -> tuple[Path, ...]:
+        return tuple(path for each in self.series for path in each.files) or self.files
 
 
 def printable(text: str | Path) -> str:
@@ -52,9 +72,12 @@ def name_cases(found: list[Case]) -> list[Case]:
         paths = [found[index].files[0] for index in indices]
         common = os.path.commonpath([path.parent for path in paths])
         for index, path in zip(indices, paths, strict=True):
-            names[index] = safe_name("_".join([*path.parent.relative_to(common).parts, found[index].name]))
+            folders, name = path.parent.relative_to(common).parts, found[index].name
+            if found[index].series and name in folders:  # it is named after one of them
+                folders = folders[: folders.index(name)]
+            names[index] = safe_name("_".join([*folders, name]))
     for index in _clashes(names):
-        ending = found[index].files[0].name.removeprefix(found[index].name)
+        ending = (found[index].identity or "")[:8] or found[index].files[0].name.removeprefix(found[index].name)
         names[index] = safe_name(f"{names[index]}_{ending.strip('._').replace('.', '_')}")
     for index in _clashes(names):
         given = f"Found(name={found[index].name!r}, files={found[index].files!r})"  # stored names came from this text
@@ -64,7 +87,7 @@ def name_cases(found: list[Case]) -> list[Case]:
 
 def with_digest(case: Case) -> Case:
     """The case under a name that its path sets apart from any other."""
-    return replace(case, name=safe_name(f"{case.name}_{_digest(str(case.files[0]))}"))
+    return replace(case, name=safe_name(f"{case.name}_{_digest((case.identity or '') + str(case.files[0]))}"))
 
 
 def _clashes(names: list[str]) -> list[int]:

@@ -115,6 +115,7 @@ class RunRecord(Provenance, Record):
     cases: dict[str, str] = {}
     left_out: list[LeftOut] = []
     columns: dict[str, dict[str, str]] = {}
+    exports: list[str] = []
 
 
 class Membership(_Part):
@@ -220,6 +221,9 @@ class CaseRecord(Record):
     spacing: list[float] | None = None
     voxel_ml: float | None = None
     files: list[str]
+    series_files: list[list[str]] = []
+    series_sha256: str | None = None
+    export_notes: dict[str, str] = {}
     input_sha256: str | None
     prompts_sha256: str | None = None
     policy_sha256: str | None = None

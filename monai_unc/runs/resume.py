@@ -1,10 +1,9 @@
 """Beginning a run in a folder that may hold an earlier one: what is refused, what is kept, and what is left to do."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,10 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.files.write import WriteError
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder, hash_input, is_whole_volume
+from monai_unc.runs.known_names import under_known_names
 from monai_unc.runs.layout import CALIBRATED_MAP, EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
-from monai_unc.runs.names import Case, printable, with_digest
+from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, mask_origin
 from monai_unc.runs.saved import is_whole_saved
 from monai_unc.scans import formats, nifti
@@ -81,13 +81,13 @@ def begin(
     if resume:
         earlier = RunRecord.load_if_whole(folder.path / RUN_FILE) if folder.holds_a_run() else None
         _check_same_run(folder, earlier, list(records.values()), run)
-        plan = Plan(_under_known_names(cases, records))
+        plan = Plan(under_known_names(cases, records))
         kept = {"left_out": _still_left_out(earlier, run, plan.cases), "columns": earlier.columns if earlier else {}}
-        run = run.model_copy(update=kept)
+        run = run.model_copy(update=kept | {"exports": sorted({*run.exports, *(earlier.exports if earlier else ())})})
         open_cases = [
             case
             for case in plan.cases
-            if not _is_complete(folder, case, records.get(case.name), hash_prompts(case), run.maps)
+            if not is_complete(folder, case, records.get(case.name), hash_prompts(case), run.maps)
         ]
         outdated = {name for name in loaded if name not in records} | {case.name for case in open_cases}
     elif not overwrite and any(record is None or record.status != "failed" for record in loaded.values()):
@@ -98,7 +98,7 @@ def begin(
     else:
         plan, open_cases = Plan(list(cases)), list(cases)
         outdated = {name for name in folder.subfolders() if folder.written_names(name)}
-    _refuse_users_files(folder, run, open_cases)
+    refuse_users_files(folder, run, open_cases)
     listed = {case.name: case.columns for case in plan.cases if case.columns}
     run = run.model_copy(update={"columns": run.columns | listed})
 
@@ -120,23 +120,30 @@ def begin(
     return run, plan
 
 
-def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> None:
-    """Make room in the locked folder for one more case, without reading the others. The folder stays finished."""
+def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
+    """The folder's own record, if it has one. It must be of the same model, recipe and policy."""
     earlier = folder.run_record() if folder.holds_a_run() else None
     if earlier and earlier.policy_sha256 != run.policy_sha256:
         raise UncertaintyError(
             f"The cases in {folder.path} were not flagged by the same policy; choose another folder."
         )
     _check_same_run(folder, earlier, [], run)
+    return earlier
+
+
+def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> None:
+    """Make room in the locked folder for one more case, without reading the others. The folder stays finished."""
+    earlier = still_the_run(folder, run)
     known = CaseRecord.load_if_whole(folder.record_file(case.name))
     if known and known.status != "failed" and known.input_sha256 != record.input_sha256:
         raise UncertaintyError(f"{folder.path} holds case {case.name} from another scan; give this one another name.")
-    _refuse_users_files(folder, run, [case])
+    refuse_users_files(folder, run, [case])
     folder.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)
     before = earlier or run
     totals = {
         "seconds": round((before.seconds or 0) + record.seconds, 2),
         "cases": before.cases | {case.name: record.status},
+        "exports": sorted({*before.exports, *run.exports}),
     }
     folder.save(folder.path / RUN_FILE, before.model_copy(update=totals))
     folder.clear(case.name)
@@ -176,43 +183,12 @@ def _check_same_run(folder: RunFolder, earlier: RunRecord | None, records: list[
 
 def _still_left_out(earlier: RunRecord | None, run: RunRecord, cases: Sequence[Case]) -> list[LeftOut]:
     """A resumed run may search another place, so files that an earlier search left out stay on the list."""
-    now = {each.source for each in run.left_out} | {printable(path) for case in cases for path in case.files}
+    now = {each.source for each in run.left_out} | {printable(path) for case in cases for path in case.all_files}
     kept = [each for each in earlier.left_out if each.source not in now] if earlier else []
     return [*(each for each in kept if os.path.lexists(each.source)), *run.left_out]
 
 
-def _under_known_names(cases: Sequence[Case], records: dict[str, CaseRecord]) -> list[Case]:
-    """A name made from a file's depends on the scan's namesakes, which come and go. A scan keeps its first name."""
-    by_files: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    moved: dict[tuple[str, str | None], str] = {}
-    for name, record in records.items():
-        by_files[tuple(record.files)].append(name)
-        if record.input_sha256 and not os.path.lexists(record.source):
-            moved[Path(record.source).name, record.input_sha256] = name
-    known: dict[Case, str] = {case: case.name for case in cases if case.named_by_user}
-    taken = set(known.values())
-    for case in cases:
-        names = by_files.get(tuple(map(printable, case.files)), [])
-        if not names and moved and (name := moved.get((printable(case.files[0].name), hash_input(case)), "")):
-            names = [name]
-        free = [name for name in names if name not in taken]
-        if free and case not in known:
-            known[case] = case.name if case.name in free else free[0]
-            taken.add(known[case])
-    folded = {name.casefold() for name in taken}
-    return [
-        replace(case, name=known[case])
-        if case in known
-        else with_digest(case)
-        if case.name.casefold() in folded
-        else case
-        for case in cases
-    ]
-
-
-def _is_complete(
-    folder: RunFolder, case: Case, record: CaseRecord | None, prompts: str | None, maps: list[str]
-) -> bool:
+def is_complete(folder: RunFolder, case: Case, record: CaseRecord | None, prompts: str | None, maps: list[str]) -> bool:
     if record is None or record.status == "failed":
         return False
     digest = hash_input(case)
@@ -221,7 +197,8 @@ def _is_complete(
             f"{printable(case.files[0])} cannot be read to compare it with its result in {folder.path}; "
             "restore it or take it off the list."
         )
-    if digest != record.input_sha256 and record.source != printable(case.files[0]):
+    is_the_same = case.identity == record.series_sha256 if case.series else record.source == printable(case.files[0])
+    if digest != record.input_sha256 and not is_the_same:
         raise UncertaintyError(
             f"{folder.path} holds case {case.name} from another scan, {record.source}; choose another folder."
         )
@@ -233,7 +210,7 @@ def _is_complete(
     )
 
 
-def _refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case]) -> None:
+def refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case]) -> None:
     for name in (RUN_FILE, TABLE_FILE, REPORT_FILE):
         if folder.owner(folder.path / name) is Owner.USER:
             raise in_the_way(folder.path / name)

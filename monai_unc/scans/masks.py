@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,15 @@ _PACKED_MASK = 2**22
 
 def is_mask(path: Path) -> bool:
     """The values decide. A name such as ``a_seg.nii.gz`` or ``masks/a.png`` settles the doubtful ones."""
+    try:
+        stamps = tuple((each.stat().st_size, each.stat().st_ctime_ns) for each in formats.with_data_file(path))
+    except OSError:
+        stamps = ()
+    return _is_mask(path, stamps)
+
+
+@lru_cache(maxsize=2**14)  # a watched folder is searched again and again
+def _is_mask(path: Path, _stamps: object) -> bool:
     named = bool(_MASK_NAME.search(formats.stem(path)) or _MASK_NAME.fullmatch(path.parent.name))
     try:
         if not named and not _packs_like_a_mask(formats.with_data_file(path)[-1]):

@@ -92,7 +92,7 @@ class Bundle(Segmenter):
             raise UncertaintyError("the scan is a volume, but the bundle takes 2D images.")
         self.metadata.check_units(scan, one_key_each=len(self.preprocessing.keys) > 1)
         with self.surroundings():
-            source = self.preprocessing(scan, case.files, dims)
+            source = self.preprocessing(scan, () if case.series else case.files, dims)
 
         def deliver(logits: Tensor) -> np.ndarray:
             with self.surroundings():

@@ -1,6 +1,6 @@
 """Between a scan's axes and nnU-Net's, which are reoriented on request, reversed, and transposed by the plan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import nibabel as nib
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from monai_unc.cases.reading import case_geometry
 from monai_unc.errors import UncertaintyError
 from monai_unc.runs.names import Case
-from monai_unc.scans.read import read_geometry
 from monai_unc.scans.scan import Geometry
 
 STORED = "stored"
@@ -28,12 +28,12 @@ def check_orientation(orientation: str | None) -> str | None:
     return code
 
 
-def refuse_mixed_orders(cases: Sequence[Case]) -> None:
+def refuse_mixed_orders(cases: Sequence[Case], earlier: Mapping[str, str]) -> None:
     """At most one of several axis orders can be the one that the model was trained on."""
-    examples: dict[str, str] = {}
+    examples = dict(earlier)
     for case in cases:
         try:
-            orientation = read_geometry(case.files[0]).orientation
+            orientation = case_geometry(case).orientation
         except UncertaintyError:
             continue  # the case fails by itself later
         if orientation:

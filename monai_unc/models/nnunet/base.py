@@ -1,7 +1,7 @@
 """What nnU-Net v1 and v2 share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -53,9 +53,9 @@ class NnUNet(Segmenter):
     def follows_stored_order(self) -> bool:
         return self.orientation is None
 
-    def check_axis_orders(self, cases: Sequence[Case]) -> None:
+    def check_axis_orders(self, cases: Sequence[Case], earlier: Mapping[str, str]) -> None:
         if self.orientation is None:
-            refuse_mixed_orders(cases)
+            refuse_mixed_orders(cases, earlier)
 
     def check_batch(self, cases: Sequence[Case]) -> None:
         refuse_other_order(cases, self.channel_names)

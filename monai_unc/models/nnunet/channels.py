@@ -57,7 +57,13 @@ def refuse_other_order(cases: Sequence[Case], expected: Sequence[str]) -> None:
     """Scans in ``imagesTr`` or ``imagesTs`` have their channels named in the ``dataset.json`` above them."""
     stated_in, wanted = cache(_stated_names), [sequence_of(name) or name.lower() for name in expected]
     for case in cases:
-        if not case.files[0].parent.name.startswith("images"):
+        described = [sequence_of(each.description) or "" for each in case.series]
+        if not case.problem and described != wanted and sorted(described) == sorted(wanted):
+            raise UncertaintyError(
+                f"The series of {case.name} are {', '.join(described)}, but the model takes {', '.join(expected)}; "
+                "give them in that order."
+            )
+        if case.series or not case.files[0].parent.name.startswith("images"):
             continue
         description = case.files[0].parent.parent / "dataset.json"
         stated = stated_in(description)
