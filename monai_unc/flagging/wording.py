@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from monai_unc.runs.records import Finding
+from monai_unc.runs.records import Finding, RegionRecord
 
 _ASPECTS = {
     "encoder": "the way the network responds to it",
@@ -11,6 +11,7 @@ _ASPECTS = {
     "picture": "its grain at full size",
 }
 _AXES = {"x": "left to right", "y": "front to back", "z": "head to foot"}
+REGION_KINDS = {"missing": "a part may be missing", "spurious": "may be spurious", "border": "unsure border"}
 _COUNTS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
@@ -24,6 +25,11 @@ def sentences(findings: Sequence[Finding], titles: Mapping[str, str] | None = No
     words = {"titles": titles or {}, "aspects": aspects, "unit": "pixels" if flat else "mm"}
     words["axes"] = {"x": "across", "y": "down", "z": "deep"} if flat else _AXES
     return list(dict.fromkeys(_SENTENCES[each.kind](each, words) for each in findings))
+
+
+def region_text(region: RegionRecord) -> str:
+    size = f"{region.voxels} px" if region.volume_ml is None else f"{float(f'{region.volume_ml:.2g}'):g} mL"
+    return f"{region.class_name}: {REGION_KINDS[region.kind]} ({size})"
 
 
 def _number(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from monai_unc.flagging.wording import region_text
 from monai_unc.report import colours, worklist
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.table import NOT_KNOWN
@@ -15,7 +16,8 @@ def case_facts(record: CaseRecord) -> dict[str, Any]:
         "flag": worklist.flag(record),
         "verdict": worklist.verdict(record),
         "reasons": worklist.reasons(record),
-        "regions": [worklist.region_text(each) for each in record.regions],
+        "regions": [region_text(each) for each in record.regions],
+        "regionClasses": [numbers[each.class_name] for each in record.regions],
         "scores": record.scores,
         "classes": [_class_facts(record, name, number) for name, number in numbers.items()],
         "listed": [numbers[name] for name in worklist.worst_first(record)],

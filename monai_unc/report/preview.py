@@ -7,9 +7,9 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from monai_unc.flagging.wording import REGION_KINDS, region_text
 from monai_unc.report import colours
 from monai_unc.report.images import Plane, SliceImages, decode
-from monai_unc.report.worklist import REGION_KINDS, region_text
 from monai_unc.runs.records import CaseRecord
 
 _SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 320, 22, 76, 66, 640

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from monai_unc.flagging.wording import sentences
 from monai_unc.measures import summary
 from monai_unc.report.paths import without_folders
-from monai_unc.runs.records import CaseRecord, ClassRecord, RegionRecord
+from monai_unc.runs.records import CaseRecord, ClassRecord
 from monai_unc.runs.table import NOT_KNOWN
 
 _MEASURED = [
@@ -30,7 +30,6 @@ FLAGS = {
     "unflagged": "Not flagged",
 }
 DECISIONS = {"accept": "Accepted", "reject": "Rejected", "edit": "To edit"}
-REGION_KINDS = {"missing": "a part may be missing", "spurious": "may be spurious", "border": "unsure border"}
 
 
 class Estimate(NamedTuple):
@@ -91,11 +90,6 @@ def verdict(record: CaseRecord) -> str:
     else:
         lead = "The mask cannot be judged."
     return f"{lead} Worst structure: {worst}, {estimate(record, worst) or f'expected Dice {NOT_KNOWN}'}."
-
-
-def region_text(region: RegionRecord) -> str:
-    size = f"{region.voxels} px" if region.volume_ml is None else f"{float(f'{region.volume_ml:.2g}'):g} mL"
-    return f"{region.class_name}: {REGION_KINDS[region.kind]} ({size})"
 
 
 def reasons(record: CaseRecord) -> list[str]:
