@@ -14,6 +14,7 @@ from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.result import Result
 from monai_unc.errors import CasesFailed, UncertaintyError
+from monai_unc.export.cases import choose_exports, export_case
 from monai_unc.flagging.apply import check_room_for, flag_folder
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILE
@@ -45,6 +46,9 @@ class Observer:
     def case_done(self, batch: "Batch", record: CaseRecord, result: Result | None) -> None:
         """A failed case has no result."""
 
+    def export_failed(self, batch: "Batch", record: CaseRecord) -> None:
+        """``record.export_notes`` says why."""
+
     def results_ready(self, batch: "Batch") -> None:
         """On the first rank, whenever every case has a record. This may happen more than once."""
 
@@ -59,7 +63,11 @@ class Batch:
         resume: keep the complete cases of an earlier run with the same model and recipe.
         overwrite: replace the results of an earlier run.
         retry: also try the cases again that have killed the process twice.
+        export: ``dicom``, ``slicer`` or both.
     """
+
+    #: The folder whose scans are taken as they arrive, if any.
+    watched: Path | None = None
 
     def __init__(
         self,
@@ -71,6 +79,7 @@ class Batch:
         resume: bool = False,
         overwrite: bool = False,
         retry: bool = False,
+        export: str | Sequence[str] | None = None,
     ) -> None:
         if resume and overwrite:
             raise UncertaintyError("Pass either --resume or --overwrite, not both.")
@@ -78,7 +87,16 @@ class Batch:
         self.left_out = [*getattr(cases, "left_out", ()), *model.segmenter.unused_prompts(cases)]
         self.plan, self.ranks = Plan(list(cases)), Ranks()
         self.todo: list[Case] = []
+        self._exports, self._exported = choose_exports(export), set[str]()
         self._begin = partial(begin, resume=resume, overwrite=overwrite, retry=retry)
+
+    @property
+    def size(self) -> int:
+        """About how many cases the page will hold."""
+        return len(self.plan.cases)
+
+    def may_go_on(self) -> None:
+        """Is called between the steps of writing the page, and raises if that must wait."""
 
     def run(self) -> None:
         """A failed case does not stop the batch, but `CasesFailed` is raised at its end."""
@@ -95,7 +113,7 @@ class Batch:
             inputs = (self.plan.cases, self.model.provenance.model, self.model.provenance.recipe)
             if self.ranks.once(lambda: inputs) != inputs:
                 raise UncertaintyError(f"Rank {self.ranks.rank} sees other scans, weights or settings than rank 0.")
-            self.plan = self.ranks.once(partial(self._claim_folder, held))
+            self.plan, self._exports = self.ranks.once(partial(self._claim_folder, held))
             self.todo = self.plan.todo[self.ranks.rank :: self.ranks.size]
             finished = False
             try:
@@ -110,10 +128,11 @@ class Batch:
         if failed:
             raise CasesFailed(f"{len(failed)} of {len(self.plan.cases)} cases failed: {examples(failed)}.")
 
-    def _claim_folder(self, held: ExitStack) -> Plan:
+    def _claim_folder(self, held: ExitStack) -> tuple[Plan, list[str]]:
+        """The plan, and the exports, which include those of a run that is resumed."""
         model, policy = self.model, self.model.policy
         if model.axis_order is None:
-            model.segmenter.check_axis_orders(self.plan.cases)
+            model.segmenter.check_axis_orders(self.plan.cases, {})
         model.segmenter.check_batch(self.plan.cases)
         held.enter_context(self.folder.locked())
         if policy:
@@ -124,11 +143,12 @@ class Batch:
             policy_sha256=policy.sha256 if policy else None,
             model_source=model.source,
             left_out=self.left_out,
+            exports=self._exports,
         )
         self._record, plan = self._begin(self.folder, run, self.plan.cases, model.segmenter.hash_prompts)
         if policy:
             flag_folder(policy, self.folder)
-        return plan
+        return plan, self._record.exports
 
     def run_case(self, case: Case) -> None:
         """Whatever goes wrong in the model stays with this case, as a record with status ``failed``."""
@@ -153,6 +173,20 @@ class Batch:
     def _report(self, record: CaseRecord, result: Result | None = None) -> None:
         for observer in self.observers:
             observer.case_done(self, record, result)
+        if self._exports and self.folder.record_file(record.case).is_file():
+            self._export(record)
+
+    def _export(self, record: CaseRecord) -> None:
+        self._exported.add(record.case)
+        record = export_case(self.folder, record, self._exports)
+        for observer in self.observers if record.export_notes else ():
+            observer.export_failed(self, record)
+
+    def _export_the_rest(self) -> None:
+        """Those of an earlier run, which may lack an export or have another policy's."""
+        for record in self.folder.records() if self._exports else ():
+            if record.case not in self._exported:
+                self._export(record)
 
     def _killed(self, case: Case) -> CaseRecord:
         return self.model.failure(ScanSource.of_case(case), f"{case.files[0]}: {_KILLED}")
@@ -163,6 +197,7 @@ class Batch:
             self._report(self._killed(case))
         for case in self.plan.suspects:
             self.folder.save(self.folder.record_file(case.name), self._killed(case))
+        self._export_the_rest()
         statuses = self._summarise()
         for case in self.plan.suspects:
             self.run_case(case)

@@ -8,7 +8,7 @@ from monai_unc.core.result import Result
 from monai_unc.flagging.drift import drift_warning
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.names import printable
-from monai_unc.runs.records import CaseRecord, describe_left_out, examples
+from monai_unc.runs.records import CaseRecord, LeftOut, describe_left_out, examples
 from monai_unc.sampling.schedule import sample_count
 
 
@@ -18,6 +18,7 @@ class SamplingProgress(Observer):
     def batch_started(self, batch: Batch) -> None:
         self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.done, self.total = 0, len(batch.todo)
+        self.said: set[LeftOut] = set()
         if batch.ranks.rank == 0:
             self.total += len(batch.plan.suspects) + len(batch.plan.killers)
             self._introduce(batch)
@@ -29,7 +30,7 @@ class SamplingProgress(Observer):
             console=self.console,
             transient=True,
             speed_estimate_period=3600,
-            disable=batch.ranks.rank > 0 or not self.console.is_terminal,
+            disable=batch.ranks.rank > 0 or bool(batch.watched) or not self.console.is_terminal,
         )
         self.task = self.bar.add_task(f"case 1/{self.total}", total=self.total)
         self.bar.start()
@@ -39,12 +40,12 @@ class SamplingProgress(Observer):
         injected = f" ({recipe.placement}, rate {recipe.rate})" if recipe.dropout in ("frequency", "signal") else ""
         tta = recipe.tta if isinstance(recipe.tta, str) else "as listed"
         samples = sample_count(batch.model.segmenter.predictor, recipe)
+        scans = f"Watching {printable(batch.watched)}" if batch.watched else f"{len(plan.cases)} case(s)"
         self.console.print(
-            f"{len(plan.cases)} case(s) on {batch.model.device}: {samples} samples, "
+            f"{scans} on {batch.model.device}: {samples} samples, "
             f"dropout {recipe.dropout}{injected}, tta {tta}, seed {recipe.seed}"
         )
-        for line in describe_left_out(batch.left_out):
-            self.console.print(f"Left out {line}")
+        self._say_left_out(batch)
         if plan.corrected:
             self.console.print(f"Kept masks that someone has changed: {examples(list(map(printable, plan.corrected)))}")
         if plan.suspects:
@@ -52,6 +53,17 @@ class SamplingProgress(Observer):
             self.console.print(
                 f"The last run died during {names}, which will be tried last and fails if it dies again."
             )
+
+    def _say_left_out(self, batch: Batch) -> None:
+        for line in describe_left_out(each for each in batch.left_out if each not in self.said):
+            self.console.print(f"Left out {line}")
+        self.said = set(batch.left_out)
+
+    def results_ready(self, batch: Batch) -> None:
+        self._say_left_out(batch)
+
+    def export_failed(self, batch: Batch, record: CaseRecord) -> None:
+        self.console.print(f"{record.case}: {' '.join(record.export_notes.values())}")
 
     def sample_done(self, done: int, total: int) -> None:
         description = f"case {self.done + 1}/{self.total}, sample {done}/{total}"
@@ -63,7 +75,8 @@ class SamplingProgress(Observer):
         score = record.scores["fiu_od"]
         outcome = record.status if score is None else f"{record.status}, FIU-OD {score:.3f}"
         outcome += ", REVIEW" if record.review and record.status == "ok" else ""
-        line = f"[{self.done}/{self.total}] {record.case}: {outcome}, {record.seconds:.1f} s."
+        count = self.done if batch.watched else f"{self.done}/{self.total}"
+        line = f"[{count}] {record.case}: {outcome}, {record.seconds:.1f} s."
         self.console.print(" ".join([line, *record.reasons]))
 
     def batch_ended(self, batch: Batch, *, finished: bool) -> None:

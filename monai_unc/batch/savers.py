@@ -28,7 +28,7 @@ class ReportSaver(Observer):
 
     def case_done(self, batch: Batch, record: CaseRecord, result: Result | None) -> None:
         if result:
-            result.draw_pictures(batch.folder, len(batch.plan.cases))
+            result.draw_pictures(batch.folder, batch.size)
 
     def results_ready(self, batch: Batch) -> None:
-        write_report(batch.folder)
+        write_report(batch.folder, batch.may_go_on)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from monai_unc.calibration import defaults
-from monai_unc.cli.options import Model, Scans, with_model_settings, with_settings
+from monai_unc.cli.options import Export, Model, Scans, Series, with_model_settings, with_settings
 from monai_unc.cli.output import one_sentence, print_evaluation, print_tuning, rehearsal_progress
 from monai_unc.errors import UncertaintyError
 
@@ -25,6 +25,7 @@ def tune(
     objective: Annotated[str, typer.Option(help="average_precision, uce_near or uce_std.")] = "average_precision",
     max_drift: Annotated[float, typer.Option(help="The largest change in mean Dice under sampling.")] = 0.01,
     minutes: Annotated[float, typer.Option(help="The time budget. Run the command again to go on.")] = 30,
+    series: Series = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Search dropout, placement, rate and TTA on labelled scans. Those that you give stay fixed."""
@@ -37,7 +38,7 @@ def tune(
         file = OutputFile.at(output, "recipe", "tuning")
         file.check(overwrite=overwrite, continuing=journal_of(file.path).exists())
         search = Search(objective, max_drift, minutes, frozenset(settings))
-        cases = find_cases(scans)
+        cases = find_cases(scans, series=series or ())
         content = tune(load(model, **settings), cases, labels, file, search, lambda line: typer.echo(line, err=True))
     print_tuning(content["tuning"])
     typer.echo(f"The first row is now in {file.path}; pass it to `run` with --recipe.")
@@ -133,9 +134,11 @@ def report(
     decisions: Annotated[
         Path | None, typer.Option(help="The report's export of a review, to keep with the run and in scores.csv.")
     ] = None,
+    export: Export = None,
 ) -> None:
     """Remake OUT/report.html from the saved results, without inference."""
     from monai_unc.decision.policy import Policy
+    from monai_unc.export.cases import choose_exports
     from monai_unc.flagging.apply import applied_policy
     from monai_unc.flagging.drift import drift_warning
     from monai_unc.report.remake import remake_report
@@ -144,10 +147,13 @@ def report(
 
     folder = RunFolder(run)
     with one_sentence():
-        remake_report(folder, Policy.load(policy) if policy else None, decisions=decisions)
+        remake_report(
+            folder, Policy.load(policy) if policy else None, decisions=decisions, exports=choose_exports(export)
+        )
         stored, records = folder.finished()
         applied = applied_policy(folder, stored.policy_sha256)
     lines = [*folder.describe_set_aside(), drift_warning(applied, records) if applied else None]
+    lines += [f"{each.case}: {note}" for each in records for note in each.export_notes.values()]
     if decisions:
         count = sum(bool(each.decision) for each in folder.decisions().by_case(records).values())
         lines.append(f"{count} of {len(records)} cases now have a decision.")

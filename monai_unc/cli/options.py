@@ -19,7 +19,18 @@ Model = Annotated[
     ),
 ]
 
-Scans = Annotated[Path, typer.Argument(help="A file, a folder, a Decathlon dataset.json or a CSV of cases.")]
+Scans = Annotated[
+    Path, typer.Argument(help="A file, a folder of scans or of DICOM, a Decathlon dataset.json or a list of cases.")
+]
+Series = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="TEXT", help="Take the DICOM series with this in its description. Give it once for each channel."
+    ),
+]
+Export = Annotated[
+    str | None, typer.Option(metavar="KINDS", help="Also write dicom for a PACS, slicer for viewers, or dicom,slicer.")
+]
 
 
 def _option_type(annotation: Any) -> type:

@@ -1,6 +1,7 @@
 """What a model gives for one scan."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
+from monai_unc.export.cases import choose_exports, export_case
 from monai_unc.flagging.apply import check_room_for, keep_copy
 from monai_unc.report.case import NoPictures, drawing, save_pictures
 from monai_unc.runs.folder import RunFolder
@@ -105,8 +107,11 @@ class Result:
         view.flags.writeable = False
         return view
 
-    def save(self, output: str | os.PathLike[str]) -> Path:
+    def save(self, output: str | os.PathLike[str], export: str | Sequence[str] | None = None) -> Path:
         """Write the case's usual files into a run folder, which may hold other cases of the same model and settings.
+
+        Args:
+            export: as ``--export``.
 
         Returns:
             The case's own folder. ``monai-unc report`` adds the table and the page for all cases.
@@ -114,7 +119,11 @@ class Result:
         folder, record = RunFolder(Path(output)), self.record
         maps = [name for name in self.volumes if name not in ("seg", CALIBRATED_MAP)]
         run = RunRecord(
-            **dict(record.provenance), maps=maps, model_source=self.model_source, policy_sha256=record.policy_sha256
+            **dict(record.provenance),
+            maps=maps,
+            model_source=self.model_source,
+            policy_sha256=record.policy_sha256,
+            exports=choose_exports(export),
         )
         with folder.locked(_PATIENCE_SECONDS):
             if self.policy:
@@ -126,6 +135,7 @@ class Result:
                 keep_copy(self.policy, folder)
             self.write_files(folder)
             self.draw_pictures(folder)
+            export_case(folder, record, folder.run_record().exports)
         return folder.path / self.case.name
 
     def write_files(self, folder: RunFolder) -> None:

@@ -18,7 +18,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.runs.names import Case
 
-#: The settings of `Batch`.
+#: The switches of `Batch`.
 BATCH_FLAGS = ("resume", "overwrite", "retry")
 
 
@@ -31,7 +31,8 @@ class UncertaintyEvaluator(Evaluator):
         device: where the networks are.
         cases: from `find_cases`.
         recipe: recipe settings by name, and under ``recipe`` a file with more. None counts as not set.
-        settings: ``policy``, ``maps`` and ``cpu_kernels`` as for `load`; ``resume``, ``overwrite`` and ``retry``.
+        settings: ``policy``, ``maps`` and ``cpu_kernels`` as for `load`; ``resume``, ``overwrite``, ``retry`` and
+            ``export``.
     """
 
     def __init__(
@@ -46,7 +47,8 @@ class UncertaintyEvaluator(Evaluator):
         **settings: Any,
     ) -> None:
         self.cases, self.segmenter, self.output_dir = cases, segmenter, output_dir
-        self._flags = {name: switch(name, settings.pop(name, False)) for name in BATCH_FLAGS}
+        self._flags: dict[str, Any] = {name: switch(name, settings.pop(name, False)) for name in BATCH_FLAGS}
+        self._flags["export"] = settings.pop("export", None)
         self.settings = {name: value for name, value in {**(recipe or {}), **settings}.items() if value is not None}
         self.observers: list[Observer] = []
         super().__init__(device, list(cases), decollate=False)

@@ -60,7 +60,7 @@ def start() -> None:
     content = ConfigParser.load_config_files(configs)
     nested = [OVERLAY_PREFIX + name for name in content.get(OVERLAY_PREFIX[:-1], ())]
     settings = _setting_ids(OVERLAY_PREFIX if nested else "").values()
-    known = [*content, *nested, *settings, *inspect.signature(run).parameters, "initialize", "finalize"]
+    known = [*content, *nested, *settings, "series", *inspect.signature(run).parameters, "initialize", "finalize"]
     for option in options:
         name = "#".join(option.lstrip("+").split("#")[: 2 if option.startswith(OVERLAY_PREFIX) else 1])
         if name not in known and not re.search(rf"[@%]{re.escape(name)}\b", f"{options} {content}"):
@@ -98,7 +98,8 @@ def path(option: str, value: Any) -> Path:
 
 def cases(dataset_dir: Any, output_dir: Any) -> list[Case]:
     source = optional_path("dataset_dir", dataset_dir)
-    return [] if source is None else find_cases(source, optional_path("output_dir", output_dir))
+    series = [str(each) for each in ensure_tuple(config_value("series") or ())]
+    return [] if source is None else find_cases(source, optional_path("output_dir", output_dir), series)
 
 
 def bundle_root(name: str = "this bundle") -> str:
@@ -143,5 +144,5 @@ def _model_source(prefix: str) -> ModelSource | None:
 
 
 def _setting_ids(prefix: str) -> dict[str, str]:
-    bare = ("policy", "maps", *BATCH_FLAGS)
-    return {name: name if name in bare else prefix + name for name in (*MODEL_SETTINGS, *BATCH_FLAGS)}
+    bare = ("policy", "maps", "export", *BATCH_FLAGS)
+    return {name: name if name in bare else prefix + name for name in (*MODEL_SETTINGS, "export", *BATCH_FLAGS)}

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,9 @@ from monai_unc.runs.records import CaseRecord
 _MOST_VOLUME_COLUMNS = 4
 
 
-def _cases(folder: RunFolder, records: Sequence[CaseRecord], evaluation: Evaluation | None) -> Iterator[dict[str, Any]]:
+def _cases(
+    folder: RunFolder, records: Sequence[CaseRecord], evaluation: Evaluation | None, may_go_on: Callable[[], None]
+) -> Iterator[dict[str, Any]]:
     """What the page's script shows of each case. One case's pictures are in memory at a time."""
     shares = [0 if each.status == "failed" else FLAGGED_SHARE if each.review else 1 for each in records]
     facts, dice = [case_facts(each) for each in records], cohort.dice_of(evaluation)
@@ -36,6 +38,7 @@ def _cases(folder: RunFolder, records: Sequence[CaseRecord], evaluation: Evaluat
     labels = Labels(source) if source and Path(source).exists() else None
     room, waiting = CASES_BUDGET - len(json.dumps(facts)), sum(shares)
     for record, share, text in zip(records, shares, facts, strict=True):
+        may_go_on()
         views, problem = None, ""
         if share:
             try:
@@ -50,9 +53,14 @@ def _cases(folder: RunFolder, records: Sequence[CaseRecord], evaluation: Evaluat
         yield text | {"views": views and views.model_dump(exclude_none=True), "problem": problem}
 
 
-def write_report(folder: RunFolder) -> None:
-    """From the saved files of a finished run. Hold the folder's lock."""
+def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None) -> None:
+    """From the saved files of a finished run. Hold the folder's lock.
+
+    Args:
+        may_go_on: is called now and then. If it raises, the earlier page stays.
+    """
     run, records = folder.finished()
+    may_go_on()
     records = worklist.most_doubtful_first(records)
     policy, evaluation = applied_policy(folder, run.policy_sha256), folder.evaluation()
     scales = scales_of(policy) if policy else {}
@@ -88,7 +96,7 @@ def write_report(folder: RunFolder) -> None:
         estimated=cohort.estimated(records),
         scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in records)],
         classes=classes[:_MOST_VOLUME_COLUMNS],
-        cases=_cases(folder, records, evaluation),
+        cases=_cases(folder, records, evaluation, may_go_on),
         shared=shared,
         groups=list(groups),
         colours=colours,
