@@ -1,13 +1,19 @@
 """What ``monai-unc run`` does."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from monai_unc.batch.loop import Batch
 from monai_unc.batch.progress import SamplingProgress
 from monai_unc.batch.savers import CaseSaver, ReportSaver, ScoreTableSaver
+from monai_unc.batch.watch import Watch
 from monai_unc.cases.find import find_cases
+from monai_unc.cases.inbox import Inbox
 from monai_unc.core.loading import load_with_bundle
+from monai_unc.errors import UncertaintyError
+from monai_unc.export.cases import choose_exports
 from monai_unc.models.families import AnyModel
 
 
@@ -19,10 +25,24 @@ def run_batch(
     resume: bool = False,
     overwrite: bool = False,
     retry: bool = False,
+    series: Sequence[str] = (),
+    export: str | Sequence[str] | None = None,
+    watch: float | None = None,
     **settings: Any,
 ) -> None:
-    """The settings are those of `load`. A copy of one of our bundles decides by its ``handlers`` what is written."""
-    cases = find_cases(scans, output)
-    loaded, opened = load_with_bundle(model, resuming=output if resume else None, **settings)
+    """The settings are those of `load`. A copy of one of our bundles decides by its ``handlers`` what is written.
+
+    Args:
+        watch: go on until a signal, and take each scan once it has not changed for so many seconds. That resumes.
+    """
+    flags: dict[str, Any] = {"overwrite": overwrite, "retry": retry, "export": choose_exports(export)}
+    flags["resume"] = resume or (watch is not None and not overwrite)
+    if watch is not None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UncertaintyError("--watch runs as one process; start it without torchrun.")
+    cases = find_cases(scans, output, series) if watch is None else Inbox(scans, output, series, watch)
+    loaded, opened = load_with_bundle(model, resuming=output if flags["resume"] else None, **settings)
     observers = opened.observers or [CaseSaver(), ScoreTableSaver(), ReportSaver(), SamplingProgress()]
-    Batch(loaded, cases, output, observers, resume=resume, overwrite=overwrite, retry=retry).run()
+    if isinstance(cases, Inbox):
+        Watch(loaded, cases, output, observers, **flags).run()
+    else:
+        Batch(loaded, cases, output, observers, **flags).run()

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from monai_unc.cli import decide
-from monai_unc.cli.options import Model, Scans, with_settings
+from monai_unc.cli.options import Export, Model, Scans, Series, with_settings
 from monai_unc.cli.output import one_sentence, print_check, print_verdicts
 from monai_unc.cli.process import importing
 from monai_unc.errors import UncertaintyError
@@ -64,26 +64,41 @@ def run(
     resume: Annotated[bool, typer.Option("--resume", help="Keep complete cases; do the rest.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")] = False,
     retry: Annotated[bool, typer.Option("--retry", help="Also try scans that have killed the process twice.")] = False,
+    series: Series = None,
+    export: Export = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep running, and take scans as they arrive.")] = False,
+    settle: Annotated[
+        float,
+        typer.Option(
+            min=0, metavar="SECONDS", help="With --watch: a scan is complete once it has not changed for so long."
+        ),
+    ] = 2,
 ) -> None:
     """Give each scan the model's mask, uncertainty maps and scores."""
     with importing():
         from monai_unc.batch.run import run_batch
 
-    flags = {"resume": resume, "overwrite": overwrite, "retry": retry}
+    flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry, "export": export}
+    flags |= {"series": series or (), "watch": settle if watch else None}
     with one_sentence():
         run_batch(model, scans, output, policy=policy, maps=maps, **flags, **settings)
 
 
 @app.command()
 @with_settings
-def check(settings: dict[str, Any], model: Model, scan: Annotated[Path, typer.Argument(help="One scan.")]) -> None:
+def check(
+    settings: dict[str, Any],
+    model: Model,
+    scan: Annotated[Path, typer.Argument(help="One scan.")],
+    series: Series = None,
+) -> None:
     """Try a model and recipe on one scan: sites, FFT axes, geometry, drift and time. Writes nothing."""
     from monai_unc.cases.find import find_cases
     from monai_unc.core.check import check
     from monai_unc.core.loading import load
 
     with one_sentence():
-        case = find_cases(scan)[0]
+        case = find_cases(scan, series=series or ())[0]
         print_check(check(load(model, **settings), case))
 
 
