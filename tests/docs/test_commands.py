@@ -4,8 +4,11 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +18,15 @@ import torch
 from monai_unc.downloads.cache import Checksum
 from monai_unc.resources import BUNDLES
 from monai_unc.runs.folder import RunFolder
+from tests.dicom_series import ball_frames, write_series
 from tests.models.hosts import random_host
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
 from tests.support import ROOT, save, smooth_noise
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-#: ``.ci/run`` runs the first, and ``tests/benchmarks`` the second at toy size.
-ELSEWHERE = ("make ", "python -m benchmarks")
+#: ``.ci/run`` runs the first, ``tests/benchmarks`` the second at toy size, and ``test_deploy.py`` the third.
+ELSEWHERE = ("make ", "python -m benchmarks", "ulimit ")
 SHAPE = (8, 8, 8)
 SETS = {"SCANS": 1, "TUNING_SCANS": 1, "CALIBRATION_SCANS": 19, "TEST_SCANS": 2, "ODD_SCANS": 2, "CT_SCANS": 1}
 
@@ -40,6 +44,8 @@ def write_scans(root):
             save(root / "LABELS" / f"scan{seed}.nii.gz", np.uint8(voxels > 100) + (voxels > 130))
             save(root / folder / f"scan{seed}.nii.gz", np.stack([voxels, voxels.T], -1) if "PROS" in folder else voxels)
     shutil.copy(root / "SCANS" / "scan0.nii.gz", root / "one_scan.nii.gz")
+    for name in ("t2_tse", "ep2d_adc"):
+        write_series(root / "PACS_EXPORT" / name, ball_frames(shape=(4, 8, 8)), study="one", SeriesDescription=name)
     (root / "decisions.csv").write_text("case,decision\nscan0,accept\n")
     (root / "boxes.csv").write_text("case,slice,x0,y0,x1,y1\nscan0,4,1,1,6,6\n")
     save(root / "ROUGH_MASKS" / "scan0.nii.gz", np.pad(np.ones((4, 4, 1), np.uint8), [(2, 2), (2, 2), (3, 4)]))
@@ -61,6 +67,13 @@ def write_models(root, cache):
     torch.save(tiny_sam().state_dict(), root / "my_medsam.pth")
     shutil.copy(root / "my_medsam.pth", cache / "medsam_weights" / "medsam_vit_b.pth")
     in_hub_format(root / "my_medsam.pth", root / "facebook" / "sam-vit-base")
+
+
+def interrupt_when(path):
+    deadline = time.monotonic() + 60
+    while not path.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGINT)
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +99,8 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
         output = re.search(r" run .*(?:-o|--output_dir) (\w+)", line)
         if output:  # each such line is an example of its own
             shutil.rmtree(output[1], ignore_errors=True)
+        if "--watch" in line:
+            threading.Thread(target=interrupt_when, args=(tmp_path / output[1] / "report.html",)).start()
         if line.startswith("monai-unc"):
             cli(*shlex.split(line, comments=True)[1:])
         else:
@@ -94,3 +109,4 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
         if output:
             assert all(each.samples > 1 for each in RunFolder(Path(output[1])).finished()[1])
             assert Path(output[1], "report.html").is_file()
+            assert "--export dicom" not in line or len(list(Path(output[1]).glob("*/dicom/*.dcm"))) == 3
