@@ -1,5 +1,6 @@
 """``run --watch``: a batch without an end, which takes each scan of a folder once it is complete."""
 
+import math
 import signal
 import threading
 import time
@@ -47,7 +48,9 @@ class Watch(Batch):
         self._dealt_with: dict[str, float] = {}
         self._without_room: list[LeftOut] = []
         self._stale_since: float | None = None
-        self._next_look, self._has_news = 0.0, False
+        self._next_look = 0.0
+        #: When the folder was first seen to have changed, if its cases have not been sorted out since.
+        self._news_since: float | None = None
 
     @property
     def size(self) -> int:
@@ -87,8 +90,8 @@ class Watch(Batch):
 
     def _step(self) -> None:
         self._look()
-        if self._has_news:
-            self._has_news = False
+        if self._news_since is not None:
+            self._news_since = None
             self._sort_out()
         is_overdue = self._stale_since is not None and time.monotonic() > self._stale_since + _STALEST_SECONDS
         if (case := self._ready()) and not is_overdue:
@@ -101,7 +104,8 @@ class Watch(Batch):
     def _look(self) -> None:
         """A large folder is looked at less often, so that looking takes at most a fifth of the time."""
         if (start := time.monotonic()) >= self._next_look:
-            self._has_news |= self.inbox.look()
+            if self.inbox.look():
+                self._news_since = self._news_since or start
             self._next_look = start + max(_LOOK_EVERY_SECONDS, 5 * (time.monotonic() - start))
 
     def _ready(self) -> Case | None:
@@ -193,10 +197,10 @@ class Watch(Batch):
         self._stale_since = self._stale_since or time.monotonic()
 
     def may_go_on(self) -> None:
-        """A scan that is ready comes before the page."""
+        """A scan that is ready, or may be, comes before the page."""
         if not self.stop.is_set() and time.monotonic() < (self._stale_since or 0) + _STALEST_SECONDS:
             self._look()
-            if self._has_news or self._ready():
+            if self._ready() or time.monotonic() >= (self._news_since or math.inf) + self.inbox.settle:
                 raise _Interrupted
 
     def _write_summaries(self) -> None:
