@@ -5,7 +5,8 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,11 +79,18 @@ def read_dataset(path: Path, **options: Any) -> Any:
 
 def read_header(path: Path) -> Header:
     """A watched folder is listed again and again, so unchanged files are remembered."""
+    if not _has_pydicom():  # other scans beside it still run
+        return Header('DICOM files, which need the dicom extra: pip install ".[dicom]"')
     try:
         status = path.stat()
     except OSError:
         return Header(DAMAGED)
     return _header(path, status.st_size, status.st_ctime_ns)
+
+
+@cache
+def _has_pydicom() -> bool:
+    return find_spec("pydicom") is not None
 
 
 @lru_cache(maxsize=2**16)
