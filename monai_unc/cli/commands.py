@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from monai_unc.cli import decide
+from monai_unc.cli.help import PlainCommand, PlainGroup
 from monai_unc.cli.options import Export, Model, Scans, Series, with_settings
 from monai_unc.cli.output import one_sentence, print_check, print_verdicts
 from monai_unc.cli.process import importing
@@ -14,7 +15,9 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.resources import BUNDLES
 
 app = typer.Typer(
-    help="Uncertainty maps and scores for a trained segmentation model, without retraining.",
+    cls=PlainGroup,
+    help="Find the masks of a trained segmentation model that a person should look at, and show where. "
+    "Start with `demo`, or with `run` on your own scans.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -36,9 +39,11 @@ def main(
     pass
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def demo(
-    output: Annotated[Path, typer.Option("--output", "-o", help="Output folder.")] = Path("monai-unc-demo"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The folder for the results.")] = Path(
+        "monai-unc-demo"
+    ),
 ) -> None:
     """Run the embedded hippocampus model on four small scans. Works offline."""
     with importing():
@@ -50,18 +55,24 @@ def demo(
     typer.echo(f"Open {output.resolve() / 'report.html'}; the masks and maps lie beside it.")
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 @with_settings
 def run(
     settings: dict[str, Any],
     model: Model,
     scans: Scans,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Output folder.")],
-    policy: Annotated[Path | None, typer.Option(help="Flag cases with this file from `calibrate`.")] = None,
-    maps: Annotated[
-        str | None, typer.Option(help="More maps, separated by commas: mean, std, entropy, mutual_information, range.")
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The folder for the results.")],
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Flag the cases with this policy from `calibrate`.")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Keep complete cases; do the rest.")] = False,
+    maps: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES",
+            help="Also write these maps, separated by commas: mean, std, entropy, mutual_information, range.",
+        ),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the finished cases in OUT, and do the rest.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")] = False,
     retry: Annotated[bool, typer.Option("--retry", help="Also try scans that have killed the process twice.")] = False,
     series: Series = None,
@@ -74,7 +85,7 @@ def run(
         ),
     ] = 2,
 ) -> None:
-    """Give each scan the model's mask, uncertainty maps and scores."""
+    """Give each scan the model's mask, uncertainty maps and scores, and write a page for reviewing them."""
     with importing():
         from monai_unc.batch.run import run_batch
 
@@ -84,15 +95,15 @@ def run(
         run_batch(model, scans, output, policy=policy, maps=maps, **flags, **settings)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 @with_settings
 def check(
     settings: dict[str, Any],
     model: Model,
-    scan: Annotated[Path, typer.Argument(help="One scan.")],
+    scan: Annotated[Path, typer.Argument(metavar="SCAN", help="One scan.")],
     series: Series = None,
 ) -> None:
-    """Try a model and recipe on one scan: sites, FFT axes, geometry, drift and time. Writes nothing."""
+    """Try a model on one scan, and say where dropout acts, how well the maps fit and how long a case takes."""
     from monai_unc.cases.find import find_cases
     from monai_unc.core.check import check
     from monai_unc.core.loading import load
@@ -103,11 +114,13 @@ def check(
 
 
 for command in (decide.tune, decide.calibrate, decide.evaluate, decide.report):
-    app.command()(command)
+    app.command(cls=PlainCommand)(command)
 
 
-@app.command()
-def bundles(name: Annotated[str | None, typer.Argument(help="One bundle, such as nnunet.")] = None) -> None:
+@app.command(cls=PlainCommand)
+def bundles(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="One bundle, such as nnunet.")] = None,
+) -> None:
     """Print the folder of the packaged bundles, or of one, for `python -m monai.bundle run`."""
     names = sorted(each.name for each in BUNDLES.iterdir() if each.is_dir())
     with one_sentence():
@@ -116,8 +129,10 @@ def bundles(name: Annotated[str | None, typer.Argument(help="One bundle, such as
     typer.echo(BUNDLES / (name or ""))
 
 
-@app.command()
-def download(name: Annotated[str | None, typer.Argument(help="Leave out to list the names.")] = None) -> None:
+@app.command(cls=PlainCommand)
+def download(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Leave it out to list the names.")] = None,
+) -> None:
     """Fetch a public data set or weight file into the cache, and print its folder."""
     from monai_unc.downloads.cache import download, manifest, manifest_names
 

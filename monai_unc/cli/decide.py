@@ -12,7 +12,7 @@ from monai_unc.errors import UncertaintyError
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output file of this command.")]
-_LABELS = typer.Option(help="A folder with a label image for each case, or for some.")
+_LABELS = typer.Option(metavar="DIR", help="A folder with a label image for each case, or for some.")
 
 
 @with_settings
@@ -21,14 +21,22 @@ def tune(
     model: Model,
     scans: Scans,
     labels: Annotated[Path, _LABELS],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path("recipe.json"),
-    objective: Annotated[str, typer.Option(help="average_precision, uce_near or uce_std.")] = "average_precision",
-    max_drift: Annotated[float, typer.Option(help="The largest change in mean Dice under sampling.")] = 0.01,
-    minutes: Annotated[float, typer.Option(help="The time budget. Run the command again to go on.")] = 30,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The recipe to write.")] = Path(
+        "recipe.json"
+    ),
+    objective: Annotated[
+        str, typer.Option(metavar="NAME", help="What to make best: average_precision, uce_near or uce_std.")
+    ] = "average_precision",
+    max_drift: Annotated[
+        float, typer.Option(metavar="DICE", help="The largest change in mean Dice under sampling.")
+    ] = 0.01,
+    minutes: Annotated[
+        float, typer.Option(metavar="MINUTES", help="The time budget. Run the command again to go on.")
+    ] = 30,
     series: Series = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Search dropout, placement, rate and TTA on labelled scans. Those that you give stay fixed."""
+    """Search for the sampling recipe that suits your model, on labelled scans. Settings that you give stay fixed."""
     from monai_unc.cases.find import find_cases
     from monai_unc.core.loading import load
     from monai_unc.evaluation.tune import Search, journal_of, tune
@@ -48,24 +56,33 @@ def tune(
 def calibrate(
     settings: dict[str, Any],
     runs: Annotated[list[Path], typer.Argument(metavar="OUT...", help="The output folders of finished runs.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The policy to write.")] = Path("policy.json"),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The policy to write.")] = Path(
+        "policy.json"
+    ),
     labels: Annotated[Path | None, _LABELS] = None,
     false_alarm: Annotated[
-        float, typer.Option(help="The share of ordinary scans that may be flagged.")
+        float, typer.Option(metavar="SHARE", help="The share of ordinary scans that may be flagged.")
     ] = defaults.FALSE_ALARM,
     min_dice: Annotated[
-        float | None, typer.Option(help="Flag the masks whose Dice may be lower, instead of keeping to the rate.")
+        float | None,
+        typer.Option(metavar="DICE", help="Flag the masks whose Dice may be lower, instead of keeping to the rate."),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Where the run's model is now, for the rehearsal.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Where the run's model is now, for the rehearsal.")
+    ] = None,
     minutes: Annotated[
-        float, typer.Option(help="The rehearsal's time budget; 0 for none. Run the command again to go on.")
+        float,
+        typer.Option(
+            metavar="MINUTES", help="The rehearsal's time budget; 0 for none. Run the command again to go on."
+        ),
     ] = defaults.MINUTES,
     scores: Annotated[
-        str | None, typer.Option(help="Compare only these scores of the whole case, separated by commas.")
+        str | None,
+        typer.Option(metavar="NAMES", help="Compare only these scores of the whole case, separated by commas."),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn runs on ordinary scans into a policy. It rehearses failure on damaged copies, to learn what is bad."""
+    """Make a policy, which flags cases, from runs on ordinary scans. Damaged copies teach it what is bad."""
     from monai_unc.calibration.calibrate import calibrate
     from monai_unc.calibration.learning import Rehearsal
     from monai_unc.calibration.rehearsal import is_unfinished, journal_of
@@ -91,13 +108,27 @@ def evaluate(
     run: Run,
     more_ood: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
     labels: Annotated[Path | None, _LABELS] = None,
-    ood: Annotated[list[Path] | None, typer.Option(help="One or more runs on unfamiliar scans.")] = None,
-    compare: Annotated[list[Path] | None, typer.Option(help="A run of another recipe on the same cases.")] = None,
-    policy: Annotated[Path | None, typer.Option(help="Flag the cases with this policy first, in memory.")] = None,
-    pass_rate: Annotated[float, typer.Option(help="The share of OUT's cases that pass the threshold.")] = 0.8,
-    min_dice: Annotated[float, typer.Option(help="A mask with a class under this Dice counts as bad.")] = 0.7,
+    ood: Annotated[
+        list[Path] | None, typer.Option(metavar="RUN...", help="One or more runs on unfamiliar scans.")
+    ] = None,
+    compare: Annotated[
+        list[Path] | None, typer.Option(metavar="RUN", help="A run of another recipe on the same cases.")
+    ] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Flag the cases with this policy first, without changing their files."),
+    ] = None,
+    pass_rate: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of OUT's cases that pass the threshold.")
+    ] = 0.8,
+    min_dice: Annotated[
+        float, typer.Option(metavar="DICE", help="A mask with a class under this Dice counts as bad.")
+    ] = 0.7,
     patients: Annotated[
-        str | None, typer.Option(help="A regular expression for the part of a case's name that names its patient.")
+        str | None,
+        typer.Option(
+            metavar="PATTERN", help="A regular expression for the part of a case's name that names its patient."
+        ),
     ] = None,
 ) -> None:
     """Measure a saved run against labels, reviewers' decisions and unfamiliar scans."""
@@ -130,13 +161,16 @@ def evaluate(
 
 def report(
     run: Run,
-    policy: Annotated[Path | None, typer.Option(help="Flag the cases anew, also in their JSON and scores.csv.")] = None,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Flag the cases anew, also in their JSON and scores.csv.")
+    ] = None,
     decisions: Annotated[
-        Path | None, typer.Option(help="The report's export of a review, to keep with the run and in scores.csv.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The report's export of a review, to keep with the run and in scores.csv."),
     ] = None,
     export: Export = None,
 ) -> None:
-    """Remake OUT/report.html from the saved results, without inference."""
+    """Remake a run's page, and add a policy, a review or an export to it. This does not need the model."""
     from monai_unc.decision.policy import Policy
     from monai_unc.export.cases import choose_exports
     from monai_unc.flagging.apply import applied_policy

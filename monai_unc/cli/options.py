@@ -14,13 +14,17 @@ from monai_unc.sampling.settings import RecipeSettings
 Model = Annotated[
     str,
     typer.Argument(
+        metavar="MODEL",
         help="An nnU-Net trained-model folder, checkpoint or exported zip, a MONAI bundle, a MedSAM checkpoint, "
-        "or one of our bundles: hippocampus, msd_prostate, msd_liver, medsam."
+        "or one of our bundles: hippocampus, msd_prostate, msd_liver, medsam.",
     ),
 ]
 
 Scans = Annotated[
-    Path, typer.Argument(help="A file, a folder of scans or of DICOM, a Decathlon dataset.json or a list of cases.")
+    Path,
+    typer.Argument(
+        metavar="SCANS", help="A file, a folder of scans or of DICOM, a Decathlon dataset.json or a list of cases."
+    ),
 ]
 Series = Annotated[
     list[str] | None,
@@ -43,7 +47,8 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     "Recipe": {
         "recipe": (
             Path,
-            "A recipe.json, a run.json, or papers for the papers' slower recipe. The options below win over it.",
+            "How the samples are drawn: a file from `tune`, a run.json, or the word papers for the papers' slower "
+            "recipe. The options below win over it.",
         ),
         **{
             name: (_option_type(field.annotation), field.description)
@@ -63,7 +68,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         )
     },
     "nnU-Net": {
-        "folds": (str, "Such as 0,1 or all. Default: every numbered fold."),
+        "folds": (str, "The folds to use, such as 0,1 or all. Default: every numbered fold."),
         "trust_trainer": (str, "The name of an unknown trainer that you know to keep the network of the plans."),
         "trust_intensities": (bool, "Run scans whose values seem to have other units than the training scans'."),
         "orientation": (str, "The axis order that the model was trained on, such as RAS, or stored."),
@@ -75,8 +80,11 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     },
     "MedSAM": {
         "boxes": (Path, "A CSV or JSON file of boxes, or a rough mask or a folder of them."),
-        "preprocess": (str, "medsam or sam; needed unless the checkpoint shows which."),
-        "window": (str, "LEVEL,WIDTH, or abdomen, lung, bone, brain or percentile."),
+        "preprocess": (
+            str,
+            "How pictures are prepared: medsam or sam. It is needed unless the checkpoint shows which.",
+        ),
+        "window": (str, "The grey window: LEVEL,WIDTH, or abdomen, lung, bone, brain or percentile."),
         "box_jitter": (float, "Move each side of a box by up to this share of its size. Default: 0."),
     },
     "MONAI bundle": {
@@ -85,6 +93,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         "classes": (str, 'Each output channel\'s labels as JSON, such as {"core": [1, 4], "rim": 2}.'),
     },
 }
+_METAVARS = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH"}
 _AS_JSON = {"mirror_axes": "[{}]", "classes": "{}"}
 
 
@@ -100,7 +109,10 @@ def with_settings(command: Callable[..., None], without: str = "") -> Callable[.
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel=panel, show_default=False)],
+            annotation=Annotated[
+                kind | None,
+                typer.Option(metavar=_METAVARS.get(kind), help=text, rich_help_panel=panel, show_default=False),
+            ],
         )
         for panel, options in _SETTINGS.items()
         if panel != without

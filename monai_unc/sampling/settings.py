@@ -26,30 +26,40 @@ class RecipeSettings(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
     samples: int = Field(
-        default=12, ge=2, le=MAX_SAMPLES, description="Monte-Carlo samples. Default: 12; for MedSAM 30."
+        default=12,
+        ge=2,
+        le=MAX_SAMPLES,
+        description="How often the model runs under a random disturbance. Default: 12; for MedSAM 30.",
     )
     views: int | None = Field(
-        default=None, ge=1, description="Distinct TTA views that the samples share. Default: one each."
+        default=None, ge=1, description="How many augmented views of the scan the samples share. Default: one each."
     )
-    dropout: Dropout = Field(default="frequency", description="frequency (default), signal, native or none.")
-    placement: Placement = Field(default="decoder", description="encoder, decoder (default) or global.")
+    dropout: Dropout = Field(
+        default="frequency", description="The kind of dropout: frequency (default), signal, native or none."
+    )
+    placement: Placement = Field(
+        default="decoder", description="Where dropout acts: encoder, decoder (default) or global."
+    )
     rate: float = Field(
         default=0.08,
         ge=0,
         lt=1,
-        description="Probability of dropping. Default: 0.08; for MedSAM 0.01.",
+        description="The share that dropout drops. Default: 0.08; for MedSAM 0.01.",
     )
     tta: str | list[dict[str, Any]] = Field(
-        default="light", description="light, full, flip or none. Default: light; for MedSAM none."
+        default="light",
+        description="Test-time augmentation: light, full, flip or none. Default: light; for MedSAM none.",
     )
-    seed: int = Field(default=0, ge=0, description="Decides every draw. Default: 0.")
+    seed: int = Field(default=0, ge=0, description="Decides every random draw. Default: 0.")
     probe: int = Field(
         default=0, ge=0, description="After this many samples, skip windows of certain background. Default: 0, never."
     )
     sites: list[str | dict[str, Any]] | None = Field(
-        default=None, description="Modules that dropout follows, separated by commas, instead of a placement."
+        default=None, description="The names of the modules after which dropout acts, in the place of --placement."
     )
-    fft_axes: Literal["auto", "all", "in_plane"] = Field(default="auto", description="auto (default), all or in_plane.")
+    fft_axes: Literal["auto", "all", "in_plane"] = Field(
+        default="auto", description="The axes of frequency dropout: auto (default), all or in_plane."
+    )
     precision: Literal["float32", "bfloat16"] = Field(
         default="float32", description="float32 (default), or bfloat16 for faster samples on a CPU that has it."
     )

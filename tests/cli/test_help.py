@@ -22,6 +22,12 @@ def test_the_help_states_the_recipes_real_defaults():
         assert re.search(rf"Default: {value}\b|\b{value} \(default\)", options[name])
 
 
+def test_the_help_shows_what_to_type_and_no_python_types(cli):
+    for name in typer.main.get_command(app).commands:
+        assert not re.findall(r"<\w[^>]*>|\{\w+\.*}|\[]", cli(name, "--help") + cli("--help")), name
+    assert "run MODEL SCANS -o OUT [OPTIONS]" in cli("run", "--help")
+
+
 def test_bundles_prints_a_folder_that_monai_can_run(cli):
     assert (Path(cli("bundles").strip()) / "overlay" / "uncertainty.json").is_file()
     assert (Path(cli("bundles", "nnunet").strip()) / "configs" / "inference.json").is_file()
