@@ -13,7 +13,7 @@ NO_UNITS = Code("1", "UCUM", "no units")
 #: A class's name says nothing that a code could be sure of.
 TISSUE = Code("85756007", "SCT", "Tissue")
 #: For each map its series number, its title and its highest value.
-MAPS = {"uncertainty": (2, "Uncertainty", 0.5), "calibrated_error": (3, "Chance of error", 1.0)}
+MAPS = {"uncertainty": (2, "Uncertainty", 0.5), "calibrated_error": (3, "Calibrated error", 1.0)}
 
 _LEVELS = 10_000
 

@@ -48,13 +48,13 @@ SCORES = {
         lambda each: scores.fiu_od(each.minimum, each.maximum, each.groups),
     ),
     "cv": Score(
-        "Volume variation",
-        "The deviation of the samples' volumes, over their mean.",
+        "CV",
+        "Coefficient of variation: the deviation of the samples' volumes, over their mean.",
         lambda each: scores.cv(scores.count_bits(each.masks)),
     ),
     "ape": Score(
-        "Mean entropy",
-        "Of the probabilities inside the mask.",
+        "APE",
+        "The mean entropy of the probabilities inside the mask.",
         lambda each: scores.ape(each.entropy_term, each.groups > 0),
     ),
     "fiu_sq": Score(
@@ -63,13 +63,13 @@ SCORES = {
         lambda each: scores.fiu_sq(each.mean, each.groups),
     ),
     "pairwise_dice": Score(
-        "Sample agreement",
+        "Pairwise Dice",
         "The mean Dice between two samples.",
         lambda each: scores.pairwise_dice(each.masks),
         higher_is_better=True,
     ),
     "soft_dice": Score(
-        "One-pass confidence",
+        "Soft Dice",
         "The model's own confidence, without sampling.",
         lambda each: scores.soft_dice(each.probability, each.mask),
         higher_is_better=True,

@@ -16,7 +16,7 @@ _MEASURED = [
 #: Each score's title, and what it tells.
 SCORES = {
     **dict(_MEASURED[:1]),
-    "feature_distance": ("Unfamiliarity", "How unlike the calibration scans the image is. Higher is more unusual."),
+    "feature_distance": ("Feature distance", "How unlike the calibration scans the image is. Higher is more unusual."),
     "p_value": ("p-value", "The share of ordinary scans that are at least this unusual. Lower is more unusual."),
     "extremity": ("Extremity", "How bad the mask looks beside the calibration masks. It orders this list."),
     **dict(_MEASURED[1:]),

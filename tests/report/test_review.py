@@ -259,7 +259,7 @@ def test_print_has_the_whole_list_with_volumes_and_dark_ink_on_the_charts(opened
 def test_charts_have_titles_and_bad_ends_and_can_be_grouped_by_the_lists_columns(opened, out):
     page = opened(out, "#tab=cohort")
     drawn = base64.b64decode(page.get_attribute("#distributions", "src").partition(",")[2]).decode()
-    assert all(words in drawn for words in ("FIU-OD", "higher is worse", "Sample agreement", "lower is worse"))
+    assert all(words in drawn for words in ("FIU-OD", "higher is worse", "Pairwise Dice", "lower is worse"))
     assert page.locator("#group option").all_text_contents() == ["nothing", "Scanner"]
     page.select_option("#group", label="Scanner")
     page.reload()
