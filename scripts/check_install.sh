@@ -2,6 +2,7 @@
 # Installs monai-unc into a fresh environment outside the checkout, and uses it there as a newcomer would.
 #   scripts/check_install.sh wheel    a wheel built from the working tree
 #   scripts/check_install.sh git      pip install git+file://, which takes the last commit
+#   scripts/check_install.sh oldest   the working tree, with each dependency at the lower bound that pyproject.toml states
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -13,7 +14,11 @@ export PATH="$work/env/bin:$PATH"
 case "${1:-}" in
     wheel) pip wheel --quiet --no-deps "$checkout" && pip install --quiet --no-compile monai_unc-*.whl ;;
     git) pip install --quiet --no-compile "git+file://$checkout" ;;
-    *) echo "Usage: $0 wheel|git" >&2 && exit 2 ;;
+    oldest)
+        grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' "$checkout/pyproject.toml" | tr -d '"' | sed 's/>=/==/' >oldest.txt
+        pip install --quiet --no-compile --constraint oldest.txt "$checkout[dicom]"
+        ;;
+    *) echo "Usage: $0 wheel|git|oldest" >&2 && exit 2 ;;
 esac
 
 bundles=$(monai-unc bundles)
@@ -26,6 +31,14 @@ python -m monai.bundle run --config_file "$bundles/hippocampus/configs/inference
     --dataset_dir "$package/demo_scans/left_hippocampus.nii.gz" --output_dir out --samples 2
 test -s out/left_hippocampus/left_hippocampus_preview.png
 monai-unc download | grep msd_prostate
+monai-unc run --help | grep "MODEL SCANS -o OUT"
+monai-unc report monai-unc-demo --export slicer
+if [[ $1 == oldest ]]; then # the tests of what the demo does not reach: calibrating, lists, and DICOM in and out
+    pip install --quiet --no-compile --constraint oldest.txt pytest hypothesis dcm2niix dcmqi
+    (cd "$checkout" && pytest -q -p no:cacheprovider tests/locating tests/cases/test_decisions.py tests/export/test_dicom.py)
+    echo "The oldest dependencies work."
+    exit
+fi
 
 # Without its extra, a model must say how to install that, and the line must work as printed.
 status=0
