@@ -1,18 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CORE := .venv/core-installed
 INSTALLED := .venv/installed
 
-.PHONY: install demo test test-deploy lint
+.PHONY: demo install test test-deploy lint
 
-install: $(INSTALLED)
+# Only what the demo needs. Without an NVIDIA GPU, torch's CPU build saves 4 GB. torchvision comes with it, because the
+# extras need one of the same build. If that index cannot be reached, the next line installs the usual torch.
+$(CORE): pyproject.toml
+	$(PYTHON) -m venv .venv
+	-command -v nvidia-smi || $(BIN)/pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu --retries 1 --timeout 15
+	$(BIN)/pip install --editable .
+	touch $@
+
+demo: $(CORE)
+	$(BIN)/monai-unc demo
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[all]"
-	touch $@
+	touch $@ $(CORE)
 
-demo: $(INSTALLED)
-	$(BIN)/monai-unc demo
+install: $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
