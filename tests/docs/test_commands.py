@@ -22,11 +22,12 @@ from tests.dicom_series import ball_frames, write_series
 from tests.models.hosts import random_host
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
-from tests.support import ROOT, save, smooth_noise
+from tests.support import ROOT, SHARED, needs_shared, save, smooth_noise, table
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 #: ``.ci/run`` runs the first, ``tests/benchmarks`` the second at toy size, and ``test_deploy.py`` the third.
 ELSEWHERE = ("make ", "python -m benchmarks", "ulimit ")
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 SHAPE = (8, 8, 8)
 SETS = {"SCANS": 1, "TUNING_SCANS": 1, "CALIBRATION_SCANS": 19, "TEST_SCANS": 2, "ODD_SCANS": 2, "CT_SCANS": 1}
 
@@ -38,7 +39,7 @@ def commands(page):
 
 def write_scans(root):
     seeds = iter(range(99))
-    for folder, count in (SETS | {"PROSTATE_SCANS": 19, "NEW_PROSTATE_SCANS": 1}).items():
+    for folder, count in (SETS | {"PROSTATE_SCANS": 1}).items():
         for seed in [next(seeds) for _ in range(count)]:
             voxels = 100 + 30 * smooth_noise(SHAPE, seed)
             save(root / "LABELS" / f"scan{seed}.nii.gz", np.uint8(voxels > 100) + (voxels > 130))
@@ -85,7 +86,9 @@ def placeholders(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypatch):
     for each in placeholders.iterdir():
         (tmp_path / each.name).symlink_to(each)
@@ -110,3 +113,26 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
             assert all(each.samples > 1 for each in RunFolder(Path(output[1])).finished()[1])
             assert Path(output[1], "report.html").is_file()
             assert "--export dicom" not in line or len(list(Path(output[1]).glob("*/dicom/*.dcm"))) == 3
+
+
+@needs_shared
+def test_the_tutorial_ends_as_it_says(cli, tmp_path, monkeypatch):
+    (cached := tmp_path / "cache" / "msd_hippocampus").mkdir(parents=True)
+    (cached / "Task04_Hippocampus").symlink_to(SHARED / "msd_hippocampus")
+    (tmp_path / "monai_unc").symlink_to(ROOT / "monai_unc")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    for line in commands(TUTORIAL):
+        if "--decisions" in line:
+            names = [
+                f"{name},{'reject' if name == 'cerebellum' else 'accept'}" for name in table(Path("tutorial/results"))
+            ]
+            Path("tutorial/decisions.csv").write_text("\n".join(["case,decision", *names]))
+        if line.startswith("monai-unc"):
+            printed = cli(*shlex.split(line)[1:], *["--samples", 2] * line.endswith("-o tutorial/calibration"))
+        else:
+            subprocess.run(line, shell=True, check=True)
+    rows = table(Path("tutorial/results"))
+    assert (rows.pop("cerebellum")["review"], "flag against decisions" in printed) == ("true", True)
+    assert sum(row["review"] == "true" for row in rows.values()) <= 1 < len(rows)
+    assert all(abs(float(row["true_dice"]) - 0.85) < 0.1 for row in rows.values())
