@@ -92,6 +92,7 @@ on("note", "input", ({ value }) => {
   showReviews();
 });
 on("export", "click", exportReview);
+on("enlarge", "change", () => byId("planes").scrollIntoView({ block: "nearest" }));
 on("zoom", "change", () => planeViews.forEach(({ draw }) => draw()));
 for (const map of MAPS) on(`show-${map}`, "change", ({ checked }) => checked && chooseMap(map));
 window.addEventListener("popstate", () => go(fromAddress(), "replace"));

@@ -60,7 +60,8 @@ function showGroups(groups) {
   const members = new Map(names.map((name) => [name, groups.flatMap((group, index) => (group === name ? [index] : []))]));
   const counts = (indices) => {
     const count = (field, ...kinds) => indices.filter((index) => kinds.includes(rows[index].dataset[field])).length;
-    return [indices.length, count("flag", "failed", "empty", "review"), count("decision", "reject", "edit")];
+    const flagged = count("flag", "uncalibrated") ? "not known" : count("flag", "failed", "empty", "review");
+    return [indices.length, flagged, count("decision", "reject", "edit")];
   };
   const line = ([name, indices]) =>
     html("tr", {}, html("td", {}, html("bdi", {}, name)), ...counts(indices).map((n) => html("td", { class: "number" }, n)));
