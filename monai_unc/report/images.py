@@ -6,7 +6,7 @@ import math
 from typing import Annotated, Any
 
 import numpy as np
-from contourpy import contour_generator
+from contourpy import FillType, LineType, SerialContourGenerator, ZInterp
 from PIL import Image
 from pydantic import BaseModel, StringConstraints
 from scipy import ndimage
@@ -16,6 +16,14 @@ from monai_unc.runs.records import Record
 
 #: The longest side of a slice in pixels, and of the copy for a crowded page.
 SHARP, SMALL = 512, 224
+#: What `contourpy.contour_generator` would pass on. Its checks take longer than tracing a small outline does.
+_CONTOURS: dict[str, Any] = {
+    "corner_mask": False,
+    "quad_as_tri": False,
+    "line_type": LineType.Separate,
+    "fill_type": FillType.OuterCode,
+    "z_interp": ZInterp.Linear,
+}
 _WEBP = "data:image/webp;base64,"
 
 Picture = Annotated[str, StringConstraints(pattern=f"^{_WEBP}")]
@@ -125,7 +133,8 @@ def outlines(mask: np.ndarray) -> list[list[int]]:
     left, top, right, bottom = box
     padded = np.zeros((bottom - top + 2, right - left + 2))
     padded[1:-1, 1:-1] = mask[top:bottom, left:right]
-    for line in contour_generator(z=padded).lines(0.5):
+    rows, columns = np.indices(padded.shape, float)
+    for line in SerialContourGenerator(columns, rows, padded, None, **_CONTOURS).lines(0.5):
         points = np.rint(2 * np.asarray(line) + (2 * left - 1, 2 * top - 1)).astype(int)
         steps = points[1:] - points[:-1]
         corners = points[1:-1][(steps[1:] != steps[:-1]).any(axis=1)]
