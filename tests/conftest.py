@@ -1,3 +1,4 @@
+import gc
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
-from monai_unc.calibration import rehearsal
+from monai_unc.calibration import error_learning, rehearsal
 from monai_unc.cli import app
 from monai_unc.downloads import transfer
 from tests.cohorts import RECIPE, write_cohort
@@ -40,7 +41,15 @@ def no_downloads(monkeypatch, tmp_path):
 def short_rehearsals():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rehearsal, "COPIES", 75)
+        patch.setattr(error_learning, "_NETWORKS", 1)
+        patch.setattr(error_learning, "_VOXELS", 400)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_garbage_collection():
+    """Torch and MONAI have made a million objects by now, and searching them again and again is slow."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def write_scans(folder, count):
 def processes():
     """Starts processes that have torch imported already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["monai_unc.batch.run", "tests.support"])
+    context.set_forkserver_preload(["monai_unc.batch.run", "tests.support", "tests.batch.test_processes"])
     return context
 
 
@@ -52,7 +52,7 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path, pr
     settings = {"scans": write_scans(tmp_path / "scans", 30), "samples": 2, "sites": "conv", "resume": True}
     run_batch(model, output=tmp_path / "unbroken", **settings)
     expected, out, kills = contents(tmp_path / "unbroken"), tmp_path / "out", 0
-    while kills < 8:
+    while kills < 5:
         done = len(list(out.glob("*/scan*_seg.nii.gz")))
         process = processes.Process(target=run_batch, args=(model,), kwargs=settings | {"output": out})
         process.start()

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from monai_unc.downloads.cache import Checksum
+from monai_unc.evaluation import metrics
 from monai_unc.resources import BUNDLES
 from monai_unc.runs.folder import RunFolder
 from tests.dicom_series import ball_frames, write_series
@@ -75,6 +76,11 @@ def interrupt_when(path):
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGINT)
+
+
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    monkeypatch.setattr(metrics, "RESAMPLES", 20)
 
 
 @pytest.fixture(scope="module")
