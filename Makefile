@@ -26,10 +26,11 @@ install: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The SDK is removed again, because every `import monai` would load it.
+# The SDK is removed again, because every `import monai` would load it and CuPy.
+DEPLOY := monai-deploy-app-sdk holoscan-cu13 cupy-cuda13x
 test-deploy: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable ".[deploy]"
-	NEEDS_DEPLOY=1 $(BIN)/pytest tests/test_deploy.py; status=$$?; $(BIN)/pip uninstall --quiet --yes monai-deploy-app-sdk; exit $$status
+	NEEDS_DEPLOY=1 $(BIN)/pytest tests/test_deploy.py; status=$$?; $(BIN)/pip uninstall --quiet --yes $(DEPLOY); exit $$status
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
