@@ -17,7 +17,7 @@ from benchmarks.timing import BIN, Cost, Measure, alternate, command, print_rows
 from monai_unc.core.devices import choose_device
 from tests.models.nnunet_folders import configuration, v2_folder
 
-ROWS = ("hippocampus", "prostate", "meshnet", "classes", "large", "large_unsure", "busy", "bfloat16")
+ROWS = ("hippocampus", "ranks", "prostate", "meshnet", "classes", "large", "large_unsure", "busy", "bfloat16")
 
 
 def full_width_prostate(root: Path) -> Path:
@@ -65,6 +65,24 @@ class Rows:
         sides = [self.upstream(model, scans, "all"), self.run("hippocampus", model, scans)]
         theirs, ours = alternate(sides, self.repeats)
         return versus("nnU-Net", theirs, "ours", ours)
+
+    def ranks(self) -> str:
+        """A small network keeps a second core busy better as a second process."""
+        model, scans = self.data / NNUNET, self.hippocampi(40)
+        words = [
+            "--nproc-per-node",
+            2,
+            "-m",
+            "monai_unc",
+            "run",
+            model,
+            scans,
+            "-o",
+            self.work / "ranks",
+            "--overwrite",
+        ]
+        theirs, ours = alternate([self.upstream(model, scans, "all"), command(BIN / "torchrun", *words)], self.repeats)
+        return versus("nnU-Net", theirs, "two ranks", ours)
 
     def prostate(self) -> str:
         """The first two scans that fit into one window."""
