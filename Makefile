@@ -5,19 +5,21 @@ INSTALLED := .venv/installed
 
 .PHONY: demo install test test-deploy lint
 
-# Only what the demo needs. Without an NVIDIA GPU, torch's CPU build saves 4 GB. torchvision comes with it, because the
-# extras need one of the same build. If that index cannot be reached, the next line installs the usual torch.
+# Only what the demo needs. Without an NVIDIA GPU, torch's CPU build saves 4 GB. If its index cannot be reached, the
+# line after installs the usual torch.
 $(CORE): pyproject.toml
 	$(PYTHON) -m venv .venv
-	-command -v nvidia-smi || $(BIN)/pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu --retries 1 --timeout 15
+	-command -v nvidia-smi || $(BIN)/pip install torch --index-url https://download.pytorch.org/whl/cpu --retries 1 --timeout 15
 	$(BIN)/pip install --editable .
 	touch $@
 
 demo: $(CORE)
 	$(BIN)/monai-unc demo
 
+# The extras need torchvision, which works only with the torch that it was built for. So the demo's torch makes way.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -c "import torchvision" 2>/dev/null || $(BIN)/pip uninstall --quiet --yes torch
 	$(BIN)/pip install --editable ".[all]"
 	touch $@ $(CORE)
 
