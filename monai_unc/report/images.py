@@ -134,7 +134,7 @@ def outlines(mask: np.ndarray) -> list[list[int]]:
     padded = np.zeros((bottom - top + 2, right - left + 2))
     padded[1:-1, 1:-1] = mask[top:bottom, left:right]
     rows, columns = np.indices(padded.shape, float)
-    for line in SerialContourGenerator(columns, rows, padded, None, **_CONTOURS).lines(0.5):
+    for line in SerialContourGenerator(columns, rows, padded, np.zeros(padded.shape, bool), **_CONTOURS).lines(0.5):
         points = np.rint(2 * np.asarray(line) + (2 * left - 1, 2 * top - 1)).astype(int)
         steps = points[1:] - points[:-1]
         corners = points[1:-1][(steps[1:] != steps[:-1]).any(axis=1)]
