@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 GROUPS = 10
+#: A region that fills less than this share of its box, such as ribs or an organ with a stray voxel far away.
+_SCATTERED = 0.02
 
 
 class FuzzyBand(NamedTuple):
@@ -36,14 +39,23 @@ def depth_groups(region: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     (box,) = ndimage.find_objects(region.astype(np.uint8))
     box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in box)
     inside = np.atleast_1d(region[box].squeeze())
-    sampling = [step for step, size in zip(spacing, region[box].shape, strict=True) if size > 1] or None
+    sampling = [step for step, size in zip(spacing, region[box].shape, strict=True) if size > 1] or [1.0]
     if inside.all():
         depth = ndimage.distance_transform_edt(np.pad(inside, 1), sampling)[(slice(1, -1),) * inside.ndim]
+    elif np.count_nonzero(inside) < _SCATTERED * inside.size:
+        depth = _depth_of_scattered(inside, sampling)
     else:
         depth = ndimage.distance_transform_edt(inside, sampling)
     # Depths often lie exactly on a group's limit, where rounding in a header's spacing must not move them.
     groups[box] = np.ceil(depth / depth.max() * GROUPS * (1 - 1e-6)).reshape(region[box].shape)
     return groups
+
+
+def _depth_of_scattered(inside: np.ndarray, sampling: Sequence[float]) -> np.ndarray:
+    """The distance transform, from the voxels just outside the region alone."""
+    rim, depth = ndimage.binary_dilation(inside) & ~inside, np.zeros(inside.shape)
+    depth[inside] = KDTree(np.argwhere(rim) * sampling).query(np.argwhere(inside) * sampling)[0]
+    return depth
 
 
 def _group_means(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

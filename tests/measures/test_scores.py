@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
 from monai_unc import ape, cv, depth_groups, fiu_od, fiu_sq, fuzzy_band, pairwise_dice, soft_dice
 from monai_unc.measures.statistics import foreground_channels
@@ -98,3 +99,12 @@ def test_softmax_masks_are_the_argmax_and_the_background_is_not_scored():
     scores = summary(samples, samples[0], (1,), "softmax")
     assert list(scores.classes) == [1, 2]
     assert scores.classes[1].scores["cv"] == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_scattered_region_has_the_depths_of_the_distance_transform(seed):
+    rng, spacing = np.random.default_rng(seed), (0.7, 1.0, 2.5)
+    region = rng.random((50, 40, 30)) < 0.002
+    region[:9, 10:18, 5:10] = region[-1, -1, -1] = True
+    depth = ndimage.distance_transform_edt(region, spacing)
+    assert np.array_equal(depth_groups(region, spacing), np.ceil(depth / depth.max() * 10 - 1e-5))
