@@ -29,7 +29,7 @@ def uncertainty(classes: Sequence[ClassStatistics], activation: Activation) -> n
 
 def probability_range(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
     """The largest per-class gap between the highest and lowest sample: 0 to 1."""
-    return _combined(classes, lambda each: each.maximum - each.minimum)
+    return _combined(classes, lambda each: np.subtract(each.maximum, each.minimum, dtype=np.float32))
 
 
 def entropy(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:

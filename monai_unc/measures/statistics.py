@@ -11,6 +11,11 @@ from monai_unc.measures.region import Region
 
 Activation = Literal["softmax", "sigmoid"]
 
+#: An entropy term is at most 1/e, so this many times it fits into an int16.
+_TERM_STEPS = 2**16
+#: From so many samples on, rounding their mean to whole steps would lose too much of each.
+_FEW_SAMPLES = 32
+
 
 def activated(logits: Tensor, activation: Activation) -> Tensor:
     """The probabilities of ``(C, ...)``, without changing a channels-last layout."""
@@ -70,27 +75,35 @@ class RunningStatistics:
 
     The variance follows Welford's update, which is exactly 0 for equal samples and does not cancel for probabilities
     near 1.
+
+    Args:
+        compact: keep the extremes and the entropies in two bytes each, which is right to within 0.0003.
     """
 
-    def __init__(self, activation: Activation) -> None:
+    def __init__(self, activation: Activation, *, compact: bool = False) -> None:
         self.count = 0
-        self._binary = activation == "sigmoid"
+        self._binary, self._compact = activation == "sigmoid", compact
+        self._terms = ["term", *["complement"] * self._binary]
         self._values: dict[str, Tensor] = {}
 
     def update(self, sample: Tensor) -> None:
-        values = self._values
+        values, extreme = self._values, sample.half() if self._compact else sample
         if not values:
-            values |= {name: sample.clone() for name in ("mean", "minimum", "maximum")}
-            values |= {name: torch.zeros_like(sample) for name in ("squares", "term", *["complement"] * self._binary)}
+            values |= {"mean": sample.clone(), **{name: torch.zeros_like(sample) for name in ("squares", *self._terms)}}
+            values |= {name: extreme.clone() for name in ("minimum", "maximum")}
         self.count += 1
         weight, step = 1 / self.count, sample - values["mean"]
         values["mean"].add_(step, alpha=weight)
         values["squares"].addcmul_(step, step, value=1 - weight)
-        values["term"].lerp_(entropy_term(sample), weight)
+        self._average_in("term", entropy_term(sample))
         if self._binary:
-            values["complement"].lerp_(entropy_term(1 - sample), weight)
-        torch.minimum(values["minimum"], sample, out=values["minimum"])
-        torch.maximum(values["maximum"], sample, out=values["maximum"])
+            self._average_in("complement", entropy_term(1 - sample))
+        torch.minimum(values["minimum"], extreme, out=values["minimum"])
+        torch.maximum(values["maximum"], extreme, out=values["maximum"])
+
+    def _average_in(self, name: str, term: Tensor) -> None:
+        mean = self._values[name].float().lerp_(term.mul_(_TERM_STEPS) if self._compact else term, 1 / self.count)
+        self._values[name] = mean.round_().short() if self._compact and self.count < _FEW_SAMPLES else mean
 
     def extend(self, elements: int, probability: float) -> None:
         """Append elements to the last axis, whose probability was exactly 0 or 1 in every sample so far."""
@@ -100,7 +113,10 @@ class RunningStatistics:
 
     def result(self) -> dict[str, np.ndarray]:
         """The fields of `ClassStatistics` that come from the samples, on the host. No update may follow."""
-        values = {name: each.cpu().numpy() for name, each in self._values.items()}
+        values = {name: self._values.pop(name).cpu().numpy() for name in list(self._values)}
+        if self._compact:
+            for name in self._terms:
+                values[name] = (values[name] / _TERM_STEPS).astype(np.float16)
         term, variance = values["term"], np.divide(values["squares"], self.count, out=values["squares"])
         return {
             **{name: values[name] for name in ("mean", "minimum", "maximum")},

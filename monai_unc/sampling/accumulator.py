@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from monai_unc.measures.region import Region
-from monai_unc.measures.statistics import ClassStatistics, RunningStatistics, background_probability, hard_masks
+from monai_unc.measures.statistics import (
+    Activation,
+    ClassStatistics,
+    RunningStatistics,
+    background_probability,
+    hard_masks,
+)
 from monai_unc.sampling.memory import available_bytes, lacks_memory
 from monai_unc.sampling.predictor import Predictor, not_finite
 from monai_unc.sampling.sparse import SparseProbabilities
@@ -137,8 +143,9 @@ def _packed(masks: Tensor) -> Tensor:
 class _GrowingClass:
     """One class's statistics on the voxels where some pass has found it possible, in the order in which they joined."""
 
-    def __init__(self, statistics: RunningStatistics, rest: float) -> None:
-        self.statistics, self.rest = statistics, rest
+    def __init__(self, activation: Activation, channel: int) -> None:
+        self.statistics = RunningStatistics(activation, compact=True)
+        self.rest = background_probability(channel, activation)
         self.index = np.empty(0, np.int32)
         self.masks: list[np.ndarray] = []
 
@@ -198,10 +205,7 @@ class SparseAccumulator(Accumulator):
 
     def add(self, reading: Reading, view: View | None = None, *, probed: bool = False) -> None:
         pieces = self._by_class(reading, view, probed)
-        self._classes = self._classes or [
-            _GrowingClass(RunningStatistics(self._activation), background_probability(channel, self._activation))
-            for channel in range(len(pieces))
-        ]
+        self._classes = self._classes or [_GrowingClass(self._activation, channel) for channel in range(len(pieces))]
         for own in self._classes:
             voxels, values, wins = map(np.concatenate, zip(*pieces.pop(0), strict=True))
             probabilities, mask = own.aligned(voxels, values, wins, self._scratch)
