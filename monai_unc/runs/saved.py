@@ -1,7 +1,7 @@
 """``<case>.npz``: what ``calibrate`` and ``evaluate`` need of a case beside its mask and its JSON."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
@@ -55,14 +55,16 @@ def write_saved(path: Path, saved: SavedMaps, features: Mapping[str, np.ndarray]
         **saved.maps,
         **{_FEATURES + name: values for name, values in features.items()},
     }
-    for number, each in enumerate(saved.classes):
-        arrays[f"steps_{number}"] = np.diff(each.voxels, prepend=0).astype(np.int32)  # these compress far better
-        arrays |= {f"{name}_{number}": getattr(each, name) for name in _CLASS_ARRAYS}
     # NumPy's own writer has no level, and its default takes four times as long for a file a tenth smaller.
     with whole_file(path) as stream, ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, values in arrays.items():
+        for name, values in itertools.chain(arrays.items(), *itertools.starmap(_arrays_of, enumerate(saved.classes))):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, values, allow_pickle=False)
+
+
+def _arrays_of(number: int, own: SavedClass) -> Iterator[tuple[str, np.ndarray]]:
+    yield f"steps_{number}", np.diff(own.voxels, prepend=0).astype(np.int32)  # these compress far better
+    yield from ((f"{name}_{number}", getattr(own, name)) for name in _CLASS_ARRAYS)
 
 
 def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
