@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from monai_unc.batch.allocator import keep_freed_memory, release_freed_memory
 from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.batch.ranks import Ranks, joined_ranks
 from monai_unc.core.inputs import ScanSource
@@ -21,6 +20,7 @@ from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, RunRecord, examples, mask_origin
 from monai_unc.runs.resume import Plan, attempt, begin, mask_in_the_way
+from monai_unc.sampling.allocator import keep_freed_memory, release_freed_memory
 
 #: Beside a sample that takes this long, asking for memory anew costs nothing.
 _SLOW_SAMPLE_SECONDS = 3

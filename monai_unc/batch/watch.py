@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from monai_unc.batch.allocator import keep_freed_memory, release_freed_memory
 from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.batch.loop import Batch, Observer
 from monai_unc.cases.inbox import Inbox
@@ -23,6 +22,7 @@ from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE, RUN_FILE, TABLE_
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, LeftOut, mask_origin
 from monai_unc.runs.resume import MOST_ATTEMPTS, deaths, is_complete, refuse_users_files, still_the_run
+from monai_unc.sampling.allocator import keep_freed_memory, release_freed_memory
 
 _LOOK_EVERY_SECONDS = 0.2
 #: While scans keep coming, the table and the page wait for a pause, but no longer than this.

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from monai_unc.batch.allocator import keep_freed_memory
 from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.calibration import defaults
 from monai_unc.calibration.cohort import SavedCase
@@ -31,6 +30,7 @@ from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.records import RunRecord, hash_files
 from monai_unc.runs.saved import read_maps
+from monai_unc.sampling.allocator import keep_freed_memory
 from monai_unc.scans.scan import Scan
 
 #: With fewer copies or patients than these, the forecast's own errors cannot be told.

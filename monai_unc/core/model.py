@@ -1,11 +1,13 @@
 """A model with its recipe and policy. One call takes one scan to its result, in memory."""
 
+import math
 import platform
 import re
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -32,17 +34,19 @@ from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
+from monai_unc.sampling.allocator import release_freed_memory
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, sample
 from monai_unc.sampling.schedule import check_recipe, check_variation
 from monai_unc.scans.read import UnreadableScan
-from monai_unc.scans.scan import Scan
+from monai_unc.scans.scan import Geometry, Scan
 
 #: The settings that `Model` takes, whatever its family.
 MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "recipe", *Recipe.model_fields)
 
 _PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunetv2", "transformers")
+_LARGE_VOXELS = 2**22
 
 Progress = Callable[[int, int], None]
 
@@ -116,7 +120,23 @@ class Model:
 
     def run(self, source: ScanSource, progress: Progress | None = None, segmenter: Segmenter | None = None) -> Result:
         """The one way from a scan to its result."""
-        start, segmenter = time.perf_counter(), segmenter or self.segmenter
+        result = self._predict(source, progress, segmenter or self.segmenter)
+        record, geometry, mask = result.record, result.geometry, result.volumes["seg"]
+        _release_memory_if_large(geometry)
+        masks = None
+        if self.policy:
+            if side := self.policy.shape_side:
+                masks = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
+            record = flagged(self.policy, record, result.features, masks)
+        located = locate(record, mask, geometry, result.saved, self.policy, masks)
+        volumes = {name: result.volumes[name] for name in self.maps}
+        if located.calibrated_error is not None:
+            volumes[CALIBRATED_MAP] = located.calibrated_error
+        return replace(result, record=located.record, volumes=volumes | {"seg": mask})
+
+    def _predict(self, source: ScanSource, progress: Progress | None, segmenter: Segmenter) -> Result:
+        """The result without the policy's verdict and the regions. The samples' statistics do not outlive this."""
+        start = time.perf_counter()
         scan = source.read(segmenter.needs)
         order = self.axis_order if scan.geometry.orientation not in (None, self.axis_order) else None
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
@@ -126,8 +146,11 @@ class Model:
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         check_memory(prepared, geometry, [*self.maps, *[CALIBRATED_MAP] * bool(self.policy)])
         prediction = self.sample(prepared, self.recipe, progress)
+        _release_memory_if_large(geometry)
+        scores, prediction = prediction.scores(), prediction.only_for(self.maps)
+        _release_memory_if_large(geometry)
         on_scan = PredictionOnScan(prepared, prediction, geometry)
-        scores, empty = prediction.scores(), not on_scan.mask.any()
+        empty = not on_scan.mask.any()
         volumes = {name: on_scan.map(name) for name in self.maps}
         saved = on_scan.saved({name: volumes[name] for name in DEFAULT_MAPS})
         features = prediction.features | features
@@ -150,15 +173,6 @@ class Model:
             spacing=list(geometry.spacing),
             voxel_ml=geometry.voxel_ml,
         )
-        masks = None
-        if self.policy:
-            if side := self.policy.shape_side:
-                masks = measure_mask(on_scan.mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
-            record = flagged(self.policy, record, features, masks)
-        located = locate(record, on_scan.mask, geometry, saved, self.policy, masks)
-        record = located.record
-        if located.calibrated_error is not None:
-            volumes[CALIBRATED_MAP] = located.calibrated_error
         volumes["seg"] = on_scan.mask
         return Result(source.case, record, geometry, volumes, saved, features, self.policy, self.source, source.scan)
 
@@ -208,6 +222,12 @@ class Model:
             provenance=self.provenance,
             **outcome,
         )
+
+
+def _release_memory_if_large(geometry: Geometry) -> None:
+    """Beside the work on a large scan, it costs nothing to ask for the memory anew."""
+    if math.prod(geometry.shape) > _LARGE_VOXELS:
+        release_freed_memory()
 
 
 def _versions() -> dict[str, str]:

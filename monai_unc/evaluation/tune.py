@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from monai_unc.batch.allocator import keep_freed_memory
 from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.cases.find import Cases
 from monai_unc.cases.labels import Labels
@@ -22,6 +21,7 @@ from monai_unc.evaluation.trials import Trials
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import FORMAT_VERSION, describe_left_out
 from monai_unc.runs.sealed import OutputFile
+from monai_unc.sampling.allocator import keep_freed_memory
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.schedule import check_recipe

@@ -1,6 +1,7 @@
 """What sampling one image gives."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,13 @@ class Prediction:
         if name not in maps:
             raise UncertaintyError(f"There is no map {name!r}; choose from {', '.join([*maps, *CLASS_MAPS])}.")
         return maps[name](self.classes, self.activation)
+
+    def only_for(self, maps: Collection[str]) -> "Prediction":
+        """Keeps only the statistics that these maps need, which saves a third of the memory. It has no scores."""
+        unused = ["minimum", "maximum"] * ("range" not in maps)
+        unused += ["entropy", "entropy_term"] * ("mutual_information" not in maps)
+        nothing: dict[str, Any] = {**dict.fromkeys(unused, np.empty(0)), "masks": np.empty((self.samples, 0), np.uint8)}
+        return replace(self, classes=[replace(each, **nothing) for each in self.classes])
 
     def scores(self) -> Scores:
         return summarise({channel: self.classes[channel] for channel in self.foreground}, self.spacing)
