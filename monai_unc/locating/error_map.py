@@ -1,9 +1,11 @@
 """For each class, the chance that the mask is wrong about it: by the samples, and by what a policy adds to them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit, logit
 
 from monai_unc.decision.error_model import VOXEL_INPUTS
 from monai_unc.decision.policy import Policy
@@ -11,8 +13,10 @@ from monai_unc.locating.inputs import MISFIT_FACTOR, ClassInputs, MaskOnScan
 from monai_unc.measures.region import box_shape, flat_positions
 from monai_unc.runs.saved import NEGLIGIBLE, SavedMaps
 
-#: The samples' say in an ordinary mask. It fades where far more errors are expected than they show.
-_SAMPLES_WEIGHT = 0.5
+#: The samples' say in an ordinary mask.
+_SAMPLES_WEIGHT = 0.6
+#: By this share the learnt logits shrink for a mask that is far from ordinary, whose damage was hardly rehearsed.
+_CAUTION = 0.2
 _CHUNK = 2**17
 
 
@@ -51,11 +55,19 @@ def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape
     learnt = policy.error_model.chance if policy.error_model else _by_prior_alone
     chance = np.concatenate([learnt(inputs.rows(slice(at, at + _CHUNK))) for at in range(0, len(voxels), _CHUNK)])
     if policy.error_model and policy.forecast and policy.forecast.target == "dice":
-        chance += _SAMPLES_WEIGHT * min(by_them.sum() / max(chance.sum(), 1e-6), 1) ** 2 * (by_them - chance)
+        ordinary = _how_ordinary(inputs)
+        chance = expit(logit(chance) * np.float32(1 - _CAUTION * (1 - ordinary)))
+        chance += _SAMPLES_WEIGHT * ordinary * (by_them - chance)
     else:  # without labels, only the samples know of the errors that the model makes at its best
         np.maximum(chance, by_them, out=chance)
     voxels, chance = np.concatenate([voxels, sampled.voxels[~near]]), np.concatenate([chance, sampled.chance[~near]])
     return ClassErrors(sampled.name, voxels, chance, inputs.usual_voxels)
+
+
+def _how_ordinary(inputs: ClassInputs) -> float:
+    """1 for a class that fits its prior as well as usual, with no more doubt than usual. It falls to 0 with either."""
+    misfit, doubt, usual = (float(inputs.fields[name]) for name in ("misfit", "class_doubt", "usual_doubt"))
+    return math.exp(-2 * (max(misfit, 0) + max(doubt - usual, 0)))
 
 
 def _by_prior_alone(rows: np.ndarray) -> np.ndarray:

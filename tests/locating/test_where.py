@@ -1,6 +1,7 @@
 """The calibrated error map and the regions show where a mask is wrong."""
 
 import shutil
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -11,9 +12,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from monai_unc import load
+from monai_unc.decision.error_model import VOXEL_INPUTS, ErrorModel
 from monai_unc.evaluation.metrics import average_precision
-from monai_unc.locating.error_map import ClassErrors
-from monai_unc.locating.inputs import MaskOnScan
+from monai_unc.locating.error_map import ClassErrors, with_policy
+from monai_unc.locating.inputs import ClassInputs, MaskOnScan
 from monai_unc.locating.prior import shape_prior
 from monai_unc.locating.regions import MOST_REGIONS, find_regions
 from monai_unc.measures.class_masks import ClassMasks
@@ -139,6 +141,18 @@ def test_the_prior_finds_an_absent_class_beside_its_neighbour_in_any_axis_order(
     prior = shape_prior("a", measured(mask, upright), others)
     chance = regrid(prior.on_mask, np.linalg.inv(prior.to_mm) @ on_scan(mask, upright).to_mm, mask.shape)
     assert dice(chance > 0.5, true == 1) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("unusual", "expected"),
+    [({}, 0.4 * 0.9 + 0.6 * 0.2), ({"misfit": 9}, 1 / (1 + 9**-0.8)), ({"class_doubt": 9}, 1 / (1 + 9**-0.8))],
+)
+def test_the_samples_count_in_an_ordinary_mask_and_an_unusual_one_is_judged_with_caution(unusual, expected):
+    always_nine_in_ten = ErrorModel(hidden=[[0]] * (len(VOXEL_INPUTS) + 1), output=[0, np.log(9)])
+    policy = SimpleNamespace(error_model=always_nine_in_ten, forecast=SimpleNamespace(target="dice"))
+    inputs = ClassInputs((slice(0, 1),) * 3, np.array([0]), dict.fromkeys(VOXEL_INPUTS, 0.0) | unusual, 1)
+    sampled = ClassErrors("organ", np.array([0, 5]), np.float32([0.2, 0.3]), 1)
+    assert with_policy(sampled, inputs, policy, (2, 2, 2)).chance == pytest.approx([expected, 0.3], abs=1e-5)
 
 
 def test_lesions_and_vessels_have_no_prior():
