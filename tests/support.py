@@ -2,8 +2,6 @@
 
 import csv
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import nibabel as nib
@@ -71,16 +69,6 @@ class Threshold(torch.nn.Module):
 
     def forward(self, image):
         return self.conv(image)
-
-
-def options(settings):
-    return [str(word) for name, value in settings.items() for word in (f"--{name}", value)]
-
-
-def bundle_run(config, cwd=None, **settings):
-    """``monai.bundle run`` in a process of its own."""
-    command = [sys.executable, "-m", "monai.bundle", "run", *options({"config_file": config, **settings})]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
 
 
 def assert_overlays(output, scan):

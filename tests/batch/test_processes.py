@@ -2,13 +2,13 @@
 
 import gzip
 import json
-import multiprocessing
 import os
 import random
 import resource
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,8 +16,9 @@ import torch
 from monai_unc.batch.run import run_batch
 from monai_unc.errors import CasesFailed
 from tests.models.hosts import OVERLAY, QUICK, host
+from tests.processes import forked, options, python_m
 from tests.scans.forms import claiming
-from tests.support import ROOT, options, record, save, smooth_noise, table
+from tests.support import ROOT, record, save, smooth_noise, table
 
 
 def contents(out):
@@ -39,22 +40,14 @@ def write_scans(folder, count):
     return folder
 
 
-@pytest.fixture(scope="module")
-def processes():
-    """Starts processes that have torch imported already."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["monai_unc.batch.run", "tests.support", "tests.batch.test_processes"])
-    return context
-
-
-def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path, processes):
+def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path):
     model, rng = str(host(tmp_path / "host")), random.Random(0)
     settings = {"scans": write_scans(tmp_path / "scans", 30), "samples": 2, "sites": "conv", "resume": True}
     run_batch(model, output=tmp_path / "unbroken", **settings)
     expected, out, kills = contents(tmp_path / "unbroken"), tmp_path / "out", 0
     while kills < 5:
         done = len(list(out.glob("*/scan*_seg.nii.gz")))
-        process = processes.Process(target=run_batch, args=(model,), kwargs=settings | {"output": out})
+        process = forked.Process(target=run_batch, args=(model,), kwargs=settings | {"output": out})
         process.start()
         while process.is_alive() and len(list(out.glob("*/scan*_seg.nii.gz"))) <= done:
             time.sleep(0.001)
@@ -83,14 +76,14 @@ def run_where_one_scan_kills(model, settings):
         sys.exit(1)
 
 
-def test_a_scan_that_kills_the_process_fails_by_name_and_the_rest_finish(tmp_path, processes):
+def test_a_scan_that_kills_the_process_fails_by_name_and_the_rest_finish(tmp_path):
     scans, out = write_scans(tmp_path / "scans", 3), tmp_path / "out"
     save(scans / "scan1.nii.gz", smooth_noise((5, 5, 5)))
     model = str(host(tmp_path / "host"))
     settings = {"scans": scans, "output": out, "samples": 2, "sites": "conv", "resume": True}
 
     def exit_code():
-        process = processes.Process(target=run_where_one_scan_kills, args=(model, settings))
+        process = forked.Process(target=run_where_one_scan_kills, args=(model, settings))
         process.start()
         process.join()
         return process.exitcode
@@ -111,12 +104,11 @@ def test_two_torchrun_ranks_give_the_files_of_one_process(cli, tmp_path, cases):
     configs = str([str(bundle / "configs" / "inference.json"), str(OVERLAY)])
     settings = {"config_file": configs, "dataset_dir": scans, "output_dir": tmp_path / "two"}
     settings |= {"uncertainty#samples": 2, "uncertainty#sites": "conv"}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    words = ["--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    words += ["--start-method=fork", "--run-path", find_spec("monai.bundle.__main__").origin, "run", *options(settings)]
     # The number of threads changes how sums are rounded, and torchrun would set it to 1.
     same = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "GLOO_SOCKET_IFNAME": "lo"}
-    command = [*torchrun, "-m", "monai.bundle", "run", *options(settings)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | same)
+    result = python_m("torch.distributed.run", *words, cwd=ROOT, env=same)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("] scan") == cases
     assert "[1/1] scan" in result.stderr

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from monai_unc.resources import BUNDLES, DEMO_SCANS
-from tests.support import NNUNET, SHARED, bundle_run, dice, needs_shared, oblique_affine, record, save, volume
+from tests.processes import bundle_run
+from tests.support import NNUNET, SHARED, dice, needs_shared, oblique_affine, record, save, volume
 
 LEFT = DEMO_SCANS / "left_hippocampus.nii.gz"
 SCORES = ["fiu_od", "cv", "ape", "fiu_sq", "pairwise_dice", "soft_dice"]

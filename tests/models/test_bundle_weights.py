@@ -18,7 +18,8 @@ from monai_unc.models.segmenter import hash_weights
 from monai_unc.runs.names import Case
 from monai_unc.scans.read import read_scan
 from tests.models.hosts import OVERLAY, QUICK, host, random_host, step
-from tests.support import Threshold, bundle_run, record, save, smooth_noise, volume
+from tests.processes import bundle_run
+from tests.support import Threshold, record, save, smooth_noise, volume
 
 CPU = torch.device("cpu")
 FILE = "@bundle_root + '/model.pt'"

@@ -9,9 +9,9 @@ from PIL import Image
 
 from monai_unc.models.segmenter import hash_weights
 from tests.models.hosts import ARGMAX, INVERT, OVERLAY, QUICK, host, random_host, step
+from tests.processes import bundle_run
 from tests.support import (
     SHARED,
-    bundle_run,
     needs_shared,
     oblique_affine,
     record,
