@@ -1,6 +1,5 @@
 """A model with its recipe and policy. One call takes one scan to its result, in memory."""
 
-import math
 import platform
 import re
 import threading
@@ -34,19 +33,18 @@ from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
-from monai_unc.sampling.allocator import release_freed_memory
+from monai_unc.sampling.allocator import release_if_large
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, sample
 from monai_unc.sampling.schedule import check_recipe, check_variation
 from monai_unc.scans.read import UnreadableScan
-from monai_unc.scans.scan import Geometry, Scan
+from monai_unc.scans.scan import Scan
 
 #: The settings that `Model` takes, whatever its family.
 MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "recipe", *Recipe.model_fields)
 
 _PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunetv2", "transformers")
-_LARGE_VOXELS = 2**22
 
 Progress = Callable[[int, int], None]
 
@@ -122,7 +120,7 @@ class Model:
         """The one way from a scan to its result."""
         result = self._predict(source, progress, segmenter or self.segmenter)
         record, geometry, mask = result.record, result.geometry, result.volumes["seg"]
-        _release_memory_if_large(geometry)
+        release_if_large(geometry.shape)
         masks = None
         if self.policy:
             if side := self.policy.shape_side:
@@ -146,9 +144,9 @@ class Model:
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         check_memory(prepared, geometry, [*self.maps, *[CALIBRATED_MAP] * bool(self.policy)])
         prediction = self.sample(prepared, self.recipe, progress)
-        _release_memory_if_large(geometry)
+        release_if_large(geometry.shape)
         scores, prediction = prediction.scores(), prediction.only_for(self.maps)
-        _release_memory_if_large(geometry)
+        release_if_large(geometry.shape)
         on_scan = PredictionOnScan(prepared, prediction, geometry)
         empty = not on_scan.mask.any()
         volumes = {name: on_scan.map(name) for name in self.maps}
@@ -222,12 +220,6 @@ class Model:
             provenance=self.provenance,
             **outcome,
         )
-
-
-def _release_memory_if_large(geometry: Geometry) -> None:
-    """Beside the work on a large scan, it costs nothing to ask for the memory anew."""
-    if math.prod(geometry.shape) > _LARGE_VOXELS:
-        release_freed_memory()
 
 
 def _versions() -> dict[str, str]:

@@ -22,6 +22,7 @@ from monai_unc.measures.statistics import (
     background_probability,
     hard_masks,
 )
+from monai_unc.sampling.allocator import release_if_large
 from monai_unc.sampling.memory import available_bytes, lacks_memory
 from monai_unc.sampling.predictor import Predictor, not_finite
 from monai_unc.sampling.sparse import SparseProbabilities
@@ -171,7 +172,6 @@ class SparseAccumulator(Accumulator):
     def __init__(self, shape: tuple[int, ...], spacing: Sequence[float], predictor: Predictor) -> None:
         super().__init__(shape, spacing, predictor)
         self._classes: list[_GrowingClass] = []
-        self._scratch = np.zeros(math.prod(shape), np.int32)
         self._in_doubt = np.zeros(math.prod(shape), bool)
         self._room = available_bytes()
 
@@ -188,7 +188,7 @@ class SparseAccumulator(Accumulator):
             reading.voxels += probabilities.shape[1]
             reading.entries += reading.parts[-1].table.nnz
             if reading.entries * _BYTES_PER_ENTRY > self._room:
-                expected = reading.entries * _BYTES_PER_ENTRY * len(self._scratch) / reading.voxels
+                expected = reading.entries * _BYTES_PER_ENTRY * len(self._in_doubt) / reading.voxels
                 raise lacks_memory(
                     "the model leaves so many classes in doubt that it needs about", expected, self._room
                 )
@@ -204,14 +204,16 @@ class SparseAccumulator(Accumulator):
         self._in_doubt[self._whole(reading).voxels] = True
 
     def add(self, reading: Reading, view: View | None = None, *, probed: bool = False) -> None:
-        pieces = self._by_class(reading, view, probed)
+        release_if_large(self._shape)
+        pieces, scratch = self._by_class(reading, view, probed), np.zeros(len(self._in_doubt), np.int32)
         self._classes = self._classes or [_GrowingClass(self._activation, channel) for channel in range(len(pieces))]
         for own in self._classes:
             voxels, values, wins = map(np.concatenate, zip(*pieces.pop(0), strict=True))
-            probabilities, mask = own.aligned(voxels, values, wins, self._scratch)
+            probabilities, mask = own.aligned(voxels, values, wins, scratch)
             own.statistics.update(torch.from_numpy(probabilities))
             own.masks.append(np.packbits(mask))
         self.count += 1
+        release_if_large(self._shape)
 
     def _by_class(self, reading: Reading, view: View | None, probed: bool) -> list[tuple[Any, ...]]:
         """For each channel, what each part of the sample has of it. This uses the reading up, so that a large sample is
@@ -237,12 +239,12 @@ class SparseAccumulator(Accumulator):
 
     def classes(self) -> list[ClassStatistics]:
         assert self._baseline is not None
-        result = []
+        result, scratch = [], np.zeros(len(self._in_doubt), np.int32)
         unperturbed = self._whole(self._baseline).by_class(self._activation)
         for own, found, mass in zip(self._classes, unperturbed, self._baseline.mass, strict=True):
             if not len(own.index) and not len(found[0]):  # any voxel will do, so that no statistic is empty
                 found = np.zeros(1, np.int32), np.array([own.rest], np.float32), np.array([own.rest > 0])
-            baseline, predicted = own.aligned(*found, self._scratch)
+            baseline, predicted = own.aligned(*found, scratch)
             length = -(-len(own.index) // 8)
             result.append(
                 ClassStatistics(
