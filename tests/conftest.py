@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from monai_unc.calibration import error_learning, rehearsal
 from monai_unc.cli import app
 from monai_unc.downloads import transfer
+from monai_unc.report import charts
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 
@@ -43,6 +44,21 @@ def short_rehearsals():
         patch.setattr(rehearsal, "COPIES", 75)
         patch.setattr(error_learning, "_NETWORKS", 1)
         patch.setattr(error_learning, "_VOXELS", 400)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def histograms_drawn_once():
+    """They take most of a small run's time, and many tests run the same scans."""
+    drawn, draw = {}, charts.distributions
+
+    def remembered(*arguments):
+        if (key := repr(arguments)) not in drawn:
+            drawn[key] = draw(*arguments)
+        return drawn[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(charts, "distributions", remembered)
         yield
 
 
