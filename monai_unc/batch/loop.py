@@ -20,10 +20,8 @@ from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, RunRecord, examples, mask_origin
 from monai_unc.runs.resume import Plan, attempt, begin, mask_in_the_way
-from monai_unc.sampling.allocator import keep_freed_memory, release_freed_memory
+from monai_unc.sampling.allocator import keep_freed_memory
 
-#: Beside a sample that takes this long, asking for memory anew costs nothing.
-_SLOW_SAMPLE_SECONDS = 3
 _KILLED = (
     "the process was killed while it ran this scan, most likely for lack of memory; "
     "make room and pass --resume --retry."
@@ -107,7 +105,7 @@ class Batch:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Claims the folder and shares the cases out. Call `run_case` for each of ``todo`` inside."""
-        self._start = self._last_sample = time.perf_counter()
+        self._start = time.perf_counter()
         keep_freed_memory()
         with joined_ranks() as self.ranks, sparing_a_busy_machine(), ExitStack() as held:
             inputs = (self.plan.cases, self.model.provenance.model, self.model.provenance.recipe)
@@ -164,9 +162,6 @@ class Batch:
             return self._report(result.record, result)
 
     def _count_sample(self, done: int, total: int) -> None:
-        if time.perf_counter() > self._last_sample + _SLOW_SAMPLE_SECONDS:
-            release_freed_memory()
-        self._last_sample = time.perf_counter()
         for observer in self.observers:
             observer.sample_done(done, total)
 

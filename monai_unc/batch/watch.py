@@ -58,7 +58,7 @@ class Watch(Batch):
 
     def run(self) -> None:
         """Until SIGINT or SIGTERM, which end the running case at its next sample, or until ``stop`` is set."""
-        self._start = self._last_sample = time.perf_counter()
+        self._start = time.perf_counter()
         keep_freed_memory()
         with self._stopping_on_signals(), sparing_a_busy_machine():
             with ExitStack() as held:

@@ -127,6 +127,7 @@ class Model:
                 masks = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
             record = flagged(self.policy, record, result.features, masks)
         located = locate(record, mask, geometry, result.saved, self.policy, masks)
+        release_if_large(geometry.shape)
         volumes = {name: result.volumes[name] for name in self.maps}
         if located.calibrated_error is not None:
             volumes[CALIBRATED_MAP] = located.calibrated_error
