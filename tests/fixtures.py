@@ -1,0 +1,91 @@
+"""Fixtures for every test."""
+
+import gc
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+from hypothesis import settings
+from typer.testing import CliRunner
+
+from monai_unc.calibration import error_learning, rehearsal
+from monai_unc.cli import app
+from monai_unc.downloads import transfer
+from monai_unc.report import charts
+from tests.cohorts import RECIPE, write_cohort
+from tests.models.hosts import host
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs ``monai-unc`` in this process, checks its exit code, and returns what it printed."""
+
+    def invoke(*words, code=0):
+        result = CliRunner().invoke(app, [str(word) for word in words], catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result.output
+
+    return invoke
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch, tmp_path):
+    """No test reaches a publisher's server or the user's cache."""
+    monkeypatch.setenv("MONAI_UNC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("MONAI_UNC_MIRROR", (tmp_path / "nothing").as_uri())
+    monkeypatch.setattr(transfer, "WAITS", (0, 0))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def short_rehearsals():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rehearsal, "COPIES", 75)
+        patch.setattr(error_learning, "_NETWORKS", 1)
+        patch.setattr(error_learning, "_VOXELS", 400)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def histograms_drawn_once():
+    """They take most of a small run's time, and many tests run the same scans."""
+    drawn, draw = {}, charts.distributions
+
+    def remembered(*arguments):
+        if (key := repr(arguments)) not in drawn:
+            drawn[key] = draw(*arguments)
+        return drawn[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(charts, "distributions", remembered)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_garbage_collection():
+    """Torch and MONAI have made a million objects by now, and searching them again and again is slow."""
+    gc.freeze()
+
+
+@pytest.fixture
+def mirror(monkeypatch, tmp_path, no_downloads):
+    """A folder that a local server offers as the mirror of every download."""
+    folder = tmp_path / "mirror"
+    folder.mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("MONAI_UNC_MIRROR", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield folder
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def cohort(cli, tmp_path_factory):
+    """A ``model``, 20 ordinary scans with their ``labels``, and the finished run ``out`` on them."""
+    root = tmp_path_factory.mktemp("cohort")
+    cli("run", host(root / "model"), write_cohort(root, range(20)), "-o", root / "out", *RECIPE)
+    return root
