@@ -45,7 +45,7 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path):
     settings = {"scans": write_scans(tmp_path / "scans", 30), "samples": 2, "sites": "conv", "resume": True}
     run_batch(model, output=tmp_path / "unbroken", **settings)
     expected, out, kills = contents(tmp_path / "unbroken"), tmp_path / "out", 0
-    while kills < 5:
+    while kills < 8:
         done = len(list(out.glob("*/scan*_seg.nii.gz")))
         process = forked.Process(target=run_batch, args=(model,), kwargs=settings | {"output": out})
         process.start()

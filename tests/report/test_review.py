@@ -235,8 +235,8 @@ def test_a_small_screen_shows_a_long_list_whole_names_the_planes_and_the_buttons
         "[...document.querySelectorAll('#worklist tbody tr')].map((e) => e.getBoundingClientRect().bottom)"
     )
     assert sum(top <= min(scroller["y"] + scroller["height"], 768) for top in tops) >= 15
-    cut = "[...document.querySelectorAll('.name, #scroller')].some((e) => e.scrollWidth > e.clientWidth + 1)"
-    assert not page.evaluate(cut)
+    boxes = page.locator(".name, .name button, #scroller")  # not the inline text, which has no clientWidth
+    assert not boxes.evaluate_all("(all) => all.some((e) => e.scrollWidth > e.clientWidth + 1)")
     buttons = page.locator("#review").bounding_box()
     assert buttons["y"] + buttons["height"] < 740
 
