@@ -46,8 +46,10 @@ class Rows:
     def __init__(self, data: Path, work: Path, repeats: int) -> None:
         self.data, self.work, self.repeats, self.device = data, work, repeats, choose_device()
 
-    def run(self, name: str, model: Path, scans: Path, *options: object) -> Measure:
-        return command(BIN / "monai-unc", "run", model, scans, "-o", self.work / name, "--overwrite", *options)
+    def run(
+        self, name: str, model: Path, scans: Path, *options: object, program: tuple = (BIN / "monai-unc",)
+    ) -> Measure:
+        return command(*program, "run", model, scans, "-o", self.work / name, "--overwrite", *options)
 
     def upstream(self, model: Path, scans: Path, *folds: object) -> Measure:
         options = ["-i", scans, "-o", self.work / "upstream", "-m", model, "-f", *folds, "-device", self.device.type]
@@ -69,19 +71,8 @@ class Rows:
     def ranks(self) -> str:
         """A small network keeps a second core busy better as a second process."""
         model, scans = self.data / NNUNET, self.hippocampi(40)
-        words = [
-            "--nproc-per-node",
-            2,
-            "-m",
-            "monai_unc",
-            "run",
-            model,
-            scans,
-            "-o",
-            self.work / "ranks",
-            "--overwrite",
-        ]
-        theirs, ours = alternate([self.upstream(model, scans, "all"), command(BIN / "torchrun", *words)], self.repeats)
+        two = self.run("ranks", model, scans, program=(BIN / "torchrun", "--nproc-per-node", 2, "-m", "monai_unc"))
+        theirs, ours = alternate([self.upstream(model, scans, "all"), two], self.repeats)
         return versus("nnU-Net", theirs, "two ranks", ours)
 
     def prostate(self) -> str:
