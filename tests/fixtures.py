@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from monai_unc.calibration import error_learning, rehearsal
 from monai_unc.cli import app
 from monai_unc.downloads import transfer
+from monai_unc.evaluation import metrics
 from monai_unc.report import charts
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
@@ -68,6 +69,12 @@ def histograms_drawn_once():
 def quick_garbage_collection():
     """Torch and MONAI have made a million objects by now, and searching them again and again is slow."""
     gc.freeze()
+
+
+@pytest.fixture
+def few_resamples(monkeypatch):
+    """For a test that evaluates, but does not look at the intervals."""
+    monkeypatch.setattr(metrics, "RESAMPLES", 20)
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from monai_unc import load
 from monai_unc.calibration import damage, rehearsal
 from monai_unc.core.one_pass import one_pass
 from monai_unc.decision.policy import Policy
-from monai_unc.evaluation import metrics
 from monai_unc.runs.names import Case
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry
@@ -53,7 +52,7 @@ def judged(cli, cohort, folder, policy, **changes):
 
 
 def test_a_bad_mask_is_reviewed_and_a_good_one_on_an_unfamiliar_image_is_not(
-    cli, cohort, policy, tmp_path, monkeypatch
+    cli, cohort, policy, tmp_path, few_resamples
 ):
     cases, _ = judged(cli, cohort, tmp_path, policy, usual=lambda voxels: voxels, blurred=blurred, halved=halved)
     assert [(each["review"], each["unfamiliar"]) for each in cases.values()][:2] == [(False, False), (False, True)]
@@ -69,7 +68,6 @@ def test_a_bad_mask_is_reviewed_and_a_good_one_on_an_unfamiliar_image_is_not(
     assert truths[2] < 0.7 < 0.9 < min(truths[:2])
 
     before = table(tmp_path / "out")
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
     cli("evaluate", tmp_path / "out", "--labels", tmp_path / "labels")
     flag = json.loads((tmp_path / "out" / "evaluation.json").read_text())["tables"]["flag"]
     expected = {

@@ -8,7 +8,6 @@ import nibabel as nib
 import openpyxl
 import pytest
 
-from monai_unc.evaluation import metrics
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.support import dice, table, volume
@@ -53,8 +52,7 @@ def test_the_lists_other_columns_reach_the_table_as_text_and_outlast_a_resume(cl
     assert (table(out)["b"].items() >= expected.items(), table(out)["case009"]["Offset"]) == (True, "")
 
 
-def test_evaluate_adds_the_true_dice(cli, listed, out, tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
+def test_evaluate_adds_the_true_dice(cli, listed, out, tmp_path, few_resamples):
     (tmp_path / "labels").mkdir()
     labels = shutil.copy(listed / "labels" / "case002.nii.gz", tmp_path / "labels" / "b.nii.gz")
     cli("evaluate", out, "--labels", tmp_path / "labels")
@@ -98,8 +96,7 @@ def test_a_decision_outlasts_a_new_run_but_never_applies_to_another_mask(cli, co
     assert (stored["format_version"], [each["case"] for each in stored["masks"].values()]) == (1, ["7", "b"])
 
 
-def test_evaluate_judges_the_flag_and_the_scores_by_the_decisions(cli, cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
+def test_evaluate_judges_the_flag_and_the_scores_by_the_decisions(cli, cohort, tmp_path, few_resamples):
     write_cohort(tmp_path, [100, 101, 102])
     cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
     out, scans = tmp_path / "out", write_cohort(tmp_path, [103, 104], noisy)

@@ -8,7 +8,6 @@ from bs4 import BeautifulSoup
 from benchmarks.phantom import organs_model, organs_scan
 from monai_unc import UncertaintyError, load
 from monai_unc.core import memory_need
-from monai_unc.evaluation import metrics
 from monai_unc.measures.region import CERTAIN
 from monai_unc.runs.saved import read_maps
 from monai_unc.sampling import accumulator
@@ -49,7 +48,7 @@ def test_the_saved_statistics_are_those_of_the_maps(model, scan, tmp_path):
         np.testing.assert_array_equal(mask, result.maps["mean"].argmax(axis=-1) == label)
 
 
-def test_evaluate_and_calibrate_take_a_hundred_classes(cli, model, scan, tmp_path, monkeypatch):
+def test_evaluate_and_calibrate_take_a_hundred_classes(cli, model, scan, tmp_path, few_resamples):
     image = nib.load(scan)
     for number in range(3):
         save(tmp_path / "scans" / f"s{number}.nii.gz", np.roll(image.get_fdata(), number, 0), image.affine)
@@ -61,7 +60,6 @@ def test_evaluate_and_calibrate_take_a_hundred_classes(cli, model, scan, tmp_pat
         labels[:, :, ::2][labels[:, :, ::2] == 7] = 0
         save(tmp_path / "labels" / f"{name}.nii.gz", labels, image.affine)
     cli("calibrate", out, "--labels", tmp_path / "labels", "--false-alarm", 0.5, "-o", tmp_path / "p.json")
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
     cli("evaluate", out, "--labels", tmp_path / "labels")
     figures, seven = json.loads((out / "evaluation.json").read_text())["cases"]["s2"], masks["s2"] == 7
     assert figures["dice/class_7"] == pytest.approx(2 * (labels == 7).sum() / ((labels == 7).sum() + seven.sum()))

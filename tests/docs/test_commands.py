@@ -16,7 +16,6 @@ import pytest
 import torch
 
 from monai_unc.downloads.cache import Checksum
-from monai_unc.evaluation import metrics
 from monai_unc.resources import BUNDLES
 from monai_unc.runs.folder import RunFolder
 from tests.dicom_series import ball_frames, write_series
@@ -31,6 +30,7 @@ ELSEWHERE = ("make ", "python -m benchmarks", "ulimit ")
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 SHAPE = (8, 8, 8)
 SETS = {"SCANS": 1, "TUNING_SCANS": 1, "CALIBRATION_SCANS": 19, "TEST_SCANS": 2, "ODD_SCANS": 2, "CT_SCANS": 1}
+pytestmark = pytest.mark.usefixtures("few_resamples")
 
 
 def commands(page):
@@ -76,11 +76,6 @@ def interrupt_when(path):
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGINT)
-
-
-@pytest.fixture(autouse=True)
-def few_resamples(monkeypatch):
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,11 @@ import pytest
 from monai_unc import UncertaintyError
 from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.truth import Truth
-from monai_unc.evaluation import metrics
 from tests.support import as_written_by_0_2_0, correct_mask, save
 
 
 @pytest.fixture
-def project(cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
+def project(cohort, tmp_path, monkeypatch, few_resamples):
     monkeypatch.chdir(shutil.copytree(cohort, tmp_path / "project"))
     return tmp_path / "project"
 

@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from monai_unc.evaluation import metrics
 from monai_unc.report.budget import most_for_one_of
 from monai_unc.report.slices import cut_slices
 from monai_unc.runs.folder import RunFolder
@@ -154,8 +153,7 @@ def test_a_policy_of_another_recipe_changes_nothing(cli, flagged, mixed, tmp_pat
     assert not (tmp_path / "nowhere").exists()
 
 
-def test_evaluate_adds_its_curves_and_the_worst_unflagged_masks(cli, opened, flagged, mixed, cohort, monkeypatch):
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
+def test_evaluate_adds_its_curves_and_the_worst_unflagged_masks(cli, opened, flagged, mixed, cohort, few_resamples):
     cli("evaluate", flagged, "--labels", mixed / "labels", "--ood", cohort / "out")
     page = opened(flagged)
     page.get_by_role("button", name="Cohort").click()

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from monai_unc.evaluation import metrics
 from monai_unc.report import charts
 from monai_unc.runs.evaluation import Curve
 from tests.cohorts import write_cohort
@@ -66,7 +65,7 @@ def exported(page, path):
     return {row["case"]: row for row in csv.DictReader(io.StringIO(path.read_text("utf-8-sig")))}
 
 
-def test_a_review_survives_a_reload_and_goes_into_the_run_and_its_evaluation(opened, out, cli, tmp_path, monkeypatch):
+def test_a_review_survives_a_reload_and_goes_into_the_run_and_its_evaluation(opened, out, cli, tmp_path, few_resamples):
     out = shutil.copytree(out, tmp_path / "out")
     page = opened(out)
     press(page, "a")  # a failed case has nothing to accept
@@ -103,7 +102,6 @@ def test_a_review_survives_a_reload_and_goes_into_the_run_and_its_evaluation(ope
         "3 of 40 decided",
     )
 
-    monkeypatch.setattr(metrics, "RESAMPLES", 20)
     assert re.search(r"bad masks flagged +1\.000", cli("evaluate", out))
     page = opened(out, "#case=halved")
     press(page, "x")
