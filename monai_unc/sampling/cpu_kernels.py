@@ -22,6 +22,11 @@ _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _KNOWN_PACKAGES = ("torch", "monai", "dynamic_network_architectures", "monai_unc")
 #: In these, only a normalisation reads a convolution's output, and only a convolution reads a concatenation.
 _NNUNETS = ("PlainConvUNet", "ResidualEncoderUNet", "UNetV1")
+_NORMS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.instance_norm: instance_norm,
+    functional.batch_norm: batch_norm,
+    functional.group_norm: group_norm,
+}
 
 
 def kernels_apply_to(network: nn.Module) -> bool:
@@ -61,18 +66,6 @@ class CpuKernels(TorchFunctionMode):
     def __init__(self, networks: Sequence[nn.Module]) -> None:
         super().__init__()
         self._frugal = all(map(_reads_each_map_once, networks))
-        norms: dict[Any, Callable[..., Tensor | None]] = {
-            functional.instance_norm: instance_norm,
-            functional.batch_norm: batch_norm,
-            functional.group_norm: group_norm,
-        }
-        self._routes: dict[Any, Callable[..., Tensor | None]] = {
-            torch.cat: self._cat,
-            torch.conv2d: self._convolve,
-            torch.conv3d: self._convolve,
-            torch.conv_transpose3d: _upsample,
-            **{own: partial(ours, in_place=self._frugal) for own, ours in norms.items()},
-        }
         self._share_skips = self._halved = False
         self._weights: dict[tuple[int, int, int, torch.dtype], tuple[Tensor, Tensor]] = {}
         self._shares: dict[tuple[int, int], _ConvolvedPart] = {}
@@ -98,9 +91,17 @@ class CpuKernels(TorchFunctionMode):
             self._halved = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        route = self._routes.get(func)
+        route = self._route(func)
         result = route(*args, **(kwargs or {})) if route else None
         return func(*args, **(kwargs or {})) if result is None else result
+
+    def _route(self, func: Any) -> Callable[..., Tensor | None] | None:
+        """A table of bound methods would be a cycle, which keeps the copies of the weights long after their case."""
+        if func in (torch.conv2d, torch.conv3d):
+            return self._convolve
+        if func in _NORMS:
+            return partial(_NORMS[func], in_place=self._frugal)
+        return self._cat if func is torch.cat else _upsample if func is torch.conv_transpose3d else None
 
     def _cat(self, tensors: Sequence[Tensor], dim: int = 0, **others: Any) -> Tensor | None:
         if dim != 1 or len(tensors) != 2 or others or not all(is_plain(part) for part in tensors):
