@@ -40,11 +40,14 @@ class _Call:
     shape: tuple[int, ...] = ()
     item: int = 0
 
-    @cached_property
+    @property
     def layers(self) -> list["_Call"]:
         """The calls with weights of their own within this one. A norm's scale does not count."""
-        own = not any(each.layers for each in self.inner) and any(each.ndim > 1 for each in self.module.parameters())
-        return [self] if own else [layer for each in self.inner for layer in each.layers]
+        return self._inner_layers or [self] * any(each.ndim > 1 for each in self.module.parameters())
+
+    @cached_property
+    def _inner_layers(self) -> list["_Call"]:
+        return [layer for each in self.inner for layer in each.layers]
 
 
 @dataclass(frozen=True)
