@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from monai_unc.measures.region import Region
 
@@ -98,7 +99,7 @@ class RunningStatistics:
         self._average_in("term", entropy_term(sample))
         if self._binary:
             self._average_in("complement", entropy_term(1 - sample))
-        torch.minimum(values["minimum"], extreme, out=values["minimum"])
+        torch.minimum(values["minimum"], extreme[..., : values["minimum"].shape[-1]], out=values["minimum"])
         torch.maximum(values["maximum"], extreme, out=values["maximum"])
 
     def _average_in(self, name: str, term: Tensor) -> None:
@@ -106,13 +107,19 @@ class RunningStatistics:
         self._values[name] = mean.round_().short() if self._compact and self.count < _FEW_SAMPLES else mean
 
     def extend(self, elements: int, probability: float) -> None:
-        """Append elements to the last axis, whose probability was exactly 0 or 1 in every sample so far."""
+        """Append elements to the last axis, whose probability was exactly 0 or 1 in every sample so far.
+
+        It must be the same of the two in every call. A minimum of 0 is final, so it takes no room before `result`.
+        """
         for name, values in self._values.items() if elements else ():
-            fill = probability if name in ("mean", "minimum", "maximum") else 0
-            self._values[name] = torch.nn.functional.pad(values, (0, elements), value=fill)
+            if probability or name != "minimum":
+                fill = probability if name in ("mean", "minimum", "maximum") else 0
+                self._values[name] = pad(values, (0, elements), value=fill)
 
     def result(self) -> dict[str, np.ndarray]:
         """The fields of `ClassStatistics` that come from the samples, on the host. No update may follow."""
+        lacking = self._values["mean"].shape[-1] - self._values["minimum"].shape[-1]
+        self._values["minimum"] = pad(self._values["minimum"], (0, lacking))
         values = {name: self._values.pop(name).cpu().numpy() for name in list(self._values)}
         if self._compact:
             for name in self._terms:
