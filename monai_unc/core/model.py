@@ -149,9 +149,11 @@ class Model:
         scores, prediction = prediction.scores(), prediction.only_for(self.maps)
         release_if_large(geometry.shape)
         on_scan = PredictionOnScan(prepared, prediction, geometry)
+        del prediction
         empty = not on_scan.mask.any()
         volumes = {name: on_scan.map(name) for name in self.maps}
         saved = on_scan.saved({name: volumes[name] for name in DEFAULT_MAPS})
+        prediction = on_scan.prediction
         features = prediction.features | features
         record = self._record(
             source,

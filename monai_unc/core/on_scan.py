@@ -29,7 +29,7 @@ class PredictionOnScan:
 
     def __init__(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> None:
         self.geometry, self.foreground = geometry, prediction.foreground
-        self._prediction, self._from_scan = prediction, prepared.from_scan
+        self.prediction, self._from_scan = prediction, prepared.from_scan
         self._whole = tuple(slice(0, size) for size in geometry.shape)
         channels, first = len(prediction.classes), 1 - self.foreground.start
         self.classes = prepared.classes or numbered_classes((f"class_{first + n}" for n in range(channels)), first)
@@ -51,12 +51,12 @@ class PredictionOnScan:
 
     def map(self, name: str) -> np.ndarray:
         """Float32 ``(i, j, k)``, or ``(C, i, j, k)``. Where the model did not look, it is certain of background."""
-        classes = self._prediction.classes
+        classes = self.prediction.classes
         if name == "error_probability":
             return self._by_samples[0]
         if name not in CLASS_MAPS:
             box = enclosing(*(each.region.box for each in classes))
-            return self._regrid(self._prediction.map(name)[box], box, self._whole)
+            return self._regrid(self.prediction.map(name)[box], box, self._whole)
         result = np.zeros((len(classes), *self.geometry.shape), np.float32)
         for channel, each in enumerate(classes):
             rest = each.rest * (name == "mean")
@@ -70,7 +70,7 @@ class PredictionOnScan:
         return self._judged("baseline")[0]
 
     def saved(self, maps: Mapping[str, np.ndarray]) -> SavedMaps:
-        """What evaluation needs, on the box that holds the mask and all doubt.
+        """What evaluation needs, on the box that holds the mask and all doubt. No map may be asked for afterwards.
 
         Args:
             maps: ``uncertainty`` and ``error_probability``, which every run has at hand.
@@ -81,11 +81,12 @@ class PredictionOnScan:
         (box,) = ndimage.find_objects(held.view(np.uint8)) or [(slice(0, 1),) * 3]
         one_pass, one_pass_masks = self._judged("baseline")
         cropped = {name: values[box].astype(np.float16) for name, values in {**maps, "one_pass": one_pass}.items()}
-        classes = []
+        sampled_masks, classes = self._by_samples[1], []
+        self.prediction = self.prediction.without("mean", "baseline", "predicted")  # to make room for the result
         for channel in self.foreground:
             own = self.box(channel)
-            std = self.of_class(channel, self._prediction.classes[channel].std)
-            masks = [each.within(channel, own) for each in (one_pass_masks, self._by_samples[1])]
+            std = self.of_class(channel, self.prediction.classes[channel].std)
+            masks = [each.within(channel, own) for each in (one_pass_masks, sampled_masks)]
             kept = ((std > NEGLIGIBLE) | masks[0] | masks[1]) & held[own]
             indices = [
                 each + mine.start - side.start for each, mine, side in zip(kept.nonzero(), own, box, strict=True)
@@ -96,7 +97,7 @@ class PredictionOnScan:
 
     def box(self, channel: int) -> Box:
         """Of the scan. It holds the channel's statistics and its part of the delivered mask."""
-        source = [*((side.start - 1, side.stop) for side in self._prediction.classes[channel].region.box), (-1, 1)][:3]
+        source = [*((side.start - 1, side.stop) for side in self.prediction.classes[channel].region.box), (-1, 1)][:3]
         corners = nib.affines.apply_affine(np.linalg.inv(self._from_scan), list(itertools.product(*source)))
         last = np.subtract(self.geometry.shape, 1)
         low, high = np.floor(corners.min(axis=0)).clip(0, last), np.ceil(corners.max(axis=0)).clip(0, last)
@@ -105,7 +106,7 @@ class PredictionOnScan:
 
     def of_class(self, channel: int, values: np.ndarray, rest: float = 0.0) -> np.ndarray:
         """``(V,)`` values of the channel's region, on its `box`."""
-        region = self._prediction.classes[channel].region
+        region = self.prediction.classes[channel].region
         release_if_large(box_shape(region.box))
         return self._regrid(region.in_box(values, rest), region.box, self.box(channel), rest)
 
@@ -119,7 +120,7 @@ class PredictionOnScan:
 
     def _judged(self, field: str) -> tuple[np.ndarray, ClassMasks[int]]:
         """What these probabilities say: the chance that the delivered mask is wrong, and a mask of their own."""
-        activation, classes, shape = self._prediction.activation, self._prediction.classes, self.geometry.shape
+        activation, classes, shape = self.prediction.activation, self.prediction.classes, self.geometry.shape
         error, best = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         own_mask = np.zeros(
             shape if activation == "softmax" else (len(classes), *shape), np.min_scalar_type(len(classes))

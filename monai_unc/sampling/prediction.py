@@ -71,8 +71,11 @@ class Prediction:
     def only_for(self, maps: Collection[str]) -> "Prediction":
         """Keeps only the statistics that these maps need, which saves a third of the memory. It has no scores."""
         unused = ["minimum", "maximum"] * ("range" not in maps)
-        unused += ["entropy", "entropy_term"] * ("mutual_information" not in maps)
-        nothing: dict[str, Any] = {**dict.fromkeys(unused, np.empty(0)), "masks": np.empty((self.samples, 0), np.uint8)}
+        return self.without(*unused, *["entropy", "entropy_term"] * ("mutual_information" not in maps))
+
+    def without(self, *fields: str) -> "Prediction":
+        """With these statistics and the samples' masks left empty."""
+        nothing: dict[str, Any] = {**dict.fromkeys(fields, np.empty(0)), "masks": np.empty((self.samples, 0), np.uint8)}
         return replace(self, classes=[replace(each, **nothing) for each in self.classes])
 
     def scores(self) -> Scores:
