@@ -33,7 +33,7 @@ from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
-from monai_unc.sampling.allocator import release_if_large
+from monai_unc.sampling.allocator import keeping_the_peak_low
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, sample
@@ -116,18 +116,17 @@ class Model:
         except Exception as error:
             raise UncertaintyError(failure_sentence(source.case, error)) from error
 
+    @keeping_the_peak_low()
     def run(self, source: ScanSource, progress: Progress | None = None, segmenter: Segmenter | None = None) -> Result:
         """The one way from a scan to its result."""
         result = self._predict(source, progress, segmenter or self.segmenter)
         record, geometry, mask = result.record, result.geometry, result.volumes["seg"]
-        release_if_large(geometry.shape)
         masks = None
         if self.policy:
             if side := self.policy.shape_side:
                 masks = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
             record = flagged(self.policy, record, result.features, masks)
         located = locate(record, mask, geometry, result.saved, self.policy, masks)
-        release_if_large(geometry.shape)
         volumes = {name: result.volumes[name] for name in self.maps}
         if located.calibrated_error is not None:
             volumes[CALIBRATED_MAP] = located.calibrated_error
@@ -145,9 +144,7 @@ class Model:
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         check_memory(prepared, geometry, [*self.maps, *[CALIBRATED_MAP] * bool(self.policy)])
         prediction = self.sample(prepared, self.recipe, progress)
-        release_if_large(geometry.shape)
         scores, prediction = prediction.scores(), prediction.only_for(self.maps)
-        release_if_large(geometry.shape)
         on_scan = PredictionOnScan(prepared, prediction, geometry)
         del prediction
         empty = not on_scan.mask.any()

@@ -14,7 +14,6 @@ from monai_unc.measures.maps import CLASS_MAPS, class_error
 from monai_unc.measures.region import Box, box_shape, enclosing
 from monai_unc.models.segmenter import Prepared, numbered_classes
 from monai_unc.runs.saved import NEGLIGIBLE, SavedClass, SavedMaps
-from monai_unc.sampling.allocator import release_if_large
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Geometry
@@ -107,7 +106,6 @@ class PredictionOnScan:
     def of_class(self, channel: int, values: np.ndarray, rest: float = 0.0) -> np.ndarray:
         """``(V,)`` values of the channel's region, on its `box`."""
         region = self.prediction.classes[channel].region
-        release_if_large(box_shape(region.box))
         return self._regrid(region.in_box(values, rest), region.box, self.box(channel), rest)
 
     def _regrid(self, values: np.ndarray, source: Box, box: Box, rest: float = 0.0) -> np.ndarray:

@@ -22,7 +22,6 @@ from monai_unc.measures.statistics import (
     background_probability,
     hard_masks,
 )
-from monai_unc.sampling.allocator import release_if_large
 from monai_unc.sampling.memory import available_bytes, lacks_memory
 from monai_unc.sampling.predictor import Predictor, not_finite
 from monai_unc.sampling.sparse import SparseProbabilities
@@ -204,7 +203,6 @@ class SparseAccumulator(Accumulator):
         self._in_doubt[self._whole(reading).voxels] = True
 
     def add(self, reading: Reading, view: View | None = None, *, probed: bool = False) -> None:
-        release_if_large(self._shape)
         pieces, scratch = self._by_class(reading, view, probed), np.zeros(len(self._in_doubt), np.int32)
         self._classes = self._classes or [_GrowingClass(self._activation, channel) for channel in range(len(pieces))]
         for own in self._classes:
@@ -213,7 +211,6 @@ class SparseAccumulator(Accumulator):
             own.statistics.update(torch.from_numpy(probabilities))
             own.masks.append(np.packbits(mask))
         self.count += 1
-        release_if_large(self._shape)
 
     def _by_class(self, reading: Reading, view: View | None, probed: bool) -> list[tuple[Any, ...]]:
         """For each channel, what each part of the sample has of it. This uses the reading up, so that a large sample is

@@ -1,15 +1,21 @@
-"""Keeping freed memory for the next pass, which asks for the same blocks again."""
+"""When freed memory is kept for the next pass, which asks for the same blocks again, and when it is given back."""
 
 import ctypes
-import math
 import os
 import platform
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
 
 #: glibc's numbers for the settings, with their names in the environment and our values in bytes.
 _SETTINGS = {-1: ("MALLOC_TRIM_THRESHOLD_", 2**28), -3: ("MALLOC_MMAP_THRESHOLD_", 2**25)}
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
-_LARGE_VOXELS = 2**22
+#: Work that ends sooner has little to release, and is not disturbed.
+_QUICK_SECONDS = 3.0
+_LOOK_EVERY_SECONDS = 0.05
+_SLACK_BYTES = 2**26
 
 
 def keep_freed_memory() -> None:
@@ -20,12 +26,32 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """The gaps that growing statistics leave behind would otherwise add to a large case's peak."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def release_if_large(shape: Sequence[int]) -> None:
-    """Beside the work on a large image, it costs nothing to ask for the memory anew."""
-    if math.prod(shape) > _LARGE_VOXELS:
-        release_freed_memory()
+@contextmanager
+def keeping_the_peak_low() -> Iterator[None]:
+    """Releases freed memory whenever the process is about to set a new peak, and so costs little time.
+
+    Growing statistics leave gigabytes of gaps in the heap, and temporary arrays would come to touch them all.
+    """
+    ended = threading.Event()
+
+    def watch() -> None:
+        process, needed, pause = psutil.Process(), 0, _QUICK_SECONDS
+        while not ended.wait(pause):
+            pause = _LOOK_EVERY_SECONDS
+            if process.memory_info().rss > needed + _SLACK_BYTES:
+                release_freed_memory()
+                needed = max(needed, process.memory_info().rss)
+        if needed:
+            release_freed_memory()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()

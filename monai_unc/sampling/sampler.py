@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from monai_unc.measures.statistics import ClassStatistics
 from monai_unc.sampling import sweep
 from monai_unc.sampling.accumulator import Accumulator, Reading, accumulator_for
+from monai_unc.sampling.allocator import keeping_the_peak_low
 from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.discovery import Watcher
 from monai_unc.sampling.pooling import EncoderPool
@@ -65,6 +66,7 @@ class ImageCache:
     room: Room = field(default_factory=Room)
 
 
+@keeping_the_peak_low()
 def sample(
     image: Tensor,
     predictor: Predictor,
