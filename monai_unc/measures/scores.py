@@ -47,7 +47,7 @@ def depth_groups(region: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     else:
         depth = ndimage.distance_transform_edt(inside, sampling)
     # Depths often lie exactly on a group's limit, where rounding in a header's spacing must not move them.
-    groups[box] = np.ceil(depth / depth.max() * GROUPS * (1 - 1e-6)).reshape(region[box].shape)
+    groups[box][region[box]] = np.ceil(depth[inside] / depth.max() * GROUPS * (1 - 1e-6))
     return groups
 
 
