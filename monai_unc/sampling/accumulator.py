@@ -185,7 +185,7 @@ class SparseAccumulator(Accumulator):
                 reading.mass += probabilities.sum(dim=1).double().numpy()
             reading.parts.append(SparseProbabilities.of(probabilities, reading.voxels, self._activation))
             reading.voxels += probabilities.shape[1]
-            reading.entries += reading.parts[-1].table.nnz
+            reading.entries += reading.parts[-1].entries
             if reading.entries * _BYTES_PER_ENTRY > self._room:
                 expected = reading.entries * _BYTES_PER_ENTRY * len(self._in_doubt) / reading.voxels
                 raise lacks_memory(

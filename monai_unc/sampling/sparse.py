@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from monai_unc.sampling.view import View
 _ABSENT = CERTAIN / 2
 
 
-@dataclass(frozen=True, eq=False)
 class SparseProbabilities:
     """
     Attributes:
@@ -26,8 +24,14 @@ class SparseProbabilities:
             so the background's own column has one minus its probability.
     """
 
-    voxels: np.ndarray
-    table: sparse.csr_array
+    def __init__(self, voxels: np.ndarray, table: sparse.csr_array) -> None:
+        self.voxels, self.entries = voxels, table.nnz
+        self._values, self._starts, self._shape = table.data, table.indptr, table.shape
+        self._channels = table.indices.astype(np.min_scalar_type(table.shape[1]))  # SciPy takes four bytes for each
+
+    @property
+    def table(self) -> sparse.csr_array:
+        return sparse.csr_array((self._values, self._channels.astype(self._starts.dtype), self._starts), self._shape)
 
     @classmethod
     def of(cls, probabilities: Tensor, first: int, activation: Activation) -> "SparseProbabilities":
@@ -62,9 +66,9 @@ class SparseProbabilities:
             return
         rows = np.zeros(math.prod(shape), np.int32)  # from 1; the table gets an empty row 0
         rows[self.voxels] = np.arange(1, len(self.voxels) + 1)
-        starts = np.insert(self.table.indptr, 0, 0)
-        table = sparse.csr_array((self.table.data, self.table.indices, starts), (len(starts) - 1, self.table.shape[1]))
         yield unseen.only(~view.sees(shape, spacing, unseen.voxels))
+        starts = np.insert(self._starts, 0, 0)
+        table = sparse.csr_array((self._values, self.table.indices, starts), (len(starts) - 1, self._shape[1]))
         for voxels, corners, weights in view.sources(shape, spacing, rows.reshape(shape) > 0):
             starts = np.arange(0, corners.size + 1, corners.shape[1], dtype=np.int32)
             mixing = sparse.csr_array((weights.ravel(), rows[corners.ravel()], starts), (len(voxels), table.shape[0]))
@@ -75,7 +79,7 @@ class SparseProbabilities:
 
     def by_class(self, activation: Activation) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each channel its voxels, its probabilities there, and whether it is their label."""
-        table, channels = self.table, self.table.shape[1]
+        table, channels = self.table, self._shape[1]
         values, winners = table.data, None
         if activation == "softmax" and table.nnz:
             values, starts = np.where(table.indices == 0, 1 - values, values), table.indptr[:-1]
