@@ -79,14 +79,17 @@ class SparseProbabilities:
 
     def by_class(self, activation: Activation) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each channel its voxels, its probabilities there, and whether it is their label."""
-        table, channels = self.table, self._shape[1]
-        values, winners = table.data, None
-        if activation == "softmax" and table.nnz:
-            values, starts = np.where(table.indices == 0, 1 - values, values), table.indptr[:-1]
-            best = np.repeat(np.maximum.reduceat(values, starts), np.diff(table.indptr))
-            winners = np.minimum.reduceat(np.where(values == best, table.indices, channels), starts)
-        columns = sparse.csr_array((values, table.indices, table.indptr), table.shape).tocsc()
-        for channel in range(channels):
+        columns, winners = self._columns(activation)
+        for channel in range(self._shape[1]):
             own = slice(*columns.indptr[channel : channel + 2])
             rows, found = columns.indices[own], columns.data[own]
             yield self.voxels[rows], found, found > 0.5 if winners is None else winners[rows] == channel
+
+    def _columns(self, activation: Activation) -> tuple[sparse.csc_array, np.ndarray | None]:
+        """The probabilities themselves, and for a softmax each row's largest channel."""
+        table, winners = self.table, None
+        if activation == "softmax" and self.entries:
+            table.data, starts = np.where(self._channels == 0, 1 - table.data, table.data), table.indptr[:-1]
+            is_best = table.data == np.repeat(np.maximum.reduceat(table.data, starts), np.diff(table.indptr))
+            winners = np.minimum.reduceat(np.where(is_best, self._channels, self._shape[1]), starts)
+        return table.tocsc(), winners
