@@ -15,7 +15,8 @@ _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 #: Work that ends sooner has little to release, and is not disturbed.
 _QUICK_SECONDS = 3.0
 _LOOK_EVERY_SECONDS = 0.05
-_SLACK_BYTES = 2**26
+#: How far the process may grow beyond the most that it has needed, and beyond its least since the last release.
+_OVER_PEAK_BYTES, _OVER_LEAST_BYTES = 2**26, 2**29
 
 
 def keep_freed_memory() -> None:
@@ -32,19 +33,21 @@ def release_freed_memory() -> None:
 
 @contextmanager
 def keeping_the_peak_low() -> Iterator[None]:
-    """Releases freed memory whenever the process is about to set a new peak, and so costs little time.
+    """Releases freed memory only when the process sets a new peak or has grown much, and so costs little time.
 
     Growing statistics leave gigabytes of gaps in the heap, and temporary arrays would come to touch them all.
     """
     ended = threading.Event()
 
     def watch() -> None:
-        process, needed, pause = psutil.Process(), 0, _QUICK_SECONDS
+        process, needed, least, pause = psutil.Process(), 0, 0, _QUICK_SECONDS
         while not ended.wait(pause):
-            pause = _LOOK_EVERY_SECONDS
-            if process.memory_info().rss > needed + _SLACK_BYTES:
+            pause, resident = _LOOK_EVERY_SECONDS, process.memory_info().rss
+            least = min(least, resident)
+            if resident > min(needed + _OVER_PEAK_BYTES, least + _OVER_LEAST_BYTES):
                 release_freed_memory()
-                needed = max(needed, process.memory_info().rss)
+                least = process.memory_info().rss
+                needed = max(needed, least)
         if needed:
             release_freed_memory()
 
