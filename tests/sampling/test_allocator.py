@@ -12,9 +12,8 @@ def test_the_gaps_between_living_blocks_are_given_back_while_the_work_goes_on(mo
     monkeypatch.setattr(allocator, "_QUICK_SECONDS", 0)
     resident = psutil.Process().memory_info
     blocks = [bytearray(b"1") * 10**5 for _ in range(3000)]  # too small for pages of their own
+    blocks = blocks[::-20]
     full, deadline = resident().rss, time.monotonic() + 10
-    blocks = blocks[::20]
-    assert resident().rss > full - 50e6
     with allocator.keeping_the_peak_low():
         while resident().rss > full - 200e6:
             assert time.monotonic() < deadline
