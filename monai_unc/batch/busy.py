@@ -17,6 +17,8 @@ from pathlib import Path
 
 import torch
 
+from monai_unc.sampling.background import in_background
+
 _LOOK_EVERY_SECONDS = 0.1
 #: The machine is busy if the threads together wait for this share of the time, and idle after so many calm looks.
 _WAITING, _CALM_LOOKS = 0.2, 10
@@ -27,13 +29,9 @@ _TASKS = Path("/proc/self/task")
 def sparing_a_busy_machine() -> Iterator[None]:
     """Does nothing where the user has chosen a policy, or without Linux and GNU OpenMP."""
     chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
-    done = threading.Event()
     with ExitStack() as stack:
         if not chosen and torch.get_num_threads() > 1 and _TASKS.is_dir() and hasattr(_torch(), "GOMP_parallel"):
-            watcher = threading.Thread(target=_watch, args=(done,), daemon=True)
-            watcher.start()
-            stack.callback(watcher.join)
-            stack.callback(done.set)
+            stack.enter_context(in_background(_watch))
         yield
 
 
@@ -58,25 +56,13 @@ def _watch(done: threading.Event) -> None:
             before, waited = waited, _seconds_waited()
             busy = waited - before > _WAITING * _LOOK_EVERY_SECONDS
             if busy and calm >= _CALM_LOOKS:
-                spares.enter_context(_spare_threads())
+                spares.enter_context(in_background(_hold_spare_threads))
             calm = 0 if busy else calm + 1
             if calm == _CALM_LOOKS:
                 spares.close()
 
 
-@contextmanager
-def _spare_threads() -> Iterator[None]:
+def _hold_spare_threads(released: threading.Event) -> None:
     """OpenMP keeps a team's threads for as long as the thread lives that started them."""
-    released = threading.Event()
-
-    def hold() -> None:
-        _torch().GOMP_parallel(ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
-        released.wait()
-
-    holder = threading.Thread(target=hold, daemon=True)
-    holder.start()
-    try:
-        yield
-    finally:
-        released.set()
-        holder.join()
+    _torch().GOMP_parallel(ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
+    released.wait()

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 import psutil
 
+from monai_unc.sampling.background import in_background
+
 #: glibc's numbers for the settings, with their names in the environment and our values in bytes.
 _SETTINGS = {-1: ("MALLOC_TRIM_THRESHOLD_", 2**28), -3: ("MALLOC_MMAP_THRESHOLD_", 2**25)}
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
@@ -37,24 +39,18 @@ def keeping_the_peak_low() -> Iterator[None]:
 
     Growing statistics leave gigabytes of gaps in the heap, and temporary arrays would come to touch them all.
     """
-    ended = threading.Event()
-
-    def watch() -> None:
-        process, needed, least, pause = psutil.Process(), 0, 0, _QUICK_SECONDS
-        while not ended.wait(pause):
-            pause, resident = _LOOK_EVERY_SECONDS, process.memory_info().rss
-            least = min(least, resident)
-            if resident > min(needed + _OVER_PEAK_BYTES, least + _OVER_LEAST_BYTES):
-                release_freed_memory()
-                least = process.memory_info().rss
-                needed = max(needed, least)
-        if needed:
-            release_freed_memory()
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
+    with in_background(_watch):
         yield
-    finally:
-        ended.set()
-        watcher.join()
+
+
+def _watch(ended: threading.Event) -> None:
+    process, needed, least, pause = psutil.Process(), 0, 0, _QUICK_SECONDS
+    while not ended.wait(pause):
+        pause, resident = _LOOK_EVERY_SECONDS, process.memory_info().rss
+        least = min(least, resident)
+        if resident > min(needed + _OVER_PEAK_BYTES, least + _OVER_LEAST_BYTES):
+            release_freed_memory()
+            least = process.memory_info().rss
+            needed = max(needed, least)
+    if needed:
+        release_freed_memory()
