@@ -15,21 +15,25 @@ from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_maps
 from monai_unc.sampling.settings import RecipeSettings
 from tests.stored_models import FAMILIES
-from tests.support import ROOT, record, volume
+from tests.support import ROOT, record, table, volume
 
 STORED = ROOT / "tests" / "stored"
+SCANS = STORED / "v0.2.0" / "scans"
 
 
 def holds(opened, stored):
     if isinstance(stored, dict):
-        return all(holds(opened[key], value) for key, value in stored.items() if key != "format_version")
+        about_the_file = ("format_version", "sha256_as_written")
+        return all(holds(opened[key], value) for key, value in stored.items() if key not in about_the_file)
     if isinstance(stored, list):
         return len(opened) == len(stored) and all(map(holds, opened, stored))
     return opened == stored
 
 
 @pytest.mark.parametrize(
-    "root", sorted(path.parent for path in STORED.rglob("policy.json")), ids=lambda path: path.name
+    "root",
+    sorted(path.parent for path in STORED.rglob("policy.json")),
+    ids=lambda path: path.relative_to(STORED).as_posix(),
 )
 def test_stored_files_open_whole_and_give_the_same_flags(root):
     folder, policy = RunFolder(root / "run"), Policy.load(root / "policy.json")
@@ -54,15 +58,14 @@ def test_a_stored_recipe_opens_whole():
     assert holds(Recipe(**read_recipe(root / "recipe.json")).model_dump(), Policy.load(root / "policy.json").recipe)
 
 
+@pytest.mark.parametrize("release", ["v0.2.0", "v0.3.0"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family):
-    stored = STORED / "v0.2.0" / family
+def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family, release):
+    stored = STORED / release / family
     out = shutil.copytree(stored / "run", tmp_path / "out")
     shutil.rmtree(out / "scan10")
     model, *options = FAMILIES[family](tmp_path)
-    printed = cli(
-        "run", model, stored.parent / "scans", "-o", out, "--resume", "--policy", stored / "policy.json", *options
-    )
+    printed = cli("run", model, SCANS, "-o", out, "--resume", "--policy", stored / "policy.json", *options)
     assert "[1/1] scan10" in printed
     assert "Kept masks" not in printed
     for case in ("scan9", "scan10", "scan11"):
@@ -70,6 +73,38 @@ def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family):
         assert (now["review"], now["scores"]) == (before["review"], pytest.approx(before["scores"], abs=0.02))
         assert (volume(out, case, "seg") == volume(stored / "run", case, "seg")).mean() > 0.998
     assert "calibration cases, and flags at most" in (out / "report.html").read_text()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stored_decisions_and_true_dice_reach_a_new_table_and_page(cli, tmp_path, family):
+    stored = STORED / "v0.3.0" / family
+    out = shutil.copytree(stored / "run", tmp_path / "out")
+    before = table(out)
+    assert [row["decision"] for row in before.values()] == ["reject", "", "accept"]
+    (out / "scores.csv").unlink()
+    cli("report", out)
+    for case, row in table(out).items():
+        assert all(row[column] == before[case][column] for column in ("decision", "note", "true_dice", "review"))
+    assert "Too large, at the top" in (out / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "flagged"), [("min_dice", []), ("without_labels", []), ("without_rehearsal", ["scan10"])]
+)
+def test_every_kind_of_stored_policy_opens_whole_and_keeps_its_flags(cli, tmp_path, kind, flagged):
+    path = STORED / "v0.3.0" / "bundle" / f"policy_{kind}.json"
+    assert holds(Policy.load(path).model_dump(mode="json"), json.loads(path.read_text()))
+    out = shutil.copytree(path.parent / "run", tmp_path / "out")
+    cli("report", out, "--policy", path)
+    assert [case for case, row in table(out).items() if row["review"] == "true"] == flagged
+
+
+def test_a_stored_dicom_run_resumes_after_its_series_has_moved(cli, tmp_path):
+    stored = STORED / "v0.3.0" / "dicom"
+    out = shutil.copytree(stored / "run", tmp_path / "out")
+    model, *options = FAMILIES["bundle"](tmp_path)
+    assert "[1/" not in cli("run", model, stored / "series", "-o", out, "--resume", *options)
+    assert record(out, "series")["scores"] == record(stored / "run", "series")["scores"]
 
 
 def test_a_new_setting_score_or_policy_field_leaves_stored_files_as_they_were(cli, tmp_path, monkeypatch):
