@@ -1,10 +1,12 @@
 """Fetching one large file over a connection that may drop."""
 
+import math
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from http.client import HTTPException
 from importlib.metadata import version
@@ -17,11 +19,13 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from monai_unc.errors import first_line
+from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import writing
 
 #: Seconds before each further try. The count starts again whenever a try got further than any before it.
 WAITS = (1, 2, 4, 8, 16)
+#: The longest ``Retry-After`` that is waited out, in seconds.
+LONGEST_WAIT = 600
 NETWORK_ERRORS = (OSError, HTTPException)
 _SECONDS_BETWEEN_LINES = 30
 
@@ -46,9 +50,24 @@ def with_retries(attempt: Callable[[], T], reached: Callable[[], int] = int) -> 
                 failures, furthest = 0, reached()
             if failures == len(WAITS) or not _may_pass(error):
                 raise
-            print(f"The transfer failed ({first_line(error)}); trying again in {WAITS[failures]} s.", file=sys.stderr)
-            time.sleep(WAITS[failures])
+            wait = max(WAITS[failures], _asked_wait(error))
+            if wait > LONGEST_WAIT:
+                raise UncertaintyError(
+                    f"The server is busy ({first_line(error)}) and asks to wait for {math.ceil(wait / 60)} minutes; "
+                    "run the command again then, and the download will go on."
+                ) from None
+            print(f"The transfer failed ({first_line(error)}); trying again in {wait} s.", file=sys.stderr)
+            time.sleep(wait)
             failures += 1
+
+
+def _asked_wait(error: Exception) -> int:
+    """Read the seconds that a server asks for. ``Retry-After`` holds either their number or a date."""
+    asked = error.headers.get("Retry-After", "").strip() if isinstance(error, HTTPError) else ""
+    if asked.isdecimal():
+        return int(asked)
+    date = parsedate_tz(asked)
+    return math.ceil(mktime_tz(date) - time.time()) if date else 0
 
 
 def _may_pass(error: Exception) -> bool:

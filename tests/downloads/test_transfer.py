@@ -4,7 +4,9 @@ import hashlib
 import io
 import json
 import random
+import time
 import zipfile
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -13,7 +15,7 @@ from typer.testing import CliRunner
 
 from monai_unc.cli import app
 from monai_unc.downloads import cache as download
-from monai_unc.downloads import zenodo
+from monai_unc.downloads import transfer, zenodo
 
 
 def zipped(content):
@@ -37,7 +39,7 @@ class Publisher(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps({"files": server.listing}).encode())
         fault = server.faults.pop(0) if server.faults else {}
         if "status" in fault:
-            return self.send_error(fault["status"])
+            return self.answer(fault["status"], b"", fault.get("headers", ()))
         body, tag = server.body, f'"{hashlib.sha1(server.body).hexdigest()}"'
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         start *= server.ranges and self.headers.get("If-Range", tag) == tag
@@ -105,6 +107,19 @@ def test_the_next_command_resumes_where_it_can(cli, server, meanwhile, start):
     server.ranges = meanwhile != "no ranges"
     cli("download", "task")
     assert (server.starts, fetched()) == ([0, start], content)
+
+
+def test_a_busy_server_gets_the_pause_that_it_asks_for(cli, server, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(transfer.time, "sleep", pauses.append)
+    server.faults = [{"status": 429, "headers": {"Retry-After": "7200"}}]
+    assert "asks to wait for 120 minutes" in cli("download", "task", code=2)
+    server.faults = [
+        {"status": 429, "headers": {"Retry-After": "45"}},
+        {"status": 503, "headers": {"Retry-After": formatdate(time.time() + 300, usegmt=True)}},
+    ]
+    cli("download", "task")
+    assert (pauses, fetched()) == ([45, pytest.approx(300, abs=30)], WEIGHTS)
 
 
 def test_a_server_that_never_gets_further_is_given_up(cli, server):
