@@ -24,6 +24,7 @@ from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
 from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record
+from monai_unc.sampling.memory import is_out_of_memory
 from monai_unc.scans.scan import Scan
 
 #: The damaged copies of all scans together. Each costs what the model's own mask does.
@@ -70,7 +71,11 @@ class Copy(BaseModel):
 
 
 class Journal(Record):
-    """Keyed by a hash of all that decides a copy, so a stale one is never found. None was refused by the model."""
+    """Keyed by a hash of all that decides a copy, so a stale one is never found.
+
+    None stands for a copy on which the model failed. No error proves that it will last, so the next rehearsal tries
+    that copy again.
+    """
 
     copies: dict[str, Copy | None]
     finished: bool = False
@@ -93,7 +98,11 @@ def rehearse(
     minutes: float,
     progress: Callable[[int, int], None],
 ) -> tuple[list[tuple[int, Copy]], bool]:
-    """Each copy with its patient's number, and whether all are done. No copy is begun after ``minutes``."""
+    """Run the model on damaged copies. No copy is begun after ``minutes``.
+
+    Returns:
+        Each copy with its patient's number, and whether all are done. They are not if the time or the memory ran out.
+    """
     journal = Journal.load(journal_path) if journal_path and journal_path.exists() else Journal(copies={})
     kinds = damage.IN_PLACE if model.segmenter.takes_prompts else damage.IN_PLACE + damage.MOVING
     model_identity = [model.provenance.model.model_dump(), shape_side, VOXEL_INPUTS]
@@ -102,6 +111,8 @@ def rehearse(
         for patient, kind, strength in itertools.islice(_plan(patients, kinds), COPIES)
     }
     done = {key: journal.copies[key] for key in plan if key in journal.copies}
+    failed_before = [key for key, copy in done.items() if copy is None]
+    todo = [*(key for key in plan if key not in done), *failed_before]
     deadline, saved = monotonic() + 60 * minutes, monotonic()
 
     def save() -> None:
@@ -109,11 +120,18 @@ def rehearse(
             Journal(copies=done, finished=len(done) == len(plan)).save(journal_path)
 
     try:
-        for key, (patient, kind, strength) in plan.items():
-            if key not in done and monotonic() < deadline:
-                rng = np.random.default_rng(int(hash_json([patient.identity, strength])[:16], 16))
+        for number, key in enumerate(todo, len(plan) - len(todo) + 1):
+            if monotonic() >= deadline:
+                break
+            patient, kind, strength = plan[key]
+            rng = np.random.default_rng(int(hash_json([patient.identity, strength])[:16], 16))
+            try:
                 done[key] = _copy(model, patient, kind, strength, rng, shape_side)
-                progress(len(done), len(plan))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                done.pop(key, None)
+            progress(number, len(plan))
             if monotonic() > saved + _SAVE_EVERY_SECONDS:
                 save()
                 saved = monotonic()
@@ -144,7 +162,9 @@ def _copy(
     geometry = subject.geometry
     try:
         found = one_pass(model, Scan(subject.image, geometry), patient.case, patient.axis_order)
-    except Exception:  # such as a size that the network cannot take
+    except Exception as error:  # such as a size that the network cannot take
+        if is_out_of_memory(error):
+            raise
         return None  # in a run, such a scan would fail and be flagged for that
     true = subject.truth if whole.ndim == 4 else subject.truth[0]
     truth = Truth(*(ClassMasks(each, patient.classes) for each in (found.mask, true)))

@@ -8,6 +8,7 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -92,6 +93,31 @@ def test_what_no_rehearsal_showed_is_reviewed_and_has_no_expected_dice(cli, coho
     assert "The voxel size is 30 mm left to right, where 1 mm is usual." in case["reasons"]
     assert table(tmp_path / "out")["case100"]["expected_dice_class_1"] == "not known"
     assert "expected Dice not known" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_mask_beyond_all_rehearsed_ones_has_no_expected_dice_even_on_a_familiar_image(cohort, policy, tmp_path):
+    stored, scan = json.loads(policy.read_text()), next(write_cohort(tmp_path, [100]).iterdir())
+    assert load(cohort / "model", policy=policy)(scan).classes["class_1"]["expected"]
+    change_in_log_size = 2  # as if every rehearsed mask had been many times the usual size
+    stored["forecast"]["lowest"][change_in_log_size], stored["forecast"]["highest"][change_in_log_size] = 2, 3
+    (tmp_path / "policy.json").write_text(json.dumps(stored))
+    result = load(cohort / "model", policy=tmp_path / "policy.json")(scan)
+    assert (result.unfamiliar, result.classes["class_1"]["expected"]) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("error", "options"), [(torch.OutOfMemoryError(), []), (RuntimeError("CUDA error: busy"), ["--overwrite"])]
+)
+def test_copies_that_met_a_passing_error_are_rehearsed_the_next_time(
+    cli, cohort, tmp_path, monkeypatch, error, options
+):
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rehearsal, "one_pass", fail)
+        assert "There is no rehearsal" in cli("calibrate", cohort / "out", "-o", tmp_path)
+    assert f"on {rehearsal.COPIES} damaged copies" in cli("calibrate", cohort / "out", "-o", tmp_path, *options)
 
 
 def test_without_a_rehearsal_an_unfamiliar_image_is_reviewed_and_drift_is_said_once(cli, cohort, tmp_path):
