@@ -27,6 +27,7 @@ install: $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	if nvidia-smi --list-gpus >/dev/null 2>&1; then $(BIN)/pytest --gpu -m gpu; fi
 
 # The SDK is removed again, because every `import monai` would load it and CuPy.
 DEPLOY := monai-deploy-app-sdk holoscan-cu13 cupy-cuda13x

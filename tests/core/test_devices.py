@@ -17,8 +17,6 @@ from tests.models.nnunet_folders import v1_folder, v1_plans, v1_stage, v2_folder
 from tests.models.tiny_sam import tiny_sam
 from tests.support import SHARED, needs_shared, save, small_dynunet, smooth_noise
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 @pytest.fixture
 def simulated(monkeypatch):
@@ -37,7 +35,7 @@ def simulated(monkeypatch):
     return rules
 
 
-@pytest.fixture(params=[pytest.param("simulated", marks=needs_shared), pytest.param("real", marks=needs_gpu)])
+@pytest.fixture(params=[pytest.param("simulated", marks=needs_shared), pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request):
     return request.getfixturevalue("simulated") if request.param == "simulated" else nullcontext
 
