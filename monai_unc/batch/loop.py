@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, RunRecord, examples, mask_origin
 from monai_unc.runs.resume import Plan, attempt, begin, mask_in_the_way
+from monai_unc.runs.withdrawal import EXPORT_WITHDRAWN, Withdrawal
 from monai_unc.sampling.allocator import keep_freed_memory
 
 _KILLED = (
@@ -46,6 +48,9 @@ class Observer:
 
     def export_failed(self, batch: "Batch", record: CaseRecord) -> None:
         """``record.export_notes`` says why."""
+
+    def result_withdrawn(self, batch: "Batch", withdrawal: Withdrawal) -> None:
+        """On the first rank, when an earlier result was set aside because its scan or boxes have changed."""
 
     def results_ready(self, batch: "Batch") -> None:
         """On the first rank, whenever every case has a record. This may happen more than once."""
@@ -86,7 +91,9 @@ class Batch:
         self.plan, self.ranks = Plan(list(cases)), Ranks()
         self.todo: list[Case] = []
         self._exports, self._exported = choose_exports(export), set[str]()
-        self._begin = partial(begin, resume=resume, overwrite=overwrite, retry=retry)
+        self._begin = partial(begin, resume=resume, overwrite=overwrite, retry=retry, watching=bool(self.watched))
+        #: The cases whose DICOM export was withdrawn, which their new records must say.
+        self._recalled: set[str] = set()
 
     @property
     def size(self) -> int:
@@ -117,6 +124,8 @@ class Batch:
             try:
                 for observer in self.observers:
                     observer.batch_started(self)
+                for withdrawal in self.plan.withdrawals:
+                    self._announce(withdrawal)
                 yield
                 failed = self.ranks.once(self._finish)
                 finished = True
@@ -152,20 +161,40 @@ class Batch:
         """Whatever goes wrong in the model stays with this case, as a record with status ``failed``."""
         model, start, source = self.model, time.perf_counter(), ScanSource.of_case(case)
         origin = mask_origin(source.sha256, model.segmenter.hash_prompts(case), model.provenance)
-        with attempt(self.folder, case.name, origin):
+        with ExitStack() as held, attempt(self.folder, case.name, origin):
+            result, problem = None, None
             try:
                 result = model.run(source, self._count_sample)
             except Exception as error:
-                return self._report(model.failure(source, failure_sentence(case, error), start))
-            if refusal := mask_in_the_way(self.folder, case.name, result.volumes["seg"], origin):
-                return self._report(model.failure(source, refusal, start))
-            return self._report(result.record, result)
+                problem = failure_sentence(case, error)
+            held.enter_context(self._holding_the_folder())
+            if result:
+                problem = mask_in_the_way(self.folder, case.name, result.volumes["seg"], origin)
+            if result and not problem:
+                self._report(result.record, result)
+            else:
+                self._report(model.failure(source, str(problem), start))
+
+    def _holding_the_folder(self) -> AbstractContextManager[None]:
+        """Keep other commands out while a case is written. A batch holds the folder throughout anyway."""
+        return nullcontext()
+
+    def _announce(self, withdrawal: Withdrawal) -> None:
+        if withdrawal.was_exported:
+            self._recalled.add(withdrawal.case)
+        if self.ranks.rank == 0:
+            for observer in self.observers:
+                observer.result_withdrawn(self, withdrawal)
 
     def _count_sample(self, done: int, total: int) -> None:
         for observer in self.observers:
             observer.sample_done(done, total)
 
     def _report(self, record: CaseRecord, result: Result | None = None) -> None:
+        if record.case in self._recalled:
+            said = {"notes": [*record.notes, EXPORT_WITHDRAWN], "reasons": [*record.reasons, EXPORT_WITHDRAWN]}
+            record = record.model_copy(update=said)
+            result = replace(result, record=record) if result else None
         for observer in self.observers:
             observer.case_done(self, record, result)
         if self._exports and self.folder.record_file(record.case).is_file():

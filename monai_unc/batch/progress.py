@@ -9,6 +9,7 @@ from monai_unc.flagging.drift import drift_warning
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import CaseRecord, LeftOut, describe_left_out, examples
+from monai_unc.runs.withdrawal import Withdrawal
 from monai_unc.sampling.schedule import sample_count
 
 
@@ -64,6 +65,9 @@ class SamplingProgress(Observer):
 
     def export_failed(self, batch: Batch, record: CaseRecord) -> None:
         self.console.print(f"{record.case}: {' '.join(record.export_notes.values())}")
+
+    def result_withdrawn(self, batch: Batch, withdrawal: Withdrawal) -> None:
+        self.console.print(str(withdrawal))
 
     def sample_done(self, done: int, total: int) -> None:
         description = f"case {self.done + 1}/{self.total}, sample {done}/{total}"

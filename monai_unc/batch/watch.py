@@ -17,11 +17,14 @@ from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model
 from monai_unc.core.result import Result
 from monai_unc.errors import UncertaintyError
+from monai_unc.runs.folder import hash_input
 from monai_unc.runs.known_names import under_known_names
-from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.layout import REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, LeftOut, mask_origin
 from monai_unc.runs.resume import MOST_ATTEMPTS, deaths, is_complete, refuse_users_files, still_the_run
+from monai_unc.runs.signals import handling
+from monai_unc.runs.withdrawal import make_room
 from monai_unc.sampling.allocator import keep_freed_memory, release_freed_memory
 
 _LOOK_EVERY_SECONDS = 0.2
@@ -39,13 +42,15 @@ class Watch(Batch):
     """It holds the output folder only while it writes, so that a review can be kept with the run meanwhile."""
 
     def __init__(self, model: Model, inbox: Inbox, output: Path, observers: Sequence[Observer], **flags: Any) -> None:
-        super().__init__(model, [], output, observers, **flags)
         self.inbox, self.watched, self.stop = inbox, inbox.root, threading.Event()
+        super().__init__(model, [], output, observers, **flags)
         self._retries = bool(flags.get("retry"))
         #: The records without their bulk; the cases that wait; and for each name the change that was last dealt with.
         self._known: dict[str, CaseRecord] = {}
         self._waiting: dict[Case, float] = {}
         self._dealt_with: dict[str, float] = {}
+        #: For the scans that are in the folder, the change at which each was last hashed, and its hash.
+        self._hashes: dict[tuple[Path, ...], tuple[float, str | None]] = {}
         self._without_room: list[LeftOut] = []
         self._stale_since: float | None = None
         self._next_look = 0.0
@@ -60,11 +65,17 @@ class Watch(Batch):
         """Until SIGINT or SIGTERM, which end the running case at its next sample, or until ``stop`` is set."""
         self._start = time.perf_counter()
         keep_freed_memory()
-        with self._stopping_on_signals(), sparing_a_busy_machine():
+        with handling((signal.SIGINT, signal.SIGTERM), lambda _: self.stop.set()), sparing_a_busy_machine():
             with ExitStack() as held:
                 self.plan, self._exports = self._claim_folder(held)
                 for observer in self.observers:
                     observer.batch_started(self)
+                for withdrawal in self.plan.withdrawals:
+                    self._announce(withdrawal)
+                # A watched folder has no end to wait for, so `report` may open it from now on.
+                self.folder.save(
+                    self.folder.path / RUN_FILE, self.folder.run_record().model_copy(update={"seconds": 0})
+                )
                 self._export_the_rest()
                 for record in self.folder.records():
                     self._remember(record)
@@ -80,12 +91,11 @@ class Watch(Batch):
                     observer.batch_ended(self, finished=finished)
 
     @contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for number in (
-                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-            ):
-                stack.callback(signal.signal, number, signal.signal(number, lambda *_: self.stop.set()))
+    def _holding_the_folder(self) -> Iterator[None]:
+        """Lock the folder, and take up what another command, such as ``report --export``, has changed meanwhile."""
+        with self.folder.locked(_PATIENCE_SECONDS):
+            self._record = still_the_run(self.folder, self._record) or self._record
+            self._exports = self._record.exports
             yield
 
     def _step(self) -> None:
@@ -114,7 +124,9 @@ class Watch(Batch):
 
     def _sort_out(self) -> None:
         """Find the cases that have changed since they were dealt with, and take back their results at once."""
-        named = under_known_names(list(self.inbox.cases), self._known, keeps_others=True)
+        present = {case.files for case in self.inbox.cases}
+        self._hashes = {files: known for files, known in self._hashes.items() if files in present}
+        named = under_known_names(list(self.inbox.cases), self._known, keeps_others=True, hash_of=self._hash_of)
         self._waiting = {}
         for case, changed in zip(named, self.inbox.cases.values(), strict=True):
             if changed <= self._dealt_with.get(case.name, -1):
@@ -123,7 +135,7 @@ class Watch(Batch):
                 self._dealt_with[case.name] = changed
             else:
                 self._waiting[case] = changed
-                self._withdraw(case.name)
+                self._withdraw(case.name, case)
         left_out = {each.source for each in self.inbox.left_out}
         for name in self._known.keys() - {case.name for case in named}:
             if self._known[name].status == "failed" and self._known[name].source in left_out:  # it was half a mask
@@ -131,6 +143,16 @@ class Watch(Batch):
         if (now := [*self.inbox.left_out, *self._without_room]) != self.left_out:
             self.left_out = now
             self._mark_stale()
+
+    def _hash_of(self, case: Case) -> str | None:
+        """Hash a scan once for each of its changes, because every new arrival has all the cases named anew."""
+        changed = self.inbox.cases[case]
+        if self._hashes.get(case.files, (None, None))[0] != changed:
+            self._hashes[case.files] = changed, hash_input(case)
+        return self._hashes[case.files][1]
+
+    def _origin_of(self, case: Case) -> str:
+        return mask_origin(hash_input(case), self.model.segmenter.hash_prompts(case), self.model.provenance)
 
     def _still_holds(self, case: Case) -> bool:
         """A result also stands while its scan is being deleted file by file."""
@@ -145,19 +167,20 @@ class Watch(Batch):
         except UncertaintyError:  # it has just gone
             return True
 
-    def _withdraw(self, name: str) -> None:
+    def _withdraw(self, name: str, successor: Case | None = None) -> None:
         if self._known.pop(name, None):
-            with self.folder.locked(_PATIENCE_SECONDS):
-                self.folder.clear(name)
-                self.folder.remove(EVALUATION_FILE)
+            with self._holding_the_folder():
+                self._make_room(name, self._origin_of(successor) if successor else None)
             self._mark_stale()
+
+    def _make_room(self, name: str, origin: str | None) -> None:
+        if withdrawal := make_room(self.folder, name, origin):
+            self._announce(withdrawal)
 
     def _take(self, case: Case) -> None:
         self._dealt_with[case.name] = self._waiting.pop(case)
         segmenter, source = self.model.segmenter, ScanSource.of_case(case)
-        with self.folder.locked(_PATIENCE_SECONDS):
-            self._record = still_the_run(self.folder, self._record) or self._record
-            self._exports = self._record.exports
+        with self._holding_the_folder():
             try:
                 refuse_users_files(self.folder, self._record, [case])
             except UncertaintyError as error:
@@ -174,8 +197,8 @@ class Watch(Batch):
             origin = mask_origin(source.sha256, segmenter.hash_prompts(case), self.model.provenance)
             if deaths(self.folder, case.name, origin) >= MOST_ATTEMPTS and not self._retries:
                 return self._report(self._killed(case))
-            self.folder.clear(case.name)
-            self.run_case(case)
+            self._make_room(case.name, origin)
+        self.run_case(case)
         release_freed_memory()
         self._next_look = 0
 
@@ -206,9 +229,8 @@ class Watch(Batch):
     def _write_summaries(self) -> None:
         if self._stale_since is None:
             return
-        with self.folder.locked(_PATIENCE_SECONDS):
-            run = still_the_run(self.folder, self._record) or self._record
-            self._record = run.model_copy(update={"left_out": self.left_out})
+        with self._holding_the_folder():
+            self._record = self._record.model_copy(update={"left_out": self.left_out})
             if self._known:
                 self._summarise()
             else:

@@ -18,7 +18,6 @@ from monai_unc.runs.records import LeftOut
 from monai_unc.scans import formats
 
 _IMAGE_COLUMN = re.compile(r"(image|scan|file|path|filename|(?:image|file)_(?:path|file|name))(?:_?(\d+))?")
-_CASE_COLUMNS = ("case", "case_id", "case_name", "id", "name")
 
 
 def from_dataset_json(path: Path) -> tuple[list[Case], list[LeftOut]]:
@@ -53,10 +52,9 @@ def from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case]
         if not all(images):
             raise UncertaintyError(f"{path}, line {line}: the row names no image.")
         case = _listed_case(path, images, series)
-        naming = next((column for column in _CASE_COLUMNS if column in row), "")
-        if name := row.get(naming):
+        if name := row.get("case"):  # a column such as `id` or `name` may well be the patient's
             case = replace(case, name=name, named_by_user=True)
-        others = {sheet.headings[column]: cell for column, cell in row.items() if column not in (*channels, naming)}
+        others = {sheet.headings[column]: cell for column, cell in row.items() if column not in (*channels, "case")}
         entries.append((f"{path}, line {line}", replace(case, columns=others)))
     cases, repeats = _without_repeats(entries)
     return cases, sheet.comments + repeats

@@ -12,11 +12,18 @@ from monai_unc.runs.records import CaseRecord
 
 
 def under_known_names(
-    cases: Sequence[Case], records: Mapping[str, CaseRecord], *, keeps_others: bool = False
+    cases: Sequence[Case],
+    records: Mapping[str, CaseRecord],
+    *,
+    keeps_others: bool = False,
+    hash_of: Callable[[Case], str | None] = hash_input,
 ) -> list[Case]:
-    """
+    """Give each case the name under which ``records`` know its scan, or else one that is free.
+
     Args:
-        keeps_others: a new scan that has the name of another's result gets a name of its own. A DICOM case always does.
+        keeps_others: a new scan that has the name or the path of another's result gets a name of its own. Another DICOM
+            series always does.
+        hash_of: stands in for `hash_input`, so that a caller can remember the hashes.
     """
     by_files, by_series, moved = defaultdict(list), defaultdict(list), defaultdict(list)
     for name, record in records.items():
@@ -25,13 +32,22 @@ def under_known_names(
         if record.input_sha256 and not os.path.lexists(record.source):
             moved[Path(record.source).name].append(name)
 
+    def at_its_path(case: Case) -> list[str]:
+        names = by_files.get((case.identity, *map(printable, case.files)), [])
+        if case.identity or not names or (len(names) == 1 and not keeps_others):
+            return names
+        digest = hash_of(case)  # several scans have had this path, one after another
+        same = [name for name in names if records[name].input_sha256 == digest]
+        failed = [name for name in names if records[name].status == "failed"]
+        return same or failed or ([] if keeps_others else names)
+
     def after_a_move(case: Case) -> list[str]:
         names = moved.get(printable(case.files[0].name), [])
-        digest = hash_input(case) if names else None
+        digest = hash_of(case) if names else None
         return [name for name in names if records[name].input_sha256 == digest]
 
     ways: list[Callable[[Case], list[str]]] = [
-        lambda case: by_files.get((case.identity, *map(printable, case.files)), []),
+        at_its_path,
         lambda case: by_series.get(case.identity, []) if case.identity else [],
         after_a_move,
     ]
@@ -46,6 +62,7 @@ def under_known_names(
 
     def named(case: Case) -> Case:
         name = case.name.casefold()
-        return with_digest(case) if name in in_use or (name in on_record and (keeps_others or case.series)) else case
+        is_taken = name in in_use or (name in on_record and (keeps_others or case.series))
+        return with_digest(case, on_record) if is_taken else case
 
     return [replace(case, name=known[case]) if case in known else named(case) for case in cases]

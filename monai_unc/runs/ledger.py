@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -131,11 +131,18 @@ class Ledger:
                     self.folder.rmdir()
 
     def set_aside(self, path: Path) -> None:
-        places = (self._root / SET_ASIDE / str(number) / path.relative_to(self._root) for number in itertools.count(1))
-        place = next(each for each in places if not os.path.lexists(each))
-        place.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(place)
-        self._moved.append(place)
+        self._moved.append(set_aside_together(self._root, [path]) / path.relative_to(self._root))
+
+
+def set_aside_together(root: Path, paths: Sequence[Path]) -> Path:
+    """Move files of the run in ``root`` to the first ``set_aside/<number>`` with room for all, and return that."""
+    names = [path.relative_to(root) for path in paths]
+    places = (root / SET_ASIDE / str(number) for number in itertools.count(1))
+    place = next(place for place in places if not any(os.path.lexists(place / name) for name in names))
+    for name in names:
+        (place / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).rename(place / name)
+    return place
 
 
 def in_the_way(path: Path) -> UncertaintyError:

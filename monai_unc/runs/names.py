@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -85,9 +86,12 @@ def name_cases(found: list[Case]) -> list[Case]:
     return [replace(each, name=name) for name, each in zip(names, found, strict=True)]
 
 
-def with_digest(case: Case) -> Case:
-    """The case under a name that its path sets apart from any other."""
-    return replace(case, name=safe_name(f"{case.name}_{_digest((case.identity or '') + str(case.files[0]))}"))
+def with_digest(case: Case, taken: Container[str]) -> Case:
+    """Add a hash of the case's path to its name, and hash again while that is among the casefolded ``taken``."""
+    digest = _digest((case.identity or "") + str(case.files[0]))
+    while (name := safe_name(f"{case.name}_{digest}")).casefold() in taken:
+        digest = _digest(digest)
+    return replace(case, name=name)
 
 
 def _clashes(names: list[str]) -> list[int]:

@@ -18,6 +18,8 @@ from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, mask_origin
 from monai_unc.runs.saved import is_whole_saved
+from monai_unc.runs.signals import exiting_on_request
+from monai_unc.runs.withdrawal import Withdrawal, make_room
 from monai_unc.scans import formats, nifti
 from monai_unc.scans.read import read_image
 
@@ -34,6 +36,7 @@ class Plan:
         suspects: those during which the process died. They run last, when the others' results are safe.
         killers: those during which it died again. They fail without another attempt.
         corrected: the masks that someone has changed, and which stay.
+        withdrawals: the earlier results that had to make way.
     """
 
     cases: list[Case]
@@ -41,22 +44,27 @@ class Plan:
     suspects: list[Case] = field(default_factory=list)
     killers: list[Case] = field(default_factory=list)
     corrected: list[Path] = field(default_factory=list)
+    withdrawals: list[Withdrawal] = field(default_factory=list)
 
 
 @contextmanager
 def attempt(folder: RunFolder, case: str, origin: str) -> Iterator[None]:
-    """Leave a mark in the case's ledger that only the death of the process keeps there."""
-    folder.ledger(case).update(attempted=origin, attempts=deaths(folder, case, origin) + 1)
-    try:
-        yield
-    finally:
-        ledger = folder.ledger(case)
-        with suppress(WriteError):  # on a full disk, that is the error to show
-            ledger.update(attempted=None, attempts=0)
-        ledger.close_if_empty()
+    """Leave a mark in the case's ledger that only the death of the process keeps there.
+
+    A request to end, as from a scheduler, says nothing about the case, and so leaves no mark.
+    """
+    with exiting_on_request():
+        try:
+            folder.ledger(case).update(attempted=origin, attempts=deaths(folder, case, origin) + 1)
+            yield
+        finally:
+            ledger = folder.ledger(case)
+            with suppress(WriteError):  # on a full disk, that is the error to show
+                ledger.update(attempted=None, attempts=0)
+            ledger.close_if_empty()
 
 
-def deaths(folder: RunFolder, case: str, origin: str) -> int:
+def deaths(folder: RunFolder, case: str, origin: str | None) -> int:
     entries = folder.ledger(case).entries
     return entries.attempts if entries.attempted == origin else 0
 
@@ -70,17 +78,25 @@ def begin(
     resume: bool = False,
     overwrite: bool = False,
     retry: bool = False,
+    watching: bool = False,
 ) -> tuple[RunRecord, Plan]:
     """Claim the locked folder for a run. Every refusal comes before the first change.
+
+    Args:
+        watching: the command may be started again at any time, when the scans of its results are long gone. So
+            ``overwrite`` resumes a run of the same model and recipe, and only sets another's results aside.
 
     Returns:
         The run's record as it was saved, and the plan.
     """
     loaded = {name: CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()}
     records = {name: record for name, record in loaded.items() if record}
+    earlier = None if overwrite and not watching else _earlier_run(folder)
+    if watching and overwrite:
+        resume = _why_not_the_same_run(folder, earlier, list(records.values()), run) is None
     if resume:
-        earlier = RunRecord.load_if_whole(folder.path / RUN_FILE) if folder.holds_a_run() else None
-        _check_same_run(folder, earlier, list(records.values()), run)
+        if refusal := _why_not_the_same_run(folder, earlier, list(records.values()), run):
+            raise UncertaintyError(refusal)
         plan = Plan(under_known_names(cases, records))
         kept = {"left_out": _still_left_out(earlier, run, plan.cases), "columns": earlier.columns if earlier else {}}
         run = run.model_copy(update=kept | {"exports": sorted({*run.exports, *(earlier.exports if earlier else ())})})
@@ -102,22 +118,38 @@ def begin(
     listed = {case.name: case.columns for case in plan.cases if case.columns}
     run = run.model_copy(update={"columns": run.columns | listed})
 
-    folder.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)  # these stand only for a run that has ended
-    if not resume:  # an earlier model's results must be gone before the record names this one
+    open_by_name = {case.name: case for case in open_cases}
+
+    def origin_of(name: str) -> str | None:
+        case = open_by_name.get(name)
+        return mask_origin(hash_input(case), hash_prompts(case), run) if case else None
+
+    def clear_outdated() -> None:
         for name in sorted(outdated):
-            folder.clear(name)
+            if not (resume or watching):
+                folder.clear(name)
+            elif folder.written_names(name) and (withdrawal := make_room(folder, name, origin_of(name))):
+                plan.withdrawals.append(withdrawal)
+
+    folder.remove(TABLE_FILE, REPORT_FILE)  # these stand only for a run that has ended
+    if not resume:  # an earlier model's results must be gone before the record names this one
+        clear_outdated()
+        folder.remove(EVALUATION_FILE)
     folder.save(folder.path / RUN_FILE, run)
     if not run.policy_sha256:
         folder.remove(POLICY_FILE)
-    for name in sorted(outdated) if resume else ():
-        folder.clear(name)
+    if resume:
+        clear_outdated()
     for case in open_cases:
-        died = folder.ledger(case.name).entries.attempts
-        died = died and deaths(folder, case.name, mask_origin(hash_input(case), hash_prompts(case), run))
+        died = folder.ledger(case.name).entries.attempts and deaths(folder, case.name, origin_of(case.name))
         given_up = died >= MOST_ATTEMPTS and not (retry or overwrite)
         (plan.killers if given_up else plan.suspects if died else plan.todo).append(case)
     plan.corrected = [mask for name in folder.subfolders() for mask in folder.corrected_masks(name)]
     return run, plan
+
+
+def _earlier_run(folder: RunFolder) -> RunRecord | None:
+    return RunRecord.load_if_whole(folder.path / RUN_FILE) if folder.holds_a_run() else None
 
 
 def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
@@ -127,7 +159,8 @@ def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
         raise UncertaintyError(
             f"The cases in {folder.path} were not flagged by the same policy; choose another folder."
         )
-    _check_same_run(folder, earlier, [], run)
+    if refusal := _why_not_the_same_run(folder, earlier, [], run):
+        raise UncertaintyError(refusal)
     return earlier
 
 
@@ -138,7 +171,7 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
     if known and known.status != "failed" and known.input_sha256 != record.input_sha256:
         raise UncertaintyError(f"{folder.path} holds case {case.name} from another scan; give this one another name.")
     refuse_users_files(folder, run, [case])
-    folder.remove(TABLE_FILE, EVALUATION_FILE, REPORT_FILE)
+    folder.remove(TABLE_FILE, REPORT_FILE)
     before = earlier or run
     totals = {
         "seconds": round((before.seconds or 0) + record.seconds, 2),
@@ -146,7 +179,7 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
         "exports": sorted({*before.exports, *run.exports}),
     }
     folder.save(folder.path / RUN_FILE, before.model_copy(update=totals))
-    folder.clear(case.name)
+    make_room(folder, case.name, record.mask_origin)
 
 
 def mask_in_the_way(folder: RunFolder, case: str, voxels: np.ndarray, origin: str) -> str | None:
@@ -168,17 +201,18 @@ def _holds(path: Path, mask: np.ndarray) -> bool:
     return np.array_equal(voxels, mask if mask.ndim == 4 else mask[None])
 
 
-def _check_same_run(folder: RunFolder, earlier: RunRecord | None, records: list[CaseRecord], run: RunRecord) -> None:
-    """Where ``run.json`` is damaged, the cases' own records tell what it held."""
+def _why_not_the_same_run(
+    folder: RunFolder, earlier: RunRecord | None, records: list[CaseRecord], run: RunRecord
+) -> str | None:
+    """Say why the folder's run cannot be resumed. Where ``run.json`` is damaged, the cases' records stand for it."""
     flagged = earlier.policy_sha256 if earlier else any(each.policy_sha256 for each in records)
     if flagged and not run.policy_sha256:
-        raise UncertaintyError(f"The cases in {folder.path} were flagged by a policy; pass --policy to resume.")
+        return f"The cases in {folder.path} were flagged by a policy; pass --policy to resume."
     changes = [differences(earlier, run, "maps")] if earlier else []
     changes += [differences(each.provenance, run) for each in records]
     if change := next(filter(None, changes), None):
-        raise UncertaintyError(
-            f"{folder.path} holds the results of another model or recipe ({change}); choose another folder."
-        )
+        return f"{folder.path} holds the results of another model or recipe ({change}); choose another folder."
+    return None
 
 
 def _still_left_out(earlier: RunRecord | None, run: RunRecord, cases: Sequence[Case]) -> list[LeftOut]:

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from monai_unc import CaseSaver, ReportSaver, ScoreTableSaver, load
+from monai_unc import CaseSaver, ReportSaver, SamplingProgress, ScoreTableSaver, load
+from monai_unc.batch.loop import Observer
 from monai_unc.batch.watch import Watch
 from monai_unc.cases.inbox import Inbox
 from tests.cohorts import RECIPE, write_cohort
@@ -34,12 +35,12 @@ def statuses(out):
 
 
 @contextmanager
-def watching(cohort, root, settle=0.3, series=(), **flags):
+def watching(cohort, root, settle=0.3, series=(), observer=None, samples=2, **flags):
     (root / "in").mkdir(exist_ok=True)
-    model, observers = load(cohort / "model", samples=2, tta="none"), [CaseSaver(), ScoreTableSaver(), ReportSaver()]
-    watch = Watch(
-        model, Inbox(root / "in", root / "out", series, settle), root / "out", observers, resume=True, **flags
-    )
+    model = load(cohort / "model", samples=samples, tta="none")
+    observers = [CaseSaver(), ScoreTableSaver(), ReportSaver(), observer or SamplingProgress()]
+    inbox = Inbox(root / "in", root / "out", series, settle)
+    watch = Watch(model, inbox, root / "out", observers, resume="overwrite" not in flags, **flags)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(watch.run)
         try:
@@ -68,7 +69,7 @@ def test_files_are_taken_as_they_come_and_a_bad_one_stops_nothing(cli, cohort, t
     assert "The report is in" in cli("report", out)
 
 
-def test_half_a_series_yields_no_result_that_stays_and_clearing_it_away_loses_none(cohort, tmp_path):
+def test_half_a_series_yields_no_result_that_stays_and_clearing_it_away_loses_none(cohort, tmp_path, capsys):
     paths = write_series(tmp_path / "pacs")
     with watching(cohort, tmp_path, export="dicom") as (inbox, out):
         for path in paths[:7]:
@@ -81,6 +82,9 @@ def test_half_a_series_yields_no_result_that_stays_and_clearing_it_away_loses_no
             lambda: volume(out, name, "seg").shape == (20, 18, 12) and (out / name / "dicom/report.dcm").exists()
         )
         whole = record(out, name)
+        assert "has been withdrawn" in capsys.readouterr().err
+        assert "delete them from the PACS" in whole["reasons"][-1]
+        assert (out / "set_aside" / "1" / name / "dicom" / "seg.dcm").is_file()
         for path in paths[:5]:
             (inbox / path.name).unlink()
         write_series(inbox, ball_frames(2), key="next patient")
@@ -88,7 +92,44 @@ def test_half_a_series_yields_no_result_that_stays_and_clearing_it_away_loses_no
     with watching(cohort, tmp_path) as (inbox, out):
         write_series(inbox, ball_frames(3), key="after a restart")
         eventually(lambda: len(table(out)) == 3)
-    assert (record(out, name), len(list(out.glob("*/dicom/*.dcm")))) == (whole, 9)
+    assert (record(out, name), len(list(out.glob("*/dicom/seg.dcm")))) == (whole, 3)
+
+
+def test_each_scan_that_arrives_under_the_same_name_keeps_its_result(cli, cohort, tmp_path):
+    scans = sorted(write_cohort(tmp_path, range(3)).iterdir())
+    records = {}
+    for arrivals in (scans[:2], scans[2:]):  # the same command is started again
+        with watching(cohort, tmp_path, settle=0.1, overwrite=True) as (inbox, out):
+            for scan in arrivals:
+                shutil.copy(scan, inbox / "scan.nii.gz")
+                eventually(lambda: list(statuses(out).values()) == ["ok"] * (len(records) + 1))
+                (new,) = table(out).keys() - records.keys()
+                records[new] = record(out, new)
+    assert "[1/" not in cli("run", cohort / "model", inbox, "-o", out, "--resume")
+    assert {name: record(out, name) for name in table(out)} == records
+    assert len({each["input_sha256"] for each in records.values()}) == 3
+
+    with watching(cohort, tmp_path, settle=0.1, overwrite=True, samples=3):
+        eventually(lambda: record(out, "scan")["samples"] == 3)
+    assert {name: record(out / "set_aside" / "1", name) for name in records} == records
+
+
+def test_decisions_are_kept_while_the_watcher_runs_a_case(cli, cohort, tmp_path):
+    first, second = sorted(write_cohort(tmp_path, range(2)).iterdir())
+    (tmp_path / "decisions.csv").write_text("case,decision\ncase000,reject\n")
+
+    class Reader(Observer):
+        def sample_done(self, done, total):
+            if done == 1 and (tmp_path / "in" / second.name).exists():
+                cli("report", tmp_path / "out", "--decisions", tmp_path / "decisions.csv")
+
+    with watching(cohort, tmp_path, settle=0.1) as (inbox, out):
+        shutil.copy(first, inbox)
+        eventually(lambda: len(table(out)) == 1)
+    shutil.copy(second, inbox)
+    with watching(cohort, tmp_path, settle=0, observer=Reader()):
+        eventually(lambda: len(table(out)) == 2)
+    assert [(row["status"], row["decision"]) for row in table(out).values()] == [("ok", "reject"), ("ok", "")]
 
 
 def test_a_series_is_left_alone_while_it_grows_and_a_study_until_it_has_the_series(cohort, tmp_path):

@@ -58,7 +58,7 @@ def test_a_decathlon_dataset_json(tmp_path):
     [
         "case,image\n007,scans/a.nii.gz\nb,scans/b.nii.gz\n",
         "\ufeffsep=;\r\nCohort, 2026;;\r\n\r\n"
-        " Case ID ;Image;Age\r\n007; scans\\a.nii.gz ;61,5\r\n;;\r\n;scans/b.nii.gz\r\n",
+        " Case ;Image;Age\r\n007; scans\\a.nii.gz ;61,5\r\n;;\r\n;scans/b.nii.gz\r\n",
         'image\tcase\n"scans/a.nii.gz"\t007\n# left out\nimage\tcase\nscans/b.nii.gz\tb\nscans/b.nii.gz\tb',
     ],
 )

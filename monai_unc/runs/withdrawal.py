@@ -1,0 +1,83 @@
+"""Making room for a case's new result without losing the old one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from monai_unc.files.write import writing
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import DICOM_FOLDER, EVALUATION_FILE
+from monai_unc.runs.ledger import Owner, set_aside_together
+from monai_unc.runs.names import printable
+from monai_unc.runs.records import CaseRecord
+
+#: For the case's new result, so that the page and the table say it too.
+EXPORT_WITHDRAWN = (
+    "An earlier result of this case was exported to DICOM and has been withdrawn; "
+    "if its objects were sent on, delete them from the PACS."
+)
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    """What was moved into ``set_aside`` to make room for a case.
+
+    Attributes:
+        result, evaluation: where the case's earlier files and the run's evaluation are now, if they were moved.
+        was_exported: whether DICOM objects were among those files.
+    """
+
+    case: str
+    result: Path | None
+    evaluation: Path | None
+    was_exported: bool
+
+    def __str__(self) -> str:
+        sentences = []
+        if self.result:
+            sentences.append(f"The earlier result no longer stands, and is kept in {printable(self.result)}.")
+        if self.was_exported:
+            sentences.append(EXPORT_WITHDRAWN)
+        if self.evaluation:
+            sentences.append(f"The evaluation covered this case, so it is kept as {printable(self.evaluation)}.")
+        return f"{self.case}: {' '.join(sentences)}"
+
+
+def make_room(folder: RunFolder, case: str, origin: str | None) -> Withdrawal | None:
+    """Clear a case's files from a locked folder, and set aside those that the next result will not bring back.
+
+    Args:
+        origin: the `mask_origin` of the result that is about to be made, or None if none is.
+    """
+    record = CaseRecord.load_if_whole(folder.record_file(case))
+    has_failed = record is not None and record.status == "failed"
+    is_another_mask = not has_failed and folder.ledger(case).entries.mask_of not in (None, origin)
+    files = _result_files(folder, case) if is_another_mask else []
+    result = evaluation = None
+    with writing(folder.path):
+        if files or (has_failed and _was_evaluated(folder, case)):
+            evaluation = _set_evaluation_aside(folder)
+        if files:
+            result = set_aside_together(folder.path, files) / case
+    folder.clear(case)
+    was_exported = any(path.parent == folder.path / case / DICOM_FOLDER for path in files)
+    return Withdrawal(case, result, evaluation, was_exported) if result or evaluation else None
+
+
+def _result_files(folder: RunFolder, case: str) -> list[Path]:
+    """The files that we wrote for a case, less a corrected mask, which stays in its place."""
+    ledgers = [folder.ledger(f"{case}/{DICOM_FOLDER}"), folder.ledger(case)]
+    paths = [ledger.folder / name for ledger in ledgers for name in ledger.entries.files]
+    corrected = folder.corrected_masks(case)
+    return [path for path in paths if path.exists() and path not in corrected]
+
+
+def _was_evaluated(folder: RunFolder, case: str) -> bool:
+    evaluation = folder.evaluation()
+    return evaluation is not None and case in evaluation.cases
+
+
+def _set_evaluation_aside(folder: RunFolder) -> Path | None:
+    path = folder.path / EVALUATION_FILE
+    if folder.owner(path) in (Owner.NOBODY, Owner.USER):
+        return None
+    return set_aside_together(folder.path, [path]) / EVALUATION_FILE
