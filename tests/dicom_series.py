@@ -60,3 +60,22 @@ def write_series(folder, frames=None, *, key=None, study=None, directions=AXIAL,
         paths.append(folder / f"I{uid('name', key, number)[-8:]}")
         image.save_as(paths[-1], enforce_file_format=True)
     return paths
+
+
+def rewrite(path, to=None, *, pixels=None, private=(), **tags):
+    """Change a file, or save it changed as another image of its series. None removes a tag.
+
+    ``private`` lists a vendor's fields as their tag, creator, type and value.
+    """
+    image = pydicom.dcmread(path)
+    if to:
+        image.SOPInstanceUID = image.file_meta.MediaStorageSOPInstanceUID = uid("other", to)
+        to.parent.mkdir(parents=True, exist_ok=True)
+    if pixels is not None:
+        image.set_pixel_data(np.uint16(pixels), "MONOCHROME2", 16, generate_instance_uid=False)
+    for tag, creator, kind, value in private:
+        image.private_block(tag >> 16, creator, create=True).add_new(tag & 0xFF, kind, value)
+    for name, value in tags.items():
+        image.pop(name, None) if value is None else setattr(image, name, value)
+    image.save_as(to or path)
+    return to or path

@@ -1,8 +1,10 @@
 """A case's scan, from files or from DICOM series."""
 
+from collections import Counter
 from dataclasses import replace
 
 from monai_unc.runs.names import Case
+from monai_unc.scans.dicom.header import read_header
 from monai_unc.scans.dicom.read import open_stack, read_series
 from monai_unc.scans.read import UnreadableScan, read_geometry, read_scan
 from monai_unc.scans.scan import Geometry, InputRequirements, Scan
@@ -14,10 +16,23 @@ def read_case(case: Case, needs: InputRequirements) -> Scan:
         return read_scan(case.files, needs)
     if needs.channels not in (None, len(case.series)):
         raise UnreadableScan(
-            f"{case.files[0].parent}: the model takes {needs.channels} channel(s), not {len(case.series)}; "
+            f"{case.files[0]}: the model takes {needs.channels} channel(s), not {len(case.series)}; "
             f"pass --series once for each.{case.study and f' The study has {case.study}.'}"
         )
-    return read_series([each.files for each in case.series], needs)
+    left_out = [[read_header(path) for path in series.left_out] for series in case.series]
+    try:
+        scan = read_series([series.files for series in case.series], needs, left_out)
+    except UnreadableScan as error:
+        raise UnreadableScan(" ".join([str(error), *_left_out_notes(case)])) from None
+    scan.notes += _left_out_notes(case)
+    return scan
+
+
+def _left_out_notes(case: Case) -> list[str]:
+    """A sentence that counts the files of the case's series that are no part of its volume, if there are any."""
+    counts = Counter(reason for series in case.series for reason in series.left_out.values())
+    listed = "; ".join(f"{reason} ({count})" for reason, count in counts.items())
+    return [f"Left out of the series: {listed}."] if counts else []
 
 
 def read_first_channel(case: Case) -> Scan:

@@ -4,40 +4,55 @@ import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.runs.names import Case, Series
-from monai_unc.scans.dicom.header import DAMAGED, Header, is_dicom, read_header
+from monai_unc.scans.dicom.completeness import is_stated_whole
+from monai_unc.scans.dicom.header import DAMAGED, Header, is_dicom, quietly, read_header
+from monai_unc.scans.dicom.read import open_stack
+from monai_unc.scans.dicom.strays import find_strays
 
 NOT_CHOSEN = "DICOM series that --series did not choose"
+#: By about here, the file meta information of a DICOM file has given its UID.
+_META_BYTES = 256
+#: Among this many files from either end of a neighbouring folder, a DICOM file is looked for.
+_PROBED = 10
 
 
 @dataclass(eq=False)
 class _Found:
-    """One series. ``damaged`` is a file beside it that may belong to it."""
+    """One series.
+
+    Attributes:
+        left_out: the files with its UID that are no part of its volume, each with the reason.
+        damaged: files beside it that may belong to it.
+    """
 
     identity: str
     study: str
     files: dict[Path, Header] = field(default_factory=dict)
-    damaged: Path | None = None
+    left_out: dict[Path, str] = field(default_factory=dict)
+    damaged: list[Path] = field(default_factory=list)
 
     @property
     def header(self) -> Header:
         return next(iter(self.files.values()))
 
     @property
-    def folder(self) -> Path:
-        return _common_folder([self])
+    def places(self) -> set[object]:
+        return {(header.place, header.is_magnitude) for header in self.files.values()}
 
     def as_series(self) -> Series:
         files = sorted(self.files, key=lambda path: (self.files[path].instance, self.files[path].position, path))
-        return Series(tuple(files), self.header.description)
+        return Series(tuple(files), self.header.description, self.left_out)
 
     def __str__(self) -> str:
-        number = f"#{self.header.number} " * bool(self.header.number)
-        return f'{number}"{self.header.description}" ({len(self.files)} files in {self.folder.name})'
+        number = f"#{self.header.number} " if self.header.number else ""
+        return f'{number}"{self.header.description}" ({len(self.files)} files)'
 
 
 def _common_folder(series: Iterable[_Found]) -> Path:
@@ -49,35 +64,55 @@ def _digest(*parts: object) -> str:
 
 
 def _group(files: Iterable[Path], left_out: dict[Path, str]) -> list[_Found]:
-    """A series may be spread over several folders. Where two hold the same images, each has a copy of its own."""
+    """Sort files into series, which may be spread over several folders. The rest go into ``left_out``."""
     in_folders: dict[tuple[Path, str], _Found] = {}
-    seen, damaged = set(), {}
+    damaged: dict[Path, list[Path]] = defaultdict(list)
+    no_images: dict[str, dict[Path, str]] = defaultdict(dict)
     for path in files:
         header = read_header(path)
-        identity = header.series or _digest(path.parent, header.study, header.number, header.description)
-        image = path.parent, identity, header.instance, header.position
-        if header.left_out or (header.instance and image in seen):
-            left_out[path] = header.left_out or "copies of a DICOM file in the same folder"
+        if header.left_out:
+            left_out[path] = header.left_out
             if header.left_out == DAMAGED:
-                damaged[path.parent] = path
+                damaged[path.parent].append(path)
+            else:
+                no_images[header.series][path] = header.left_out
             continue
-        seen.add(image)
+        identity = header.series or _digest(path.parent, header.study, header.number, header.description)
         if (path.parent, identity) not in in_folders:
             in_folders[path.parent, identity] = _Found(identity, header.study or _digest(path.parent.parent))
         in_folders[path.parent, identity].files[path] = header
     per_folder = Counter(folder for folder, _ in in_folders)
-    copies: dict[str, list[tuple[_Found, set[str]]]] = defaultdict(list)
-    for (folder, identity), found in in_folders.items():
-        found.damaged = damaged.get(folder) if per_folder[folder] == 1 else None
-        images = {each.position or each.instance for each in found.files.values()}
-        if copies[identity] and images.isdisjoint(copies[identity][-1][1]):
-            whole, known = copies[identity][-1]
-            whole.files.update(found.files)
-            whole.damaged = whole.damaged or found.damaged
-            known.update(images)
+    copies: dict[str, list[_Found]] = defaultdict(list)
+    for (folder, identity), part in in_folders.items():
+        if per_folder[folder] == 1:
+            part.damaged = damaged[folder]
+        if copies[identity] and _belong_together(copies[identity][-1], part):
+            whole = copies[identity][-1]
+            is_larger = len(part.files) > len(whole.files)  # of two equal images, the first stays
+            whole.files = part.files | whole.files if is_larger else whole.files | part.files
+            whole.damaged = whole.damaged + part.damaged
         else:
-            copies[identity].append((found, images))
-    return [found for each in copies.values() for found, _ in each]
+            copies[identity].append(part)
+    series = [found for parts in copies.values() for found in parts]
+    for found in series:
+        folders = {path.parent for path in found.files}
+        beside = {path: reason for path, reason in no_images[found.identity].items() if path.parent in folders}
+        found.left_out = find_strays(found.files) | beside
+        found.files = {path: header for path, header in found.files.items() if path not in found.left_out}
+        left_out |= found.left_out
+    return series
+
+
+def _belong_together(one: _Found, other: _Found) -> bool:
+    """Whether the files of one UID in two folders make one volume. If they are mostly the same, each is a copy."""
+    shared = one.places & other.places
+    if not shared:
+        return True
+    if 2 * len(shared) > max(len(one.places), len(other.places)):
+        return False
+    images = one.files | other.files
+    strays = find_strays(images)
+    return len({header.place for path, header in images.items() if path not in strays}) == len(images) - len(strays)
 
 
 def series_cases(
@@ -100,7 +135,7 @@ def series_cases(
             left_out |= {next(iter(each.files)): NOT_CHOSEN for each in unit if each not in chosen}
             case = _case(folders[-1].name, chosen, unit[0].study if wanted else unit[0].identity, listing)
             cases.append(
-                replace(case, problem=f"{folders[-1]}: {problem}; the study has {listing}.") if problem else case
+                replace(case, problem=f"{case.files[0]}: {problem}; the study has {listing}.") if problem else case
             )
     counts = Counter([*folders, inbox])
     return [
@@ -111,10 +146,34 @@ def series_cases(
 
 def _case(name: str, channels: Sequence[_Found], identity: str, study: str = "") -> Case:
     series = tuple(each.as_series() for each in channels)
-    damaged = next((each.damaged for each in channels if each.damaged), None)
+    damaged = next((path for found in channels if (path := _lost_slice(found))), None)
     problem = f"{damaged}: the file is damaged or cut short, so its series may be incomplete." if damaged else ""
     files = tuple(each.files[0] for each in series)
     return Case(name, files, series=series, identity=identity, problem=problem, study=study)
+
+
+def _lost_slice(found: _Found) -> Path | None:
+    """A damaged file that may be a slice of the series: it is no broken copy, and no header says that all are there."""
+    suspects = [path for path in found.damaged if not _is_a_broken_copy(path, found.files)]
+    if not suspects:
+        return None
+    with suppress(UncertaintyError), quietly():
+        if is_stated_whole(open_stack(list(found.files))):
+            return None
+    return suspects[-1]
+
+
+def _is_a_broken_copy(damaged: Path, files: Iterable[Path]) -> bool:
+    """Whether the file is the beginning of one of these, and long enough to hold its UID."""
+    with suppress(OSError):
+        start = _first_bytes(damaged)
+        return sum(_first_bytes(path).startswith(start) for path in files) == 1 and len(start) > _META_BYTES
+    return False
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(2**14)
 
 
 def _choose(study: list[_Found], wanted: Sequence[str]) -> tuple[list[_Found], str]:
@@ -122,9 +181,11 @@ def _choose(study: list[_Found], wanted: Sequence[str]) -> tuple[list[_Found], s
     chosen = []
     for text in wanted:
         exact = [
-            each for each in study if text.casefold() in (each.header.description.casefold(), f"#{each.header.number}")
+            series
+            for series in study
+            if text == f"#{series.header.number}" or series.header.is_described_as(text, wholly=True)
         ]
-        found = exact or [each for each in study if text.casefold() in each.header.description.casefold()]
+        found = exact or [series for series in study if series.header.is_described_as(text)]
         if len(found) != 1:
             hint = ", so give its whole description or #NUMBER" * bool(found)
             return study, f"--series {text!r} matches {len(found) or 'no'} series{hint}"
@@ -147,17 +208,19 @@ def named_case(channels: Sequence[Path | Sequence[Path]], wanted: Sequence[str] 
     If they name one study or one series, ``wanted`` chooses within it.
     """
     cases: dict[Case, None] = {}
-    for each in channels:
-        if isinstance(each, Path) and any(each in case.all_files for case in cases):
+    for channel in channels:
+        if isinstance(channel, Path) and any(_holds(case, channel) for case in cases):
             continue  # a list of one series' files
-        files, first = _files_of(each), each if isinstance(each, Path) else each[0]
+        files, first = _files_of(channel), channel if isinstance(channel, Path) else channel[0]
         found = series_cases(files, wanted if len(channels) == 1 and first.is_dir() else (), {})
-        found = [case for case in found if first.is_dir() or first in case.all_files]
+        found = [case for case in found if first.is_dir() or _holds(case, first)]
         if not found:
-            raise UncertaintyError(f"{first} is no CT or MR series; it is among the {read_header(files[0]).left_out}.")
+            raise UncertaintyError(
+                f"{files[0]} is no CT or MR series; it is among the {read_header(files[0]).left_out}."
+            )
         if len(found) > 1:
             raise UncertaintyError(
-                f"{first} holds {len(found)} DICOM scans; name one, or choose with --series among {found[0].study}."
+                f"The folder holds {len(found)} DICOM scans; name one, or choose with --series among {found[0].study}."
             )
         cases[replace(found[0], name=first.stem) if read_header(first).is_multiframe else found[0]] = None
     first_case = next(iter(cases))
@@ -169,9 +232,56 @@ def named_case(channels: Sequence[Path | Sequence[Path]], wanted: Sequence[str] 
     )
 
 
+def _holds(case: Case, path: Path) -> bool:
+    return any(path in series.files or path in series.left_out for series in case.series)
+
+
 def _files_of(channel: Path | Sequence[Path]) -> list[Path]:
     if not isinstance(channel, Path):
         return list(channel)
-    whole = channel.is_dir() or read_header(channel).is_multiframe
-    beside = _files_under(channel) if whole else (each for each in channel.parent.glob("[!.]*") if each.is_file())
-    return sorted(filter(is_dicom, beside), key=lambda path: (path != channel, path)) or [channel]
+    if channel.is_dir():
+        return sorted(filter(is_dicom, _files_under(channel))) or [channel]
+    return [channel] if read_header(channel).is_multiframe else files_around([channel])
+
+
+def files_around(known: Sequence[Path]) -> list[Path]:
+    """The DICOM files of the folders that hold a part of one series, beginning with the first that is known of it.
+
+    These are the known files' folders, and those above, beside and within them that hold the same series. Of an
+    archive's other studies only two files in each folder are read.
+    """
+    header, folders = read_header(known[0]), {path.parent for path in known}
+    if header.series:
+        parents = {folder.parent for folder in folders}
+        near = parents.union(*(_listing(folder)[0] for folder in folders | parents))
+        for folder in near - folders:
+            candidates = filter(is_dicom, _listing(folder)[1]) if header.study in _studies_in(folder) else ()
+            if any(read_header(path).series == header.series for path in candidates):
+                folders.add(folder)
+    files = sorted(path for folder in folders for path in _listing(folder)[1] if is_dicom(path))
+    return list(dict.fromkeys([known[0], *files]))
+
+
+def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
+    """A folder's visible folders and files. One that cannot be listed has none."""
+    _, folders, files = next(os.walk(folder), ("", [], []))
+    return _visible(folder, folders), _visible(folder, files)
+
+
+def _visible(folder: Path, names: Iterable[str]) -> list[Path]:
+    return [folder / name for name in sorted(names) if not name.startswith(".")]
+
+
+def _studies_in(folder: Path) -> frozenset[str]:
+    """The studies of a folder's first and last DICOM files. A list may ask this of each folder for each of its rows."""
+    try:
+        return _cached_studies(folder, folder.stat().st_ctime_ns)
+    except OSError:
+        return frozenset()
+
+
+@lru_cache(maxsize=2**16)
+def _cached_studies(folder: Path, _stamp: int) -> frozenset[str]:
+    files = _listing(folder)[1]
+    ends = (next(filter(is_dicom, some), None) for some in (files[:_PROBED], files[::-1][:_PROBED]))
+    return frozenset(read_header(path).study for path in ends if path)

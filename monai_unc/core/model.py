@@ -25,7 +25,10 @@ from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run, s
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.flagging.apply import check_policy_fits, flagged
+from monai_unc.flagging.incomplete import series_findings
+from monai_unc.flagging.wording import sentences
 from monai_unc.locating.locate import locate
+from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.features import image_features
 from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.measures.summary import SCORES, ClassScores
@@ -39,7 +42,7 @@ from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, sample
 from monai_unc.sampling.schedule import check_recipe, check_variation
 from monai_unc.scans.read import UnreadableScan
-from monai_unc.scans.scan import Scan
+from monai_unc.scans.scan import Scan, SeriesExtent
 
 #: The settings that `Model` takes, whatever its family.
 MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "recipe", *Recipe.model_fields)
@@ -139,6 +142,7 @@ class Model:
         order = self.axis_order if scan.geometry.orientation not in (None, self.axis_order) else None
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
         geometry, notes, features = scan.geometry, scan.notes, scan_features(scan, prepared)
+        extent = scan.extent
         del scan
         if source.case.series and not (segmenter.reorients or self.axis_order):
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
@@ -171,6 +175,8 @@ class Model:
             spacing=list(geometry.spacing),
             voxel_ml=geometry.voxel_ml,
         )
+        if extent:
+            record = _flagged_if_incomplete(record, extent, on_scan.mask)
         volumes["seg"] = on_scan.mask
         return Result(source.case, record, geometry, volumes, saved, features, self.policy, self.source, source.scan)
 
@@ -235,6 +241,16 @@ def scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
     if scan.geometry.is_picture and abs(np.linalg.det(prepared.from_scan)) < 0.99:
         features["picture"] = image_features(scan.data[..., 0], (0, 1))["spectrum"]
     return features
+
+
+def _flagged_if_incomplete(record: CaseRecord, extent: SeriesExtent, mask: np.ndarray) -> CaseRecord:
+    """The record of a DICOM series, with the signs that it lacks slices."""
+    if not (findings := series_findings(extent, ClassMasks(mask, record.class_labels))):
+        return record
+    reasons = [*sentences(findings), *record.notes]
+    return record.model_copy(
+        update={"review": True, "reasons": reasons, "findings": findings, "series_findings": findings}
+    )
 
 
 def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) -> ClassRecord:

@@ -1,13 +1,16 @@
 """Flagging a case, or all the saved cases of a run."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from monai_unc.decision.judge import judge
 from monai_unc.decision.policy import Policy
+from monai_unc.decision.verdict import ClassVerdict
 from monai_unc.errors import UncertaintyError
+from monai_unc.flagging.incomplete import unexplained_by
 from monai_unc.flagging.saved_masks import located_from_disk, measure_saved_mask
 from monai_unc.flagging.wording import sentences
 from monai_unc.measures.mask_measures import MaskMeasures
@@ -34,6 +37,10 @@ def flagged(
 ) -> CaseRecord:
     """The record with this policy's verdict in the place of any earlier one."""
     verdict = judge(policy, record, features, masks)
+    if incomplete := unexplained_by(policy, record.series_findings):  # then no Dice can be expected
+        cut = {finding.class_name for finding in incomplete}
+        reviews = {name: ClassVerdict(review=name in cut or found.review) for name, found in verdict.classes.items()}
+        verdict = replace(verdict, review=True, findings=[*incomplete, *verdict.findings], classes=reviews)
     classes = {name: each.model_copy(update=verdict.classes[name]._asdict()) for name, each in record.classes.items()}
     changes = {
         "review": verdict.review,

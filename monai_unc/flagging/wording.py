@@ -12,6 +12,13 @@ _ASPECTS = {
 }
 _AXES = {"x": "left to right", "y": "front to back", "z": "head to foot"}
 REGION_KINDS = {"missing": "a part may be missing", "spurious": "may be spurious", "border": "unsure border"}
+_SHORTFALLS = {
+    "slices": "The series is incomplete: it has {value:.0f} slices, where its headers state {typical:.0f}.",
+    "files": "The series is incomplete: it has {value:.0f} of the {typical:.0f} files that its headers state.",
+    "first_number": "The series seems to lack its first slices: its images are numbered from {value:.0f}.",
+    "number_step": "The series seems to lack slices: its images lie apart, and are numbered in steps of {value:.0f}.",
+    "left_out": "The series seems to lack slices: it has none in the place of {value:.0f} of its left-out images.",
+}
 _COUNTS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
@@ -23,6 +30,7 @@ def sentences(findings: Sequence[Finding], titles: Mapping[str, str] | None = No
     """
     aspects = ", and in ".join(_ASPECTS[str(each.measure)] for each in findings if each.kind == "unfamiliar")
     words = {"titles": titles or {}, "aspects": aspects, "unit": "pixels" if flat else "mm"}
+    words["cut"] = [str(finding.class_name) for finding in findings if finding.kind == "cut_by_series"]
     words["axes"] = {"x": "across", "y": "down", "z": "deep"} if flat else _AXES
     return list(dict.fromkeys(_SENTENCES[each.kind](each, words) for each in findings))
 
@@ -72,6 +80,12 @@ def _low_quality(finding: Finding, _words: Any) -> str:
     return f"{finding.class_name} has an expected agreement of only {finding.value:.2f} with the model at its best."
 
 
+def _cut_by_series(_finding: Finding, words: Any) -> str:
+    names = words["cut"]
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return f"The series may be incomplete: its first or last slice cuts through {listed}."
+
+
 def _length(subject: str) -> Callable[[Finding, Any], str]:
     def sentence(finding: Finding, words: Any) -> str:
         unit, direction = words["unit"], words["axes"][finding.measure]
@@ -81,6 +95,8 @@ def _length(subject: str) -> Callable[[Finding, Any], str]:
 
 
 _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
+    "incomplete_series": lambda finding, _: _SHORTFALLS[finding.measure].format(**dict(finding)),
+    "cut_by_series": _cut_by_series,
     "unstable": _unstable,
     "missing": lambda each, _: f"{each.class_name} is missing, though the calibration masks have it.",
     "unexpected": lambda each, _: f"{each.class_name} is there, though the calibration masks do not have it.",

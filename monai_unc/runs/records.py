@@ -158,7 +158,7 @@ class ClassRecord(_Part):
 
 
 class Finding(_Part):
-    """Why a policy flags a case, as data. ``docs/outputs.md`` lists the kinds.
+    """Why a case is flagged, as data. ``docs/outputs.md`` lists the kinds.
 
     Attributes:
         class_name: None where the finding is about the whole case.
@@ -223,6 +223,7 @@ class CaseRecord(Record):
     files: list[str]
     series_files: list[list[str]] = []
     series_sha256: str | None = None
+    series_findings: list[Finding] = []
     export_notes: dict[str, str] = {}
     input_sha256: str | None
     prompts_sha256: str | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import nibabel as nib
 import numpy as np
@@ -135,17 +136,46 @@ def check_affine(affine: np.ndarray) -> None:
         raise UncertaintyError("the header's orientation or spacing is zero or not a number.")
 
 
+class Shortfall(NamedTuple):
+    """A sign in the headers of a DICOM series that slices are missing.
+
+    Attributes:
+        measure: the number of ``slices`` or ``files``, the ``first_number`` of its images, the ``number_step`` between
+            them, or how many images that were ``left_out`` may stand for a slice.
+        stated: what the headers say that it should be, if they do.
+    """
+
+    measure: Literal["slices", "files", "first_number", "number_step", "left_out"]
+    found: int
+    stated: int | None = None
+
+
+@dataclass(frozen=True)
+class SeriesExtent:
+    """How much of a scan's DICOM series is known to be there.
+
+    Attributes:
+        open_ends: the slices, along ``slice_axis``, at which a series ends whose headers do not say that it is whole.
+    """
+
+    slice_axis: int
+    shortfalls: list[Shortfall]
+    open_ends: list[int]
+
+
 @dataclass(eq=False)
 class Scan:
     """
     Attributes:
         data: float32, ``(C, i, j, k)``.
         notes: sentences about anything that had to be repaired.
+        extent: only of a scan that was read from DICOM.
     """
 
     data: np.ndarray
     geometry: Geometry
     notes: list[str] = field(default_factory=list)
+    extent: SeriesExtent | None = None
 
 
 @dataclass(frozen=True)

@@ -143,10 +143,24 @@ def test_series_are_chosen_by_description_and_brought_to_the_first_ones_grid(stu
     np.testing.assert_allclose(scan.data[1], np.zeros((20, 18, 12)) + 10 * np.arange(20)[:, None, None], atol=1e-3)
     assert scan.notes == ["Channel 1 was resampled to the grid of the first."]
     assert np.array_equal(read(study, ["#3"]).data[0], scan.data[0])
-    listing = r'#3 "t2_tse_tra \* \*" \(12 files in a\), #4 "t2_tse_sag" .*, #7 "ep2d'
+    listing = r'#3 "t2_tse_tra \* \*" \(12 files\), #4 "t2_tse_sag" .*, #7 "ep2d'
     for series, cause in {("t2", "adc"): "'t2' matches 2 series", ("t1",): "matches no series"}.items():
         with pytest.raises(UncertaintyError, match=f"{cause}.*{listing}"):
             read(study, series)
+
+
+def test_a_series_is_chosen_by_a_word_that_is_also_in_the_patients_name_and_no_message_shows_it(tmp_path):
+    root, same = tmp_path / "study", {"study": "one", "PatientName": "Prostate-Okafor^Ada"}
+    wanted = write_series(root / "ward 7", SeriesDescription="Prostate T2 okafor", **same)
+    write_series(root / "ward 8", SeriesDescription="pelvis T2", SeriesNumber=4, **same)
+    for text in ("prostate", "Prostate T2", "* T2 *"):
+        (case,) = find_cases(root, series=[text])
+        assert (set(case.all_files), case.problem) == (set(wanted), "")
+        assert "okafor" not in f"{case!r} {case.study} {case.series}".lower()
+    (case,) = find_cases(root, series=["t2"])
+    said = case.problem.removeprefix(f"{case.files[0]}: ")
+    assert '#3 "* T2 *" (12 files), #4 "pelvis T2" (12 files)' in said
+    assert not [word for word in ("prostate", "okafor", "ward", "/") if word in said.lower()]
 
 
 def prostate_model(root, spacing=(6.0, 4.0, 4.0)):

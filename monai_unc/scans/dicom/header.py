@@ -1,14 +1,17 @@
-"""What a DICOM file's header says about the series that it belongs to. Nothing here keeps a patient's name or ID."""
+"""What a DICOM file's header says about the series that it belongs to."""
 
 import hashlib
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from monai_unc.files.extras import require
 
@@ -19,20 +22,52 @@ NO_IMAGES = "DICOM objects that are no CT or MR images"
 _ENDINGS = (".dcm", ".dicom", ".ima")
 #: Classic, enhanced and legacy converted CT and MR.
 _IMAGE_CLASSES = {f"1.2.840.10008.5.1.4.1.1.{each}" for each in ("2", "2.1", "2.2", "4", "4.1", "4.4")}
-_PRIVATE_FIELDS = ("PatientName", "PatientID", "PatientBirthDate", "AccessionNumber")
+_NAME_FIELDS = ("PatientName", "OtherPatientNames", "PatientBirthName", "PatientMotherBirthName")
+_PRIVATE_FIELDS = (*_NAME_FIELDS, "PatientID", "OtherPatientIDs", "PatientBirthDate", "AccessionNumber")
+#: GE's kind of image: 0 is the magnitude, and 1 to 3 are the phase and the real and imaginary parts.
+_GE_COMPONENT = 0x0043102F
+_OTHER_COMPONENTS = {"P", "PHASE", "PHASE MAP", "R", "REAL", "I", "IMAGINARY"}
 _FIELDS = [
     *("SpecificCharacterSet", "ImageType", "SOPClassUID", "SOPInstanceUID", "Modality", "SeriesDescription"),
     *("ProtocolName", "StudyInstanceUID", "SeriesInstanceUID", "SeriesNumber", "ImagePositionPatient", "Rows"),
-    *("NumberOfFrames", *_PRIVATE_FIELDS),
+    *("Columns", "SamplesPerPixel", "PixelSpacing", "ImageOrientationPatient", "InstanceNumber", "NumberOfFrames"),
+    *("Manufacturer", "ComplexImageComponent", _GE_COMPONENT, *_PRIVATE_FIELDS),
 ]
 _DATE = r"\d{6,}|\d{1,4}[-./]\d\d?[-./]\d{2,4}"
 
 
-class Header(NamedTuple):
-    """
+class Layout(NamedTuple):
+    """What the slices of one volume have in common. A part that the header lacks is empty.
+
     Attributes:
-        study, series, instance: hashes, because a UID often holds a date. Empty where the file has no such UID.
+        size: rows, columns and samples per pixel.
+    """
+
+    size: tuple[int, ...] = ()
+    spacing: tuple[float, ...] = ()
+    orientation: tuple[float, ...] = ()
+
+    def matches(self, other: "Layout") -> bool:
+        """Whether they differ by no more than headers round."""
+        ours, theirs = self.spacing + self.orientation, other.spacing + other.orientation
+        return self.size == other.size and len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-3, atol=2e-3)
+
+    @property
+    def normal(self) -> np.ndarray | None:
+        return np.cross(self.orientation[:3], self.orientation[3:]) if self.orientation else None
+
+
+@dataclass(frozen=True)
+class Header:
+    """The fields by which a file is sorted into its series and volume.
+
+    Attributes:
         left_out: why the file is no part of a scan, if it is none.
+        study, series, instance: hashes, because a UID often holds a date. Empty where the file has no such UID.
+        number, image_number: the series' number in its study, and the image's in its series.
+        description: with stars for the patient's name and IDs, and for dates.
+        position: as the file writes it. It orders a series' files, and so enters their hash.
+        point: the same position as numbers.
     """
 
     left_out: str = ""
@@ -40,9 +75,31 @@ class Header(NamedTuple):
     series: str = ""
     instance: str = ""
     number: str = ""
+    image_number: int | None = None
     description: str = ""
     position: str = ""
-    is_multiframe: bool = False
+    point: tuple[float, ...] = ()
+    layout: Layout = field(default_factory=Layout)
+    image_type: tuple[str, ...] = ()
+    is_magnitude: bool = True
+    frames: int = 1
+    _whole_description: str = field(default="", repr=False)
+
+    @property
+    def is_multiframe(self) -> bool:
+        return self.frames > 1
+
+    @cached_property
+    def place(self) -> object:
+        """What a file has in common with its copies: its position, or without one its UID."""
+        if self.point and not self.is_multiframe:
+            return tuple(round(coordinate, 2) for coordinate in self.point)
+        return self.instance
+
+    def is_described_as(self, text: str, *, wholly: bool = False) -> bool:
+        """Whether the description holds this text, either as it is shown or as the file has it."""
+        text, descriptions = text.casefold(), (self.description.casefold(), self._whole_description.casefold())
+        return text in descriptions if wholly else any(text in description for description in descriptions)
 
 
 def is_dicom(path: Path) -> bool:
@@ -103,38 +160,118 @@ def _header(path: Path, *_stamp: int) -> Header:
 
 
 def _header_of(dataset: Any) -> Header:
-    kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
-    modality = dataset.get("Modality")
-    if kind not in _IMAGE_CLASSES and (kind or modality not in ("CT", "MR")):
-        return Header(NO_IMAGES if modality or (kind and kind.name != kind) else DAMAGED)
-    if not dataset.get("Rows"):
-        return Header(DAMAGED)
-    if "LOCALIZER" in (dataset.get("ImageType") or ""):
-        return Header(LOCALISERS)
-
     def digest(name: str) -> str:
         """With the patient's ID, as some anonymisers give everyone the same UIDs."""
         text = f"{dataset.get(name)} {dataset.get('StudyInstanceUID')} {dataset.get('PatientID')}"
         return hashlib.sha256(text.encode()).hexdigest()[:32] if dataset.get(name) else ""
 
-    return Header(
+    header = Header(
+        left_out=_why_left_out(dataset),
         study=digest("StudyInstanceUID"),
         series=digest("SeriesInstanceUID"),
         instance=digest("SOPInstanceUID"),
+        image_number=whole_number(_tolerantly(dataset, "InstanceNumber")),
+    )
+    if header.left_out:
+        return header
+    description = " ".join(str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or "").split())
+    size = dataset.Rows, dataset.get("Columns"), dataset.get("SamplesPerPixel", 1)
+    return replace(
+        header,
         number=str(dataset.get("SeriesNumber") or ""),
-        description=_without_the_patient(dataset),
+        description=_without_the_patient(description, dataset),
         position=str(dataset.get("ImagePositionPatient") or ""),
-        is_multiframe=int(dataset.get("NumberOfFrames") or 1) > 1,
+        point=_decimals(dataset, "ImagePositionPatient", 3),
+        layout=Layout(size, _decimals(dataset, "PixelSpacing", 2), _decimals(dataset, "ImageOrientationPatient", 6)),
+        image_type=image_type(dataset),
+        is_magnitude=is_magnitude(dataset),
+        frames=int(dataset.get("NumberOfFrames") or 1),
+        _whole_description=description,
     )
 
 
-def _without_the_patient(dataset: Any) -> str:
+def _why_left_out(dataset: Any) -> str:
+    kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
+    modality = dataset.get("Modality")
+    if kind not in _IMAGE_CLASSES and (kind or modality not in ("CT", "MR")):
+        return NO_IMAGES if modality or (kind and kind.name != kind) else DAMAGED
+    if not dataset.get("Rows"):
+        return DAMAGED
+    return LOCALISERS if "LOCALIZER" in (dataset.get("ImageType") or "") else ""
+
+
+def _without_the_patient(text: str, dataset: Any) -> str:
     """The description is free text, into which people type names and dates."""
-    text = " ".join(str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or "").split())
-    words = {word for name in _PRIVATE_FIELDS for word in re.split(r"[\^=\s,]+", str(dataset.get(name) or ""))}
+    words = set()
+    for name in _PRIVATE_FIELDS:
+        for value in _values(dataset.get(name)):
+            words.update(re.split(r"[\^=\s,]+", str(value)))
+            if name in _NAME_FIELDS:  # each half of a double name
+                words.update(re.findall(r"[^\W\d_]{3,}", str(value)))
     patterns = [
         re.escape(word) if len(word) > 3 else rf"(?<![^\W_]){re.escape(word)}(?![^\W_])"
         for word in sorted(words, key=len, reverse=True)
         if len(word) > 1
     ]
     return re.sub("|".join([*patterns, _DATE]), "*", text, flags=re.IGNORECASE)
+
+
+def _values(value: Any) -> list[Any]:
+    """A field's values, whether it has none, one or several."""
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _tolerantly(dataset: Any, name: str) -> Any:
+    """A field's value, or None where it is too malformed for pydicom."""
+    with suppress(ValueError, TypeError):
+        return dataset.get(name)
+    return None
+
+
+def _decimals(dataset: Any, name: str, count: int) -> tuple[float, ...]:
+    """A field's numbers, or none unless there are ``count`` finite ones."""
+    with suppress(ValueError, TypeError):
+        numbers = tuple(map(float, _values(dataset.get(name))))
+        if len(numbers) == count and np.isfinite(numbers).all():
+            return numbers
+    return ()
+
+
+def whole_number(value: Any) -> int | None:
+    """A field's value as an integer, if it is one. An unknown private field of an implicit file comes as bytes."""
+    if isinstance(value, bytes):
+        return int.from_bytes(value, "little", signed=True) if len(value) in (2, 4) else None
+    with suppress(ValueError, TypeError):
+        return int(value)
+    return None
+
+
+def private_value(dataset: Any, tag: int) -> Any:
+    """A vendor's field, or None where it is absent or an anonymiser has left it unreadable."""
+    with suppress(Exception):  # pydicom raises several kinds for a value that does not fit its type
+        return dataset[tag].value
+    return None
+
+
+def frame_value(dataset: Any, places: Sequence[Any], group: str, name: str) -> Any:
+    """A field from the frame's own functional groups, the shared ones, or a classic file's header."""
+    holders = [*(groups.get(group)[0] for groups in places if groups.get(group)), dataset]
+    return next((value for holder in holders if (value := _tolerantly(holder, name)) not in (None, "")), None)
+
+
+def image_type(dataset: Any) -> tuple[str, ...]:
+    return tuple(str(value).strip().upper() for value in _values(dataset.get("ImageType")))
+
+
+def is_magnitude(dataset: Any, places: Sequence[Any] = ()) -> bool:
+    """False for an MR image, or the frame with these functional groups, that shows the phase or a complex part."""
+    if dataset.get("Modality") == "CT":
+        return True
+    if component := frame_value(dataset, places, "MRImageFrameTypeSequence", "ComplexImageComponent"):
+        return str(component) not in _OTHER_COMPONENTS
+    is_from_ge = str(dataset.get("Manufacturer")).upper().startswith("GE")
+    if is_from_ge and whole_number(private_value(dataset, _GE_COMPONENT)) in (1, 2, 3):
+        return False
+    return _OTHER_COMPONENTS.isdisjoint(image_type(dataset)[2:])

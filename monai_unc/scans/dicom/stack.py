@@ -9,13 +9,13 @@ import nibabel as nib
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.scans.dicom.header import read_dataset
+from monai_unc.scans.dicom.header import frame_value, is_magnitude, read_dataset, whole_number
+from monai_unc.scans.dicom.rescaling import Rescaling, check_stated_alike
 from monai_unc.scans.limits import check_voxels
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid
 
 #: How far a slice may lie from its place on a regular grid, as a share of the step. Positions are rounded in headers.
 _OFF_GRID = 0.1
-_PHILIPS_SCALE, _PHILIPS_FRAME = 0x2005100E, 0x2005140F
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,8 @@ class Frame:
     Attributes:
         file, number: the places of its file in the series, and of itself in that file.
         directions: in LPS, the steps in mm from one column and from one row to the next.
+        thickness: in mm, and 0 where the header has none.
+        image_number: the scanner's own, which is the instance number or the position in an enhanced file's stack.
     """
 
     file: int
@@ -31,8 +33,9 @@ class Frame:
     position: np.ndarray
     directions: np.ndarray
     thickness: float
-    slope: float
-    intercept: float
+    rescaling: Rescaling
+    image_number: int | None
+    is_magnitude: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +45,19 @@ class Stack:
         datasets: each file's header.
         frames: along the slices' normal.
         turn: from the axes column, row and frame to those of ``geometry``, as in nibabel.
+        other_frames: how many phase, real or imaginary frames the files hold beside ``frames``.
     """
 
     datasets: list[Any]
     frames: list[Frame]
     turn: np.ndarray
     geometry: Geometry
+    other_frames: int = 0
+
+    @property
+    def slice_axis(self) -> int:
+        """The axis of ``geometry`` along which the frames follow each other."""
+        return int(self.turn[2, 0])
 
     def as_frames(self, volume: np.ndarray) -> np.ndarray:
         """From ``(i, j, k, ...)`` to ``(frames, rows, columns, ...)``, with the frames in the order of their files."""
@@ -69,12 +79,15 @@ def read_stack(files: Sequence[Path]) -> Stack:
     if first.get("SamplesPerPixel", 1) != 1:
         raise UncertaintyError("the series holds colour pictures, not a scan's own values.")
     check_voxels([first.Columns, first.Rows, sum(int(each.get("NumberOfFrames") or 1) for each in datasets)], "it has")
-    frames = [frame for number, each in enumerate(datasets) for frame in _frames(each, number)]
+    all_frames = [frame for number, dataset in enumerate(datasets) for frame in _frames(dataset, number)]
+    frames = [frame for frame in all_frames if frame.is_magnitude] or all_frames
     _check_alike(datasets, frames)
     directions = frames[0].directions
     normal = np.cross(*directions) / np.linalg.norm(np.cross(*directions))
     frames.sort(key=lambda each: each.position @ normal)
-    step = _step(np.array([each.position for each in frames]), normal) if frames[1:] else normal * frames[0].thickness
+    positions = np.array([frame.position for frame in frames])
+    step = _step(positions, normal) if frames[1:] else normal * (frames[0].thickness or 1)
+    check_stated_alike([frame.rescaling for frame in frames])
     is_tilted = np.linalg.norm(np.cross(step, normal)) > 1e-3 * np.linalg.norm(step)
     step = step if is_tilted else normal * (step @ normal)
     affine = LPS_TO_RAS @ nib.affines.from_matvec(np.column_stack([*directions, step]), frames[0].position)
@@ -83,7 +96,9 @@ def read_stack(files: Sequence[Path]) -> Stack:
         turn = nib.io_orientation(affine)
     affine = affine @ nib.orientations.inv_ornt_aff(turn, shape)
     geometry = Geometry.from_affine(tuple(np.take(shape, np.argsort(turn[:, 0])).tolist()), affine)
-    return Stack(datasets, frames, turn, replace(geometry, itk=ItkGrid(LPS_TO_RAS @ affine)) if is_tilted else geometry)
+    if is_tilted:
+        geometry = replace(geometry, itk=ItkGrid(LPS_TO_RAS @ affine))
+    return Stack(datasets, frames, turn, geometry, len(all_frames) - len(frames))
 
 
 def _is_3d_acquisition(dataset: Any) -> bool:
@@ -99,33 +114,26 @@ def _frames(dataset: Any, file: int) -> Iterator[Frame]:
         raise UncertaintyError("the file does not say where each of its frames lies.")
     for number, groups in enumerate(own):
         places = [groups, *shared]
-        position = _value(dataset, places, "PlanePositionSequence", "ImagePositionPatient")
-        orientation = _value(dataset, places, "PlaneOrientationSequence", "ImageOrientationPatient")
-        spacing = _value(dataset, places, "PixelMeasuresSequence", "PixelSpacing")
+        position = frame_value(dataset, places, "PlanePositionSequence", "ImagePositionPatient")
+        orientation = frame_value(dataset, places, "PlaneOrientationSequence", "ImageOrientationPatient")
+        spacing = frame_value(dataset, places, "PixelMeasuresSequence", "PixelSpacing")
         if position is None or orientation is None or spacing is None:
             raise UncertaintyError("an image of the series lacks its position, its orientation or its pixel spacing.")
         directions = np.array(orientation, float).reshape(2, 3)
         directions *= np.array(spacing, float)[::-1, None] / np.linalg.norm(directions, axis=1, keepdims=True)
-        thickness = float(_value(dataset, places, "PixelMeasuresSequence", "SliceThickness") or 1)
-        yield Frame(file, number, np.array(position, float), directions, thickness, *_rescaling(dataset, places))
-
-
-def _value(dataset: Any, places: Sequence[Any], group: str, name: str) -> Any:
-    """From the frame's own functional groups, the shared ones, or a classic file's header."""
-    holders = [*(each.get(group)[0] for each in places if each.get(group)), dataset]
-    return next((value for each in holders if (value := each.get(name)) not in (None, "")), None)
-
-
-def _rescaling(dataset: Any, places: Sequence[Any]) -> tuple[float, float]:
-    """A Philips MR has a second scale, which leads from the values on its screen to those that it measured."""
-    slope = float(_value(dataset, places, "PixelValueTransformationSequence", "RescaleSlope") or 1)
-    intercept = float(_value(dataset, places, "PixelValueTransformationSequence", "RescaleIntercept") or 0)
-    if "philips" not in str(dataset.get("Manufacturer")).lower():
-        return slope, intercept
-    holders = [*(each[_PHILIPS_FRAME].value[0] for each in places if _PHILIPS_FRAME in each), dataset]
-    scale = next((each[_PHILIPS_SCALE].value for each in holders if _PHILIPS_SCALE in each), None)
-    scale = float(np.frombuffer(scale, "<f4")[0] if isinstance(scale, bytes) else scale or 0)
-    return (1 / scale, intercept / (slope * scale)) if scale else (slope, intercept)
+        image_number = frame_value(dataset, places, "FrameContentSequence", "InStackPositionNumber")
+        if image_number is None and len(own) == 1:
+            image_number = frame_value(dataset, (), "", "InstanceNumber")
+        yield Frame(
+            file=file,
+            number=number,
+            position=np.array(position, float),
+            directions=directions,
+            thickness=float(frame_value(dataset, places, "PixelMeasuresSequence", "SliceThickness") or 0),
+            rescaling=Rescaling.of(dataset, places),
+            image_number=whole_number(image_number),
+            is_magnitude=is_magnitude(dataset, places),
+        )
 
 
 def _check_alike(datasets: Sequence[Any], frames: Sequence[Frame]) -> None:
@@ -137,12 +145,19 @@ def _check_alike(datasets: Sequence[Any], frames: Sequence[Frame]) -> None:
         raise UncertaintyError("the series has slices in several planes, as a localiser does, so it is no volume.")
     if len({(each.Rows, each.Columns) for each in datasets}) > 1 or np.ptp(np.log(spacings), axis=0).max() > 1e-3:
         raise UncertaintyError("the slices of the series differ in their size or pixel spacing.")
+    if len({dataset.get("PhotometricInterpretation") for dataset in datasets}) > 1:
+        raise UncertaintyError("the slices differ in their photometric interpretation, so some are inverted.")
 
 
 def _step(positions: np.ndarray, normal: np.ndarray) -> np.ndarray:
     """From one slice to the next. Under a tilted gantry it is not along the normal."""
     gaps = np.diff(positions @ normal)
     places = np.count_nonzero(gaps > 0.01) + 1
+    if places < len(positions) < 1.25 * places:
+        raise UncertaintyError(
+            f"the series has different images at the position of slice {np.argmax(gaps <= 0.01) + 1}, and nothing says "
+            "which is right; remove the wrong one, or export the series again."
+        )
     if places < len(positions):
         raise UncertaintyError(
             f"the series has {len(positions)} images at {places} positions, so it is 4D, with several times, echoes or "
