@@ -21,7 +21,8 @@ class Cases(list[Case]):
 
     def __init__(self, cases: Iterable[Case] = (), left_out: Iterable[LeftOut] = ()) -> None:
         super().__init__(cases)
-        self.left_out = list(left_out)
+        strays = [LeftOut.of(*stray) for case in self for series in case.series for stray in series.left_out.items()]
+        self.left_out = list(dict.fromkeys([*left_out, *strays]))
 
 
 def find_cases(

@@ -16,10 +16,16 @@ _MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
 
 @dataclass(frozen=True)
 class Series:
-    """The files of one DICOM series, in an order that does not depend on their names."""
+    """The files of one DICOM series, in an order that does not depend on their names.
+
+    Attributes:
+        files: those that make its volume.
+        left_out: its other files, each with what it is, as in `LeftOut`.
+    """
 
     files: tuple[Path, ...]
     description: str = field(default="", compare=False)
+    left_out: dict[Path, str] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
