@@ -16,6 +16,7 @@ from monai_unc.core.result import Result
 from monai_unc.errors import CasesFailed, UncertaintyError
 from monai_unc.export.cases import choose_exports, export_case
 from monai_unc.flagging.apply import check_room_for, flag_folder
+from monai_unc.runs.columns import split_columns
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case
@@ -67,6 +68,7 @@ class Batch:
         overwrite: replace the results of an earlier run.
         retry: also try the cases again that have killed the process twice.
         export: ``dicom``, ``slicer`` or both.
+        columns: the headings of the list's columns to carry into the table and the page.
     """
 
     #: The folder whose scans are taken as they arrive, if any.
@@ -83,6 +85,7 @@ class Batch:
         overwrite: bool = False,
         retry: bool = False,
         export: str | Sequence[str] | None = None,
+        columns: str | Sequence[str] | None = None,
     ) -> None:
         if resume and overwrite:
             raise UncertaintyError("Pass either --resume or --overwrite, not both.")
@@ -91,7 +94,8 @@ class Batch:
         self.plan, self.ranks = Plan(list(cases)), Ranks()
         self.todo: list[Case] = []
         self._exports, self._exported = choose_exports(export), set[str]()
-        self._begin = partial(begin, resume=resume, overwrite=overwrite, retry=retry, watching=bool(self.watched))
+        flags = {"resume": resume, "overwrite": overwrite, "retry": retry, "watching": bool(self.watched)}
+        self._begin = partial(begin, columns=split_columns(columns), **flags)
         #: The cases whose DICOM export was withdrawn, which their new records must say.
         self._recalled: set[str] = set()
 

@@ -27,6 +27,7 @@ def run_batch(
     retry: bool = False,
     series: Sequence[str] = (),
     export: str | Sequence[str] | None = None,
+    columns: str | Sequence[str] | None = None,
     watch: float | None = None,
     **settings: Any,
 ) -> None:
@@ -35,7 +36,12 @@ def run_batch(
     Args:
         watch: go on until a signal, and take each scan once it has not changed for so many seconds. That resumes.
     """
-    flags: dict[str, Any] = {"overwrite": overwrite, "retry": retry, "export": choose_exports(export)}
+    flags: dict[str, Any] = {
+        "overwrite": overwrite,
+        "retry": retry,
+        "export": choose_exports(export),
+        "columns": columns,
+    }
     flags["resume"] = resume or (watch is not None and not overwrite)
     if watch is not None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UncertaintyError("--watch runs as one process; start it without torchrun.")

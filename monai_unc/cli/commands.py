@@ -77,6 +77,13 @@ def run(
     retry: Annotated[bool, typer.Option("--retry", help="Also try scans that have killed the process twice.")] = False,
     series: Series = None,
     export: Export = None,
+    columns: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES",
+            help="Carry these columns of the list of cases into scores.csv and the page, separated by commas.",
+        ),
+    ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep running, and take scans as they arrive.")] = False,
     settle: Annotated[
         float,
@@ -90,7 +97,7 @@ def run(
         from monai_unc.batch.run import run_batch
 
     flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry, "export": export}
-    flags |= {"series": series or (), "watch": settle if watch else None}
+    flags |= {"series": series or (), "columns": columns, "watch": settle if watch else None}
     with one_sentence():
         run_batch(model, scans, output, policy=policy, maps=maps, **flags, **settings)
 

@@ -37,6 +37,7 @@ from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
 from monai_unc.sampling.allocator import keeping_the_peak_low
+from monai_unc.sampling.memory import is_out_of_memory
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, sample
@@ -272,7 +273,6 @@ def failure_sentence(case: Case, error: BaseException) -> str:
         return str(cause)
     if isinstance(cause, UncertaintyError):
         return f"{subject}: {re.sub('^The', 'the', str(cause))}"
-    # On a CPU, torch reports a failed allocation as a plain RuntimeError.
-    if isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
+    if is_out_of_memory(cause):
         return f"{subject}: the scan ran out of memory."
     return f"{subject}: the model could not process this scan ({type(cause).__name__}: {first_line(cause)})."

@@ -20,6 +20,8 @@ from monai_unc.runs.names import Case
 
 #: The switches of `Batch`.
 BATCH_FLAGS = ("resume", "overwrite", "retry")
+#: Its settings that hold names.
+BATCH_LISTS = ("export", "columns")
 
 
 class UncertaintyEvaluator(Evaluator):
@@ -31,8 +33,8 @@ class UncertaintyEvaluator(Evaluator):
         device: where the networks are.
         cases: from `find_cases`.
         recipe: recipe settings by name, and under ``recipe`` a file with more. None counts as not set.
-        settings: ``policy``, ``maps`` and ``cpu_kernels`` as for `load`; ``resume``, ``overwrite``, ``retry`` and
-            ``export``.
+        settings: ``policy``, ``maps`` and ``cpu_kernels`` as for `load`; ``resume``, ``overwrite``, ``retry``,
+            ``export`` and ``columns`` as for ``monai-unc run``.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class UncertaintyEvaluator(Evaluator):
     ) -> None:
         self.cases, self.segmenter, self.output_dir = cases, segmenter, output_dir
         self._flags: dict[str, Any] = {name: switch(name, settings.pop(name, False)) for name in BATCH_FLAGS}
-        self._flags["export"] = settings.pop("export", None)
+        self._flags |= {name: settings.pop(name, None) for name in BATCH_LISTS}
         self.settings = {name: value for name, value in {**(recipe or {}), **settings}.items() if value is not None}
         self.observers: list[Observer] = []
         super().__init__(device, list(cases), decollate=False)

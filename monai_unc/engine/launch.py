@@ -18,7 +18,7 @@ from monai_unc.cases.find import find_cases
 from monai_unc.core.devices import choose_device as device
 from monai_unc.core.model import MODEL_SETTINGS
 from monai_unc.engine.context import config_value, current_workflow
-from monai_unc.engine.evaluator import BATCH_FLAGS, UncertaintyEvaluator
+from monai_unc.engine.evaluator import BATCH_FLAGS, BATCH_LISTS, UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError, as_refusal
 from monai_unc.models.bundle.own import settings_of
 from monai_unc.models.families import model_source
@@ -144,5 +144,5 @@ def _model_source(prefix: str) -> ModelSource | None:
 
 
 def _setting_ids(prefix: str) -> dict[str, str]:
-    bare = ("policy", "maps", "export", *BATCH_FLAGS)
-    return {name: name if name in bare else prefix + name for name in (*MODEL_SETTINGS, "export", *BATCH_FLAGS)}
+    bare = ("policy", "maps", *BATCH_LISTS, *BATCH_FLAGS)
+    return {name: name if name in bare else prefix + name for name in (*MODEL_SETTINGS, *BATCH_LISTS, *BATCH_FLAGS)}

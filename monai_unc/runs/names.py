@@ -38,13 +38,13 @@ class Case:
         identity: for DICOM, a hash that stays the same while more files of the series or study arrive.
         problem: why the case cannot be run, if listing it showed that.
         study: for a message, the series among which it was chosen.
-        columns: what else the list says of the case, by the column's heading.
+        columns: what else its row in a spreadsheet says of the case, by the column's heading. None without such a row.
     """
 
     name: str
     files: tuple[Path, ...]
     named_by_user: bool = field(default=False, compare=False)
-    columns: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    columns: dict[str, str] | None = field(default=None, compare=False, repr=False)
     series: tuple[Series, ...] = field(default=(), repr=False)
     identity: str | None = field(default=None, repr=False)
     problem: str = field(default="", repr=False)

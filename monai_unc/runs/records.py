@@ -106,7 +106,12 @@ class ModelSource(_Part):
 
 
 class RunRecord(Provenance, Record):
-    """``cases`` holds each case's status once the run has ended, and ``columns`` what else its list said of it."""
+    """
+    Attributes:
+        cases: each case's status, once the run has ended.
+        columns: by case, its cells in the list of cases. Version 0.3.0 stored every column, and asked for none.
+        carried_columns: those that the user asked for, which alone may be shown.
+    """
 
     maps: list[str]
     model_source: ModelSource | None = None
@@ -115,6 +120,7 @@ class RunRecord(Provenance, Record):
     cases: dict[str, str] = {}
     left_out: list[LeftOut] = []
     columns: dict[str, dict[str, str]] = {}
+    carried_columns: list[str] = []
     exports: list[str] = []
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.write import WriteError
+from monai_unc.runs.columns import with_columns
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder, hash_input, is_whole_volume
 from monai_unc.runs.known_names import under_known_names
@@ -79,12 +80,14 @@ def begin(
     overwrite: bool = False,
     retry: bool = False,
     watching: bool = False,
+    columns: Sequence[str] | None = None,
 ) -> tuple[RunRecord, Plan]:
     """Claim the locked folder for a run. Every refusal comes before the first change.
 
     Args:
         watching: the command may be started again at any time, when the scans of its results are long gone. So
             ``overwrite`` resumes a run of the same model and recipe, and only sets another's results aside.
+        columns: of the cases' list, to carry along.
 
     Returns:
         The run's record as it was saved, and the plan.
@@ -98,8 +101,14 @@ def begin(
         if refusal := _why_not_the_same_run(folder, earlier, list(records.values()), run):
             raise UncertaintyError(refusal)
         plan = Plan(under_known_names(cases, records))
-        kept = {"left_out": _still_left_out(earlier, run, plan.cases), "columns": earlier.columns if earlier else {}}
-        run = run.model_copy(update=kept | {"exports": sorted({*run.exports, *(earlier.exports if earlier else ())})})
+        if earlier:
+            kept = {
+                "left_out": _still_left_out(earlier, run, plan.cases),
+                "columns": earlier.columns,
+                "carried_columns": earlier.carried_columns,
+                "exports": sorted({*run.exports, *earlier.exports}),
+            }
+            run = run.model_copy(update=kept)
         open_cases = [
             case
             for case in plan.cases
@@ -115,8 +124,7 @@ def begin(
         plan, open_cases = Plan(list(cases)), list(cases)
         outdated = {name for name in folder.subfolders() if folder.written_names(name)}
     refuse_users_files(folder, run, open_cases)
-    listed = {case.name: case.columns for case in plan.cases if case.columns}
-    run = run.model_copy(update={"columns": run.columns | listed})
+    run = with_columns(run, plan.cases, columns)
 
     open_by_name = {case.name: case for case in open_cases}
 
@@ -215,10 +223,10 @@ def _why_not_the_same_run(
     return None
 
 
-def _still_left_out(earlier: RunRecord | None, run: RunRecord, cases: Sequence[Case]) -> list[LeftOut]:
+def _still_left_out(earlier: RunRecord, run: RunRecord, cases: Sequence[Case]) -> list[LeftOut]:
     """A resumed run may search another place, so files that an earlier search left out stay on the list."""
     now = {each.source for each in run.left_out} | {printable(path) for case in cases for path in case.all_files}
-    kept = [each for each in earlier.left_out if each.source not in now] if earlier else []
+    kept = [each for each in earlier.left_out if each.source not in now]
     return [*(each for each in kept if os.path.lexists(each.source)), *run.left_out]
 
 

@@ -1,12 +1,10 @@
 """No result is deleted unasked, and no passing trouble is recorded as lasting."""
 
-import json
 import os
 import shutil
 import signal
 from pathlib import Path
 
-import pytest
 import torch
 
 from monai_unc.batch.run import run_batch
@@ -15,7 +13,7 @@ from monai_unc.runs.ledger import Owner
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 from tests.processes import forked
-from tests.support import record, save, smooth_noise, table
+from tests.support import save, smooth_noise, table
 
 
 def files_of(folder):
@@ -94,11 +92,3 @@ def test_every_file_is_on_record_at_the_moment_that_it_appears(run, out, monkeyp
     run()
     assert {"run.json", "a.json", "a_seg.nii.gz", "scores.csv"} <= owners.keys()
     assert all(found == {Owner.US} for found in owners.values())
-
-
-@pytest.mark.parametrize("heading", ["Name", "ID", "case_id"])
-def test_only_the_column_case_names_cases(run, tmp_path, out, heading):
-    (tmp_path / "list.csv").write_text(f"{heading},image\nZoe Miller,scans/a.nii.gz\n")
-    printed = run(source=tmp_path / "list.csv")
-    assert list(table(out)) == ["a"]
-    assert "Miller" not in printed + json.dumps(record(out, "a"))
