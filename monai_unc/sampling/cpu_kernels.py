@@ -67,7 +67,9 @@ class CpuKernels(TorchFunctionMode):
         super().__init__()
         self._frugal = all(map(_reads_each_map_once, networks))
         self._share_skips = self._halved = False
-        self._weights: dict[tuple[int, int, int, torch.dtype], tuple[Tensor, Tensor]] = {}
+        #: Only these are worth remembering. A parametrization such as weight norm makes a new weight in each pass.
+        self._parameters = {id(weight): weight for network in networks for weight in network.parameters()}
+        self._weights: dict[tuple[int, int, int, torch.dtype], Tensor] = {}
         self._shares: dict[tuple[int, int], _ConvolvedPart] = {}
         self._joined: tuple[Tensor, list[int], Sequence[Tensor]] | None = None
 
@@ -127,14 +129,16 @@ class CpuKernels(TorchFunctionMode):
         if not is_plain(input) or isinstance(padding, str) or groups != 1 or input.shape[1] != weight.shape[1]:
             return None
         padding, stride, dilation = (ensure_tuple_rep(each, input.ndim - 2) for each in (padding, stride, dilation))
+        is_lasting = id(weight) in self._parameters
 
         def convolve(part: Tensor, first: int, bias: Tensor | None) -> Tensor:
             dtype = torch.bfloat16 if self._halved and weight[0, 0].numel() > 1 < weight.shape[1] else torch.float32
             key = id(weight), first, part.shape[1], dtype
-            if key not in self._weights:
-                kernels = _fill_lanes(weight[:, first : first + part.shape[1]])
-                self._weights[key] = weight, _channels_last(kernels.to(dtype))
-            kernels, offsets = self._weights[key][1], None if bias is None else _fill_lanes(bias).to(dtype)
+            if (kernels := self._weights.get(key)) is None:
+                kernels = _channels_last(_fill_lanes(weight[:, first : first + part.shape[1]]).to(dtype))
+                if is_lasting:
+                    self._weights[key] = kernels
+            offsets = None if bias is None else _fill_lanes(bias).to(dtype)
             result = torch.mkldnn_convolution(
                 _channels_last(part.to(dtype)), kernels, offsets, padding, stride, dilation, 1
             ).float()
@@ -150,7 +154,7 @@ class CpuKernels(TorchFunctionMode):
             known = self._shares.get((id(weight), start))
             if known is None or known.part is not part or known.version != part._version:
                 known = _ConvolvedPart(part, part._version, convolve(part, start, offset))
-                if self._share_skips and (start or not self._frugal):
+                if self._share_skips and is_lasting and (start or not self._frugal):
                     self._shares[id(weight), start] = known
             shares.append(known.convolved)
         return shares[0].add_(shares[1]) if self._frugal else shares[0] + shares[1]

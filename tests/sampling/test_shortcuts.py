@@ -1,10 +1,13 @@
 """Each shortcut against the plain path."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 from monai.inferers import SlidingWindowInferer
 from monai.networks import nets
+from torch.nn.utils import parametrizations, prune
 
 from monai_unc import UncertaintyInferer
 from monai_unc.measures.region import CERTAIN
@@ -46,6 +49,36 @@ def test_cpu_kernels_and_shared_skips_give_torchs_own_result(build):
     with torch.no_grad():
         assert torch.equal(plain.output, network.eval()(image)[0])
     torch.testing.assert_close(fast.output, plain.output, atol=1e-4, rtol=1e-4)
+    for name in ("mean", "std"):
+        torch.testing.assert_close(fast.map(name), plain.map(name), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "derive",
+    [
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        torch.nn.utils.weight_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+    ],
+    ids=["weight_norm", "spectral_norm", "hook", "pruning"],
+)
+def test_weights_that_each_pass_derives_anew_are_not_kept(derive, monkeypatch):
+    network, image = small_dynunet(2).eval(), torch.randn(1, 1, 16, 16)
+    layers = [module for module in network.modules() if isinstance(module, torch.nn.Conv2d)]
+    for layer in layers:
+        derive(layer)
+    convolve, copies, alive = torch.mkldnn_convolution, [], []
+
+    def counting(features, kernels, *settings):
+        copies.append(weakref.ref(kernels))
+        alive.append(len({id(copy()) for copy in copies if copy() is not None}))
+        return convolve(features, kernels, *settings)
+
+    monkeypatch.setattr(torch, "mkldnn_convolution", counting)
+    fast, plain = (UncertaintyInferer(samples=6, views=1, cpu_kernels=on)(image, network) for on in (True, False))
+    assert 0 < max(alive) <= 2 * len(layers) < len(copies)
     for name in ("mean", "std"):
         torch.testing.assert_close(fast.map(name), plain.map(name), atol=1e-4, rtol=0)
 
