@@ -3,6 +3,7 @@
 import collections
 import pickle
 import re
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ _PLAIN_DATA: dict[str, Any] = {
     },
 }
 _NUMBER_TYPES = list({type(np.dtype(code)) for code in "?bBhHiIlLqQefd"})
+#: Torch has one list of allowed classes for the whole process, and the first load to end would empty it for the others.
+_ALLOWING = threading.Lock()
 
 
 def _refusal(path: Path, name: str) -> UncertaintyError:
@@ -34,11 +37,13 @@ def _refusal(path: Path, name: str) -> UncertaintyError:
 
 def load_checkpoint(path: Path) -> Any:
     """A file from ``torch.save``, on the CPU."""
-    allowed: list[Any] = [(value, name) for name, value in _PLAIN_DATA.items()]
+    allowed: list[Any] = [(value, name) for name, value in _PLAIN_DATA.items()] + _NUMBER_TYPES
     try:
-        # Not by the name `torch.load`, which leads here while a bundle is being opened.
-        with torch.serialization.safe_globals(allowed + _NUMBER_TYPES):
-            return torch.serialization.load(path, map_location="cpu", weights_only=True)
+        with _ALLOWING:
+            users = torch.serialization.get_safe_globals()
+            with torch.serialization.safe_globals([entry for entry in allowed if entry not in users]):
+                # Not by the name `torch.load`, which leads here while a bundle is being opened.
+                return torch.serialization.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise UncertaintyError(f"The checkpoint {path} does not exist.") from None
     except Exception as error:
@@ -64,8 +69,8 @@ def load_pickle(path: Path) -> Any:
 
 
 def load_weights(network: nn.Module, state: Mapping[str, Any], source: Path) -> nn.Module:
-    """Load every tensor, or say which does not fit. Prefixes from DDP and ``torch.compile`` are dropped."""
-    state = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in state.items()}
+    """Load every tensor, or say which does not fit. What DDP and ``torch.compile`` add to names is dropped."""
+    state = {re.sub(r"^(module\.|_orig_mod\.)+|\b_orig_mod\.", "", name): tensor for name, tensor in state.items()}
     shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
     misfits = [name for name in {**shapes, **state} if shapes.get(name) != getattr(state.get(name), "shape", ())]
     if misfits:

@@ -8,6 +8,7 @@ from skimage.transform import resize
 from transformers import SamProcessor
 
 from monai_unc import TTAFlip, TTARotate, UncertaintyError, load_medsam
+from monai_unc.models.medsam.checkpoint import load_sam
 from monai_unc.models.medsam.intensity import check_window, to_bytes
 from monai_unc.models.medsam.network import boxes_of
 from monai_unc.sampling import sampler
@@ -66,6 +67,34 @@ def test_a_hub_format_folder_gives_what_transformers_own_processor_gives(pth, pi
     )
     model = load_medsam(tmp_path / "facebook" / "sam-vit-base", boxes=picture.with_name("boxes.csv"))
     torch.testing.assert_close(unperturbed(model, picture), expected, atol=0.01, rtol=0)
+
+
+def prefixed(prefix, state):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: {"model": prefixed("module.", state), "optimizer": {"state": {0: {}}}, "epoch": 3},
+        lambda state: prefixed("module._orig_mod.", state),
+        lambda state: {name.replace("image_encoder.", "image_encoder._orig_mod."): state[name] for name in state},
+        lambda state: {"state_dict": prefixed("model.sam.", state)},
+    ],
+    ids=["ddp", "compiled", "compiled_encoder", "lightning"],
+)
+def test_a_checkpoint_loads_however_training_wrapped_it(original, pth, tmp_path, wrap):
+    torch.save(wrap(original.state_dict()), tmp_path / "wrapped.pth")
+    torch.testing.assert_close(*(load_sam(path).state_dict() for path in (tmp_path / "wrapped.pth", pth)))
+
+
+def test_a_state_dict_from_transformers_loads_and_two_models_are_refused(original, pth, tmp_path):
+    state = load_sam(pth).state_dict()
+    torch.save(prefixed("module.", state), tmp_path / "tuned.pth")
+    torch.testing.assert_close(load_sam(tmp_path / "tuned.pth").state_dict(), state)
+    torch.save({"student": original.state_dict(), "teacher": original.state_dict()}, tmp_path / "two.pth")
+    with pytest.raises(UncertaintyError, match=r"several models \(student, teacher\)"):
+        load_sam(tmp_path / "two.pth")
 
 
 def test_an_unknown_checkpoints_preprocessing_is_never_guessed(pth):

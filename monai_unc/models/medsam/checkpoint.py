@@ -1,7 +1,7 @@
 """A ``transformers`` SAM from a hub-format folder, a hub name, or a ``.pth`` in the original key layout."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from monai_unc.files.text import read_json
 from monai_unc.models.weights import load_checkpoint, load_weights
 
 _POSITIONS = ("shared_image_embedding.positional_embedding", "prompt_encoder.shared_embedding.positional_embedding")
+#: One weight's name in the original layout and in transformers'.
+_ORIGINAL, _CONVERTED = "image_encoder.pos_embed", "vision_encoder.pos_embed"
 _HEADS = r"(output_hypernetworks_mlps\.\d+|iou_prediction_head)\.layers"
 _RENAMES = {
     r"^image_encoder\.blocks": "vision_encoder.layers",
@@ -71,10 +73,12 @@ def own_preprocessing(path: Path) -> str:
 def load_sam(path: Path) -> SamModel:
     if path.is_dir():
         config = SamConfig.from_dict(read_json(path / "config.json"))
-        state = _hub_state(path)
+        state = _sam_state(path, _hub_state(path))
     else:
-        state = _renamed(path, load_checkpoint(path))
-        config = _config_of(state)
+        state = _sam_state(path, load_checkpoint(path))
+        is_original = _ORIGINAL in state
+        state = _renamed(state) if is_original else state
+        config = _config_of(state, is_original)
     shared = next((state[name] for name in _POSITIONS if name in state), None)  # tied, so often stored once
     config._attn_implementation = "sdpa"  # a stored name could make transformers fetch and run a kernel
     with torch.device("meta"):
@@ -93,11 +97,33 @@ def _hub_state(folder: Path) -> dict[str, Any]:
         raise UncertaintyError(f"{folder / 'model.safetensors'} is damaged ({first_line(error)}).") from None
 
 
-def _renamed(path: Path, checkpoint: Any) -> dict[str, Any]:
-    """MedSAM's training script puts the weights under ``model``."""
-    state = checkpoint.get("model", checkpoint) if isinstance(checkpoint, Mapping) else {}
-    if not isinstance(state, Mapping) or "image_encoder.pos_embed" not in state:
+def _sam_state(path: Path, checkpoint: Any) -> dict[str, Any]:
+    """Find SAM's weights among whatever a training script saved with them. MedSAM's own puts them under ``model``."""
+    found = dict(_sam_states(checkpoint, ""))
+    if not found:
         raise UncertaintyError(f"{path} is not a SAM or MedSAM checkpoint with a ViT encoder.")
+    if "model" in found:
+        return found["model"]
+    if len(found) > 1:
+        raise UncertaintyError(f"{path} holds several models ({', '.join(found)}); save the one to use by itself.")
+    return next(iter(found.values()))
+
+
+def _sam_states(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each SAM with its place in the file, without what DDP, ``torch.compile`` or a wrapper add to the names."""
+    if not isinstance(content, Mapping):
+        return
+    state = {re.sub(r"\b(module|_orig_mod)\.", "", str(name)): value for name, value in content.items()}
+    for name, value in state.items():
+        if name.endswith((_ORIGINAL, _CONVERTED)):
+            prefix = name.removesuffix(_ORIGINAL).removesuffix(_CONVERTED)
+            yield f"{place}.{prefix}".strip("."), {key.removeprefix(prefix): tensor for key, tensor in state.items()}
+        else:
+            yield from _sam_states(value, f"{place}.{name}")
+
+
+def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the original layout's weights their names in transformers."""
     renamed = {}
     for name, tensor in state.items():
         for pattern, replacement in _RENAMES.items():
@@ -106,9 +132,9 @@ def _renamed(path: Path, checkpoint: Any) -> dict[str, Any]:
     return renamed
 
 
-def _config_of(state: Mapping[str, Any]) -> SamConfig:
+def _config_of(state: Mapping[str, Any], is_original: bool) -> SamConfig:
     """A ``.pth`` has no config, but its tensors' shapes give the encoder's size."""
-    _, tokens, _, width = state["vision_encoder.pos_embed"].shape
+    _, tokens, _, width = state[_CONVERTED].shape
     positions = {
         int(match[1]): tensor.shape
         for name, tensor in state.items()
@@ -126,5 +152,5 @@ def _config_of(state: Mapping[str, Any]) -> SamConfig:
     return SamConfig(
         vision_config=vision,
         prompt_encoder_config={"image_size": 16 * tokens},
-        mask_decoder_config={"layer_norm_eps": 1e-5},
+        mask_decoder_config={"layer_norm_eps": 1e-5 if is_original else 1e-6},
     )
