@@ -17,6 +17,10 @@ from monai_unc.runs.records import LeftOut
 WORKBOOKS = (".xlsx", ".xlsm")
 ENDINGS = (".csv", ".tsv", ".txt", *WORKBOOKS)
 
+#: What no Western text has, and what Cyrillic or Greek looks like in Windows-1252: three characters in a row that are
+#: not ASCII, or a word of accented letters alone, other than the few such as the French "à".
+_NOT_WESTERN = re.compile(r"[^\0-\xa0]{3,}|(?<![^\W\d_])(?!(?<!\S)[àáåéíø]\s)[À-ÖØ-öø-ÿ]+(?![^\W\d_])")
+
 #: A row's line number and cells.
 _Line = tuple[int, list[str]]
 
@@ -39,11 +43,12 @@ class Layout:
 @dataclass
 class Sheet:
     """``rows`` holds each row's line number, and its cells by lower-case column name. ``headings`` has those names as
-    they were typed."""
+    they were typed. A workbook has no ``delimiter``."""
 
     rows: list[tuple[int, dict[str, str]]] = field(default_factory=list)
     comments: list[LeftOut] = field(default_factory=list)
     headings: dict[str, str] = field(default_factory=dict)
+    delimiter: str | None = None
 
 
 def column_name(cell: str) -> str:
@@ -84,9 +89,21 @@ def _cell_text(value: object) -> str:
 
 
 def _from_csv(path: Path, content: bytes, layout: Layout) -> Sheet | None:
-    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    text = _text(path, content)
     sheets = (_sheet(path, _csv_lines(path, text, delimiter), layout, delimiter) for delimiter in ",;\t")
     return next(filter(None, sheets), None)
+
+
+def _text(path: Path, content: bytes) -> str:
+    """Decode a list. A Windows code page does not name itself, so text that is not plainly Western is refused."""
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    is_western = encoding == "windows-1252" and not _NOT_WESTERN.search(text)
+    if decoded.contains_replacement_characters or not (encoding.startswith("utf") or is_western):
+        raise UncertaintyError(
+            f"{path} is not UTF-8 text, and its letters cannot be told for sure; save it as CSV UTF-8 or as a workbook."
+        )
+    return text
 
 
 def _csv_lines(path: Path, text: str, delimiter: str) -> Iterator[_Line]:
@@ -103,7 +120,7 @@ def _csv_lines(path: Path, text: str, delimiter: str) -> Iterator[_Line]:
 def _sheet(path: Path, lines: Iterable[_Line], layout: Layout, delimiter: str | None = None) -> Sheet | None:
     """None if no line is a header."""
     header: list[str] | None = None
-    sheet = Sheet()
+    sheet = Sheet(delimiter=delimiter)
     for line, raw in lines:
         cells = [cell.strip() for cell in raw]
         names = [column_name(cell) for cell in cells]

@@ -13,11 +13,11 @@ from monai_unc.cases.labels import Labels
 from monai_unc.cases.spreadsheet import ENDINGS, Layout, column_name, read_sheet
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.files.text import read_json
+from monai_unc.models.medsam.drawn import DrawnGrid, is_read_across_its_slices
 from monai_unc.models.segmenter import OutputClass, hash_json
 from monai_unc.runs.names import Case, safe_name
 from monai_unc.runs.records import LeftOut, hash_files
 from monai_unc.scans import formats
-from monai_unc.scans.scan import Geometry
 
 _CORNERS = ("x0", "y0", "x1", "y1")
 _SYNONYMS = {
@@ -31,6 +31,9 @@ _SYNONYMS = {
     "label": "class",
     "z": "slice",
 }
+#: Enters the hash of a DICOM case's prompts wherever version 0.3.0 put them elsewhere, so that the case is run again.
+_IN_ITKS_AXES = "in ITK's axes"
+_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d?\.\d{3}")
 
 
 class Box(NamedTuple):
@@ -50,8 +53,8 @@ class MaskBoxes:
     def __init__(self, source: Path) -> None:
         self._labels = Labels(source, reference=False)
 
-    def boxes(self, case: Case, geometry: Geometry) -> list[Box]:
-        labels = self._labels.read(case, geometry)
+    def boxes(self, case: Case, grid: DrawnGrid) -> list[Box]:
+        labels = grid.as_drawn(self._labels.read(case, grid.geometry))
         found = []
         for k in range(labels.shape[2]):
             for label, extent in enumerate(ndimage.find_objects(labels[..., k]), 1):
@@ -63,9 +66,10 @@ class MaskBoxes:
 
     def digest(self, case: Case) -> str | None:
         try:
-            return hash_files(formats.with_data_file(self._labels.file(case)))
+            digest = hash_files(formats.with_data_file(self._labels.file(case)))
         except UncertaintyError:
             return None
+        return hash_json([digest, _IN_ITKS_AXES]) if is_read_across_its_slices(case) else digest
 
     def unused(self, cases: Sequence[Case]) -> list[LeftOut]:
         return []
@@ -75,12 +79,17 @@ class ListedBoxes:
     """Classes that are numbers keep them as labels. Names are numbered in alphabetical order over the whole file."""
 
     def __init__(
-        self, path: Path | str, rows: list[tuple[str, dict[str, Any]]], comments: Sequence[LeftOut] = ()
+        self,
+        path: Path | str,
+        rows: list[tuple[str, dict[str, Any]]],
+        comments: Sequence[LeftOut] = (),
+        delimiter: str | None = None,
     ) -> None:
-        """``rows`` holds each box's place in the list, for messages, and its values."""
+        """``rows`` holds each box's place in the list, for messages, and its values. A text list has a ``delimiter``."""
         self._comments = comments
         if not rows:
             raise UncertaintyError(f"{path} lists no boxes.")
+        _check_points(path, rows, delimiter)
         kinds = _classes(path, {_class_name(row) for _, row in rows})
         self._boxes: dict[str, list[Box]] = {}
         self._places: dict[str, list[str]] = {}
@@ -116,8 +125,8 @@ class ListedBoxes:
         others = (place for name, places in self._places.items() if name not in names for place in places)
         return left_out + [LeftOut.of(place, "boxes of cases that are not in this batch") for place in others]
 
-    def boxes(self, case: Case, geometry: Geometry) -> list[Box]:
-        width, height, depth = geometry.shape
+    def boxes(self, case: Case, grid: DrawnGrid) -> list[Box]:
+        width, height, depth = grid.shape
         found = []
         for box in dict.fromkeys(self._boxes.get(case.name.casefold(), [])):
             if box.k is None and depth > 1:
@@ -129,22 +138,23 @@ class ListedBoxes:
             kept = max(inside.x1 - inside.x0, 0) * max(inside.y1 - inside.y0, 0)
             if not 0 <= (box.k or 0) < depth or 2 * kept < (box.x1 - box.x0) * (box.y1 - box.y0):
                 raise UncertaintyError(
-                    f"the box {box[2:]} on slice {inside.k} lies outside the {dimensions(geometry.shape)} voxels."
+                    f"the box {box[2:]} on slice {inside.k} lies outside the {dimensions(grid.shape)} voxels."
                 )
             if inside.x1 <= 1 and inside.y1 <= 1:
                 raise UncertaintyError("a box lies within the first voxel; coordinates are voxels, not fractions.")
-            found.append(inside)
+            found.append(inside._replace(k=grid.slices[box.k or 0]))
         return found
 
     def digest(self, case: Case) -> str | None:
-        return hash_json(sorted(map(repr, self._boxes.get(case.name.casefold(), []))))
+        boxes = sorted(map(repr, self._boxes.get(case.name.casefold(), [])))
+        return hash_json([boxes, _IN_ITKS_AXES] if case.series else boxes)
 
 
 def open_boxes(source: Path) -> ListedBoxes | MaskBoxes:
     if source.suffix.lower() == ".json":
         content = read_json(source)
         return ListedBoxes(source, _listed_rows(source, content.get("boxes") if isinstance(content, dict) else content))
-    return ListedBoxes(source, *_sheet_rows(source)) if source.suffix.lower() in ENDINGS else MaskBoxes(source)
+    return _from_sheet(source) if source.suffix.lower() in ENDINGS else MaskBoxes(source)
 
 
 def boxes_of_case(boxes: Any, case: Case) -> ListedBoxes:
@@ -167,7 +177,7 @@ def _canonical(row: Mapping[str, Any]) -> dict[str, Any]:
     return {_SYNONYMS[key]: value for key, value in named.items() if key in _SYNONYMS} | named
 
 
-def _sheet_rows(path: Path) -> tuple[list[tuple[str, dict[str, Any]]], list[LeftOut]]:
+def _from_sheet(path: Path) -> ListedBoxes:
     def is_header(names: Collection[str]) -> bool:
         return {"case", *_CORNERS} <= {_SYNONYMS.get(name, name) for name in names}
 
@@ -175,13 +185,33 @@ def _sheet_rows(path: Path) -> tuple[list[tuple[str, dict[str, Any]]], list[Left
         return all(re.match(r"-?\d", _canonical(row).get(name, "")) for name in _CORNERS)
 
     sheet = read_sheet(path, Layout("case, x0, y0, x1 and y1", is_header, is_box))
-    return [(f"line {line}", _canonical(row)) for line, row in sheet.rows], sheet.comments
+    rows = [(f"line {line}", _canonical(row)) for line, row in sheet.rows]
+    return ListedBoxes(path, rows, sheet.comments, sheet.delimiter)
 
 
 def _listed_rows(path: Path | str, listed: Any) -> list[tuple[str, dict[str, Any]]]:
     if not isinstance(listed, list | tuple) or not all(isinstance(each, Mapping) for each in listed):
         raise UncertaintyError(f"{path} must be a list of boxes, each an object with x0, y0, x1 and y1.")
     return [(f"box {number}", _canonical(row)) for number, row in enumerate(listed, 1)]
+
+
+def _check_points(path: Path | str, rows: list[tuple[str, dict[str, Any]]], delimiter: str | None) -> None:
+    """Refuse ``1.020`` in a list that may have decimal commas, since it then means 1020."""
+    cells = [
+        (place, name, row[name].strip())
+        for place, row in rows
+        for name in (*_CORNERS, "slice")
+        if isinstance(row.get(name), str)
+    ]
+    has_commas = any("," in text for _, _, text in cells)
+    has_points = any("." in text and not _GROUPED_OR_DECIMAL.fullmatch(text) for _, _, text in cells)
+    if has_commas or (delimiter in (";", "\t") and not has_points):
+        for place, name, text in cells:
+            if _GROUPED_OR_DECIMAL.fullmatch(text):
+                raise UncertaintyError(
+                    f"{path}, {place}: {name} is {text!r}, which could have a decimal point or a thousands separator; "
+                    "write a whole number of voxels, without separators."
+                )
 
 
 def _number(where: str, name: str, value: Any) -> float:
@@ -196,7 +226,7 @@ def _number(where: str, name: str, value: Any) -> float:
 
 
 def _classes(path: Path | str, names: set[str]) -> dict[str, OutputClass]:
-    numbers = {name: int(float(name)) for name in names if re.fullmatch(r"\d+(\.0+)?", name)}
+    numbers = {name: int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)([.,]0+)?", name))}
     if len(numbers) < len(names):
         ordered = sorted(names, key=str.casefold)
         if len({re.sub(r"\W", "", unicodedata.normalize("NFKC", name).casefold()) for name in names}) < len(names):

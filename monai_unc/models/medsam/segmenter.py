@@ -14,6 +14,7 @@ from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.medsam.boxes import Box, ListedBoxes, MaskBoxes, boxes_of_case, open_boxes
+from monai_unc.models.medsam.drawn import DrawnGrid
 from monai_unc.models.medsam.intensity import Window, to_bytes
 from monai_unc.models.medsam.network import BoxPrompted, MedSamInput, PromptedSlices
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
@@ -61,18 +62,20 @@ class MedSam(Segmenter):
         return self._prompts().unused(cases)
 
     def prepare(self, scan: Scan, case: Case) -> Prepared:
-        """The network's grid is the scan's own as (k, j, i), from the first slice with a box to the last."""
+        """The network's grid is the `DrawnGrid` as (slice, y, x), from the first slice with a box to the last."""
         geometry = scan.geometry
         if len(scan.data) != 1 and not (geometry.is_picture and len(scan.data) == 3):
             raise UncertaintyError(f"{len(scan.data)} channels found, but MedSAM takes one, or a colour picture.")
-        boxes = self._prompts().boxes(case, geometry)
+        grid = DrawnGrid.of(case, geometry)
+        boxes = self._prompts().boxes(case, grid)
         if not boxes:
             raise UncertaintyError(f"there is no box for case {case.name}.")
         classes = tuple(sorted({box.kind for box in boxes}, key=lambda each: each.labels))
         slices = slice(min(box.k or 0 for box in boxes), max(box.k or 0 for box in boxes) + 1)
-        pixels = to_bytes(scan, self.window)[..., slices].transpose(0, 3, 2, 1)
+        pixels = grid.as_drawn(np.moveaxis(to_bytes(scan, self.window), 0, -1))[:, :, slices].T
         prompts, owners = _draw_boxes(boxes, classes, slices.start, pixels.shape[1:])
-        to_scan = np.array([[0, 0, 1, 0], [0, 1, 0, 0], [1, 0, 0, slices.start], [0, 0, 0, 1.0]])
+        to_drawn = np.array([[0, 0, 1, 0], [0, 1, 0, 0], [1, 0, 0, slices.start], [0, 0, 0, 1.0]])
+        to_scan = np.linalg.inv(grid.from_scan) @ to_drawn
         image = MetaTensor(
             np.concatenate([pixels, prompts]), affine=torch.from_numpy(geometry.upright_affine @ to_scan)
         )
@@ -87,9 +90,9 @@ class MedSam(Segmenter):
             """Where classes overlap, the most probable one wins."""
             best, winner = logits.cpu().max(dim=0)
             labels = np.array([each.labels[0] for each in classes], np.uint16)
-            mask = np.zeros(geometry.shape, np.uint16)
+            mask = np.zeros(grid.shape, np.uint16)
             mask[..., slices] = np.where(best.numpy() > 0, labels[winner.numpy()], 0).T
-            return mask
+            return np.ascontiguousarray(grid.as_scan(mask))
 
         return Prepared(image, np.linalg.inv(to_scan), predictor, classes, deliver)
 
