@@ -6,23 +6,32 @@ from typing import Any
 
 from pydantic import BaseModel
 
-_OLD_KEY, _NEW_KEYS = "pipeline_sha256", ("network_sha256", "transforms_sha256")
+_PIPELINE, _PARTS = "pipeline_sha256", ("network", "transforms")
 
 
 def differences(before: BaseModel, now: BaseModel, *more: str) -> str:
-    """Such as ``rate was 0.08 and is 0.16``, for the model, the recipe and any ``more`` fields. Empty if all agree.
-
-    Version 0.2.0 knew a bundle by one hash, from which the two of today cannot be worked out. So every record also
-    has that hash, and it decides wherever one side has nothing else.
-    """
-    sides = [each.model_dump(mode="json", include={"model", "recipe", _OLD_KEY, *more}) for each in (before, now)]
-    by_old_key = any(_OLD_KEY in side["model"]["settings"] for side in sides)
-    for side in sides:
-        old_hash, settings = side.pop(_OLD_KEY), side["model"]["settings"]
-        if by_old_key:
-            settings.setdefault(_OLD_KEY, old_hash)
-            side["model"]["settings"] = {key: value for key, value in settings.items() if key not in _NEW_KEYS}
+    """Such as ``rate was 0.08 and is 0.16``, for the model, the recipe and any ``more`` fields. Empty if all agree."""
+    sides = [each.model_dump(mode="json", include={"model", "recipe", _PIPELINE, *more}) for each in (before, now)]
+    _keep_shared_hashes([side["model"]["settings"] for side in sides], [side.pop(_PIPELINE) for side in sides])
     return "; ".join(_changes(*sides))
+
+
+def _keep_shared_hashes(sides: list[dict[str, Any]], pipelines: list[str | None]) -> None:
+    """Leave in two bundles' settings only the best hashes that both have.
+
+    Version 0.2.0 had one hash for the whole pipeline. Version 0.3.0 had one for each part, which missed some changes
+    to the bundle's own code. Neither can be converted, so a record of today holds them beside those of the source.
+    """
+    for part in _PARTS:
+        by_source = [settings.pop(f"{part}_source_sha256", None) for settings in sides]
+        if all(by_source):
+            for settings, digest in zip(sides, by_source, strict=True):
+                settings[f"{part}_sha256"] = digest
+    if any(_PIPELINE in settings for settings in sides):
+        for settings, digest in zip(sides, pipelines, strict=True):
+            settings.setdefault(_PIPELINE, digest)
+            for part in _PARTS:
+                settings.pop(f"{part}_sha256", None)
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

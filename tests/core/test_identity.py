@@ -1,12 +1,19 @@
 """A model's record changes with whatever changes its output, and with nothing else."""
 
+import ast
+import sys
+
 import pytest
 import torch
 from monai import transforms as t
 from monai.inferers import SlidingWindowInferer
 from monai.networks.nets import UNet
 
-from monai_unc import load_bundle
+from monai_unc import load, load_bundle
+from monai_unc.models.bundle.source import syntax
+from monai_unc.models.segmenter import hash_json
+from monai_unc.runs.comparison import differences
+from tests.models.hosts import host, step
 
 
 def unet(**settings):
@@ -125,3 +132,156 @@ def test_speed_settings_and_another_monai_do_not_count(monkeypatch):
     newer.__defaults__ = (*constructor.__defaults__, False)
     monkeypatch.setattr(t.NormalizeIntensity, "__init__", newer)
     assert current() == known
+
+
+SCRIPT = """
+import functools
+import torch
+from monai.transforms import MapTransform
+from scripts import helpers
+from tests.support import Threshold
+
+LEVELS = {"low": 11}
+SEEN = []
+
+@functools.lru_cache
+def cached():
+    return 12
+
+def scaled(factor):
+    return lambda x: x * factor
+
+halve, twice = (lambda x: x / 2), scaled(13)
+
+class Centre(MapTransform):
+    GAIN = 14
+
+    def __init__(self, offset, power=15):
+        super().__init__("image")
+        self._kept, self.power, self._last = offset, power, None
+
+    @staticmethod
+    def clip(x):
+        return x.clamp(min=-16)
+
+    @torch.no_grad()
+    def __call__(self, data):
+        from scripts.late import finish
+
+        x, m = data["image"], data["image"].mean()  # the mean
+        SEEN.append(m)
+        self._last = m
+        x = helpers.shift(x - m) * self.GAIN + LEVELS["low"] + cached() + self._kept
+        if self.power > 1 and m is not None:
+            x = twice(halve(x[:, ::1]))
+        return data | {"image": finish(self.clip(x))}
+
+class Net(Threshold):
+    def __init__(self, mean):
+        super().__init__()
+        self.register_buffer("centre", torch.tensor(mean), persistent=False)
+
+    def forward(self, image):
+        return super().forward(image - self.centre)
+"""
+FILES = {
+    "scripts/own.py": SCRIPT,
+    "scripts/helpers.py": "def shift(x, by=17):\n    return x + by\n\ndef unused():\n    return 'a'",
+    "scripts/late.py": "def finish(x):\n    return x.abs()",
+}
+
+
+def edited_bundle(root, old="", new=""):
+    """The provenance of a bundle with code of every kind, after one edit of any of its files."""
+    before = [{"_target_": "scripts.own.Centre", "offset": 18}, step("Lambdad", func="$lambda y: y - @level * 21")]
+    host(root, before, network={"_target_": "scripts.own.Net", "mean": 20.5}, level=19)
+    texts = FILES | {"configs/inference.json": (root / "configs" / "inference.json").read_text()}
+    assert not old or sum(text.count(old) for text in texts.values()) == 1
+    (root / "scripts").mkdir()
+    for name, text in texts.items():
+        (root / name).write_text(text.replace(old, new))
+    return load(root, sites="conv", device="cpu").provenance
+
+
+@pytest.fixture(scope="module")
+def unedited(tmp_path_factory):
+    return edited_bundle(tmp_path_factory.mktemp("bundle"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("(x - m)", "(m - x)"),
+        ("1 and m", "1 or m"),
+        ("is not None", "is None"),
+        ("[:, ::1]", "[:, 1:]"),
+        ("twice(halve(", "halve(twice("),
+        ("x / 2", "2 / x"),
+        ("x + by", "by - x"),
+        ("x.abs()", "x.exp()"),
+        ("y - @level * 21", "@level * 21 - y"),
+        *((str(number), "99") for number in (11, 12, 13, 14, 15, 16, 17, 18, 19, 21)),
+    ],
+)
+def test_any_edit_of_a_transforms_code_counts(unedited, tmp_path, old, new):
+    assert differences(unedited, edited_bundle(tmp_path, old, new)) == "the transforms changed"
+
+
+@pytest.mark.parametrize(("old", "new"), [("image - self.centre", "self.centre - image"), ("20.5", "20.75")])
+def test_any_edit_of_a_networks_code_counts(unedited, tmp_path, old, new):
+    assert differences(unedited, edited_bundle(tmp_path, old, new)) == "the network changed"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("  # the mean", "\n"),
+        ("def clip(x):", 'def clip(x: torch.Tensor):\n        """Clip."""'),
+        ("return 'a'", "return 'b'"),
+        ("SEEN = []", "SEEN = [1]"),
+        ("y: y - @level", "y:  (y) -  @level"),
+    ],
+)
+def test_layout_comments_state_and_unused_code_do_not_count(unedited, tmp_path, old, new):
+    assert differences(unedited, edited_bundle(tmp_path, old, new)) == ""
+
+
+def with_settings(provenance, settings):
+    return provenance.model_copy(update={"model": provenance.model.model_copy(update={"settings": settings})})
+
+
+def test_another_pythons_bytecode_does_not_count_once_the_source_is_on_record(unedited):
+    assert differences(unedited, with_settings(unedited, unedited.model.settings | {"transforms_sha256": "0"})) == ""
+
+
+def test_the_source_is_described_as_under_other_pythons():
+    """The expected value is what Python 3.11 and 3.13 both gave."""
+    text = "def f(x, /, *a, k=1):\n    return [f'{y:{k}}{x!r}' for y in x[1:, ...] if not y], lambda: -1.5"
+    assert hash_json(syntax(ast.parse(text).body[0]))[:16] == "5ab1d11007f6085b"
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the hash is what that release gave under Python 3.11")
+def test_the_hashes_of_version_0_3_0_still_decide_for_its_records(unedited, tmp_path):
+    settings = {name: value for name, value in unedited.model.settings.items() if "source" not in name}
+    assert settings["transforms_sha256"][:16] == "0b1f49d7a273b79a"
+    stored = with_settings(unedited, settings)
+    assert differences(stored, unedited) == ""
+    assert differences(stored, edited_bundle(tmp_path, "power, None", "3, None")) == "the transforms changed"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_code_without_source_counts_too():
+    def typed(text):
+        return identity(t.Lambdad("image", eval(text, {"m": 3})))
+
+    def traced(function):
+        class Wrapped(torch.nn.Module):
+            def forward(self, image):
+                return function(image)
+
+        return identity(network=torch.jit.trace(Wrapped(), torch.zeros(1, 1, 8, 8, 8)))
+
+    assert typed("lambda x: x - m") == typed("lambda x: x - m") != typed("lambda x: m - x")
+    records = [traced(lambda x: x - x.mean()), traced(lambda x: x.mean() - x), traced(scaled(2)), traced(scaled(3))]
+    assert len({record.model_dump_json() for record in records}) == 4
+    assert traced(scaled(2)) == records[2]

@@ -16,7 +16,7 @@ from monai_unc.cases.reading import read_case
 from monai_unc.models.medsam.boxes import Box
 from monai_unc.models.segmenter import OutputClass, hash_json
 from monai_unc.runs.records import hash_files
-from tests.dicom_series import AXIAL, write_series
+from tests.dicom_series import write_series
 from tests.models.tiny_sam import tiny_sam
 from tests.support import record, volume
 

@@ -1,11 +1,9 @@
 """A finished `Segmenter` from the folder of someone else's bundle."""
 
-import io
-import logging
+import os
 import random
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +18,9 @@ from monai_unc.errors import UncertaintyError, as_refusal, first_line, root_caus
 from monai_unc.measures.statistics import Activation
 from monai_unc.models.bundle.loader import load_bundle
 from monai_unc.models.bundle.loading import Loading
-from monai_unc.models.bundle.scripts import Scripts
+from monai_unc.models.bundle.scripts import TURN, Scripts
 from monai_unc.models.segmenter import Segmenter
+from monai_unc.per_thread import replaced, silenced
 
 PARTS = ("network", "preprocessing", "inferer", "postprocessing")
 _STAND_IN = {
@@ -69,7 +68,7 @@ def open_bundle(
     """
     folder = folder.resolve()
     scripts = Scripts(folder)
-    with opening(folder), _quietly(), scripts.importable(), closing(Loading()) as loading:
+    with opening(folder), silenced(), scripts.importable(), closing(Loading()) as loading:
         parser = _parser(folder, device)
         steps = parser.get("initialize", [])
         for name in [f"initialize::{n}" for n in range(len(steps))] if isinstance(steps, list) else ["initialize"]:
@@ -86,6 +85,7 @@ def open_bundle(
             mirror_axes=mirror_axes,
             classes=classes,
             loading=loading,
+            parser=parser,
         )
         network.to(device).eval()
         bundle.check_weights()
@@ -96,9 +96,9 @@ def open_bundle(
 
 @contextmanager
 def opening(folder: Path) -> Iterator[None]:
-    """Around a bundle's own code: it leaves the random generators alone, and its errors become one sentence."""
+    """Around a bundle's own code: it leaves the process as it was, and its errors become one sentence."""
     try:
-        with _same_random_state():
+        with same_random_state(), _same_folder():
             yield
     except Exception as error:
         cause = root_cause(error)
@@ -137,20 +137,26 @@ def _disable_reporting(config: Any) -> None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    with ExitStack() as stack, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
-        yield
+def _same_folder() -> Iterator[None]:
+    """Return to the working folder if this thread leaves it."""
+    with ExitStack() as stack:
+
+        def change_folder(original: Any, path: Any) -> None:
+            stack.callback(original, Path.cwd())
+            original(path)
+
+        with replaced(os, "chdir", change_folder):
+            yield
 
 
 @contextmanager
-def _same_random_state() -> Iterator[None]:
-    """Building a network draws numbers, and many bundles call ``set_determinism``."""
+def same_random_state() -> Iterator[None]:
+    """Building a network draws numbers, and many bundles call ``set_determinism``.
+
+    Threads take turns, since each would otherwise save and put back the other's temporary state.
+    """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with ExitStack() as stack, torch.random.fork_rng(gpus):
+    with TURN, ExitStack() as stack, torch.random.fork_rng(gpus):
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(

@@ -1,149 +1,260 @@
-"""What tells one bundle's model from another beside its weights: the settings and the code that decide its output.
+"""What tells one bundle's model from another beside its weights: the settings and the code that decide its output."""
 
-For MONAI's and torch's classes, only arguments that differ from their defaults count. A new version of either, with
-more arguments or other internals, therefore leaves a model's identity as it was.
-"""
-
-import dis
+import importlib
+import importlib.util
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from enum import Enum
-from functools import partial
-from types import CodeType, FunctionType, MethodType
+import site
+import sys
+import sysconfig
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from monai import transforms
+from monai.bundle import ReferenceResolver
 from torch import nn
 
-#: Arguments that decide where and how fast something is computed, but not what.
-_HARMLESS = {
-    *("sw_batch_size", "sw_device", "device", "progress", "cpu_thresh", "buffer_steps", "buffer_dim"),
-    *("cache_roi_weight_map", "inplace", "use_checkpoint", "save_attn", "use_flash_attention", "training"),
-    *("allow_missing_keys", "meta_keys", "meta_key_postfix", "orig_meta_keys", "track_meta", "log_stats"),
-}
-#: MONAI's crops keep their arguments only in this form.
-_DERIVED = {"slices"}
-_LIBRARIES = ("monai", "torch", "numpy", "builtins", "abc", "typing")
-_UNARY = {"UNARY_NEGATIVE": "-", "UNARY_INVERT": "~", "UNARY_NOT": "not"}
-_DEPTH = 6
+from monai_unc.models.bundle import source
+from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, Description, is_plain, package_of
+from monai_unc.models.bundle.earlier_identity import ByTokens
+from monai_unc.models.segmenter import hash_json
+
+_INSTALLED = [Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())]
+_INSTALLED += [Path(site.getusersitepackages()), Path(__file__).parents[2]]
+#: A larger table counts by its mean size.
+_MOST_NUMBERS = 64
+#: A config's ``@id`` becomes an item of this global.
+_REFERENCES = ReferenceResolver._vars
 
 
-def describe_steps(steps: Iterable[Any]) -> list[Any]:
-    """Transforms or an inferer, as JSON values."""
-    return [
-        ["Invertd", step.nearest_interp] if isinstance(step, transforms.Invertd) else _describe(step, _DEPTH)
-        for step in steps
-        if not isinstance(step, transforms.ToDeviced)
-    ]
+def identity(
+    network: nn.Module, pipelines: Sequence[Iterable[Any]], upright: bool, expressions: Iterable[str]
+) -> dict[str, str]:
+    """Hash the network and the transforms.
+
+    Each has the hash of version 0.3.0, which is enough for MONAI's own classes. One that has code of its own also
+    gets a hash with the source of that code, and `differences` prefers it.
+
+    Args:
+        pipelines: the steps before the network, the inferer, and the steps after.
+        expressions: those of the bundle's config, which hold the source of its lambdas.
+    """
+    earlier, today = (
+        {
+            "network": hash_json(description.network(network)),
+            "transforms": hash_json([upright, *map(description.steps, pipelines)]),
+        }
+        for description in (ByTokens(), BySource(expressions))
+    )
+    hashes = {f"{part}_sha256": digest for part, digest in earlier.items()}
+    return hashes | {f"{part}_source_sha256": digest for part, digest in today.items() if digest != earlier[part]}
 
 
-def describe_network(network: nn.Module) -> list[Any]:
-    """Each layer with its settings, in order. The weights' names and shapes already show how the layers are nested."""
-    if isinstance(network, torch.jit.ScriptModule):
-        return [node.kind() for node in network.inlined_graph.nodes() if node.kind().startswith("aten::")]
-    described = []
-    for module in network.modules():
-        is_layer = not any(module.children()) and not isinstance(module, nn.Identity | nn.Sequential | nn.ModuleList)
-        settings = _settings(module, _DEPTH, set())
-        if is_layer or settings or not _is_library(type(module)):
-            described.append([type(module).__name__, settings])
-    return described
+class BySource(Description):
+    """Knows code by its source, and follows the names in it to the bundle's other code and values.
+
+    What the code calls from installed packages counts by its name, so that upgrading them changes nothing.
+    """
+
+    def __init__(self, expressions: Iterable[str]) -> None:
+        self._sources = source.Sources(expressions)
+        #: The hash of each function and class, or only its name while it is being described, as it may use itself.
+        self._known: dict[Any, str] = {}
+
+    def is_library(self, thing: Any) -> bool:
+        if isinstance(thing, FunctionType | MethodType) and thing.__module__ is None:  # a config's lambda
+            return False
+        return super().is_library(thing) or package_of(thing) in {*sys.stdlib_module_names, "monai_unc"}
+
+    def network(self, network: nn.Module) -> list[Any]:
+        if isinstance(network, torch.jit.ScriptModule):
+            return list(_operations(network.inlined_graph, {}))
+        return super().network(network)
+
+    def value(self, value: Any, depth: int) -> Any:
+        if isinstance(value, SimpleNamespace | Namespace):
+            value = vars(value)
+        elif isinstance(value, MethodType) and depth and not self.is_library(value):
+            value = [value.__func__, value.__self__]
+            depth -= 1
+        elif callable(value) and not isinstance(value, type) and not _is_own_function(value):
+            value = inspect.unwrap(value, stop=_is_own_function)  # from under a decorator such as `torch.no_grad`
+        return super().value(value, depth)
+
+    def code(self, value: FunctionType | MethodType | type, depth: int) -> Any:
+        if value not in self._known:
+            self._known[value] = value.__name__
+            self._known[value] = hash_json(self._class(value) if isinstance(value, type) else self._function(value))
+        return self._known[value]
+
+    def own_parts(self, thing: Any, own_classes: list[type], depth: int) -> dict[str, Any]:
+        """Its classes, and the attributes that only their constructors write, whether private or not."""
+        attributes = getattr(thing, "__dict__", {})
+        constructed, changed = self._written_by(own_classes)
+        fixed = {name: value for name, value in attributes.items() if f".{name}" in constructed}
+        if own_classes and isinstance(thing, nn.Module):
+            fixed |= {name: thing._buffers.get(name) for name in thing._non_persistent_buffers_set}
+        if _is_own_function(attributes.get("forward")):
+            fixed["forward"] = attributes["forward"]
+        parts = {
+            f"self.{name}": self.value(_rounded(value), depth)
+            for name, value in fixed.items()
+            if f".{name}" not in changed and name.lstrip("_") not in HARMLESS
+        }
+        return parts | {f"class {kind.__name__}": self.code(kind, depth) for kind in own_classes}
+
+    def _written_by(self, classes: list[type]) -> tuple[set[str], set[str]]:
+        """The names that constructors write, and those that other methods write, which are state between calls."""
+        constructed: set[str] = set()
+        changed: set[str] = set()
+        for kind in classes:
+            for name, method in _methods(kind).items():
+                if definition := self._sources.definition(inspect.unwrap(method).__code__):
+                    written = constructed if name in ("__init__", "__post_init__") else changed
+                    written |= source.written_names(definition)
+        return constructed, changed
+
+    def _class(self, kind: type) -> list[Any]:
+        methods, (_, changed) = _methods(kind), self._written_by([kind])
+        described = {
+            name: self.value(method, DEPTH)
+            for name, method in methods.items()
+            if name == "__call__" or not name.startswith("__") or self._is_written_out(method)
+        }
+        for name, value in vars(kind).items():
+            is_state = name.endswith("_") or name in HARMLESS or f".{name}" in changed
+            if name not in methods and not is_state and _is_constant(value):
+                described[name] = self.value(value, DEPTH)
+        return [kind.__name__, described, [self._used(base, ()) for base in kind.__bases__]]
+
+    def _is_written_out(self, method: Any) -> bool:
+        """A dataclass's methods are not: each version of Python generates them in its own way."""
+        return self._sources.definition(inspect.unwrap(method).__code__) is not None
+
+    def _function(self, function: Any) -> list[Any]:
+        code = function.__code__
+        definition = self._sources.definition(code)
+        codes = list(source.nested_code(code))
+        attributes = {name for part in codes for name in part.co_names}
+        outside = {
+            name: function.__globals__[name]
+            for name in source.global_names(code)
+            if name in function.__globals__ and not name.endswith("__")
+        }
+        if _REFERENCES in outside:
+            texts = {text for part in codes for text in part.co_consts if isinstance(text, str)}
+            outside[_REFERENCES] = {name: outside[_REFERENCES][name] for name in texts & outside[_REFERENCES].keys()}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # a variable that was never set
+                outside[name] = cell.cell_contents
+        outside.pop("__class__", None)  # for `super()`
+        if definition:
+            state = source.written_names(definition)  # such as a cache or a counter
+            outside = {name: value for name, value in outside.items() if name not in state}
+            outside |= _own_imports(definition, function.__globals__.get("__package__"))
+        return [
+            source.syntax(definition) if definition else source.instructions(code),
+            [self._used(default, attributes) for default in function.__defaults__ or ()],
+            self.value(function.__kwdefaults__, DEPTH),
+            {name: self._used(value, attributes, function.__module__) for name, value in outside.items()},
+        ]
+
+    def _used(self, value: Any, attributes: Iterable[str], home: str | None = None) -> Any:
+        """Describe a value that code in the module ``home`` refers to.
+
+        Of another module of the bundle, only the ``attributes`` that the code names count.
+        """
+        if isinstance(value, ModuleType) and not _is_installed(value):
+            names = {name for name in attributes if name in vars(value) and not name.endswith("__")}
+            return {name: self._used(vars(value)[name], set(attributes) - {name}) for name in names}
+        is_code = inspect.isroutine(value) or isinstance(value, type)
+        if is_code and _is_installed(value) and getattr(value, "__module__", None) != home:
+            return getattr(value, "__name__", None)
+        return self.value(value, DEPTH)
 
 
-def _is_library(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", None) or "builtins").partition(".")[0] in _LIBRARIES
+def _is_installed(thing: Any) -> bool:
+    """Whether a module, or the module of a function or class, belongs to Python or to an installed package."""
+    if not isinstance(thing, ModuleType) and getattr(thing, "__module__", "") is None:
+        return not isinstance(thing, FunctionType | MethodType)
+    module = thing if isinstance(thing, ModuleType) else sys.modules.get(getattr(thing, "__module__", "builtins"))
+    return module is not None and _lies_among_packages(module.__name__, getattr(module, "__file__", None))
 
 
-def _describe(value: Any, depth: int, outer: set[str] | None = None) -> Any:
-    if isinstance(value, Enum):
-        value = value.value
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        value = value.tolist()
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if value is None or isinstance(value, str | int | float):
+def _lies_among_packages(name: str, file: str | None) -> bool:
+    if name.partition(".")[0] in {*sys.stdlib_module_names, *LIBRARIES}:
+        return True
+    return file is not None and any(map(Path(file).is_relative_to, _INSTALLED))
+
+
+def _is_own_function(value: Any) -> bool:
+    """Goes by the code's file, because a decorator's wrapper takes the module's name from what it wraps."""
+    return isinstance(value, FunctionType) and not any(map(Path(value.__code__.co_filename).is_relative_to, _INSTALLED))
+
+
+def _own_imports(definition: source.Definition, package: str | None) -> dict[str, Any]:
+    """Import what the function would take from the bundle's other modules as it runs."""
+    imported: dict[str, Any] = {}
+    for name, members in source.imports(definition):
+        with suppress(Exception):  # the line may never run; if it does, the case fails with the cause
+            full_name = importlib.util.resolve_name(name, package)
+            top = importlib.util.find_spec(full_name.partition(".")[0])
+            if top and not _lies_among_packages(top.name, top.origin):
+                imported[f"import {name}"] = importlib.__import__(full_name, fromlist=members or ["__name__"])
+    return imported
+
+
+def _methods(kind: type) -> dict[str, Any]:
+    """The functions that the class itself defines, also behind properties and static methods."""
+    methods = {}
+    for name, member in vars(kind).items():
+        if isinstance(member, staticmethod | classmethod):
+            member = member.__func__
+        elif isinstance(member, property | cached_property):
+            member = member.fget if isinstance(member, property) else member.func
+        if (
+            callable(member)
+            and isinstance(inspect.unwrap(member), FunctionType)
+            and member.__module__ == kind.__module__
+        ):
+            methods[name] = member
+    return methods
+
+
+def _is_constant(value: Any) -> bool:
+    return (
+        is_plain(value) or isinstance(value, dict | list | tuple | set) or hasattr(value, "tolist") or callable(value)
+    )
+
+
+def _rounded(value: Any) -> Any:
+    """A table that a constructor computes, such as of sines, differs in its last digits from machine to machine."""
+    if not isinstance(value, torch.Tensor):
         return value
-    if isinstance(value, slice | np.dtype | torch.dtype):
-        return str(value)
-    if isinstance(value, set | frozenset):
-        return sorted((_describe(each, depth) for each in value), key=repr)
-    if isinstance(value, list | tuple | range):
-        items = [_describe(each, depth, outer) for each in value]
-        return items[0] if items and all(each == items[0] for each in items) else items  # MONAI repeats per key or axis
-    if not depth or inspect.ismodule(value) or (_is_library(value) and hasattr(value, "__name__")):
-        return getattr(value, "__name__", type(value).__name__)
-    if isinstance(value, Mapping):
-        return {str(key): _describe(each, depth - 1) for key, each in value.items()}
-    if isinstance(value, partial):
-        return [_describe(each, depth - 1) for each in (value.func, value.args, value.keywords)]
-    if isinstance(value, FunctionType | MethodType):
-        return _function(value.__func__ if isinstance(value, MethodType) else value, depth - 1)
-    if isinstance(value, type):
-        return value.__name__
-    return [type(value).__name__, _settings(value, depth - 1, outer or set())]
+    numbers = value.detach().cpu().flatten().to(torch.complex128).real
+    shown = numbers if len(numbers) <= _MOST_NUMBERS else numbers.abs().mean()[None]
+    return [list(value.shape), *(f"{number:.4g}" for number in shown.tolist())]
 
 
-def _settings(thing: Any, depth: int, outer: set[str]) -> dict[str, Any]:
-    """``outer`` names the arguments of the objects that hold this one, which MONAI often only hands on."""
-    own_code = [kind for kind in type(thing).__mro__ if not _is_library(kind)]
-    defaults: dict[str, Any] = {}
-    for kind in reversed(type(thing).__mro__):
-        if inspect.isfunction(constructor := vars(kind).get("__init__")):
-            defaults |= {name: each.default for name, each in inspect.signature(constructor).parameters.items()}
-    named = outer | defaults.keys() | _DERIVED
-    settings: dict[str, Any] = {}
-    for name, value in getattr(thing, "__dict__", {}).items():
-        if name in _HARMLESS or (isinstance(thing, nn.Module) and (name.startswith("_") or not _is_plain(value))):
-            continue
-        if isinstance(value, transforms.Transform) and name.lstrip("_") not in named:
-            if inner := _settings(value, depth - 1, named) if depth > 0 else {}:
-                settings[type(value).__name__] = inner
-        elif name.lstrip("_") in named or (own_code and not name.startswith("_")):
-            default = defaults.get(name.lstrip("_"), inspect.Parameter.empty)
-            if isinstance(thing, nn.Module) and not own_code and default is inspect.Parameter.empty:
-                continue  # a size, which the weights show
-            if (described := _describe(value, max(depth, 0))) != _describe(default, 1):
-                settings[name.lstrip("_")] = described
-    for kind in own_code:
-        for name, method in vars(kind).items():
-            if inspect.isfunction(method) and (name == "__call__" or not name.startswith("__")):
-                settings[f"{kind.__name__}.{name}"] = _function(method, max(depth, 0))
-    return settings
+def _operations(block: Any, numbers: dict[int, int]) -> Iterator[Any]:
+    """TorchScript's operations, each with its constants and the numbers of the operations that feed it."""
 
+    def operand(value: Any) -> Any:
+        node = value.node()
+        if node.kind() == "prim::Constant":
+            return "device" if str(value.type()) == "Device" else repr(_rounded(value.toIValue()))
+        if node.kind() == "prim::GetAttr":
+            return node.s("name")
+        if node.kind() == "prim::ListConstruct":
+            return [operand(item) for item in node.inputs()]
+        return numbers.setdefault(value.unique(), len(numbers))
 
-def _is_plain(value: Any) -> bool:
-    """A module's other attributes are what it keeps from one pass for the next."""
-    if isinstance(value, list | tuple):
-        return bool(value) and all(map(_is_plain, value))
-    return isinstance(value, str | int | float | partial) or inspect.isroutine(value)
-
-
-def _function(function: Any, depth: int) -> list[Any]:
-    """Its constants, names and operators in order, and the values that it takes from outside."""
-    tokens = list(_tokens(function.__code__))
-    outside = [function.__globals__.get(each) for each in tokens if isinstance(each, str)]
-    outside = [each for each in outside if _is_plain(each) or isinstance(each, np.ndarray)]
-    for cell in function.__closure__ or ():
-        try:
-            outside.append(cell.cell_contents)
-        except ValueError:  # a variable that was never set
-            continue
-    return [_describe(each, depth) for each in (*tokens, function.__defaults__, function.__kwdefaults__, *outside)]
-
-
-def _tokens(code: CodeType) -> Iterator[Any]:
-    """Not the bytecode itself, which changes with each version of Python."""
-    for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            yield from _tokens(step.argval)
-        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST"):
-            if step.argval is not None:
-                yield step.argval
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "COMPARE_OP"):
-            yield step.argval
-        elif step.opname == "BINARY_OP" and step.argrepr != "[]":
-            yield step.argrepr
-        elif step.opname in _UNARY:
-            yield _UNARY[step.opname]
+    for node in block.nodes():
+        if node.kind().startswith("aten::"):
+            yield [node.kind(), *map(operand, (*node.inputs(), *node.outputs()))]
+        for inner in node.blocks():
+            yield from _operations(inner, numbers)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from monai.bundle import ConfigParser
 from monai.inferers import SimpleInferer, SliceInferer
 from monai.networks.nets import UNETR, VISTA3D, BasicUNet, HoVerNet, SwinUNETR
 from monai.networks.nets.cell_sam_wrapper import CellSamWrapper
@@ -16,11 +17,12 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.statistics import Activation
-from monai_unc.models.bundle.identity import describe_network, describe_steps
+from monai_unc.models.bundle.identity import identity
 from monai_unc.models.bundle.loading import Loading
 from monai_unc.models.bundle.metadata import Metadata
 from monai_unc.models.bundle.postprocessing import Postprocessing
 from monai_unc.models.bundle.preprocessing import Preprocessing, describe, steps_of
+from monai_unc.models.bundle.running import expressions_of
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_json
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import ModelRecord
@@ -35,8 +37,7 @@ class Bundle(Segmenter):
     postprocessing: Postprocessing
     classes: tuple[OutputClass, ...]
     labels_stated: bool
-    network_sha256: str
-    transforms_sha256: str
+    hashes: dict[str, str]
     metadata: Metadata
     reader_options: dict[str, Any]
     #: None once the weights are known to be loaded.
@@ -53,8 +54,7 @@ class Bundle(Segmenter):
 
     def settings(self) -> dict[str, Any]:
         return {
-            "network_sha256": self.network_sha256,
-            "transforms_sha256": self.transforms_sha256,
+            **self.hashes,
             "activation": self.predictor.activation,
             "mirror_axes": list(self.predictor.mirror_axes or ()),
             "classes": {each.name: list(each.labels) for each in self.classes},
@@ -120,6 +120,7 @@ def load_bundle(
     classes: Mapping[str, int | Sequence[int]] | None = None,
     upright: bool = False,
     loading: Loading | None = None,
+    parser: ConfigParser | None = None,
 ) -> Bundle:
     """
     Args:
@@ -130,6 +131,7 @@ def load_bundle(
         classes: for each output channel in order, its name and its label or labels in the final mask.
         upright: see `Preprocessing`.
         loading: under which the bundle loads its weights. The model then refuses to be used unless it did.
+        parser: that built the parts, whose lambdas are known by their text in it. By default the one that calls this.
     """
     _check_task(network, preprocessing)
     before, after = Preprocessing(preprocessing, upright=upright), Postprocessing(postprocessing, activation)
@@ -157,8 +159,7 @@ def load_bundle(
         classes=named if labelled is None else labelled,
         labels_stated=labelled is not None,
         pipeline_sha256=hash_json([before.description, upright, describe(inferer), after.description]),
-        network_sha256=hash_json(describe_network(network)),
-        transforms_sha256=hash_json([upright, *map(describe_steps, (before.steps, [inferer], after.steps))]),
+        hashes=identity(network, (before.steps, [inferer], after.steps), upright, expressions_of(parser)),
         metadata=stated,
         reader_options=before.reader.differences(before.steps, pictures=dims == 2),
         loading=loading,

@@ -3,10 +3,9 @@
 import os
 import re
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from monai.data import ITKReader, NrrdReader
@@ -15,6 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from monai_unc.models.bundle.loaded import LoadedWeights
 from monai_unc.models.weights import load_checkpoint
+from monai_unc.per_thread import replaced
+
+#: Holds what ends the `Loading` that each thread began last.
+_LATEST = threading.local()
 
 
 class Loading:
@@ -27,58 +30,46 @@ class Loading:
     A bundle's config calls torch and MONAI directly, so this stands in for their functions meanwhile.
     """
 
-    _open: ClassVar["Loading | None"] = None
-
     def __init__(self) -> None:
-        Loading.close_any()
-        Loading._open = self
+        if earlier := getattr(_LATEST, "undo", None):  # of a workflow that ended before its segmenter was used
+            earlier.close()
         self.weights = LoadedWeights()
-        self._undo = ExitStack()
-        load_script, load_state = torch.jit.load, nn.Module._load_from_state_dict
-
-        def load(f: Any, *_: Any, **__: Any) -> Any:
-            if isinstance(f, str | os.PathLike):
-                Path(f).open("rb").close()  # a path from a config is best explained by the system's own error
-            content = load_checkpoint(f)
-            self.weights.note_file(content)
-            return content
-
-        def load_torchscript(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-            network = load_script(f, map_location if torch.cuda.is_available() else "cpu", *args, **kwargs)
-            self.weights.note_file(network.state_dict())
-            return network
-
-        def load_module(module: nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-            self.weights.note_state(module, state_dict, prefix)
-            load_state(module, state_dict, prefix, *args, **kwargs)
-
-        self._replace(torch, "load", load)
-        self._replace(torch.jit, "load", load_torchscript)
-        self._replace(nn.Module, "_load_from_state_dict", load_module)
-        for reader in (ITKReader, NrrdReader):
-            self._replace(reader, "__init__", vars(reader)["__init__"].__wrapped__)
+        self._undo = _LATEST.undo = ExitStack()
+        for owner, name, replacement in (
+            (torch, "load", self._load),
+            (torch.jit, "load", self._load_torchscript),
+            (nn.Module, "_load_from_state_dict", self._load_module),
+            (ITKReader, "__init__", _without_package_check),
+            (NrrdReader, "__init__", _without_package_check),
+        ):
+            self._undo.enter_context(replaced(owner, name, replacement))
         if not torch.cuda.is_available():
             self._undo.enter_context(_CudaIsCpu())
 
-    def _replace(self, owner: Any, name: str, ours: Callable[..., Any]) -> None:
-        theirs, thread = getattr(owner, name), threading.current_thread()
-
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (ours if Loading._open is self and threading.current_thread() is thread else theirs)(*args, **kwargs)
-
-        setattr(owner, name, either)
-        self._undo.callback(setattr, owner, name, theirs)
-
     def close(self) -> None:
         self._undo.close()
-        if Loading._open is self:
-            Loading._open = None
 
-    @staticmethod
-    def close_any() -> None:
-        """For a workflow that ended before its segmenter was used."""
-        if Loading._open:
-            Loading._open.close()
+    def _load(self, _original: Any, f: Any, *_: Any, **__: Any) -> Any:
+        if isinstance(f, str | os.PathLike):
+            Path(f).open("rb").close()  # a path from a config is best explained by the system's own error
+        content = load_checkpoint(f)
+        self.weights.note_file(content)
+        return content
+
+    def _load_torchscript(self, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        network = original(f, map_location if torch.cuda.is_available() else "cpu", *args, **kwargs)
+        self.weights.note_file(network.state_dict())
+        return network
+
+    def _load_module(
+        self, original: Any, module: nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self.weights.note_state(module, state_dict, prefix)
+        original(module, state_dict, prefix, *args, **kwargs)
+
+
+def _without_package_check(constructor: Any, *args: Any, **kwargs: Any) -> None:
+    constructor.__wrapped__(*args, **kwargs)
 
 
 class _CudaIsCpu(TorchFunctionMode):

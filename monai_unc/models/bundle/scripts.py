@@ -4,12 +4,14 @@ import importlib
 import pkgutil
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-_IMPORTS = threading.RLock()
+#: Held by the one thread that is opening a bundle or running the modules of one.
+TURN = threading.RLock()
 
 
 class Scripts:
@@ -25,8 +27,8 @@ class Scripts:
     @contextmanager
     def importable(self) -> Iterator[None]:
         """Inside, their names mean this bundle's modules. Afterwards ``sys.path`` and those names are as before."""
-        with _IMPORTS:
-            others, path, no_bytecode = self._take(), list(sys.path), sys.dont_write_bytecode
+        with TURN:
+            others, path, no_bytecode = self._take(), Counter(sys.path), sys.dont_write_bytecode
             sys.modules.update(self.modules)
             sys.path.insert(0, str(self._folder))
             sys.dont_write_bytecode = True
@@ -36,4 +38,12 @@ class Scripts:
             finally:
                 self.modules = self._take()
                 sys.modules.update(others)
-                sys.path[:], sys.dont_write_bytecode = path, no_bytecode
+                sys.dont_write_bytecode = no_bytecode
+                for entry in (Counter(sys.path) - path).elements():
+                    if self._is_the_bundles(entry):
+                        sys.path.remove(entry)
+
+    def _is_the_bundles(self, entry: str) -> bool:
+        """Whether a new entry of ``sys.path`` is one that bundles add, and not another thread's."""
+        folder = Path(entry).resolve()
+        return folder.is_relative_to(self._folder.resolve()) or folder == Path.cwd()

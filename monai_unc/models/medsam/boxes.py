@@ -85,7 +85,7 @@ class ListedBoxes:
         comments: Sequence[LeftOut] = (),
         delimiter: str | None = None,
     ) -> None:
-        """``rows`` holds each box's place in the list, for messages, and its values. A text list has a ``delimiter``."""
+        """``rows`` holds each box's place in the list, for messages, and its values. Only text has a ``delimiter``."""
         self._comments = comments
         if not rows:
             raise UncertaintyError(f"{path} lists no boxes.")
