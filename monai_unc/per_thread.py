@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 _LOCK = threading.Lock()
 #: For each function that is replaced, the original and every thread's replacements, the innermost last.
@@ -61,14 +61,14 @@ class _ThisThread:
 def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
     """Ignore this thread's warnings."""
     thread = _ThisThread()
-    entry = ("ignore", thread, category, None, 0)
-    filters: Any = warnings.filters
+    entry: Any = ("ignore", thread, category, None, 0)
+    filters = cast(list[Any], warnings.filters)
     filters.insert(0, entry)
     try:
         yield
     finally:
         thread.close()
-        for listed in (filters, warnings.filters):  # another thread's `catch_warnings` may have copied the list
+        for listed in (filters, cast(list[Any], warnings.filters)):  # a `catch_warnings` may have copied the list
             with suppress(ValueError):
                 listed.remove(entry)
 

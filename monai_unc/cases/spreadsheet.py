@@ -99,7 +99,8 @@ def _text(path: Path, content: bytes) -> str:
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     is_western = encoding == "windows-1252" and not _NOT_WESTERN.search(text)
-    if decoded.contains_replacement_characters or not (encoding.startswith("utf") or is_western):
+    is_unicode = encoding.startswith("utf") and not decoded.contains_replacement_characters
+    if text and not (is_unicode or is_western):
         raise UncertaintyError(
             f"{path} is not UTF-8 text, and its letters cannot be told for sure; save it as CSV UTF-8 or as a workbook."
         )

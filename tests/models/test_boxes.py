@@ -67,6 +67,11 @@ def test_a_decimal_mark_that_is_certain_is_read(tmp_path, delimiter, row):
     assert boxes(tmp_path, (HEADER + "007,2,a,").replace(",", delimiter) + row) == [(1, 2, 1, 4, 20, 30)]
 
 
+def test_an_empty_list_is_not_blamed_on_its_encoding(tmp_path):
+    with pytest.raises(UncertaintyError, match="has no header"):
+        boxes(tmp_path, "")
+
+
 def test_a_class_with_a_decimal_comma_keeps_its_number(tmp_path):
     assert boxes(tmp_path, HEADER.replace(",", ";") + "007;2,0;5,0;1,0;4,0;20,0;30,0") == [(5, 2, 1, 4, 20, 30)]
 

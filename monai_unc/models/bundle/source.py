@@ -53,7 +53,7 @@ class Sources:
 
 def _defines(node: Definition, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first_line = min(part.lineno for part in (node, *node.decorator_list))
+        first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
         return (node.name, first_line) == (code.co_name, code.co_firstlineno)
     body = {(part.lineno, part.end_lineno, part.col_offset, part.end_col_offset) for part in _expressions(node.body)}
     return (
