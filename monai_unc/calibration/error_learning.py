@@ -1,7 +1,6 @@
 """Learning where masks go wrong, from a few voxels of each damaged copy and of each labelled case."""
 
 import base64
-import warnings
 import zlib
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from monai_unc.decision.policy import Evidence
 from monai_unc.locating.inputs import MaskOnScan, class_inputs
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures
+from monai_unc.per_thread import ignoring_warnings
 
 #: What one mask contributes.
 _VOXELS, _CLASSES = 800, 4
@@ -82,7 +82,7 @@ def fit_error_model(damaged: Sequence[str], undamaged: Sequence[str]) -> ErrorMo
     hidden, output, offset = [], [], 0.0
     for seed in range(_NETWORKS):
         network = MLPClassifier((_HIDDEN,), tol=0, random_state=seed, warm_start=True)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the epochs ran out
+        with ignoring_warnings(UserWarning):  # that the epochs ran out
             for phase in _PHASES:
                 network.set_params(**phase).fit(inputs, wrong, sample_weight=weights)
         hidden.append(np.vstack([network.coefs_[0], network.intercepts_[0]]))

@@ -145,7 +145,7 @@ class Model:
         geometry, notes, features = scan.geometry, scan.notes, scan_features(scan, prepared)
         extent = scan.extent
         del scan
-        if source.case.series and not (segmenter.reorients or self.axis_order):
+        if source.case.series and not (segmenter.reorients or segmenter.takes_prompts or self.axis_order):
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         check_memory(prepared, geometry, [*self.maps, *[CALIBRATED_MAP] * bool(self.policy)])
         prediction = self.sample(prepared, self.recipe, progress)

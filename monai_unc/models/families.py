@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from torch import nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.bundle.folder import inference_config, open_bundle, read_config
+from monai_unc.models.bundle.folder import inference_config, open_bundle, read_config, same_random_state
 from monai_unc.models.bundle.loader import load_network
 from monai_unc.models.bundle.own import is_own_config, own_evaluator, settings_of
 from monai_unc.models.medsam.loader import is_sam_checkpoint, load_medsam
@@ -44,7 +44,8 @@ def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any
         return _by_loader(partial(load_network, model), settings, "a network")
     path, subject = Path(model), f"the model {model}"
     if is_nnunet_model(path):
-        return _by_loader(partial(load_nnunet, path, device=device), settings, subject)
+        with same_random_state():
+            return _by_loader(partial(load_nnunet, path, device=device), settings, subject)
     if is_sam_checkpoint(path) and not inference_config(path):
         return _by_loader(partial(load_medsam, path, device=device), settings, subject)
     folder, config = _bundle(str(model))

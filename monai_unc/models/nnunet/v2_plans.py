@@ -1,6 +1,5 @@
 """Reading nnU-Net v2's plans. They name classes and functions that nnU-Net imports and calls, so each is checked."""
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.text import read_json
 from monai_unc.models.nnunet.channels import listed_names
 from monai_unc.models.nnunet.intensities import TrainedRange
+from monai_unc.per_thread import ignoring_warnings
 
 _UNETS = "dynamic_network_architectures.architectures"
 _NETWORKS = {
@@ -55,8 +55,7 @@ class Plans:
         content, dataset = read_json(path), read_json(folder / "dataset.json")
         try:
             manager = PlansManager({"label_manager": "LabelManager", **content})  # without one, it prints a line
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected old nnU-Net plans format")
+            with ignoring_warnings(UserWarning):  # that the plans have the old format
                 configuration = manager.get_configuration(name)
                 _check_names(path, content, configuration.configuration)
                 labels = manager.get_label_manager(dataset)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from monai_unc.files.extras import require
+from monai_unc.per_thread import ignoring_warnings
 
 DAMAGED = "DICOM files that are damaged or cut short"
 LOCALISERS = "DICOM localisers"
@@ -119,7 +119,7 @@ def is_dicom(path: Path) -> bool:
 def quietly() -> Iterator[None]:
     """pydicom warns of each value that breaks the standard, and quotes it."""
     require("pydicom", "dicom", "DICOM")
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         yield
 
 
