@@ -72,6 +72,11 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         "trust_trainer": (str, "The name of an unknown trainer that you know to keep the network of the plans."),
         "trust_intensities": (bool, "Run scans whose values seem to have other units than the training scans'."),
         "orientation": (str, "The axis order that the model was trained on, such as RAS, or stored."),
+        "mirroring": (bool, "Average over mirrored copies. --no-mirroring is nnU-Net's --disable_tta. Default: on."),
+        "window_step": (
+            float,
+            "The step between windows as a share of their size, nnU-Net's -step_size. Default: 0.5.",
+        ),
         "model_dir": (Path, "For msd_prostate and msd_liver: your own model instead of the official one."),
         "configuration": (
             str,

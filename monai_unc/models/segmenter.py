@@ -68,6 +68,7 @@ class Segmenter(ABC):
         predictor: the networks, their windows and their mirrors.
         recipe_defaults: settings that suit this model better than the general defaults.
         pipeline_sha256: for a bundle, the hash by which the policies and runs of version 0.2.0 know it.
+        ignore_label: the value that marks the voxels of a reference which nobody annotated.
     """
 
     family: str
@@ -75,6 +76,7 @@ class Segmenter(ABC):
     predictor: Predictor
     recipe_defaults: dict[str, Any] = field(default_factory=dict)
     pipeline_sha256: str | None = None
+    ignore_label: int | None = None
 
     def __post_init__(self) -> None:
         # Instance normalisation restores the energy that dropout takes. Batch normalisation cannot, so masks shrink.
@@ -149,6 +151,13 @@ def hash_weights(states: Iterable[Mapping[str, Any]]) -> str:
 
 def hash_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def switch(name: str, value: Any) -> bool:
+    """Read a setting that is true or false. ``monai.bundle run`` hands ``false`` on as text, which counts as true."""
+    if str(value).lower() not in ("true", "false"):
+        raise UncertaintyError(f"{name} is {value!r}, but must be true or false.")
+    return str(value).lower() == "true"
 
 
 def numbered_classes(names: Iterable[str], first: int = 0) -> tuple[OutputClass, ...]:

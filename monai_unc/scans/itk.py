@@ -14,7 +14,7 @@ from monai_unc.scans.limits import check_voxels
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid, Scan
 from monai_unc.scans.text_header import TextHeader
 
-_MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6}
+MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6}
 _SPELLINGS = {
     "m": "met(er|re)s?",
     "cm": "centimet(er|re)s?",
@@ -52,6 +52,12 @@ def read(path: Path) -> Scan:
     return Scan(image_voxels(image, grid), grid, notes)
 
 
+def header_fields(path: Path) -> dict[str, str]:
+    """Read the header's keys and values, among them those that the program which wrote it has added."""
+    reader = _open(path, TextHeader.read(path))
+    return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
+
+
 def image_voxels(image: sitk.Image, grid: Geometry) -> np.ndarray:
     """A copy, ``(C, i, j, k)`` in float32."""
     voxels = sitk.GetArrayViewFromImage(image)
@@ -76,7 +82,7 @@ def image_geometry(image: sitk.Image | sitk.ImageFileReader, unit: str = "mm") -
     if image.HasMetaDataKey("NRRD_space"):
         affine = np.diag(_SIGNS_TO_LPS.get(image.GetMetaData("NRRD_space"), (1, 1, 1, 1))) @ affine
     in_mm = affine.copy()
-    in_mm[:dims] *= _MM_PER_UNIT[unit]
+    in_mm[:dims] *= MM_PER_UNIT[unit]
     return replace(Geometry.from_affine(image.GetSize()[:dims], LPS_TO_RAS @ in_mm), itk=ItkGrid(affine, unit))
 
 

@@ -32,7 +32,7 @@ def let_upstream_load_our_checkpoints(monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
 
 
-def upstream(folder, files, output, previous=None):
+def upstream(folder, files, output, previous=None, mirroring=True, step=0.5):
     """The steps of v1's ``predict_cases``, without its worker processes. Returns the probabilities."""
     trainer, folds = load_model_and_checkpoint_files(str(folder), None, False, "model_final_checkpoint")
     data, _, properties = trainer.preprocess_patient([str(each) for each in files])
@@ -44,7 +44,9 @@ def upstream(folder, files, output, previous=None):
         trainer.load_checkpoint_ram(fold, False)
         axes = trainer.data_aug_params["mirror_axes"]
         predictions.append(
-            trainer.predict_preprocessed_data_return_seg_and_softmax(data, True, axes, mixed_precision=False)[1]
+            trainer.predict_preprocessed_data_return_seg_and_softmax(
+                data, mirroring, axes, step_size=step, mixed_precision=False
+            )[1]
         )
     probabilities = np.mean(predictions, axis=0)
     restored = probabilities.transpose(0, *(axis + 1 for axis in trainer.transpose_backward))
@@ -77,6 +79,13 @@ def assert_as_upstream(cli, tmp_path, folder, files, previous=None, scan=None, m
 def test_each_configuration_matches_nnunet_v1(cli, tmp_path, plans, settings):
     files = write_case(tmp_path / "scans", plans["num_modalities"])
     assert_as_upstream(cli, tmp_path, v1_folder(tmp_path, plans, **settings), files)
+
+
+def test_the_step_and_mirroring_are_those_of_nnunet_v1(tmp_path):
+    folder, files = v1_folder(tmp_path, v1_plans([FINE])), write_case(tmp_path / "scans")
+    probabilities = upstream(folder, files, tmp_path / "upstream.nii.gz", mirroring=False, step=0.8)
+    ours = unperturbed(load_nnunet(folder, mirroring=False, window_step=0.8), files[0])
+    np.testing.assert_allclose(ours, probabilities, atol=1e-3)
 
 
 def test_the_cascade_matches_nnunet_v1(cli, tmp_path):

@@ -34,9 +34,9 @@ VARIANTS = {
 }
 
 
-def upstream(folder, files, output, previous=None):
+def upstream(folder, files, output, previous=None, **options):
     """nnU-Net's own logits. Its mask goes to ``output`` plus the ending."""
-    predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
+    predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False, **options)
     predictor.initialize_from_trained_model_folder(str(folder), None)
     plans = (predictor.plans_manager, predictor.configuration_manager, predictor.dataset_json)
     data, coarse, properties = plans[1].preprocessor_class().run_case([str(each) for each in files], previous, *plans)
@@ -65,6 +65,15 @@ def assert_as_upstream(cli, tmp_path, folder, files, previous=None):
 def test_each_variant_matches_nnunets_own_prediction(cli, tmp_path, variant):
     files = write_case(tmp_path / "scans", VARIANTS[variant].get("channels", 1))
     assert_as_upstream(cli, tmp_path, v2_folder(tmp_path, **VARIANTS[variant]), files)
+
+
+@pytest.mark.parametrize(("step", "mirroring"), [(0.8, False), (1, True), (0.3, False)])
+def test_the_step_and_mirroring_are_nnunets_own(tmp_path, step, mirroring):
+    folder, files = v2_folder(tmp_path), write_case(tmp_path / "scans")
+    logits = upstream(folder, files, tmp_path / "upstream", tile_step_size=step, use_mirroring=mirroring)
+    ours = unperturbed(load_nnunet(folder, window_step=step, mirroring=mirroring), files[0])
+    torch.testing.assert_close(ours, logits, atol=1e-3, rtol=0)
+    assert (unperturbed(load_nnunet(folder), files[0]) - logits).abs().max() > 0.1
 
 
 def test_a_cascade_matches_nnunets_own_prediction(cli, tmp_path):

@@ -12,6 +12,8 @@ from monai_unc.models.nnunet.axes import STORED, Axes, refuse_mixed_orders
 from monai_unc.models.nnunet.channels import refuse_other_order
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
 from monai_unc.models.nnunet.intensities import TrainedRange
+from monai_unc.models.nnunet.units import TrainedSpacing
+from monai_unc.models.nnunet.windows import DEFAULT_STEP
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.runs.names import Case
 from monai_unc.sampling.sweep import Sweeper, predicting
@@ -42,6 +44,8 @@ class NnUNet(Segmenter):
     trained_ranges: dict[int, TrainedRange]
     trust_intensities: bool
     orientation: str | None
+    window_step: float
+    trained_spacing: TrainedSpacing
     plans_sha256: str
     previous: "NnUNet | None" = None
 
@@ -68,7 +72,7 @@ class NnUNet(Segmenter):
                 if not self.trust_intensities:
                     raise UncertaintyError(f"{misfit}, or pass --trust-intensities if the training scans were like it.")
                 scan.notes.append(f"The scan ran on trust, although {misfit.partition(';')[0]}.")
-        return self.preprocess(scan, case)
+        return self.preprocess(self.trained_spacing.in_models_unit(scan), case)
 
     @abstractmethod
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
@@ -80,6 +84,7 @@ class NnUNet(Segmenter):
             "checkpoint": None if final else self.checkpoint,
             "trusted_trainers": self.trusted_trainers,
             "channel_order": list(self.channel_order or ()),
+            "window_step": None if self.window_step == DEFAULT_STEP else self.window_step,
         }
         return {
             "plans_sha256": self.plans_sha256,
@@ -106,10 +111,15 @@ class NnUNet(Segmenter):
 
 
 def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
-    """The plan's spacing, where a 2D plan keeps the scan's own between slices. Refuses a grid that is too large."""
+    """The plan's spacing, where a 2D plan keeps the scan's own between slices. Refuses a grid of an impossible size."""
     target = [transposed.spacing[0], *planned][-3:]
     extent = np.take(transposed.geometry.shape, transposed.order) * transposed.spacing
-    check_voxels(extent / target, "at the model's spacing the scan has")
+    check_voxels(extent / target, "the header's unit or voxel size may be wrong: at the model's spacing the scan has")
+    if (extent / target).round().min() < 1:
+        raise UncertaintyError(
+            f"The scan is only {extent.min():.3g} mm across, less than one of the model's voxels; "
+            "correct the unit or the voxel size in its header."
+        )
     return target
 
 

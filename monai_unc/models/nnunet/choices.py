@@ -16,4 +16,6 @@ class Choices:
     trusted_trainers: tuple[str, ...]
     trust_intensities: bool
     orientation: str | None
+    mirroring: bool
+    window_step: float
     device: torch.device

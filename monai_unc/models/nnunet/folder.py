@@ -14,6 +14,8 @@ from monai_unc.models.nnunet.base import NnUNet
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.exported import is_zip, unpacked_model
 from monai_unc.models.nnunet.folds import Folds, fold_of
+from monai_unc.models.nnunet.windows import DEFAULT_STEP
+from monai_unc.models.segmenter import switch
 
 
 def is_nnunet_model(path: Path) -> bool:
@@ -55,6 +57,8 @@ def load_nnunet(
     trust_trainer: str | Sequence[str] | None = None,
     trust_intensities: bool = False,
     orientation: str | None = None,
+    mirroring: bool = True,
+    window_step: float = DEFAULT_STEP,
     device: torch.device | str = "cpu",
 ) -> NnUNet:
     """
@@ -67,6 +71,9 @@ def load_nnunet(
         trust_intensities: run scans whose values seem to have other units than the training scans'.
         orientation: the axis order that the model was trained on, such as ``RAS``, or ``stored``. By default scans
             go in as stored, and a batch of mixed orders is refused.
+        mirroring: average over the mirrors that the model was trained with. False is nnU-Net's ``--disable_tta``,
+            and then no sample is mirrored either.
+        window_step: the largest distance between windows as a share of their size, which is nnU-Net's ``-step_size``.
     """
     folder = Path(model_dir)
     if is_zip(folder):
@@ -89,11 +96,19 @@ def load_nnunet(
         folds=folds,
         checkpoint="final" if checkpoint is None else str(checkpoint),
         trusted_trainers=tuple(name.strip() for name in trusted if name),
-        trust_intensities=str(trust_intensities).lower() == "true",  # ``monai.bundle run`` hands on text
+        trust_intensities=switch("trust_intensities", trust_intensities),
         orientation=check_orientation(orientation),
+        mirroring=switch("mirroring", mirroring),
+        window_step=_checked_step(window_step),
         device=torch.device(device),
     )
     return load(folder, choices)
+
+
+def _checked_step(step: object) -> float:
+    if isinstance(step, bool) or not isinstance(step, int | float) or not 0 < step <= 1:
+        raise UncertaintyError(f"window_step is {step!r}, but must be a number over 0 and at most 1, such as 0.8.")
+    return float(step)
 
 
 def _one_checkpoint(file: Path, folds: Folds, checkpoint: str | None) -> tuple[Path, Folds, str]:

@@ -23,6 +23,7 @@ from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_chec
 from monai_unc.models.nnunet.intensities import TrainedRange
 from monai_unc.models.nnunet.labelling import resized_labels
 from monai_unc.models.nnunet.trainers import V1_TRAINERS
+from monai_unc.models.nnunet.units import TrainedSpacing
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
@@ -91,10 +92,10 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
     predictor = Predictor(
         tuple(networks),
         "softmax",
-        windows=EvenWindowInferer(plans.patch),
+        windows=EvenWindowInferer(plans.patch, step=choices.window_step),
         channels=plans.classes,
         blend="probabilities",
-        mirror_axes=tuple(range(3 - dims, 3)) if plans.mirrors else (),
+        mirror_axes=tuple(range(3 - dims, 3)) if plans.mirrors and choices.mirroring else (),
         averages_mirrors=True,
         slice_axis=0 if dims == 2 else None,
         image_channels=len(plans.channels),
@@ -116,6 +117,8 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         },
         trust_intensities=choices.trust_intensities,
         orientation=choices.orientation,
+        window_step=choices.window_step,
+        trained_spacing=TrainedSpacing(min(plans.spacing), converts_nifti=True),
         plans_sha256=hash_json([asdict(plans), rules]),
         previous=previous,
         plans=plans,

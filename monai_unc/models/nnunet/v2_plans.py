@@ -15,6 +15,7 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.text import read_json
 from monai_unc.models.nnunet.channels import listed_names
 from monai_unc.models.nnunet.intensities import TrainedRange
+from monai_unc.models.nnunet.units import TrainedSpacing
 
 _UNETS = "dynamic_network_architectures.architectures"
 _NETWORKS = {
@@ -87,6 +88,11 @@ class Plans:
                 known = self.manager.foreground_intensity_properties_per_channel[str(number)]
                 ranges[number] = TrainedRange(name, known["percentile_00_5"], known["mean"], known["percentile_99_5"])
         return ranges
+
+    @property
+    def trained_spacing(self) -> TrainedSpacing:
+        by_nibabel = self.manager.plans["image_reader_writer"].startswith("Nibabel")
+        return TrainedSpacing(min(self.configuration.spacing), converts_nifti=not by_nibabel)
 
     def build_network(self, trainer: str) -> nn.Module:
         """Trainers are never imported. Of nnU-Net's own U-Net trainers, only one departs from the plans."""

@@ -12,19 +12,23 @@ from torch.nn.functional import pad
 
 from monai_unc.sampling.sweep import whole, zeros_like
 
+#: nnU-Net's own default: each window overlaps the next by at least half.
+DEFAULT_STEP = 0.5
+
 _ALL = (slice(None), slice(None))  # batch and channel
 
 
 class EvenWindowInferer(Inferer):
-    """Windows spread evenly, overlapping by at least half, and blended with Gaussian weights.
+    """Windows spread evenly, and blended with Gaussian weights.
 
     Args:
         patch: the window's size. With two entries, a volume goes in slice by slice along its first axis.
         rounded: round the weights as v2 does: to half precision at a peak of 10, and never to 0.
+        step: the largest distance between neighbouring windows, as a share of their size.
     """
 
-    def __init__(self, patch: Sequence[int], rounded: bool = False) -> None:
-        self.patch = tuple(int(size) for size in patch)
+    def __init__(self, patch: Sequence[int], rounded: bool = False, step: float = DEFAULT_STEP) -> None:
+        self.patch, self.step = tuple(int(size) for size in patch), step
         curves = [torch.exp(-0.5 * ((torch.arange(size) - size // 2) / (size / 8)) ** 2) for size in self.patch]
         self.weights = math.prod(torch.meshgrid(*curves, indexing="ij"), start=torch.ones(()))
         if rounded:
@@ -54,7 +58,7 @@ class EvenWindowInferer(Inferer):
         if inputs.device not in self._weights_on:
             self._weights_on[inputs.device] = self.weights.to(inputs.device)
         weights = self._weights_on[inputs.device]
-        rows, *others = map(_windows, inputs.shape[2:], self.patch)
+        rows, *others = map(self._windows, inputs.shape[2:], self.patch)
         total, weight = inputs.new_empty(0), inputs.new_zeros(1, 1, self.patch[0], *inputs.shape[3:])
         for row, end in zip(rows, [*(each.start for each in rows[1:]), inputs.shape[2]], strict=True):
             for box in itertools.product(*others):
@@ -68,10 +72,18 @@ class EvenWindowInferer(Inferer):
                     total[*_ALL, :, *box].addcmul_(output, weights)
                 del output  # before the next is allocated
             done = end - row.start
+            if not done:  # under a step of less than a voxel, the next row lies in the same place
+                continue
             finished = total[:, :, :done]
             yield (finished if total.dtype == torch.half else finished.div_(weight[:, :, :done]))[unpadded]
-            for each in (total, weight) if done < self.patch[0] else ():
-                _move_up(each, done)
+            if end < inputs.shape[2]:
+                _move_up(total, done)
+                _move_up(weight, done)
+
+    def _windows(self, size: int, patch: int) -> list[slice]:
+        count = math.ceil((size - patch) / (patch * self.step)) + 1
+        stride = (size - patch) / max(count - 1, 1)
+        return [slice(start, start + patch) for start in np.round(stride * np.arange(count)).astype(int).tolist()]
 
 
 def _move_up(values: Tensor, rows: int) -> None:
@@ -81,9 +93,3 @@ def _move_up(values: Tensor, rows: int) -> None:
         length = min(rows, kept - start)
         values.narrow(2, start, length).copy_(values.narrow(2, start + rows, length))
     values[:, :, kept:] = 0
-
-
-def _windows(size: int, patch: int) -> list[slice]:
-    count = math.ceil((size - patch) / (patch / 2)) + 1
-    step = (size - patch) / max(count - 1, 1)
-    return [slice(start, start + patch) for start in np.round(step * np.arange(count)).astype(int).tolist()]
