@@ -66,13 +66,13 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
         truth = Truth.read(case.folder, case.record, labels)
         tally.add(truth)
         for name, found in case.record.classes.items():
-            ratio = quality.log_ratio(truth.true.count(name), found.voxels)
+            ratio = quality.log_ratio(truth.true.count(name), truth.predicted.count(name))
             case.outcomes[name] = Outcome(
                 predictors=quality.predictors(found), dice=truth.dice(name), log_volume_ratio=ratio
             )
     tally.refuse_copies()
     tally.refuse_misfits()
-    notes = [f"{len(usable)} of the {len(cases)} cases have labels."]
+    notes = [f"{len(usable)} of the {len(cases)} cases have labels.", *labels.notes()]
     if corrected := len(labelled) - len(usable):
         notes.append(f"{corrected} more have labels, which are not used because their masks were changed.")
     return notes

@@ -15,11 +15,15 @@ from monai_unc.scans.scan import Geometry
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A scan ``(C, i, j, k)`` with its true mask, as ``(1, i, j, k)`` labels or as a channel for each class."""
+    """A scan ``(C, i, j, k)`` with its true mask, as ``(1, i, j, k)`` labels or as a channel for each class.
+
+    ``ignored`` ``(i, j, k)`` marks the voxels that nobody annotated, and moves with the truth.
+    """
 
     image: np.ndarray
     truth: np.ndarray
     geometry: Geometry
+    ignored: np.ndarray | None = None
 
     @cached_property
     def axes(self) -> np.ndarray:
@@ -58,7 +62,8 @@ class Subject:
         image, truth = (
             np.stack([source(each, order) for each in part]) for part, order in ((self.image, 1), (self.truth, 0))
         )
-        return replace(self.showing(image), truth=truth)
+        ignored = None if self.ignored is None else source(self.ignored.astype(np.uint8), 0) > 0
+        return replace(self.showing(image), truth=truth, ignored=ignored)
 
     def through(self, matrix: np.ndarray, shift: np.ndarray | float = 0.0) -> "Subject":
         """Moved about the structure's centre by a matrix in mm, and by a shift in voxels."""

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.neural_network import MLPClassifier
 
+from monai_unc.cases.truth import Truth
 from monai_unc.decision.error_model import VOXEL_INPUTS, ErrorModel
 from monai_unc.decision.policy import Evidence
 from monai_unc.locating.inputs import MaskOnScan, class_inputs
-from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures
 
 #: What one mask contributes.
@@ -30,7 +30,7 @@ _FEWEST = 50
 
 def draw_examples(
     mask: MaskOnScan,
-    true: ClassMasks[str],
+    truth: Truth,
     measures: MaskMeasures,
     others: Sequence[Evidence],
     rng: np.random.Generator,
@@ -39,7 +39,7 @@ def draw_examples(
 ) -> str:
     """Rows of `VOXEL_INPUTS`, whether the voxel is wrong, and its weight; packed as text for the journal.
 
-    Voxels in any doubt are drawn more often, and weigh less to make up for it.
+    Voxels in any doubt are drawn more often, and weigh less to make up for it. Ignored voxels are never drawn.
     """
     names = [mask.classes.names[n] for n in rng.permutation(len(mask.classes.names))]
     found = ((name, inputs) for name in names if (inputs := class_inputs(name, mask, measures, others)))
@@ -48,8 +48,12 @@ def draw_examples(
     for _, (name, inputs) in zip(range(_CLASSES), found, strict=False):
         doubts = [inputs.fields[each] for each in ("doubt", "edge_close", "against_prior")]
         interest = np.asarray(0.1 + np.sum(np.array(doubts), axis=0, dtype=np.float64) / 2)
+        if truth.ignored is not None:
+            interest[truth.ignored[inputs.box].ravel()[inputs.voxels]] = 0
+        if not interest.any():
+            continue
         chosen = rng.choice(len(interest), _VOXELS // min(len(names), _CLASSES), p=interest / interest.sum())
-        wrong = true.within(name, inputs.box) != mask.classes.within(name, inputs.box)
+        wrong = truth.true.within(name, inputs.box) != mask.classes.within(name, inputs.box)
         weights = 1 / interest[chosen]
         parts.append(np.c_[inputs.rows(chosen), wrong.ravel()[inputs.voxels[chosen]], weights / weights.mean()])
     return base64.b64encode(zlib.compress(np.array(parts, "<f2").tobytes())).decode()

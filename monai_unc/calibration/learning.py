@@ -14,8 +14,9 @@ from monai_unc.calibration.cohort import SavedCase
 from monai_unc.calibration.error_learning import draw_examples, fit_error_model
 from monai_unc.calibration.forecasting import Trial, fit_forecast
 from monai_unc.calibration.rehearsal import Patient, rehearse
+from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth, case_of
+from monai_unc.cases.truth import Truth, case_of, scheme_of
 from monai_unc.core.loading import load
 from monai_unc.core.model import Model
 from monai_unc.decision.error_model import ErrorModel
@@ -25,10 +26,11 @@ from monai_unc.decision.quality import FEWEST_LABELLED
 from monai_unc.errors import UncertaintyError
 from monai_unc.flagging.saved_masks import models_mask, saved_mask
 from monai_unc.locating.inputs import MaskOnScan
+from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import hash_input
-from monai_unc.runs.records import RunRecord, hash_files
+from monai_unc.runs.records import RunRecord
 from monai_unc.runs.saved import read_maps
 from monai_unc.sampling.allocator import keep_freed_memory
 from monai_unc.scans.scan import Scan
@@ -132,7 +134,7 @@ def _load(options: Rehearsal, runs: Sequence[RunRecord]) -> Model:
 
 def _patient(number: int, saved: SavedCase, labels: Labels | None, references: Sequence[Reference]) -> Patient:
     record, case = saved.record, case_of(saved.record)
-    truth = hash_files([labels.file(case)]) if labels else None
+    truth = labels.digest(case) if labels else None
     identity = hash_json([record.input_sha256, record.prompts_sha256, truth])
     others = [each.evidence for at, each in enumerate(references) if at != number and each.evidence and not each.empty]
     read_truth = partial(_truth, saved, labels)
@@ -143,14 +145,18 @@ def _examples(case: SavedCase, patient: Patient, references: Sequence[Reference]
     """Of a labelled case as it is."""
     evidence, saved = references[patient.number].evidence, read_maps(case.folder.saved_file(case.record.case))
     assert labels is not None and evidence is not None
-    truth, geometry = Truth.read(case.folder, case.record, labels), saved_mask(case.folder, case.record)[1]
-    on_scan = MaskOnScan(truth.predicted, geometry.upright_affine, saved.box, saved.maps["one_pass"])
+    truth, (mask, geometry) = Truth.read(case.folder, case.record, labels), saved_mask(case.folder, case.record)
+    on_scan = MaskOnScan(ClassMasks(mask, patient.classes), geometry.upright_affine, saved.box, saved.maps["one_pass"])
     rng = np.random.default_rng(int(patient.identity[:16], 16))
-    return draw_examples(on_scan, truth.true, evidence.masks, patient.others, rng)
+    return draw_examples(on_scan, truth, evidence.masks, patient.others, rng)
 
 
-def _truth(saved: SavedCase, labels: Labels | None, scan: Scan) -> np.ndarray:
-    return labels.read(case_of(saved.record), scan.geometry) if labels else models_mask(saved.folder, saved.record)[0]
+def _truth(saved: SavedCase, labels: Labels | None, scan: Scan) -> TrueMask:
+    """Read the case's labels. Without any, the model's own mask of the undamaged scan stands in."""
+    mask = models_mask(saved.folder, saved.record)[0]
+    if labels is None:
+        return TrueMask(mask)
+    return labels.true_mask(case_of(saved.record), scan.geometry, scheme_of(saved.folder, saved.record, mask))
 
 
 def _about(trial: Trial, target: str, min_dice: float | None) -> list[str]:

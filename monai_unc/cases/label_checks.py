@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from pathlib import Path
 
-from monai_unc.cases.truth import Truth
+from monai_unc.cases.truth import Truth, are_swapped
 from monai_unc.errors import UncertaintyError
 
 #: With a Dice under this for every class, labels and masks have nothing to do with each other.
@@ -50,7 +50,7 @@ class LabelTally:
         if not self._true.total():
             raise UncertaintyError(f"Every label image in {source} is all zero; were they exported empty?")
         for name, other in itertools.permutations(names, 2):
-            if self._dice(name, other) > 0.4 and max(self._dice(name, name), self._dice(other, other)) < 0.1:
+            if are_swapped(self._dice, name, other):
                 raise UncertaintyError(
                     f"The model's {name} lies where the labels in {source} have {other}; "
                     "number their classes as the model does."

@@ -1,22 +1,34 @@
 """Label images, matched to cases by name and checked against their scans."""
 
+import hashlib
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 
-import nibabel as nib
 import numpy as np
 
-from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.runs.folder import is_a_runs_mask
+from monai_unc.cases.label_matching import LabelScheme, SegmentMatcher, TrueMask
+from monai_unc.errors import UncertaintyError
+from monai_unc.runs.folder import RunFolder, is_a_runs_mask
 from monai_unc.runs.layout import SET_ASIDE
+from monai_unc.runs.ledger import Owner
 from monai_unc.runs.names import Case, safe_name
+from monai_unc.runs.records import hash_files
 from monai_unc.scans import formats
+from monai_unc.scans.annotations import read_annotation
+from monai_unc.scans.legends import FolderLegends, Segment
 from monai_unc.scans.masks import MASK_WORDS, is_mask
-from monai_unc.scans.read import read_image
+from monai_unc.scans.read import read_segments
 from monai_unc.scans.scan import Geometry
 
 _SUFFIXES = ("", *(f"{gap}{word}" for word in MASK_WORDS for gap in "_-."))
+#: Tools pile such words up, as in Slicer's ``scan-Segmentation-label.nrrd`` and labelme's ``scan_json/label.png``.
+_MASK_ENDING = re.compile(rf"(_json)?([ _.-]({'|'.join(MASK_WORDS)}))+$", re.IGNORECASE)
+#: Of the folders that CVAT and labelme export, these hold the classes; others hold instances, overlays or the scans.
+_CLASS_FOLDERS = ("SegmentationClass", "SegmentationClassPNG")
 
 
 class Labels:
@@ -30,22 +42,41 @@ class Labels:
         self.source, self._reference = Path(source), reference
         if not self.source.exists():
             raise UncertaintyError(f"{source} does not exist.")
+        self._folder = self.source if self.source.is_dir() else self.source.parent
+        self._legends_in = cache(FolderLegends)
+        self._remarks: dict[str, tuple[str, ...]] = {}
         self._files: dict[str, list[Path]] = {}
+        self._loosely_named: dict[str, list[Path]] = {}
         self._passed_over = False
         for path in _images(self.source):
             folders = path.parent.relative_to(self.source).parts
             for depth in range(len(folders) + 1):  # site_a/scan also answers to site_a_scan
-                self._files.setdefault(safe_name("_".join([*folders[depth:], formats.stem(path)])), []).append(path)
+                name = safe_name("_".join([*folders[depth:], formats.stem(path)]))
+                self._files.setdefault(name, []).append(path)
+                self._loosely_named.setdefault(_MASK_ENDING.sub("", name), []).append(path)
+
+    @cached_property
+    def _matcher(self) -> SegmentMatcher:
+        return SegmentMatcher(self._folder)
 
     def find(self, case: Case) -> Path | None:
         """The file that is named as the case, or with a word such as ``_seg`` or ``_label`` behind."""
+        if self.source.is_file():
+            return self._choose(case, [self.source])
         named = [path for suffix in _SUFFIXES for path in self._files.get(case.name + suffix, [])]
+        return self._choose(case, named) or self._choose(case, self._loosely_named.get(case.name, []))
+
+    def _choose(self, case: Case, named: list[Path]) -> Path | None:
         scans = {path.resolve() for path in case.files}
-        distinct = {path.resolve(): path for path in ([self.source] if self.source.is_file() else named)}
+        distinct = {path.resolve(): path for path in named}
         found = [path for real, path in distinct.items() if real not in scans]
-        if self._reference and (own := [path for path in found if is_a_runs_mask(path)]):
+        if self._reference and (own := [path for path in found if _is_the_models(path)]):
             self._passed_over, found = True, [path for path in found if path not in own]
-        for narrower in (is_mask, lambda path: case.files and path.parent.name == case.files[0].parent.name):
+        for narrower in (
+            lambda path: path.parent.name in _CLASS_FOLDERS,
+            is_mask,
+            lambda path: case.files and path.parent.name == case.files[0].parent.name,
+        ):
             found = list(filter(narrower, found)) or found if len(found) > 1 else found
         if len(found) > 1:
             raise UncertaintyError(f"Both {found[0]} and {found[1]} could be the labels of case {case.name}.")
@@ -71,27 +102,50 @@ class Labels:
         return UncertaintyError(f"There is no label image for {which} in {self.source}; name each as its case.")
 
     def read(self, case: Case, geometry: Geometry) -> np.ndarray:
-        """Whole labels ``(i, j, k)`` in the scan's axis order. In a picture of 0 and 255, 255 is label 1."""
+        """Read the file's own numbers ``(i, j, k)`` on the scan's grid. In a picture of 0 and 255, 255 is label 1."""
+        return read_annotation(self.file(case), geometry, self._legend(case)).flattened()
+
+    def true_mask(self, case: Case, geometry: Geometry, scheme: LabelScheme) -> TrueMask:
+        """Read the case's labels on the scan's grid, numbered as the model numbers its classes."""
         path = self.file(case)
-        image = read_image(path)
-        labels, grid = image.data[0], image.geometry
-        if grid.is_picture and (image.data[:3] == labels).all():
-            labels = labels / 255 if set(np.unique(labels)) <= {0, 255} else labels
-        elif len(image.data) > 1:
-            raise UncertaintyError(f"{path} has {len(image.data)} channels, but a label image has one.")
-        if not grid.matches(geometry):
-            change = nib.orientations.ornt_transform(*(nib.io_orientation(each.affine) for each in (grid, geometry)))
-            labels = nib.apply_orientation(labels, change)
-            turned = Geometry.from_affine(labels.shape, grid.affine @ nib.orientations.inv_ornt_aff(change, grid.shape))
-            if not turned.matches(geometry):
-                raise UncertaintyError(
-                    f"{path} ({dimensions(grid.shape)}) does not lie on the grid of its scan "
-                    f"({dimensions(geometry.shape)}): its size, spacing or position differs."
-                )
-        whole = labels.round()
-        if not np.abs(labels - whole).max() < 0.01 or whole.min() < 0 or whole.max() >= 2**16:
-            raise UncertaintyError(f"{path} is not a label image: its values are not whole numbers from 0 to 65535.")
-        return whole.astype(np.min_scalar_type(int(whole.max())))
+        found = self._matcher.match(read_annotation(path, geometry, self._legend(case), scheme.labels), scheme, path)
+        if found.ignored is not None and found.ignored.all():
+            raise UncertaintyError(f"Every voxel of {path} is to be ignored; leave the file out.")
+        self._remarks[case.name] = found.remarks
+        return found
+
+    def remarks(self) -> dict[str, int]:
+        """Count the cases read so far whose segments did not simply have the names of the model's classes."""
+        return Counter(remark for remarks in self._remarks.values() for remark in remarks)
+
+    def notes(self) -> list[str]:
+        """Put the `remarks` into sentences."""
+        return [f"There are {count} case(s) {remark}." for remark, count in self.remarks().items()]
+
+    def digest(self, case: Case) -> str | None:
+        """Hash the case's label image together with the names of its segments. None if it has no such image."""
+        if (path := self.find(case)) is None:
+            return None
+        content = hash_files(formats.with_data_file(path))
+        names = (read_segments(path) or self._legend(case), self._matcher.stated)
+        return hashlib.sha256(ascii((content, names)).encode()).hexdigest() if any(names) else content
+
+    def _legend(self, case: Case) -> list[Segment]:
+        """Find the names in the nearest file that gives any, from the label image's folder up to the given one."""
+        path = self.file(case)
+        folders = [folder for folder in path.parents if folder.is_relative_to(self._folder)]
+        if path.parent.name in _CLASS_FOLDERS:
+            folders.append(path.parent.resolve().parent)
+        legends = (self._legends_in(folder).for_image(path, case.name) for folder in folders)
+        return next(filter(None, legends), [])
+
+
+def _is_the_models(path: Path) -> bool:
+    """Whether the file is a run's mask, or a run's export for Slicer that nobody has saved again."""
+    real = path.resolve()
+    return is_a_runs_mask(real) or (
+        real.name.endswith(".seg.nrrd") and RunFolder(real.parent.parent).owner(real) is Owner.US
+    )
 
 
 def _images(root: Path) -> Iterator[Path]:

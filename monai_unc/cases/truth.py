@@ -1,18 +1,23 @@
 """A finished case's mask beside its reference labels."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
+from monai_unc.cases.label_matching import NAMES_FILE, LabelScheme, TrueMask
 from monai_unc.cases.labels import Labels
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case, Series
-from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.scans.read import UnreadableScan, read_image
+from monai_unc.scans.scan import Geometry
 
 
 def case_of(record: CaseRecord) -> Case:
@@ -35,19 +40,54 @@ def labelled_records(
     return [each for each in records if each.case in names], corrected
 
 
-@dataclass(frozen=True)
+def scheme_of(folder: RunFolder, record: CaseRecord, mask: np.ndarray) -> LabelScheme:
+    """Describe the classes of a finished case, whose ``mask`` holds labels or a channel for each class."""
+    run_file = folder.path.resolve() / RUN_FILE
+    ignore_label = _ignore_label(run_file, run_file.stat().st_ctime_ns, run_file.stat().st_size)
+    return LabelScheme(record.class_labels, ignore_label, channelled=mask.ndim == 4)
+
+
+@lru_cache(maxsize=8)
+def _ignore_label(run_file: Path, *_stamps: int) -> int | None:
+    """Read the run's ignore label. Cases of version 0.3.0 lack it, but resuming puts it into their run's record."""
+    return RunRecord.load(run_file).ignore_label
+
+
+def are_swapped(dice: Callable[[str, str], float], name: str, other: str) -> bool:
+    """Whether one class of the mask lies on another of the labels. ``dice`` takes a predicted and a true class."""
+    return dice(name, other) > 0.4 and max(dice(name, name), dice(other, other)) < 0.1
+
+
+@dataclass(frozen=True, eq=False)
 class Truth:
+    """Neither side holds any of the ``ignored`` voxels, which nobody annotated, so they count in no figure."""
+
     predicted: ClassMasks[str]
     true: ClassMasks[str]
+    ignored: np.ndarray | None = None
 
     @classmethod
     def of(cls, mask: np.ndarray, labels: np.ndarray, classes: dict[str, list[int]], source: Path) -> "Truth":
-        """``mask`` holds labels ``(i, j, k)``, or a channel for each class."""
-        if unknown := set(np.unique(labels).tolist()) - {0, *(label for each in classes.values() for label in each)}:
+        """Compare a mask with labels ``(i, j, k)`` that are numbered as the model's."""
+        return cls.against(mask, TrueMask.numbered(labels, LabelScheme(classes), source), classes)
+
+    @classmethod
+    def against(cls, mask: np.ndarray, true: TrueMask, classes: dict[str, list[int]]) -> "Truth":
+        """Compare a mask of labels ``(i, j, k)``, or of a channel for each class, with the true one."""
+        counted = mask if true.ignored is None else mask * ~true.ignored
+        return cls(ClassMasks(counted, classes), ClassMasks(true.voxels, classes), true.ignored)
+
+    @classmethod
+    def of_case(cls, case: Case, mask: np.ndarray, geometry: Geometry, labels: Labels, scheme: LabelScheme) -> "Truth":
+        """Compare a case's mask with its label image."""
+        true = labels.true_mask(case, geometry, scheme)
+        truth = cls.against(mask, true, scheme.classes)
+        if true.by_number and (swapped := truth._swapped_classes()):
             raise UncertaintyError(
-                f"{source} has label {min(unknown)}, which is none of the model's classes {classes}."
+                f"The segments of {labels.file(case)} are not named as the model's classes, and by their numbers the "
+                f"model's {swapped[0]} lies where they have {swapped[1]}; name them, or match them in {NAMES_FILE}."
             )
-        return cls(ClassMasks(mask, classes), ClassMasks(labels, classes))
+        return truth
 
     @classmethod
     def read(cls, folder: RunFolder, record: CaseRecord, labels: Labels) -> "Truth":
@@ -55,13 +95,26 @@ class Truth:
             mask = read_image(folder.mask_file(record.case))
         except UnreadableScan as error:
             raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
-        case = case_of(record)
         voxels = mask.data[0] if len(mask.data) == 1 else mask.data
-        return cls.of(voxels, labels.read(case, mask.geometry), record.class_labels, labels.file(case))
+        return cls.of_case(case_of(record), voxels, mask.geometry, labels, scheme_of(folder, record, voxels))
+
+    def _swapped_classes(self) -> tuple[str, str] | None:
+        names = self.predicted.names
+        overlaps = {name: self.true.counts_at(self.predicted.voxels(name)) for name in names}
+        predicted, true = ({name: side.count(name) for name in names} for side in (self.predicted, self.true))
+
+        def dice(name: str, other: str) -> float:
+            return 2 * overlaps[name][other] / max(predicted[name] + true[other], 1)
+
+        return next((pair for pair in itertools.permutations(names, 2) if are_swapped(dice, *pair)), None)
+
+    def annotated(self, voxels: np.ndarray) -> np.ndarray:
+        """Whether each of these flat positions was annotated."""
+        return np.ones(len(voxels), bool) if self.ignored is None else ~self.ignored.flat[voxels]
 
     def dice(self, name: str, voxels: np.ndarray | None = None) -> float:
         """Of the class's mask, or of these flat positions, against the labels. Two empty masks have Dice 1."""
-        voxels = self.predicted.voxels(name) if voxels is None else voxels
+        voxels = self.predicted.voxels(name) if voxels is None else voxels[self.annotated(voxels)]
         total = len(voxels) + self.true.count(name)
         return float(2 * np.count_nonzero(self.true.at(name, voxels)) / total) if total else 1.0
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from monai_unc.cases.label_matching import LabelScheme
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.reading import read_case
 from monai_unc.cases.truth import Truth
@@ -14,7 +15,7 @@ from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import Record, hash_files
+from monai_unc.runs.records import Record
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache
 
@@ -36,27 +37,30 @@ class Trials:
 
     def _key(self, case: Case, recipe: Recipe) -> str:
         if case not in self._identities:
-            labels = hash_files([self._labels.file(case)])
-            self._identities[case] = [hash_input(case), labels, self._segmenter.hash_prompts(case)]
+            self._identities[case] = [hash_input(case), self._labels.digest(case), self._segmenter.hash_prompts(case)]
         return hash_json([self._identity, self._identities[case], recipe.model_dump(mode="json")])
 
     def result(self, case: Case, recipe: Recipe) -> Figures | None:
         return self._journal.trials.get(self._key(case, recipe))
 
+    def _truth(self, case: Case, on_scan: PredictionOnScan) -> Truth:
+        classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
+        scheme = LabelScheme(classes, self._segmenter.ignore_label, channelled=on_scan.mask.ndim == 4)
+        return Truth.of_case(case, on_scan.mask, on_scan.geometry, self._labels, scheme)
+
     def run(self, case: Case, recipes: Iterable[Recipe]) -> Iterator[Recipe]:
         """Try each recipe that has no result yet, and yield it. The scan is prepared and predicted once."""
-        prepared, cache = None, ImageCache()
+        prepared, truth, cache = None, None, ImageCache()
         for recipe in recipes:
             if self.result(case, recipe) is not None:
                 continue
             try:
                 if prepared is None:
                     scan = read_case(case, self._segmenter.needs)
-                    labels, prepared = self._labels.read(case, scan.geometry), self._model.prepare(scan, case)
+                    prepared = self._model.prepare(scan, case)
                 prediction = self._model.sample(prepared, recipe, cache=cache)
                 on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
-                classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
-                truth = Truth.of(on_scan.mask, labels, classes, self._labels.file(case))
+                truth = truth or self._truth(case, on_scan)
                 figures, _ = case_figures(truth, on_scan.saved({name: on_scan.map(name) for name in DEFAULT_MAPS}))
                 scores = prediction.scores().case
             except Exception as error:

@@ -186,6 +186,8 @@ def tune(
     keep_freed_memory()
     with sparing_a_busy_machine():
         best, compared = halving.run(recipes)
+    for line in truth.notes():
+        say(line)
     chosen = halving.row(best, compared)
     if abs(chosen["drift"]) > search.max_drift:
         raise UncertaintyError(

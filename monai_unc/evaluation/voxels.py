@@ -27,9 +27,14 @@ class CaseFigures(NamedTuple):
 
 
 def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | None = None) -> CaseFigures:
-    """The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan."""
+    """The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan.
+
+    Voxels that the labels ignore count in no figure.
+    """
     names, shape, box, maps = truth.true.names, truth.true.shape, saved.box, saved.maps
     errors = np.zeros(shape, bool)
+    annotated = np.ones(shape, bool) if truth.ignored is None else ~truth.ignored
+    size = int(np.count_nonzero(annotated))
 
     def whole(cropped: np.ndarray) -> np.ndarray:
         full = np.zeros(shape, cropped.dtype)
@@ -37,32 +42,34 @@ def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | 
         return full
 
     def uce_whole(values: np.ndarray, wrong: np.ndarray, all_wrong: int) -> float:
-        return uce(values, wrong, errors.size - values.size, all_wrong - int(np.count_nonzero(wrong)))
+        return uce(values, wrong, size - values.size, all_wrong - int(np.count_nonzero(wrong)))
 
     per_class = {}
     for name, own in zip(names, saved.classes, strict=True):
         wrong, voxels = truth.wrong(name), saved.in_scan(own.voxels, shape)
         errors.ravel()[wrong] = True
-        sampled, usual = voxels[own.sampled_mask], voxels[own.one_pass_mask]
+        kept = truth.annotated(voxels)
+        sampled, usual = voxels[own.sampled_mask & kept], voxels[own.one_pass_mask & kept]
         differs = truth.predicted.at(name, voxels) != truth.true.at(name, voxels)
         per_class[name] = {
             "dice": truth.dice(name),
             "drift": truth.dice(name, sampled) - truth.dice(name, usual),
             "volume_drift": len(sampled) / len(usual) - 1 if len(usual) else np.nan,
-            "uce_class_std": uce_whole(own.std, differs, len(wrong)),
+            "uce_class_std": uce_whole(own.std[kept], differs[kept], len(wrong)),
         }
     figures = {key: mean(np.array([each[key] for each in per_class.values()])) for key in per_class[names[0]]}
     figures |= {f"{key}/{name}": value for name, each in per_class.items() for key, value in each.items()}
 
-    near = ndimage.binary_dilation(truth.predicted.any() | truth.true.any(), iterations=MARGIN)
+    near = ndimage.binary_dilation(truth.predicted.any() | truth.true.any(), iterations=MARGIN) & annotated
     bins = {}
     for name in MAPS:
         if name != CALIBRATED_MAP:
             cropped = np.zeros_like(maps["one_pass"]) if name == "all_zero" else maps[name]
             values = whole(cropped)[near].astype(np.float32)
-            figures[f"uce/{name}"] = uce_whole(cropped, errors[box], int(np.count_nonzero(errors)))
+            held = annotated[box]
+            figures[f"uce/{name}"] = uce_whole(cropped[held], errors[box][held], int(np.count_nonzero(errors)))
         elif calibrated_error is not None:
-            values, held = calibrated_error[near], calibrated_error > 0
+            values, held = calibrated_error[near], (calibrated_error > 0) & annotated
             figures[f"uce/{name}"] = uce_whole(calibrated_error[held], errors[held], int(np.count_nonzero(errors)))
         else:
             continue

@@ -37,6 +37,12 @@ def read(path: Path) -> Scan:
     return Scan(pixels.T, Geometry.without_spacing(picture.size, spacing, is_picture=True))
 
 
+def palette_indices(path: Path) -> np.ndarray | None:
+    """Read an indexed picture's stored values ``(i, j, 1)``, which `read` turns into colours. None for any other."""
+    with Image.open(path, formats=["PNG", "JPEG", "BMP"]) as stored:
+        return np.asarray(ImageOps.exif_transpose(stored)).T[..., None] if stored.mode == "P" else None
+
+
 def _itk_spacing(path: Path, kind: str) -> tuple[float, ...]:
     reader = sitk.ImageFileReader()
     reader.SetImageIO(kind)

@@ -8,7 +8,8 @@ from types import ModuleType
 import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.scans import formats, picture
+from monai_unc.scans import formats, itk, picture
+from monai_unc.scans.legends import Segment, header_segments
 from monai_unc.scans.limits import check_voxels
 from monai_unc.scans.scan import Geometry, InputRequirements, Scan
 
@@ -48,6 +49,12 @@ def read_image(path: Path) -> Scan:
     """One file as it is."""
     with _reader(path) as reader:
         return reader.read(path)
+
+
+def read_segments(path: Path) -> list[Segment]:
+    """List the segments that a label image's header names."""
+    with _reader(path) as reader:
+        return header_segments(itk.header_fields(path)) if reader is itk else []
 
 
 def read_scan(files: Sequence[Path], needs: InputRequirements) -> Scan:
