@@ -130,11 +130,11 @@ class SegmentMatcher:
     def _known_names(self, scheme: LabelScheme) -> dict[tuple[str, ...], Meaning]:
         known, stated = scheme.meanings(), {}
         for name, target in self.stated.items():
-            if isinstance(target, int):
-                scheme.check_labels([target], self._names_file)
-                stated[_words(name)] = scheme.meaning_of(target)
-            elif _words(target) in known:
+            if isinstance(target, str) and _words(target) in known:
                 stated[_words(name)] = known[_words(target)]
+            elif str(target).isdecimal():
+                scheme.check_labels([int(target)], self._names_file)
+                stated[_words(name)] = scheme.meaning_of(int(target))
             else:
                 raise UncertaintyError(
                     f"{self._names_file} takes {name!r} for {target!r}, which is none of the model's classes "
