@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from monai_unc.calibration import damage
 from monai_unc.calibration.error_learning import beyond_a_cut, draw_examples
+from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.reading import read_case
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import Model
@@ -51,7 +52,7 @@ class Patient:
     identity: str
     case: Case
     classes: dict[str, list[int]]
-    read_truth: Callable[[Scan], np.ndarray]
+    read_truth: Callable[[Scan], TrueMask]
     others: list[Evidence]
     axis_order: str | None = None
 
@@ -158,7 +159,8 @@ def _copy(
 ) -> Copy | None:
     scan = read_case(patient.case, model.segmenter.needs)
     whole = patient.read_truth(scan)
-    subject = kind(damage.Subject(scan.data, whole.reshape(-1, *scan.geometry.shape), scan.geometry), strength, rng)
+    channels = whole.voxels.reshape(-1, *scan.geometry.shape)
+    subject = kind(damage.Subject(scan.data, channels, scan.geometry, whole.ignored), strength, rng)
     geometry = subject.geometry
     try:
         found = one_pass(model, Scan(subject.image, geometry), patient.case, patient.axis_order)
@@ -166,8 +168,8 @@ def _copy(
         if is_out_of_memory(error):
             raise
         return None  # in a run, such a scan would fail and be flagged for that
-    true = subject.truth if whole.ndim == 4 else subject.truth[0]
-    truth = Truth(*(ClassMasks(each, patient.classes) for each in (found.mask, true)))
+    true = TrueMask(subject.truth if whole.voxels.ndim == 4 else subject.truth[0], subject.ignored)
+    truth = Truth.against(found.mask, true, patient.classes)
 
     def measured(mask: np.ndarray) -> MaskMeasures:
         return measure_mask(mask, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side)
@@ -178,14 +180,12 @@ def _copy(
         measured(found.mask),
     )
     whole_scan = tuple(slice(0, size) for size in geometry.shape)
-    on_scan = MaskOnScan(truth.predicted, geometry.upright_affine, whole_scan, found.error)
-    examples = [draw_examples(on_scan, truth.true, evidence.masks, patient.others, rng)]
+    on_scan = MaskOnScan(ClassMasks(found.mask, patient.classes), geometry.upright_affine, whole_scan, found.error)
+    examples = [draw_examples(on_scan, truth, evidence.masks, patient.others, rng)]
     if found.mask.any() and rng.random() < _CUT_SHARE:
-        kept = beyond_a_cut(truth.predicted.any(), rng)
+        kept = beyond_a_cut(on_scan.classes.any(), rng)
         cut = replace(on_scan, classes=ClassMasks(found.mask * kept, patient.classes), one_pass=found.error * kept)
-        examples += [
-            draw_examples(cut, truth.true, measured(found.mask * kept), patient.others, rng, only_with_prior=True)
-        ]
+        examples += [draw_examples(cut, truth, measured(found.mask * kept), patient.others, rng, only_with_prior=True)]
     return Copy(
         kind=kind.__name__,
         evidence=evidence,

@@ -21,7 +21,7 @@ from monai_unc.core.memory_need import check_memory
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.core.reorienting import prepared_as
 from monai_unc.core.result import Result
-from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run, switch
+from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run
 from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.flagging.apply import check_policy_fits, flagged
@@ -32,7 +32,7 @@ from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.features import image_features
 from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.measures.summary import SCORES, ClassScores
-from monai_unc.models.segmenter import Prepared, Segmenter
+from monai_unc.models.segmenter import Prepared, Segmenter, switch
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
@@ -91,6 +91,7 @@ class Model:
             device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type,
             cpu_kernels=predictor.uses_cpu_kernels,
             pipeline_sha256=segmenter.pipeline_sha256,
+            ignore_label=segmenter.ignore_label,
         )
         check_recipe(predictor, self.recipe)
         check_variation(predictor, self.recipe)

@@ -74,10 +74,3 @@ def choose_maps(maps: str | Sequence[str] | None) -> list[str]:
         if name not in DEFAULT_MAPS + OPTIONAL_MAPS:
             raise UncertaintyError(f"maps holds {name!r}, but takes only {', '.join(OPTIONAL_MAPS)}.")
     return [*DEFAULT_MAPS, *(name for name in OPTIONAL_MAPS if name in listed)]
-
-
-def switch(name: str, value: Any) -> bool:
-    """``monai.bundle run`` hands ``--resume false`` on as text, which would count as true."""
-    if str(value).lower() not in ("true", "false"):
-        raise UncertaintyError(f"{name} is {value!r}, but must be true or false.")
-    return str(value).lower() == "true"

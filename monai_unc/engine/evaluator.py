@@ -13,9 +13,8 @@ from monai.engines import Evaluator
 
 from monai_unc.batch.loop import Batch, Observer
 from monai_unc.core.model import Model
-from monai_unc.core.settings import switch
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.segmenter import Segmenter
+from monai_unc.models.segmenter import Segmenter, switch
 from monai_unc.runs.names import Case
 
 #: The switches of `Batch`.

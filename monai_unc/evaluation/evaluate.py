@@ -60,6 +60,7 @@ def evaluate(
         others = [Cohort.open(path, None, patient_pattern) for path in compare]
         labelled = _labelled(cohort, others, truth, counts[printable(run)])
         figures, bins = labelled.figures(truth)
+        counts[printable(run)] |= truth.remarks()
         rankings, risk = _rankings(labelled), 1 - figures["dice"]
         coverage = np.arange(1, len(risk) + 1) / len(risk)
         curves["reliability"] = {name: _reliability(each) for name, each in bins.items()}

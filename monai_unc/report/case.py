@@ -7,7 +7,7 @@ import numpy as np
 
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.reading import read_first_channel
-from monai_unc.cases.truth import case_of
+from monai_unc.cases.truth import case_of, scheme_of
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import WriteError, whole_file, write_text
 from monai_unc.flagging.saved_masks import models_mask
@@ -19,7 +19,7 @@ from monai_unc.report.slices import cut_slices
 from monai_unc.runs.folder import RunFolder, hash_input
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord, hash_files
+from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
 from monai_unc.scans.read import UnreadableScan, read_image
 from monai_unc.scans.scan import Geometry, Scan
@@ -62,6 +62,7 @@ def save_pictures(
     if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
         with suppress(UnreadableScan, MemoryError):
             scan = read_first_channel(source)
+    true = labels and labels.true_mask(case_of(record), geometry, scheme_of(folder, record, volumes["seg"]))
     views = cut_slices(
         scan.geometry if scan else geometry,
         scan,
@@ -69,7 +70,7 @@ def save_pictures(
         list(record.class_labels.values()),
         {name: volumes[name] for name in colours.TOPS if name in volumes},
         regions=record.regions,
-        reference=labels.read(case_of(record), geometry) if labels else None,
+        reference=true.voxels if true else None,
         earlier=None if scan else earlier,
         budget=most_for_one_of(cases),
     )
@@ -84,8 +85,7 @@ def save_pictures(
 
 
 def _hash_labels(record: CaseRecord, labels: Labels | None) -> str | None:
-    path = labels.find(case_of(record)) if labels else None
-    return hash_files([path]) if path else None
+    return labels.digest(case_of(record)) if labels else None
 
 
 def slices_of(folder: RunFolder, record: CaseRecord, cases: int, labels: Labels | None) -> SliceImages:

@@ -108,10 +108,12 @@ def cut_slices(
         mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
         classes: each class's labels.
         maps: ``uncertainty``, and under a policy ``calibrated_error``.
-        reference: the true labels.
+        reference: the true labels, or a channel for each class.
         earlier: in the place of a scan that is gone, slices that still show it.
     """
     labels = np.moveaxis(mask, 0, -1) if mask.ndim == 4 else mask
+    if reference is not None and reference.ndim == 4:
+        reference = np.moveaxis(reference, 0, -1)
     structure = (mask.max(axis=0) if mask.ndim == 4 else mask) > 0
     window = scan and choose_window(scan, structure)
     kept = {
@@ -140,7 +142,7 @@ def cut_slices(
     for turn in turnings:
         through, down, across = turn.axes
         marks, held = [turn.mark(each, geometry.shape) for each in regions], turn(structure).max(axis=(1, 2))
-        either = held if reference is None else held | (turn(reference).max(axis=(1, 2)) > 0)
+        either = held if reference is None else held | turn(reference).any(axis=tuple(range(1, reference.ndim)))
         doubt = turn(maps["uncertainty"]).sum(axis=(1, 2))
         order = slices_that_matter(doubt, either, [each.centre - 1 for each in marks])
         if kept:  # the nearest that still show the scan

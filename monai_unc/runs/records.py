@@ -77,7 +77,10 @@ class ModelRecord(_Part):
 
 
 class Provenance(_Part):
-    """``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`."""
+    """``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`.
+
+    ``ignore_label`` marks the voxels of a reference that nobody annotated. It is no part of the model's identity.
+    """
 
     recipe: dict[str, Any]
     model: ModelRecord
@@ -85,6 +88,7 @@ class Provenance(_Part):
     device: str
     cpu_kernels: bool | None = None
     pipeline_sha256: str | None = None
+    ignore_label: int | None = None
 
 
 class LeftOut(_Part):

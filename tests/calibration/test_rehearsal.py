@@ -162,7 +162,7 @@ def test_a_rehearsal_keeps_to_its_time_and_goes_on_to_the_same_policy(cli, cohor
     clock = itertools.count(step=0.7)  # two looks at it for each copy
     monkeypatch.setattr(rehearsal, "monotonic", lambda: next(clock))
     first = cli(*command, tmp_path / "policy.json")
-    assert "the time ran out; run the same command again" in first
+    assert "the time or memory ran out; run the same command again" in first
     assert 30 < len(json.loads((tmp_path / "policy.rehearsal.json").read_text())["copies"]) < 45
     second = cli("calibrate", cohort / "out", "-o", tmp_path / "policy.json")
     assert "Rehearsed 8 of" in first and "Rehearsed 8 of" not in second
