@@ -1,70 +1,200 @@
-"""Reading reviewers' decisions from the report's export, or from a list that someone typed."""
+"""Reading readers' decisions and notes from the report's export, or from a list that someone typed."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from monai_unc.cases.spreadsheet import Layout, read_sheet
+from monai_unc.cases.times import TimeColumn
 from monai_unc.errors import UncertaintyError
-from monai_unc.runs.decisions import Choice, Decision, Decisions
-from monai_unc.runs.names import safe_name
-from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.decisions import UNNAMED, Choice, Decisions, Entry, models_mask_id
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.names import printable, safe_name
+from monai_unc.runs.records import CaseRecord, examples, hash_files
 from monai_unc.runs.table import from_text
 
-_WORDS: dict[str, Choice | None] = {
+_WORDS: dict[str, Choice] = {
     **dict.fromkeys(("accept", "accepted"), "accept"),
     **dict.fromkeys(("reject", "rejected"), "reject"),
-    **dict.fromkeys(("edit", "edited", "needs editing"), "edit"),
-    **dict.fromkeys(("undecided", ""), None),
+    **dict.fromkeys(("edit", "edited", "to edit", "needs editing"), "edit"),
+    "undecided": "undecided",
 }
-_NOTE_COLUMNS = ("note", "notes", "comment", "comments")
+_NOTE_COLUMNS = ("note", "notes", "comment", "comments", "remark", "remarks")
+_READER_COLUMNS = ("reader", "reviewer", "rater")
+_TIME_COLUMNS = ("date", "time", "timestamp")
+_COLUMNS = ("case", "decision", "mask_id", "note_time", *_NOTE_COLUMNS, *_READER_COLUMNS, *_TIME_COLUMNS)
 _LAYOUT = Layout(
     "the columns `case` and `decision`",
     lambda names: "case" in names and "decision" in names,
-    lambda row: bool(row.get("decision")) and row["decision"].lower() in _WORDS,
+    lambda row: _plain(row.get("decision", "")).lower() in _WORDS,
 )
 
 
-def with_listed_decisions(earlier: Decisions, path: Path, records: Sequence[CaseRecord]) -> Decisions:
-    """A row without a decision or a note changes nothing, so the lists of several reviewers add up."""
-    by_name, by_mask = {each.case: each for each in records}, {each.mask_id: each for each in records}
-    listed: dict[str, Decision] = {}
-    for line, row in read_sheet(path, _LAYOUT).rows:
-        where, word = f"{path}, line {line}", " ".join(unicodedata.normalize("NFKC", row["decision"]).lower().split())
-        notes = [from_text(row[column]) for column in _NOTE_COLUMNS if column in row]
-        if not word and not any(notes):
-            continue
-        if word not in _WORDS:
-            raise UncertaintyError(f"{where}: {row['decision']!r} is no decision; use accept, reject or edit.")
-        record = _record(where, row, by_name, by_mask)
-        if _WORDS[word] == "accept" and record.status == "failed":
+def with_lists(folder: RunFolder, paths: Sequence[Path], reader: str = "") -> tuple[Decisions, list[str]]:
+    """Add the entries of these files to the run's log, without saving it.
+
+    Args:
+        paths: lists, or the ``review_decisions.json`` of another copy of the run.
+        reader: whose the rows are that name nobody.
+
+    Returns:
+        The log, and sentences about what in the files had no effect.
+    """
+    earlier = folder.decisions()
+    masks = _Masks(folder, earlier)
+    entries, sentences = [], []
+    for path in paths:
+        if path.suffix.lower() == ".json":
+            entries += masks.of_this_run(path, Decisions.load(path).entries)
+        else:
+            listed = _List(path, _plain(printable(reader)), masks)
+            entries += listed.entries()
+            sentences += listed.describe_unread()
+    log = Decisions.of([*earlier.entries, *entries])
+    return log, [*sentences, *_describe_unsettled(log, entries)]
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
+class _Masks:
+    """Finds the mask that a row is about."""
+
+    def __init__(self, folder: RunFolder, log: Decisions) -> None:
+        records = list(folder.records())
+        self._folder, self._corrections = folder, folder.corrections(records)
+        self._by_name = {record.case: record for record in records}
+        self._case_of = {models_mask_id(entry.mask_id): entry.case for entry in log.entries}
+        self._case_of |= {record.mask_id: record.case for record in records}
+        self._imported = {entry.row: entry.mask_id for entry in log.entries}
+
+    def case(self, where: str, name: str, mask_id: str) -> str:
+        """Check a row's name against its mask's id, which also finds a name that Excel changed, as from 007 to 7."""
+        named = safe_name(name) if name and safe_name(name) in self._by_name else None
+        case = self._case_of.get(models_mask_id(mask_id))
+        if case and (named in (None, case) or (case.isdigit() and case.lstrip("0") == name)):
+            return case
+        if named is None:
+            raise UncertaintyError(f"{where}: the run has no case {name!r}.")
+        if mask_id:
+            raise UncertaintyError(
+                f"{where}: the decision is about another mask than the one that case {name} has in this run; "
+                "review it again, or remove the row."
+            )
+        return named
+
+    def placed(self, where: str, entry: Entry) -> Entry:
+        """Give an entry without a mask's id the mask that it had when first imported, or else the one of its time."""
+        record = self._by_name.get(entry.case)
+        mask_id = entry.mask_id or self._imported.get(entry.row) or self._mask_at(self._by_name[entry.case], entry)
+        if entry.decision == "accept" and record and record.status == "failed" and mask_id == record.mask_id:
             raise UncertaintyError(f"{where}: case {record.case} failed, so it has no mask to accept.")
-        before = earlier.masks.get(record.mask_id, Decision(case=record.case, decision=None, note=""))
-        found = Decision(
-            case=record.case,
-            decision=_WORDS[word] if word else before.decision,
-            note=" ".join(filter(None, notes)) if notes else before.note,
-        )
-        if listed.setdefault(record.mask_id, found) != found:
-            raise UncertaintyError(f"{where}: case {record.case} has another decision or note above; keep one row.")
-    if not listed:
-        raise UncertaintyError(f"{path} holds no decision; fill in its `decision` column with accept, reject or edit.")
-    return Decisions(masks={key: each for key, each in (earlier.masks | listed).items() if each.decision or each.note})
+        return entry.model_copy(update={"mask_id": mask_id})
+
+    def _mask_at(self, record: CaseRecord, entry: Entry) -> str:
+        if record.case not in self._corrections:
+            return record.mask_id
+        corrected_at = max(path.stat().st_mtime for path in self._folder.corrected_masks(record.case))
+        return self._corrections[record.case] if entry.earliest >= corrected_at else record.mask_id
+
+    def of_this_run(self, path: Path, entries: list[Entry]) -> list[Entry]:
+        if not any(models_mask_id(entry.mask_id) in self._case_of for entry in entries):
+            raise UncertaintyError(f"{path} holds no decision about a mask of this run.")
+        return entries
 
 
-def _record(
-    where: str, row: Mapping[str, str], by_name: Mapping[str, CaseRecord], by_mask: Mapping[str, CaseRecord]
-) -> CaseRecord:
-    """The mask's id finds a case whose name a spreadsheet has changed, as from 007 to 7."""
-    name, mask = from_text(row["case"]), row.get("mask_id", "").lower()
-    named, record = by_name.get(safe_name(name)) if name else None, by_mask.get(mask)
-    if record and (named in (None, record) or (record.case.isdigit() and record.case.lstrip("0") == name)):
-        return record
-    if named is None:
-        raise UncertaintyError(f"{where}: the run has no case {name!r}.")
-    if mask:
-        raise UncertaintyError(
-            f"{where}: the decision is about another mask than the one that case {name} has in this run; "
-            "review it again, or remove the row."
+class _List:
+    """One file of decisions. An empty cell changes nothing."""
+
+    def __init__(self, path: Path, reader: str, masks: _Masks) -> None:
+        self._path, self._reader, self._masks = path, reader, masks
+        self._sheet = read_sheet(path, _LAYOUT)
+        self._saved = {"time": datetime.fromtimestamp(path.stat().st_mtime, UTC), "list_sha256": hash_files([path])}
+        rows = [row for _, row in self._sheet.rows]
+        self._times = TimeColumn([*map(_time_cell, rows), *(row.get("note_time", "") for row in rows)])
+
+    def entries(self) -> list[Entry]:
+        entries, undated = [], dict[object, Choice]()
+        for line, row in self._sheet.rows:
+            where = f"{self._path}, line {line}"
+            for entry in self._entries_of(where, row):
+                entries.append(self._masks.placed(where, entry))
+                key, choice = (entry.case, entry.subject), entry.decision
+                if choice and entry.list_sha256 and undated.setdefault(key, choice) != choice:
+                    raise UncertaintyError(
+                        f"{where}: case {entry.case} has another decision above; keep one row, or add a `reader` or "
+                        "`time` column."
+                    )
+        if not entries:
+            raise UncertaintyError(
+                f"{self._path} holds no decision; fill in its `decision` column with accept, reject or edit."
+            )
+        return entries
+
+    def _entries_of(self, where: str, row: Mapping[str, str]) -> Iterator[Entry]:
+        """The export's ``note_time`` dates the note apart from the decision, and with an empty note removes it."""
+        word, note_time = _plain(row["decision"]).lower(), row.get("note_time", "")
+        note = " ".join(from_text(row[column]) for column in _NOTE_COLUMNS if row.get(column))
+        if not (word or note or note_time):
+            return
+        if word and word not in _WORDS:
+            raise UncertaintyError(f"{where}: {row['decision']!r} is no decision; use accept, reject or edit.")
+        readers = {_plain(from_text(row[column])) for column in _READER_COLUMNS if row.get(column)}
+        if len(readers) > 1:
+            raise UncertaintyError(f"{where}: the row names the readers {' and '.join(sorted(readers))}; keep one.")
+        mask_id = row.get("mask_id", "").lower()
+        case = self._masks.case(where, from_text(row["case"]), mask_id)
+        about: dict[str, Any] = {"case": case, "mask_id": mask_id, "reader": next(iter(readers), self._reader)}
+        if word:
+            yield Entry(**about, **self._when(where, _time_cell(row)), decision=_WORDS[word])
+        if note or note_time:
+            yield Entry(**about, **self._when(where, note_time or _time_cell(row)), note=note)
+
+    def _when(self, where: str, cell: str) -> dict[str, Any]:
+        if not cell:
+            return self._saved
+        time = self._times.read(cell, where)
+        return {"time": time.start, "within_seconds": time.seconds}
+
+    def describe_unread(self) -> list[str]:
+        """Return a sentence that names the columns which hold something and were not read, if there are any."""
+        filled = dict.fromkeys(column for _, row in self._sheet.rows for column, cell in row.items() if cell)
+        unread = [self._sheet.headings[column] for column in filled if column not in _COLUMNS]
+        if not unread:
+            return []
+        return [f"These columns of {self._path} were not read: {', '.join(unread)}. To keep one, head it `note`."]
+
+
+def _time_cell(row: Mapping[str, str]) -> str:
+    """Join a date and a time of day that stand in two columns. A time that holds its own date needs no other."""
+    date, time = row.get("date", ""), row.get("timestamp") or row.get("time", "")
+    return f"{date} {time}".strip() if ":" in time[:3] else time or date
+
+
+def _describe_unsettled(log: Decisions, entries: Sequence[Entry]) -> list[str]:
+    """Name the cases in which a row without a reader or a time may have been meant to replace another, and did not."""
+    unsettled = [
+        entry
+        for entry in entries
+        if entry.decision
+        and (entry.list_sha256 or entry.within_seconds or not entry.reader)
+        and any(
+            other.subject == entry.subject and other.decision not in (entry.decision, "undecided")
+            for other in log.standing(entry.mask_id)
         )
-    return named
+    ]
+    sentences = []
+    if cases := sorted({entry.case for entry in unsettled if not entry.reader}):
+        sentences.append(
+            f"A row without a reader replaces no decision, so another still stands for {examples(cases)}. "
+            f"To replace decisions that name nobody, pass --reader {UNNAMED}."
+        )
+    if cases := sorted({entry.case for entry in unsettled if entry.reader}):
+        sentences.append(
+            f"The same reader has another decision that may be the later one, so it still stands for "
+            f"{examples(cases)}. To replace it, decide in the page, or give the row a later `time`."
+        )
+    return sentences

@@ -15,6 +15,10 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier
 _LABELS = typer.Option(metavar="DIR", help="A folder with a label image for each case, or for some.")
 
 
+def _warn(sentence: str) -> None:
+    typer.echo(sentence, err=True)
+
+
 @with_settings
 def tune(
     settings: dict[str, Any],
@@ -31,7 +35,7 @@ def tune(
         float, typer.Option(metavar="DICE", help="The largest change in mean Dice under sampling.")
     ] = 0.01,
     minutes: Annotated[
-        float, typer.Option(metavar="MINUTES", help="The time budget. Run the command again to go on.")
+        float, typer.Option("--minutes", metavar="MINUTES", help="The time budget. Run the command again to go on.")
     ] = 30,
     series: Series = None,
     overwrite: Overwrite = False,
@@ -47,7 +51,7 @@ def tune(
         file.check(overwrite=overwrite, continuing=journal_of(file.path).exists())
         search = Search(objective, max_drift, minutes, frozenset(settings))
         cases = find_cases(scans, series=series or ())
-        content = tune(load(model, **settings), cases, labels, file, search, lambda line: typer.echo(line, err=True))
+        content = tune(load(model, **settings), cases, labels, file, search, _warn)
     print_tuning(content["tuning"])
     typer.echo(f"The first row is now in {file.path}; pass it to `run` with --recipe.")
 
@@ -68,12 +72,14 @@ def calibrate(
         typer.Option(metavar="DICE", help="Flag the masks whose Dice may be lower, instead of keeping to the rate."),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Where the run's model is now, for the rehearsal.")
+        str | None, typer.Option("--model", metavar="MODEL", help="Where the run's model is now, for the rehearsal.")
     ] = None,
     minutes: Annotated[
         float,
         typer.Option(
-            metavar="MINUTES", help="The rehearsal's time budget; 0 for none. Run the command again to go on."
+            "--minutes",
+            metavar="MINUTES",
+            help="The rehearsal's time budget; 0 for none. Run the command again to go on.",
         ),
     ] = defaults.MINUTES,
     scores: Annotated[
@@ -151,11 +157,10 @@ def evaluate(
             min_dice=min_dice,
             patient_pattern=patients,
         )
-        folder = RunFolder(run)
-        remake_report(folder, evaluation=evaluation)
+        sentences = remake_report(RunFolder(run), evaluation=evaluation, on_wait=_warn)
     print_evaluation(evaluation)
-    for line in folder.describe_set_aside():
-        typer.echo(line)
+    for sentence in sentences:
+        typer.echo(sentence)
     typer.echo(f"These figures and each case's are in {run / EVALUATION_FILE}, and the curves in {REPORT_FILE}.")
 
 
@@ -165,30 +170,34 @@ def report(
         Path | None, typer.Option(metavar="FILE", help="Flag the cases anew, also in their JSON and scores.csv.")
     ] = None,
     decisions: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The report's export of a review, to keep with the run and in scores.csv."),
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="The report's export of a review, to add to the run. Give it once for each file."
+        ),
+    ] = None,
+    reader: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="The reader of those decisions that name none.")
     ] = None,
     export: Export = None,
 ) -> None:
     """Remake a run's page, and add a policy, a review or an export to it. This does not need the model."""
     from monai_unc.decision.policy import Policy
     from monai_unc.export.cases import choose_exports
-    from monai_unc.flagging.apply import applied_policy
-    from monai_unc.flagging.drift import drift_warning
     from monai_unc.report.remake import remake_report
     from monai_unc.runs.folder import RunFolder
     from monai_unc.runs.layout import REPORT_FILE
 
-    folder = RunFolder(run)
     with one_sentence():
-        remake_report(
-            folder, Policy.load(policy) if policy else None, decisions=decisions, exports=choose_exports(export)
+        if reader and not decisions:
+            raise UncertaintyError("--reader names the reader of a file of decisions; pass --decisions too.")
+        if reader and len(set(reader)) > 1:
+            raise UncertaintyError("--reader applies to all the files; run the command once for each reader.")
+        sentences = remake_report(
+            RunFolder(run),
+            Policy.load(policy) if policy else None,
+            decisions=decisions or (),
+            reader=reader[0] if reader else "",
+            exports=choose_exports(export),
+            on_wait=_warn,
         )
-        stored, records = folder.finished()
-        applied = applied_policy(folder, stored.policy_sha256)
-    lines = [*folder.describe_set_aside(), drift_warning(applied, records) if applied else None]
-    lines += [f"{each.case}: {note}" for each in records for note in each.export_notes.values()]
-    if decisions:
-        count = sum(bool(each.decision) for each in folder.decisions().by_case(records).values())
-        lines.append(f"{count} of {len(records)} cases now have a decision.")
-    typer.echo("\n".join([*filter(None, lines), f"The report is in {run / REPORT_FILE}"]))
+    typer.echo("\n".join([*sentences, f"The report is in {run / REPORT_FILE}"]))

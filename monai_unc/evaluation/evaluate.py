@@ -45,8 +45,13 @@ def evaluate(
     if not 0 < pass_rate <= 1:
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
     cohort = Cohort.open(run, policy, patient_pattern)
-    decisions = cohort.folder.decisions().by_case(cohort.records)
-    decided = {case: each.decision for case, each in decisions.items() if each.decision}
+    reviews = cohort.folder.decisions().by_case(cohort.records)
+    decided = {case: review.decision for case, review in reviews.items() if review.decision}
+    disputed = [case for case, decision in decided.items() if decision == "disputed"]
+    for case in disputed:
+        del decided[case]
+    if disputed and not (decided or labels or ood):
+        raise UncertaintyError("Every decision is disputed, so there is nothing to evaluate against; pass --labels.")
     if labels is None and (compare or not (ood or decided)):
         ways = " too." if compare else ", --ood or both, or keep a review with `monai-unc report --decisions`."
         raise UncertaintyError(f"There is nothing to evaluate against; pass --labels{ways}")
@@ -81,6 +86,8 @@ def evaluate(
     if decided:
         counts[printable(run)]["with a decision"] = len(decided)
         tables |= _against_decisions(cohort.only(decided), decided)
+    if disputed:
+        counts[printable(run)]["left out as disputed"] = len(disputed)
     for path in ood:
         other = Cohort.open(path, policy, None)
         counts[printable(path)] = other.counts()
@@ -203,7 +210,7 @@ def _ranking(rankings: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.
 
 
 def _against_decisions(cohort: Cohort, decided: Mapping[str, str]) -> dict[str, Table]:
-    """A mask is bad if its reviewer rejected it or marked it for editing."""
+    """A mask is bad if its readers rejected it or marked it for editing."""
     choices = np.array([decided[each.case] for each in cohort.records])
     bad, tables = choices != "accept", {}
     if all(each.review is not None for each in cohort.records):

@@ -21,7 +21,7 @@ from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, hash_files
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
-from monai_unc.scans.read import UnreadableScan, read_image
+from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
 from monai_unc.scans.scan import Geometry, Scan
 
 
@@ -50,6 +50,7 @@ def save_pictures(
     cases: int,
     labels: Labels | None = None,
     earlier: SliceImages | None = None,
+    correction: str | None = None,
 ) -> SliceImages:
     """The scan is shown only while its file is still the one that was segmented, or from ``earlier`` slices. Until then
     nothing is kept.
@@ -57,6 +58,7 @@ def save_pictures(
     Args:
         volumes: the mask as ``seg``, and the maps.
         cases: how many share the page.
+        correction: the mask's id, if it is a corrected one.
     """
     scan = source if isinstance(source, Scan) else None
     if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
@@ -74,7 +76,8 @@ def save_pictures(
         budget=most_for_one_of(cases),
     )
     policy = record.policy_sha256 if CALIBRATED_MAP in volumes else None
-    views = views.model_copy(update={"policy_sha256": policy, "labels_sha256": _hash_labels(record, labels)})
+    drawn = {"policy_sha256": policy, "labels_sha256": _hash_labels(record, labels), "correction": correction}
+    views = views.model_copy(update=drawn)
     if views.window:
         with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
             draw_preview(record, views).save(stream, "PNG", compress_level=1)
@@ -88,20 +91,47 @@ def _hash_labels(record: CaseRecord, labels: Labels | None) -> str | None:
     return hash_files([path]) if path else None
 
 
-def slices_of(folder: RunFolder, record: CaseRecord, cases: int, labels: Labels | None) -> SliceImages:
-    """The saved views; or new ones from the case's mask and maps, if those lack its policy's map or its labels."""
+def _corrected_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+    """Read the mask as someone has changed it. It must still lie on the grid of the maps."""
+    path, *others = folder.corrected_masks(record.case)
+    if others:
+        raise UncertaintyError(f"both {path.name} and {others[0].name} were changed, so either may be the mask")
+    mask, ending = read_image(path), ".nrrd" if path.suffix == ".nrrd" else ".nii.gz"
+    grid = read_geometry(folder.volume_file(record.case, "uncertainty", ending))
+    if not mask.geometry.matches(grid) or len(mask.data) not in (1, len(record.classes)):
+        raise UncertaintyError("the corrected mask does not lie on the grid of its scan")
+    voxels = mask.data[0] if len(mask.data) == 1 else mask.data
+    return np.rint(voxels).astype(np.uint16), grid
+
+
+def slices_of(
+    folder: RunFolder, record: CaseRecord, cases: int, labels: Labels | None, correction: str | None
+) -> SliceImages:
+    """Return the saved views, or draw new ones if those lack the policy's map, the labels or the mask's correction."""
     views, labelled = SliceImages.load_if_whole(folder.slices_file(record.case)), _hash_labels(record, labels)
     calibrated = bool(record.policy_sha256) and folder.volume_file(record.case, CALIBRATED_MAP).is_file()
     policy = record.policy_sha256 if calibrated else None
-    if views and views.policy_sha256 == policy and labelled in (None, views.labels_sha256):
+    if (
+        views
+        and (views.policy_sha256, views.correction) == (policy, correction)
+        and labelled in (None, views.labels_sha256)
+    ):
         return views
     if deaths(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")
     with attempt(folder, record.case, record.mask_origin):
-        mask, geometry = models_mask(folder, record)
+        mask, geometry = _corrected_mask(folder, record) if correction else models_mask(folder, record)
         names = ["uncertainty", *[CALIBRATED_MAP] * calibrated]
         volumes = {"seg": mask} | {name: read_image(folder.volume_file(record.case, name)).data[0] for name in names}
         labels = labels if labelled else None
         return save_pictures(
-            folder, record, case_of(record), geometry, volumes, cases=cases, labels=labels, earlier=views
+            folder,
+            record,
+            case_of(record),
+            geometry,
+            volumes,
+            cases=cases,
+            labels=labels,
+            earlier=views,
+            correction=correction,
         )

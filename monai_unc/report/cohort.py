@@ -1,7 +1,6 @@
 """What the report says of the cohort as a whole."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from monai_unc.measures.summary import higher_is_better
@@ -64,7 +63,7 @@ def evaluation_charts(evaluation: Evaluation, policy_sha256: str | None) -> list
     def named(lines: Mapping[str, Curve], titles: Mapping[str, str]) -> dict[str, Curve]:
         return {title: lines[key] for key, title in titles.items() if key in lines}
 
-    found = []
+    found, unfamiliar = [], [name for name in evaluation.curves if name.startswith("unfamiliar ")]
     for name, lines in evaluation.curves.items():
         if name == "reliability":
             caption = (
@@ -80,8 +79,8 @@ def evaluation_charts(evaluation: Evaluation, policy_sha256: str | None) -> list
                 Chart("Risk and coverage", caption, charts.curves(named(lines, scores), *labels, diagonal=False))
             )
         else:
-            other = PurePath(name.removeprefix("unfamiliar ")).name
-            caption = f"Against the scans of {other}. Further from the top left is worse."
+            which = f" of run {unfamiliar.index(name) + 1} after --ood" if len(unfamiliar) > 1 else ""
+            caption = f"Against the unfamiliar scans{which}. Further from the top left is worse."
             labels = "share of unfamiliar scans that pass", "share of these scans that pass"
             found.append(Chart("ROC", caption, charts.curves(named(lines, scores), *labels, diagonal=True)))
     return found

@@ -4,6 +4,7 @@ from typing import Any
 
 from monai_unc.flagging.wording import region_text
 from monai_unc.report import colours, worklist
+from monai_unc.runs.decisions import Entry
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.table import NOT_KNOWN
 
@@ -21,6 +22,20 @@ def case_facts(record: CaseRecord) -> dict[str, Any]:
         "scores": record.scores,
         "classes": [_class_facts(record, name, number) for name, number in numbers.items()],
         "listed": [numbers[name] for name in worklist.worst_first(record)],
+    }
+
+
+def entry_facts(entry: Entry) -> dict[str, Any]:
+    """Give an entry of the review in the form that the page's script uses, with its times in milliseconds."""
+    return {
+        "mask": entry.mask_id,
+        "reader": entry.reader_name,
+        "kind": "decision" if entry.decision else "note",
+        "value": entry.decision or entry.note,
+        "time": round(1000 * entry.earliest),
+        "until": round(1000 * entry.latest),
+        "when": entry.stated_time,
+        "replaces": bool(entry.reader),
     }
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from monai_unc.report.paths import without_folders
+from monai_unc.runs.paths import without_folders
 
 MOST_GROUPS = 12
 NOT_GIVEN, OTHERS = "not given", "others"

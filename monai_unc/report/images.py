@@ -84,10 +84,12 @@ class Plane(BaseModel):
 
 
 class SliceImages(Record):
-    """``window`` is None where the scan could not be shown. The hashes say which policy and labels are drawn."""
+    """``window`` is None where the scan could not be shown. The hashes say which policy and labels are drawn,
+    and ``correction`` is the id of the corrected mask if the outlines are not the model's."""
 
     window: str | None
     planes: list[Plane]
+    correction: str | None = None
     policy_sha256: str | None = None
     labels_sha256: str | None = None
 

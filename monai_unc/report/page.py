@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,25 @@ from monai_unc.flagging.drift import drift_warning
 from monai_unc.report import charts, cohort, colours, worklist
 from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.case import NoPictures, drawing, slices_of
-from monai_unc.report.facts import case_facts
+from monai_unc.report.facts import case_facts, entry_facts
 from monai_unc.report.groups import groupings
-from monai_unc.report.paths import without_folders
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.names import printable
-from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.paths import for_sharing, known_files, without_folders
+from monai_unc.runs.records import CaseRecord, RunRecord
 
 _MOST_VOLUME_COLUMNS = 4
 
 
 def _cases(
-    folder: RunFolder, records: Sequence[CaseRecord], evaluation: Evaluation | None, may_go_on: Callable[[], None]
+    folder: RunFolder,
+    run: RunRecord,
+    records: Sequence[CaseRecord],
+    corrections: Mapping[str, str],
+    evaluation: Evaluation | None,
+    may_go_on: Callable[[], None],
 ) -> Iterator[dict[str, Any]]:
     """What the page's script shows of each case. One case's pictures are in memory at a time."""
     shares = [0 if each.status == "failed" else FLAGGED_SHARE if each.review else 1 for each in records]
@@ -43,12 +48,13 @@ def _cases(
         if share:
             try:
                 with drawing():
-                    drawn = slices_of(folder, record, len(records), labels if record.case in dice else None)
+                    reference = labels if record.case in dice else None
+                    drawn = slices_of(folder, record, len(records), reference, corrections.get(record.case))
                 views, used = fitted(drawn, room * share / waiting, room)
                 problem = "" if views.planes else f"The page is full; see {folder.preview_file(record.case).name}."
                 room -= used
             except NoPictures as error:
-                problem = without_folders(printable(str(error)), [*record.files, folder.record_file(record.case)])
+                problem = without_folders(printable(str(error)), known_files(folder, run, record))
             waiting -= share
         yield text | {"views": views and views.model_dump(exclude_none=True), "problem": problem}
 
@@ -61,7 +67,8 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     """
     run, records = folder.finished()
     may_go_on()
-    records = worklist.most_doubtful_first(records)
+    records = worklist.most_doubtful_first(for_sharing(folder, run, record) for record in records)
+    log, corrections = folder.decisions(), folder.corrections(records)
     policy, evaluation = applied_policy(folder, run.policy_sha256), folder.evaluation()
     scales = scales_of(policy) if policy else {}
     dice, values = cohort.dice_of(evaluation), cohort.score_values(records)
@@ -70,7 +77,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     else:
         among = {"fiu_od": {"values": values.get("fiu_od", []), "threshold": None}}
     classes = list(dict.fromkeys(name for each in records for name in each.classes))
-    groups, decisions = groupings([each.case for each in records], run.columns), folder.decisions().by_case(records)
+    groups = groupings([each.case for each in records], run.columns)
     shared = {
         "among": among,
         "calibrated": bool(policy),
@@ -78,25 +85,23 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         "flags": worklist.FLAGS,
         "decisions": worklist.DECISIONS,
         "tops": colours.TOPS,
-        "kept": [
-            decisions[each.case].model_dump(exclude={"case"}) if each.case in decisions else None for each in records
-        ],
+        "kept": [[entry_facts(entry) for entry in log.standing(record.mask_id)] for record in records],
         "groups": list(groups.values()),
         "series": cohort.series(records, dice) if groups else [],
     }
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     page = templates.get_template("report.html").stream(
-        title=printable(folder.path.resolve().name),
         run=run,
         policy=policy,
         drift=drift_warning(policy, records) if policy else None,
         records=records,
+        corrections=corrections,
         counts=Counter(map(worklist.flag, records)),
         estimated=cohort.estimated(records),
         scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in records)],
         classes=classes[:_MOST_VOLUME_COLUMNS],
-        cases=_cases(folder, records, evaluation, may_go_on),
+        cases=_cases(folder, run, records, corrections, evaluation, may_go_on),
         shared=shared,
         groups=list(groups),
         colours=colours,

@@ -78,6 +78,8 @@ def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
     pen = ImageDraw.Draw(sheet, "RGBA")
     score = record.scores["fiu_od"]
     summary = "empty mask" if record.status == "empty" else "" if score is None else f"FIU-OD {score:.3f}"
+    if views.correction:
+        summary = f"corrected mask (the model's: {summary or 'no score'})"
     pen.text((_MARGIN, 10), f"{record.case}   {summary}", _TEXT, _font(17))
     if record.regions:
         pen.text((_MARGIN, 34), f"1. {region_text(record.regions[0])}", colours.MARK, _font(13))

@@ -1,48 +1,79 @@
-"""Bringing a finished run's table and page up to date."""
+"""Bringing a finished run's table, page and exports up to date."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from monai_unc.cases.decision_list import with_listed_decisions
+from monai_unc.cases.decision_list import with_lists
 from monai_unc.decision.policy import Policy
 from monai_unc.export.cases import export_case
 from monai_unc.flagging.apply import applied_policy, flag_folder
+from monai_unc.flagging.drift import drift_warning
 from monai_unc.report.page import write_report
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import DECISIONS_FILE, EVALUATION_FILE, RUN_FILE, TABLE_FILE
-from monai_unc.runs.ledger import Owner
+from monai_unc.runs.layout import EVALUATION_FILE, RUN_FILE
+from monai_unc.runs.records import CaseRecord, examples
+
+#: How long to wait for a watcher or another command that is writing to the folder.
+PATIENCE_SECONDS = 120
 
 
 def remake_report(
     folder: RunFolder,
     policy: Policy | None = None,
     evaluation: Evaluation | None = None,
-    decisions: Path | None = None,
+    decisions: Sequence[Path] = (),
+    reader: str = "",
     exports: Sequence[str] = (),
-) -> None:
-    """With a policy, the cases are flagged anew too, so that all files agree.
+    on_wait: Callable[[str], None] = lambda sentence: None,
+) -> list[str]:
+    """Write the table, the page and the exports anew, and return the sentences that the user should read.
 
     Args:
-        decisions: a list of reviewers' decisions to keep with the run.
+        policy: flags the cases anew too, so that all files agree.
+        decisions: lists of readers' decisions to add to the run's log.
+        reader: whose the rows in them are that name nobody.
         exports: to make, beside those that the run has and that are kept up to date.
+        on_wait: is told if another command has the folder.
     """
-    run, records = folder.finished()
-    if policy is None and any(not each.is_judged_by(run.policy_sha256) for each in records):
-        policy = applied_policy(folder, run.policy_sha256)
-    with folder.locked():
-        decided = with_listed_decisions(folder.decisions(), decisions, records) if decisions else None
+    folder.require_a_run()
+    with folder.locked(PATIENCE_SECONDS, on_wait):
+        run, records = folder.finished()
+        if policy is None and any(not record.is_judged_by(run.policy_sha256) for record in records):
+            policy = applied_policy(folder, run.policy_sha256)
+        log, sentences = with_lists(folder, decisions, reader) if decisions else (folder.decisions(), [])
         if policy:
             flag_folder(policy, folder)
-        if exports or (policy and run.exports):
-            kinds = sorted({*exports, *run.exports})
-            folder.save(folder.path / RUN_FILE, folder.run_record().model_copy(update={"exports": kinds}))
-            for record in folder.records():
-                export_case(folder, record, kinds)
-        if decided:
-            folder.save(folder.path / DECISIONS_FILE, decided)
+        if decisions:
+            folder.save_decisions(log)
         if evaluation:
             folder.save(folder.path / EVALUATION_FILE, evaluation)
-        if decided or evaluation or exports or folder.owner(folder.path / TABLE_FILE) is Owner.NOBODY:
-            folder.write_table()
+        records = _export(folder, exports)
+        folder.write_table()
         write_report(folder)
+
+        applied = policy or applied_policy(folder, run.policy_sha256)
+        if applied and (drift := drift_warning(applied, records)):
+            sentences.append(drift)
+        sentences += [f"{record.case}: {note}" for record in records for note in record.export_notes.values()]
+        if decisions:
+            sentences += _describe_review(folder, records)
+        return [*folder.describe_set_aside(), *sentences]
+
+
+def _export(folder: RunFolder, added: Sequence[str]) -> list[CaseRecord]:
+    """Make, renew or withdraw each case's exports, and return the records as they then stand."""
+    run = folder.run_record()
+    kinds = sorted({*added, *run.exports})
+    if kinds != run.exports:
+        folder.save(folder.path / RUN_FILE, run.model_copy(update={"exports": kinds}))
+    return [export_case(folder, record, kinds) if kinds else record for record in folder.records()]
+
+
+def _describe_review(folder: RunFolder, records: Sequence[CaseRecord]) -> list[str]:
+    reviews = folder.decisions().by_case(records, folder.corrections(records))
+    count = sum(bool(review.decision) for review in reviews.values())
+    sentences = [f"{count} of {len(records)} cases now have a decision."]
+    if disputed := [case for case, review in reviews.items() if review.decision == "disputed"]:
+        sentences.append(f"These are disputed, as their decisions disagree: {examples(disputed)}.")
+    return sentences

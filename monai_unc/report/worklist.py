@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from monai_unc.flagging.wording import sentences
 from monai_unc.measures import summary
-from monai_unc.report.paths import without_folders
 from monai_unc.runs.records import CaseRecord, ClassRecord
 from monai_unc.runs.table import NOT_KNOWN
 
@@ -29,7 +28,7 @@ FLAGS = {
     "uncalibrated": "Not calibrated",
     "unflagged": "Not flagged",
 }
-DECISIONS = {"accept": "Accepted", "reject": "Rejected", "edit": "To edit"}
+DECISIONS = {"accept": "Accepted", "reject": "Rejected", "edit": "To edit", "disputed": "Disputed"}
 
 
 class Estimate(NamedTuple):
@@ -96,7 +95,7 @@ def reasons(record: CaseRecord) -> list[str]:
     """With the scores under their titles. A record of 0.2.0 has no findings, only their sentences."""
     titles = {name: title for name, (title, _) in SCORES.items()}
     found = [*sentences(record.findings, titles, flat=record.voxel_ml is None), *record.notes]
-    return [without_folders(each, record.files) for each in (found if record.findings else record.reasons)]
+    return found if record.findings else record.reasons
 
 
 def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:

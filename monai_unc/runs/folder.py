@@ -1,8 +1,9 @@
 """The output folder: what it holds, and the only ways in which its files are written and removed."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,9 +11,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.write import writing
+from monai_unc.files.write import WriteError, writing
 from monai_unc.runs import unrecorded
-from monai_unc.runs.decisions import Decisions
+from monai_unc.runs.decisions import Decisions, corrected_mask_id
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.layout import (
     DECISIONS_FILE,
@@ -27,6 +28,7 @@ from monai_unc.runs.layout import (
 )
 from monai_unc.runs.ledger import Entries, Ledger, Owner, read_entries
 from monai_unc.runs.names import Case, printable
+from monai_unc.runs.paths import for_sharing
 from monai_unc.runs.records import CaseRecord, DamagedRecord, Record, RunRecord, examples, hash_files
 from monai_unc.runs.table import write_table
 from monai_unc.scans.compressed import unpacked_size
@@ -54,6 +56,9 @@ class RunFolder(RunLayout):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.set_aside: list[Path] = []
+        self._table_is_held_open = False
+        #: The log as it was last read, with its file's hash. Exporting asks for it once for each case.
+        self._read_decisions: tuple[str, Decisions] | None = None
 
     def holds_a_run(self) -> bool:
         """Of whatever version, and even if its ``run.json`` is damaged or gone."""
@@ -100,12 +105,15 @@ class RunFolder(RunLayout):
         except DamagedRecord:
             raise DamagedRecord(f"{path} is missing or damaged; run the batch again with --resume.") from None
 
-    def finished(self) -> tuple[RunRecord, list[CaseRecord]]:
-        """The records of a run that has come to its end."""
+    def require_a_run(self) -> None:
         if not self.holds_a_run():
             raise UncertaintyError(
                 f"{self.path} is not the output folder of a run (no {RUN_FILE}); give the -o of `monai-unc run`."
             )
+
+    def finished(self) -> tuple[RunRecord, list[CaseRecord]]:
+        """The records of a run that has come to its end."""
+        self.require_a_run()
         run, records = self.run_record(), list(self.records())
         if run.seconds is None or not records:
             raise UncertaintyError(f"The run in {self.path} has not finished; run it again with --resume.")
@@ -139,14 +147,24 @@ class RunFolder(RunLayout):
     def corrected_masks(self, case: str) -> list[Path]:
         return [mask for mask in self.mask_files(case) if mask.exists() and self.is_corrected(mask)]
 
+    def corrections(self, records: Iterable[CaseRecord]) -> dict[str, str]:
+        """Give the id of each corrected mask as it is now, by case."""
+        corrected = [(record, self.corrected_masks(record.case)) for record in records if record.status != "failed"]
+        return {record.case: corrected_mask_id(record, hash_files(masks) or "") for record, masks in corrected if masks}
+
     @contextmanager
-    def locked(self, patience_seconds: float = 0) -> Iterator[None]:
+    def locked(self, patience_seconds: float = 0, on_wait: Callable[[str], None] | None = None) -> Iterator[None]:
         """Keep other runs out. The system lifts the lock when its process ends, however that happens."""
         lock = FileLock(self.path / LOCK_FILE, timeout=patience_seconds)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
+            with suppress(Timeout):
+                lock.acquire(blocking=False)
             try:
-                lock.acquire()
+                if not lock.is_locked:
+                    if on_wait:
+                        on_wait(f"Another run is writing to {self.path}; waiting up to {patience_seconds:g} s for it.")
+                    lock.acquire()
             except Timeout:
                 raise UncertaintyError(f"Another run is writing to {self.path}; wait for it to end.") from None
         try:
@@ -180,29 +198,77 @@ class RunFolder(RunLayout):
         self.ledger(case).update(mask_of=origin)
 
     def describe_set_aside(self) -> list[str]:
-        """A sentence, if any file was moved."""
-        moved = [printable(path) for path in self.set_aside]
-        return [f"Files that may hold someone's changes had to make way, and are kept as {examples(moved)}"] * bool(
-            moved
-        )
+        """Return a sentence about the files that were moved, and one about a table that could not be replaced."""
+        sentences = []
+        if moved := [printable(path) for path in self.set_aside]:
+            sentences.append(
+                f"Files that may hold someone's changes had to make way, and are kept as {examples(moved)}"
+            )
+        if self._table_is_held_open:
+            sentences.append(
+                f"{printable(self.path / TABLE_FILE)} is out of date, because it is open in another program such as "
+                f"Excel; close it and run `monai-unc report {printable(self.path)}`."
+            )
+        return sentences
 
     def evaluation(self) -> Evaluation | None:
-        return self._if_ours(Evaluation, self.path / EVALUATION_FILE)
+        path = self.path / EVALUATION_FILE
+        return None if self.owner(path) is Owner.USER else Evaluation.load_if_whole(path)
 
     def decisions(self) -> Decisions:
-        return self._if_ours(Decisions, self.path / DECISIONS_FILE) or Decisions(masks={})
+        """Read the review's log. A damaged or edited one is refused, since going on without it would lose it."""
+        path = self.path / DECISIONS_FILE
+        if not os.path.lexists(path):
+            return Decisions.of([])
+        digest = hash_files([path]) or ""
+        if self._read_decisions is None or self._read_decisions[0] != digest:
+            advice = "Restore it, or move it out of the folder and pass it or the readers' files to --decisions."
+            try:
+                log = Decisions.load(path)
+            except DamagedRecord as error:
+                raise UncertaintyError(f"{error} {advice}") from None
+            if not log.is_as_written():
+                raise UncertaintyError(f"{path} was changed by hand. {advice}")
+            self._read_decisions = digest, log
+        return self._read_decisions[1]
 
-    def _if_ours(self, kind: type[_Stored], path: Path) -> _Stored | None:
-        return None if self.owner(path) is Owner.USER else kind.load_if_whole(path)
+    def save_decisions(self, log: Decisions) -> None:
+        """Save a log that holds all entries of the earlier one. One that was copied in from elsewhere is set aside."""
+        path, ledger = self.path / DECISIONS_FILE, self.ledger()
+        if ledger.owner(path) is Owner.USER:
+            ledger.update(files=ledger.entries.files | {DECISIONS_FILE: []})
+        self.save(path, log)
 
     def write_table(self) -> None:
-        records, evaluation = list(self.records()), self.evaluation()
-        decisions = self.decisions().by_case(records)
-        with self.writing(self.path / TABLE_FILE) as staged:
-            write_table(staged, records, self.run_record().columns, decisions, evaluation.cases if evaluation else {})
+        """Write ``scores.csv``. If another program holds it open, `describe_set_aside` says so."""
+        run, evaluation = self.run_record(), self.evaluation()
+        records = [for_sharing(self, run, record) for record in self.records()]
+        corrections = self.corrections(records)
+        reviews = self.decisions().by_case(records, corrections)
+        with self._unless_table_is_held_open(), self.writing(self.path / TABLE_FILE) as staged:
+            write_table(staged, records, run.columns, reviews, evaluation.cases if evaluation else {}, corrections)
+
+    @contextmanager
+    def _unless_table_is_held_open(self) -> Iterator[None]:
+        """Windows lets nobody replace, move or remove a file that Excel has open."""
+        self._table_is_held_open = False
+        try:
+            yield
+        except WriteError as error:
+            cause: BaseException = error
+            while cause.__context__ and not isinstance(cause, OSError):
+                cause = cause.__context__
+            can_write_beside_it = (self.path / TABLE_FILE).exists() and os.access(self.path, os.W_OK)
+            if not (isinstance(cause, PermissionError) and can_write_beside_it):
+                raise
+            self._table_is_held_open = True
 
     def remove(self, *names: str) -> None:
-        self.ledger().remove(*(self.path / name for name in names))
+        """Remove these files of the run. A table that another program holds open stays."""
+        if TABLE_FILE in names:
+            with self._unless_table_is_held_open():
+                self.ledger().remove(self.path / TABLE_FILE)
+        self.ledger().remove(*(self.path / name for name in names if name != TABLE_FILE))
 
     def clear(self, case: str) -> None:
         """Remove what we wrote for a case, its record first. A corrected mask and other people's files stay."""

@@ -3,15 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from monai_unc.files.write import write_text
-from monai_unc.runs.decisions import Decision
+from monai_unc.runs.decisions import Review
+from monai_unc.runs.paths import without_folders
 from monai_unc.runs.records import CaseRecord
 
 NOT_KNOWN = "not known"
+_CORRECTED = "The mask was corrected after the run. The flag, volumes and scores are of the model's mask."
 
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
@@ -30,21 +32,25 @@ def write_table(
     path: Path,
     records: Sequence[CaseRecord],
     listed: Mapping[str, Mapping[str, str]],
-    decisions: Mapping[str, Decision],
+    reviews: Mapping[str, Review],
     evaluated: Mapping[str, Mapping[str, float | None]],
+    corrected: Collection[str],
 ) -> None:
-    """
+    """Write one row for each record.
+
     Args:
-        listed, decisions, evaluated: by case, its other columns in the list of cases, what its reviewer said, and its
+        listed, reviews, evaluated: by case, its other columns in the list of cases, what its readers said, and its
             figures against the labels.
+        corrected: the cases whose masks someone has changed.
     """
     parts = [
-        [_scores(each) for each in records],
-        [_true_dice(evaluated.get(each.case, {})) for each in records],
-        [_decision(decisions.get(each.case)) for each in records],
-        [{"reasons": as_text(" ".join(each.reasons))} for each in records],
+        [_scores(record) for record in records],
+        [_true_dice(evaluated.get(record.case, {})) for record in records],
+        [{"mask": _mask(record, reviews.get(record.case), record.case in corrected)} for record in records],
+        [_review(reviews.get(record.case)) for record in records],
+        [_reasons(record, record.case in corrected) for record in records],
     ]
-    ours = {"decision", "note", "true_dice", *(name for part in parts for row in part for name in row)}
+    ours = {"decision", "note", "readers", "true_dice", *(name for part in parts for row in part for name in row)}
     parts.insert(-1, [_listed(listed.get(each.case, {}), ours) for each in records])
     columns = dict.fromkeys(["case", "status", "review", *(name for part in parts for row in part for name in row)])
     text = io.StringIO()
@@ -84,8 +90,35 @@ def _true_dice(figures: Mapping[str, float | None]) -> dict[str, Any]:
     return {f"true_{key.replace('/', '_', 1)}": value for key, value in dice.items()}
 
 
-def _decision(found: Decision | None) -> dict[str, Any]:
-    return {"decision": found.decision, "note": as_text(found.note)} if found else {}
+def _mask(record: CaseRecord, review: Review | None, is_corrected: bool) -> str:
+    """Say what has become of the mask that the row's figures describe."""
+    if record.status == "failed":
+        return ""
+    if is_corrected:
+        return "corrected after the decision" if review and review.is_before_correction else "corrected"
+    return "rejected" if review and review.decision == "reject" else "model"
+
+
+def _review(review: Review | None) -> dict[str, Any]:
+    """A note carries its reader's name wherever the case has more than one reader."""
+    if review is None:
+        return {}
+    several = len({entry.reader_name.lower() for entry in (*review.deciding, *review.notes)}) > 1
+    notes = (f"{entry.reader_name}: {entry.note}" if several else f"{entry.note}" for entry in review.notes)
+    readers = []
+    for entry in review.deciding:
+        time = f" ({entry.stated_time})" if entry.stated_time else ""
+        readers.append(f"{entry.reader_name}: {entry.decision}{time}")
+    return {"decision": review.decision, "note": _joined(notes), "readers": _joined(readers)}
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return as_text("; ".join(dict.fromkeys(texts)))
+
+
+def _reasons(record: CaseRecord, is_corrected: bool) -> dict[str, Any]:
+    reasons = [_CORRECTED, *record.reasons] if is_corrected else record.reasons
+    return {"reasons": as_text(" ".join(reasons))}
 
 
 def _listed(cells: Mapping[str, str], taken: set[str]) -> dict[str, Any]:
@@ -95,5 +128,5 @@ def _listed(cells: Mapping[str, str], taken: set[str]) -> dict[str, Any]:
         name = as_text(heading)
         while name.lower() in taken or (name != heading and name in cells):
             name = f"list_{name}"
-        row[name] = cell if _NUMBER.fullmatch(cell) else as_text(cell)
+        row[name] = cell if _NUMBER.fullmatch(cell) else as_text(without_folders(cell))
     return row

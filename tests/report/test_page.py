@@ -169,6 +169,34 @@ def test_evaluate_adds_its_curves_and_the_worst_unflagged_masks(cli, opened, fla
     for image in page.locator("#cohort img").all():
         assert str(cohort.parent) not in base64.b64decode(image.get_attribute("src").partition(",")[2]).decode()
     assert str(cohort.parent) not in (flagged / "report.html").read_text()
+    assert "Against the unfamiliar scans." in page.inner_text("#cohort")
+
+
+def test_no_folders_name_reaches_the_page_or_the_table(cli, cohort, tmp_path, monkeypatch, few_resamples):
+    monkeypatch.chdir(tmp_path)
+    scans = write_cohort(tmp_path / "Doe, J. (Secret1)", [1, 2])
+    (scans / "case002.nii.gz").write_bytes(b"broken")
+    (scans / "Secret2 visit").mkdir()
+    rows = [
+        "case,image",
+        "a,case001.nii.gz",
+        "b,case002.nii.gz",
+        "c,Secret2 visit",
+        "d,Secret3 gone/x.nii",
+        "e,Secret4",
+    ]
+    (scans / "cases.csv").write_text("\n".join(rows))
+    out, model = tmp_path / "Secret5 out", shutil.copytree(cohort / "model", tmp_path / "Secret6")
+    cli("run", model, scans / "cases.csv", "-o", out.name, *RECIPE, code=1)
+    labels = shutil.copytree(scans.parent / "labels", tmp_path / "Secret7. labels")
+    (labels / "case001.nii.gz").rename(labels / "a.nii.gz")
+    cli("evaluate", out.name, "--labels", labels, "--ood", out)
+    (labels / "a.nii.gz").write_bytes(b"broken")
+    cli("report", out.name)
+    page, table = (out / "report.html").read_text(), (out / "scores.csv").read_text()
+    assert re.findall(rf".{{30}}(?:Secret\d|Doe, J|{tmp_path.name})", page + table) == []
+    assert "case002.nii.gz: the file cannot be read" in table
+    assert "The pictures cannot be shown: a.nii.gz" in page
 
 
 def test_a_picture_is_one_plane_and_names_stay_text(cli, opened, tmp_path):

@@ -1,7 +1,6 @@
 """Working through the list and deciding, in Chromium and Firefox."""
 
 import base64
-import csv
 import io
 import re
 import shutil
@@ -13,6 +12,7 @@ from PIL import Image
 from monai_unc.report import charts
 from monai_unc.runs.evaluation import Curve
 from tests.cohorts import write_cohort
+from tests.report.reading import as_reader, exported, look, press
 from tests.support import record, table
 
 LONG = "university_hospital_prostate_study_2026_site_north_patient_{}_t2"
@@ -47,27 +47,9 @@ def slices(page):
     return [int(each.split()[1]) for each in page.locator(".plane figcaption").all_text_contents()]
 
 
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-
-
-def exported(page, path):
-    """The text of the file that the button offers."""
-    page.evaluate("""() => {
-      const create = URL.createObjectURL;
-      URL.createObjectURL = (blob) => create((window.offered = blob));
-      HTMLAnchorElement.prototype.click = function () { window.offeredAs = this.download; };
-    }""")
-    page.click("#export")
-    assert page.evaluate("offeredAs") == "decisions.csv"
-    path.write_bytes(bytes(page.evaluate("async () => [...new Uint8Array(await offered.arrayBuffer())]")))
-    return {row["case"]: row for row in csv.DictReader(io.StringIO(path.read_text("utf-8-sig")))}
-
-
 def test_a_review_survives_a_reload_and_goes_into_the_run_and_its_evaluation(opened, out, cli, tmp_path, few_resamples):
     out = shutil.copytree(out, tmp_path / "out")
-    page = opened(out)
+    page = as_reader(opened(out), "Anna")
     press(page, "a")  # a failed case has nothing to accept
     assert (page.inner_text("#name"), page.inner_text("#decided")) == ("broken", "0 of 40 decided")
     press(page, "r")
@@ -75,9 +57,11 @@ def test_a_review_survives_a_reload_and_goes_into_the_run_and_its_evaluation(ope
     page.get_by_role("button", name="halved").click()
     press(page, "n")
     page.keyboard.type(NOTE)
+    look(page)
     press(page, "Enter", "e")
     page.goto(page.url.partition("#")[0] + "#case=%3D1%2B1")
     for _ in range(3):  # a held key
+        look(page)
         page.keyboard.down("a")
     page.keyboard.up("a")
     page.reload()
@@ -104,17 +88,18 @@ def test_a_review_survives_a_reload_and_goes_into_the_run_and_its_evaluation(ope
 
     assert re.search(r"bad masks flagged +1\.000", cli("evaluate", out))
     page = opened(out, "#case=halved")
-    press(page, "x")
+    page.click("[data-decide=edit]")  # a click on the pressed button takes its decision back
     exported(page, tmp_path / "decisions.csv")
     cli("report", out, "--decisions", tmp_path / "decisions.csv")
     assert table(out)["halved"]["decision"] == ""
 
 
 def test_the_undecided_filter_empties_as_the_review_goes_on(opened, out):
-    page = opened(out, "#only=undecided&search=university")
+    page = as_reader(opened(out, "#only=undecided&search=university"), "Anna")
     first, second = names(page)
     press(page, "a")
     assert (names(page), page.inner_text("#name")) == ([second], second)
+    look(page)
     page.click("[data-decide=reject]")
     assert (names(page), page.is_visible("#case")) == ([], False)
     page.select_option("#only", "accept")

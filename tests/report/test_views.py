@@ -11,9 +11,9 @@ from monai_unc.report import colours
 from monai_unc.report.budget import fitted
 from monai_unc.report.groups import groupings
 from monai_unc.report.images import decode, outlines
-from monai_unc.report.paths import without_folders
 from monai_unc.report.slices import FIRST_SLICES, cut_slices, slices_that_matter
 from monai_unc.report.window import choose_window
+from monai_unc.runs.paths import without_folders
 from monai_unc.runs.records import RegionRecord
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
@@ -117,6 +117,9 @@ def test_a_case_beyond_its_budget_keeps_slices_from_all_over_the_mask():
         ("a.nii: failed (OSError: '/home/jo smith/models/w.pt').", "a.nii: failed (OSError: 'w.pt')."),
         (r"C:\Users\Jo Smith\a.nii and \\pacs\export\b.nii differ.", "a.nii and b.nii differ."),
         ("/x/y/a.nii: not on the grid of /z/b.nii.", "a.nii: not on the grid of b.nii."),
+        ("/data/Jane Doe, 1970/second visit/1.dcm is left out.", "1.dcm is left out."),
+        ("../Jane Doe, 1970/boxes.csv, line 2: see data/info.", "boxes.csv, line 2: see data/info."),
+        ("rough/Doe/a.nii.gz is empty.", "a.nii.gz is empty."),
         ("left/right/both is 1 / 2 mL, and T1/T2 too.", "left/right/both is 1 / 2 mL, and T1/T2 too."),
     ],
 )

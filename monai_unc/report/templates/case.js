@@ -11,7 +11,8 @@ function showCase(row) {
   byId("name").textContent = name;
   byId("flag").textContent = shared.flags[flag];
   byId("flag").className = `flag ${flag}`;
-  byId("verdict").textContent = verdict;
+  byId("verdict").textContent = isCorrected(row) ? `Before the correction: ${verdict}` : verdict;
+  byId("whose").hidden = !isCorrected(row);
   byId("reasons").replaceChildren(...reasons.map((reason) => html("li", {}, reason)));
   const unseen = planes.length && !views.window;
   byId("problem").textContent = unseen ? "The scan has moved or changed, so the mask and map are shown without it." : problem;

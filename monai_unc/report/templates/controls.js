@@ -27,8 +27,7 @@ function stepCase(by, event) {
   keepingFocus(() => row && go({ case: row.dataset.case }, event.repeat ? "later" : "push"));
 }
 
-// A held key must not decide on cases that nobody has seen.
-const deciding = (decision) => (event) => event.repeat || decide(decision);
+const deciding = (decision) => (event) => decide(decision, event);
 const toggling = (id) => () => byId(id)?.click();
 const KEYS = {
   arrowdown: (event) => stepCase(1, event),
@@ -42,8 +41,8 @@ const KEYS = {
   a: deciding("accept"),
   r: deciding("reject"),
   e: deciding("edit"),
-  x: deciding(null),
-  n: () => byId("note").focus(),
+  x: (event) => event.repeat || undo(),
+  n: () => current && knowsReader() && byId("note").focus(),
   "/": () => byId("search").focus(),
   c: toggling("show-calibrated_error"),
   u: toggling("show-uncertainty"),
@@ -56,12 +55,19 @@ const KEYS = {
 
 function actionFor({ key, target, isComposing }) {
   if (isComposing) return null;
+  // A letter on a drop-down list chooses among its options.
+  if (target.matches("select") && key.length === 1) return null;
   if (!target.matches("#search, #note")) return KEYS[key.toLowerCase()];
   if (key === "Enter" || key === "Escape") return () => keepingFocus(() => target.blur());
   return target.matches("#search") && /^Arrow(Up|Down)$/.test(key) ? KEYS[key.toLowerCase()] : null;
 }
 
+let typesInFilter = false;
+document.addEventListener("pointerdown", () => (typesInFilter = false));
 document.addEventListener("keydown", (event) => {
+  typesInFilter = event.target.matches("#only");
+  // A held Enter would click the focused button again and again.
+  if (event.repeat && event.key === "Enter") return event.preventDefault();
   const action = actionFor(event);
   if (!action || event.ctrlKey || event.metaKey || event.altKey || state.tab !== "cases") return;
   event.preventDefault();
@@ -69,10 +75,11 @@ document.addEventListener("keydown", (event) => {
 });
 document.addEventListener("keyup", () => writeAddress("push"));
 
-document.addEventListener("click", ({ target }) => {
+document.addEventListener("click", (event) => {
+  const { target } = event;
   const button = target.closest("button"), header = target.closest("#worklist th"), row = target.closest("tr[data-case]");
   if (target.closest("nav button")) go({ tab: button.value });
-  if (button?.dataset.decide) decide(button.getAttribute("aria-pressed") === "true" ? null : button.dataset.decide);
+  if (button?.dataset.decide) decide(button.getAttribute("aria-pressed") === "true" ? "undecided" : button.dataset.decide, event);
   if (button?.dataset.region) showRegion(Number(button.dataset.region));
   if (row) go({ tab: "cases", case: row.dataset.case, ...(body.contains(row) ? {} : { search: "", only: "" }) });
   if (header) {
@@ -84,13 +91,18 @@ document.addEventListener("click", ({ target }) => {
 const on = (id, kind, action) => byId(id)?.addEventListener(kind, ({ target }) => action(target));
 const known = () => (current ? state.case : "");
 on("search", "input", ({ value }) => go({ search: value, case: known() }, state.search && value ? "replace" : "push"));
-on("only", "change", ({ value }) => keepingFocus(() => go({ only: value, case: known() })));
+// Someone who types in the filter keeps the focus there, or their next letter would be taken for a decision.
+on("only", "change", ({ value }) => {
+  const filter = () => go({ only: value, case: known() });
+  if (typesInFilter) filter();
+  else keepingFocus(filter);
+});
 on("more", "change", ({ checked }) => go({ columns: checked ? "all" : "" }));
 on("group", "change", ({ value }) => go({ group: value }));
-on("note", "input", ({ value }) => {
-  store(current, { note: value });
-  showReviews();
-});
+on("note", "click", knowsReader);
+on("note", "input", ({ value }) => writeNote(value));
+on("reader", "click", askForReader);
+on("claim", "click", claimLeftovers);
 on("export", "click", exportReview);
 on("enlarge", "change", () => byId("planes").scrollIntoView({ block: "nearest" }));
 on("zoom", "change", () => planeViews.forEach(({ draw }) => draw()));

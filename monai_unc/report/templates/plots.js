@@ -61,7 +61,7 @@ function showGroups(groups) {
   const counts = (indices) => {
     const count = (field, ...kinds) => indices.filter((index) => kinds.includes(rows[index].dataset[field])).length;
     const flagged = count("flag", "uncalibrated") ? "not known" : count("flag", "failed", "empty", "review");
-    return [indices.length, flagged, count("decision", "reject", "edit")];
+    return [indices.length, flagged, count("decision", "reject", "edit", "disputed")];
   };
   const line = ([name, indices]) =>
     html("tr", {}, html("td", {}, html("bdi", {}, name)), ...counts(indices).map((n) => html("td", { class: "number" }, n)));

@@ -1,77 +1,175 @@
-// The reviewer's decisions. The browser keeps each under its mask's id, on top of what the run has kept.
-const UNDECIDED = { decision: null, note: "" };
-const unsaved = new Map();
-const storageKey = (row) => `monai-unc ${row.dataset.mask}`;
-const keptWithRun = (row) => shared.kept[row.dataset.index] ?? UNDECIDED;
-const summary = ({ decision, note }) => JSON.stringify([decision, note.trim()]);
+// Who is reading, and how they decide, undo, write notes and export.
+// Nobody can have looked at a case that the last decision opened fewer milliseconds ago than this.
+const GLANCE = 300;
+let openedByDecision = { row: null, at: 0 };
 
-function ownEntry(row) {
-  try {
-    return unsaved.get(row) ?? JSON.parse(localStorage.getItem(storageKey(row)));
-  } catch {
-    return null;
-  }
+// The name lasts as long as the tab, so that the next person at this browser is asked for theirs.
+const READER_KEY = "monai-unc reader";
+let reader = "";
+try {
+  reader = sessionStorage.getItem(READER_KEY) ?? "";
+} catch {
+  byId("unsaved").hidden = false;
 }
 
-// An entry lists what it was made over and what of it was exported. Anything else in the run is someone's later word.
-function reviewOf(row) {
-  const own = ownEntry(row), kept = keptWithRun(row);
-  return own && (kept === UNDECIDED || own.follows.includes(summary(kept))) ? own : kept;
+function askForReader() {
+  const answer = prompt("Who is reading? Your name or initials go with each of your decisions and notes.", reader);
+  const name = answer?.normalize("NFKC").replace(/\s+/g, " ").trim();
+  if (!name) return false;
+  reader = name;
+  render();
+  try {
+    sessionStorage.setItem(READER_KEY, reader);
+  } catch {
+    byId("unsaved").hidden = false;
+  }
+  return true;
 }
 
-function store(row, changes, follows = keptWithRun(row)) {
-  const { decision, note, follows: earlier = [] } = { ...reviewOf(row), ...changes };
-  const entry = { decision, note, follows: [...new Set([...earlier, summary(follows)])] };
-  try {
-    localStorage.setItem(storageKey(row), JSON.stringify(entry));
-    unsaved.delete(row);
-  } catch {
-    unsaved.set(row, entry);
-  }
-  byId("unsaved").hidden = !unsaved.size;
+const knowsReader = () => Boolean(reader) || askForReader();
+const isMine = (entry) => sameReader(entry.reader, reader);
+const say = (text) => (byId("last").textContent = byId("last").title = text);
+const unique = (texts) => [...new Set(texts)];
+
+// Two of the reader's own decisions stand if their times cannot tell which came later. Then neither is theirs.
+function myDecision(row, { decisions } = reviewOf(row)) {
+  const choices = unique(decisions.filter((entry) => isMine(entry) && entry.mask === row.dataset.mask).map(({ value }) => value));
+  return choices.length === 1 ? choices[0] : "undecided";
 }
 
 function showReviews() {
   for (const row of rows) {
-    const { decision, note } = reviewOf(row);
-    row.dataset.decision = decision ?? "undecided";
-    cell(row, "decision").textContent = shared.decisions[decision] ?? "";
-    cell(row, "note").textContent = note;
+    const review = reviewOf(row), { decision, isEarlier, decisions, notes } = review;
+    const several = unique([...decisions, ...notes].map((entry) => entry.reader.toLowerCase())).length > 1;
+    row.dataset.decision = decision;
+    row.dataset.mine = myDecision(row, review) === "undecided" ? "not-mine" : "mine";
+    cell(row, "decision").replaceChildren(shared.decisions[decision] ?? "", isEarlier ? html("small", {}, " before correction") : "");
+    cell(row, "note").textContent = unique(notes.map((note) => (several ? `${note.reader}: ${note.value}` : note.value))).join("; ");
   }
   const decided = rows.filter((row) => row.dataset.decision !== "undecided").length;
   byId("progress").value = decided;
   byId("decided").textContent = `${decided} of ${rows.length} decided`;
+  byId("reader").textContent = reader ? `Reader: ${reader}` : "Enter your name";
+  byId("leftovers").hidden = !rows.some((row) => leftovers(row).length);
+}
+
+function describeEntry(entry, row) {
+  const when = entry.when ?? `${new Date(entry.time).toISOString().slice(0, 16).replace("T", " ")} UTC`;
+  const version = isCorrected(row) ? "before the correction" : "of a correction that was undone";
+  const details = [when, entry.mask === row.dataset.mask ? "" : version].filter(Boolean).join(", ");
+  const what = entry.kind === "note" ? `“${entry.value.trim()}”` : shared.decisions[entry.value].toLowerCase();
+  return `${entry.reader}: ${what}${details && ` (${details})`}`;
+}
+
+function describeChange(row, { decision, isEarlier }) {
+  if (isCorrected(row)) {
+    const corrected = "This mask was corrected, and the outlines show the correction. The flag, colours, regions, volumes and scores are of the model's mask.";
+    return isEarlier ? `${corrected} The decision was made before this correction.` : corrected;
+  }
+  if (decision === "reject" && row.dataset.flag !== "failed") return "This mask was rejected. Do not use it or its volumes.";
+  return decision === "disputed" ? "The decisions about this mask disagree. It stays disputed until a reader changes theirs." : "";
 }
 
 function showReview(row) {
-  const { decision, note } = reviewOf(row);
+  const review = reviewOf(row), mine = myDecision(row, review);
   for (const button of byId("review").querySelectorAll("[data-decide]")) {
-    button.setAttribute("aria-pressed", button.dataset.decide === decision);
+    button.setAttribute("aria-pressed", button.dataset.decide === mine);
     button.disabled = button.dataset.decide === "accept" && row.dataset.flag === "failed";
   }
-  if (byId("note").value !== note) byId("note").value = note;
+  const note = unique(review.notes.filter(isMine).map(({ value }) => value.trim())).join("; ");
+  if (byId("note").value.trim() !== note) byId("note").value = note;
+  byId("outcome").textContent = cell(row, "decision").textContent;
+  byId("changed").textContent = describeChange(row, review);
+  const lines = unique([...review.decisions, ...review.notes].map((entry) => describeEntry(entry, row)));
+  byId("entries").replaceChildren(...lines.map((line) => html("li", {}, line)));
+}
+
+// Whether some of the open case's pictures are on the screen, or its verdict if it has none.
+function isInView() {
+  const { top, bottom } = byId(planeViews.length ? "planes" : "verdict").getBoundingClientRect();
+  const visible = Math.min(bottom, innerHeight) - Math.max(top, byId("case").getBoundingClientRect().top, 0);
+  return visible >= Math.min(bottom - top, innerHeight) / 3;
+}
+
+// A held key, the second half of a double click and a key that bounced would all decide a case that nobody has seen.
+// A case that is out of view is brought into view instead.
+function hasBeenSeen(event) {
+  if (event.repeat || event.detail > 1) return false;
+  if (openedByDecision.row === current && event.timeStamp < openedByDecision.at + GLANCE) return false;
+  if (isInView()) return true;
+  byId("viewer").scrollIntoView();
+  openedByDecision = { row: current, at: performance.now() };
+  return false;
 }
 
 // Deciding moves on to the next case. Taking a decision back stays.
-function decide(decision) {
-  if (!current || (decision === "accept" && current.dataset.flag === "failed")) return;
-  const next = (decision && neighbour(1)) || current;
-  store(current, { decision });
-  byId("last").textContent = `${current.dataset.case}: ${(shared.decisions[decision] ?? "undecided").toLowerCase()}`;
+function decide(decision, event) {
+  const row = current;
+  if (!row || (decision === "accept" && row.dataset.flag === "failed")) return;
+  if (!hasBeenSeen(event) || !knowsReader() || row !== current) return;
+  const next = (decision !== "undecided" && neighbour(1)) || row;
+  addEntry(row, { reader, kind: "decision", value: decision, before: myDecision(row), made: Date.now() });
+  say(`${row.dataset.case}: ${(shared.decisions[decision] ?? decision).toLowerCase()}`);
   keepingFocus(() => go({ case: next.dataset.case }));
+  if (current !== row) openedByDecision = { row: current, at: performance.now() };
 }
 
-// The apostrophe keeps a spreadsheet from running the cell as a formula. `monai-unc report` takes it off again.
-const csvCell = (text) => `"${text.replace(/^(?='*\s*[=+\-@#])/, "'").replaceAll('"', '""')}"`;
+// The reader's last decision on this page that has not been undone. An entry that undoes has no `before`.
+function lastDecision() {
+  const open = rows.flatMap((row) => {
+    const stack = [];
+    for (const entry of browserEntries(row).filter((entry) => isMine(entry) && entry.kind === "decision" && entry.mask === row.dataset.mask)) {
+      if (entry.before) stack.push({ row, entry });
+      else stack.pop();
+    }
+    return stack;
+  });
+  return open.toSorted((a, b) => a.entry.made - b.entry.made).at(-1);
+}
+
+// Undoing adds an entry with what the reader had said before, and opens that case.
+function undo() {
+  if (!knowsReader()) return;
+  const last = lastDecision();
+  if (!last) return say("Nothing to undo");
+  const { row, entry } = last;
+  addEntry(row, { reader, kind: "decision", value: entry.before });
+  say(`Undone: ${row.dataset.case}`);
+  keepingFocus(() => {
+    showReviews();
+    filterRows();
+    go({ case: row.dataset.case, ...(row.hidden ? { search: "", only: "" } : {}) });
+  });
+  openedByDecision = { row: null, at: 0 };
+}
+
+function writeNote(value) {
+  const row = current;
+  if (knowsReader()) addEntry(row, { reader, kind: "note", value });
+  showReviews();
+  if (current) showReview(current);
+}
+
+// A leftover is older than whatever its reader has said since, and so replaces none of that.
+function claimLeftovers() {
+  if (!knowsReader()) return;
+  for (const row of rows.filter((row) => leftovers(row).length)) {
+    for (const { mask, kind, value } of leftovers(row)) {
+      const entry = { mask, reader, kind, value };
+      const named = [...keptEntries(row).filter(({ replaces }) => replaces), ...browserEntries(row)];
+      if (!named.some((other) => sameSubject(other, entry))) addEntry(row, { ...entry, before: "undecided", made: 0 });
+    }
+    remember(leftoverKey(row), { ...recall(leftoverKey(row)), claimed: true });
+  }
+  render();
+}
 
 function exportReview() {
-  const lines = rows.map((row) => {
-    const review = reviewOf(row), withdrawn = review.follows?.some((each) => each !== summary(UNDECIDED));
-    if (review.follows) store(row, {}, review);
-    const decision = review.decision ?? (withdrawn ? "undecided" : "");
-    return [row.dataset.case, decision, review.note.trim(), row.dataset.mask].map(csvCell).join(",");
-  });
-  const text = `\ufeff${["case,decision,note,mask_id", ...lines].join("\r\n")}\r\n`;
+  if (!knowsReader()) return;
+  const lines = csvRows(reader);
+  if (!lines.length) return say("Nothing to export");
+  const text = `\ufeff${["case,decision,note,mask_id,reader,time,note_time", ...lines].join("\r\n")}\r\n`;
   const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
   html("a", { href, download: "decisions.csv" }).click();
+  say(`Exported ${lines.length} of yours`);
 }

@@ -19,7 +19,7 @@ function filterRows() {
   const words = plain(state.search).split(/\s+/).filter(Boolean), kinds = state.only.split(" ");
   for (const row of rows) {
     const text = words.length ? plain(SEARCHED.map((name) => cell(row, name).textContent).join(" ")) : "";
-    const chosen = !state.only || kinds.includes(row.dataset.flag) || kinds.includes(row.dataset.decision);
+    const chosen = !state.only || [row.dataset.flag, row.dataset.decision, row.dataset.mine].some((kind) => kinds.includes(kind));
     row.hidden = !chosen || !words.every((word) => text.includes(word));
   }
   const shown = listed().length;

@@ -1,0 +1,35 @@
+"""What a reader does in the page."""
+
+import csv
+import io
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def look(page):
+    """Take the moment that the page asks for before it lets a newly opened case be decided."""
+    page.wait_for_timeout(320)
+
+
+def as_reader(page, name):
+    page.once("dialog", lambda dialog: dialog.accept(name))
+    page.click("#reader")
+    return page
+
+
+def exported(page, path):
+    """Save the file that the button offers, and return its rows by case."""
+    page.evaluate("""() => {
+      window.offered = null;
+      URL.createObjectURL = (blob) => ((window.offered = blob), "");
+      HTMLAnchorElement.prototype.click = function () { window.offeredAs = this.download; };
+    }""")
+    page.click("#export")
+    if not page.evaluate("Boolean(offered)"):
+        return {}
+    assert page.evaluate("offeredAs") == "decisions.csv"
+    path.write_bytes(bytes(page.evaluate("async () => [...new Uint8Array(await offered.arrayBuffer())]")))
+    return {row["case"]: row for row in csv.DictReader(io.StringIO(path.read_text("utf-8-sig")))}
