@@ -176,7 +176,8 @@ class Decisions(Record):
     @cached_property
     def _standing(self) -> dict[str, list[Entry]]:
         """The entries that are not replaced, by the id of the model's mask."""
-        by_subject, by_mask = defaultdict(list), defaultdict(list)
+        by_subject: dict[tuple[str, str, bool], list[Entry]] = defaultdict(list)
+        by_mask: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             by_subject[entry.subject].append(entry)
         for (_, mask_id, _), entries in sorted(by_subject.items()):
