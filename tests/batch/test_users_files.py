@@ -45,6 +45,8 @@ def test_a_corrected_mask_stays_when_its_case_is_redone(run, out, age, flag):
     assert "Kept masks that someone has changed" in run(flag)
     assert (out / "b" / "b_seg.nii.gz").read_bytes() == mine
     assert (out / "b" / "b.npz").is_file()
+    scores["b"] |= {"mask": "corrected", "reasons": table(out)["b"]["reasons"]}
+    assert "The mask was corrected" in scores["b"]["reasons"]
     assert table(out) == scores
 
 
@@ -78,7 +80,7 @@ def test_other_changed_results_are_set_aside_and_named(run, cli, out, age):
         edits[name] = (out / name).read_bytes() + added
         (out / name).write_bytes(edits[name])
     assert "set_aside" in cli("report", out)
-    assert (out / "scores.csv").read_bytes() == edits["scores.csv"]
+    assert (out / "set_aside" / "1" / "scores.csv").read_bytes() == edits["scores.csv"]
     assert "set_aside" in run("--overwrite")
     assert {name: (out / "set_aside" / "1" / name).read_bytes() for name in edits} == edits
     assert "set_aside" not in run("--overwrite")
