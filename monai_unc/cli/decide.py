@@ -179,6 +179,10 @@ def report(
         list[str] | None, typer.Option(metavar="NAME", help="The reader of those decisions that name none.")
     ] = None,
     export: Export = None,
+    columns: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help="Of the list's columns that the run holds, show these and drop the rest."),
+    ] = None,
 ) -> None:
     """Remake a run's page, and add a policy, a review or an export to it. This does not need the model."""
     from monai_unc.decision.policy import Policy
@@ -198,6 +202,7 @@ def report(
             decisions=decisions or (),
             reader=reader[0] if reader else "",
             exports=choose_exports(export),
+            columns=columns,
             on_wait=_warn,
         )
     typer.echo("\n".join([*sentences, f"The report is in {run / REPORT_FILE}"]))

@@ -18,6 +18,7 @@ from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.case import NoPictures, drawing, slices_of
 from monai_unc.report.facts import case_facts, entry_facts
 from monai_unc.report.groups import groupings
+from monai_unc.runs.columns import shown_columns
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
@@ -77,7 +78,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     else:
         among = {"fiu_od": {"values": values.get("fiu_od", []), "threshold": None}}
     classes = list(dict.fromkeys(name for each in records for name in each.classes))
-    groups = groupings([each.case for each in records], run.columns)
+    groups = groupings([each.case for each in records], shown_columns(run))
     shared = {
         "among": among,
         "calibrated": bool(policy),

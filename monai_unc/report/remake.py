@@ -9,6 +9,7 @@ from monai_unc.export.cases import export_case
 from monai_unc.flagging.apply import applied_policy, flag_folder
 from monai_unc.flagging.drift import drift_warning
 from monai_unc.report.page import write_report
+from monai_unc.runs.columns import split_columns, with_columns
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import EVALUATION_FILE, RUN_FILE
@@ -25,6 +26,7 @@ def remake_report(
     decisions: Sequence[Path] = (),
     reader: str = "",
     exports: Sequence[str] = (),
+    columns: str | None = None,
     on_wait: Callable[[str], None] = lambda sentence: None,
 ) -> list[str]:
     """Write the table, the page and the exports anew, and return the sentences that the user should read.
@@ -34,6 +36,7 @@ def remake_report(
         decisions: lists of readers' decisions to add to the run's log.
         reader: whose the rows in them are that name nobody.
         exports: to make, beside those that the run has and that are kept up to date.
+        columns: those of the run's stored columns that it goes on carrying.
         on_wait: is told if another command has the folder.
     """
     folder.require_a_run()
@@ -42,6 +45,8 @@ def remake_report(
         if policy is None and any(not record.is_judged_by(run.policy_sha256) for record in records):
             policy = applied_policy(folder, run.policy_sha256)
         log, sentences = with_lists(folder, decisions, reader) if decisions else (folder.decisions(), [])
+        if columns is not None:
+            folder.save(folder.path / RUN_FILE, with_columns(run, [], split_columns(columns)))
         if policy:
             flag_folder(policy, folder)
         if decisions:

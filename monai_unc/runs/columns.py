@@ -34,10 +34,17 @@ def with_columns(run: RunRecord, cases: Sequence[Case], asked: Sequence[str] | N
             known = f"its other columns are {', '.join(headings.values())}" if headings else "it has no other columns"
             raise UncertaintyError(f"--columns names {heading!r}, which is not in the list of cases; {known}.")
     carried = run.carried_columns if asked is None else list(map(column_name, asked))
-    kept = {
-        case: {headings[name]: cell for heading, cell in row.items() if (name := column_name(heading)) in carried}
-        for case, row in cells.items()
+    respelled = {
+        case: {headings[column_name(heading)]: cell for heading, cell in row.items()} for case, row in cells.items()
     }
-    return run.model_copy(
-        update={"carried_columns": carried, "columns": {case: row for case, row in kept.items() if row}}
-    )
+    run = run.model_copy(update={"carried_columns": carried, "columns": respelled})
+    return run.model_copy(update={"columns": shown_columns(run)})
+
+
+def shown_columns(run: RunRecord) -> dict[str, dict[str, str]]:
+    """Give each case's cells in the columns that the user asked for."""
+    rows = {
+        case: {heading: cell for heading, cell in row.items() if column_name(heading) in run.carried_columns}
+        for case, row in run.columns.items()
+    }
+    return {case: row for case, row in rows.items() if row}

@@ -11,8 +11,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.write import WriteError, writing
+from monai_unc.files.write import WriteError, write_text, writing
 from monai_unc.runs import unrecorded
+from monai_unc.runs.columns import shown_columns
 from monai_unc.runs.decisions import Decisions, corrected_mask_id
 from monai_unc.runs.evaluation import Evaluation
 from monai_unc.runs.layout import (
@@ -30,7 +31,7 @@ from monai_unc.runs.ledger import Entries, Ledger, Owner, read_entries
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.paths import for_sharing
 from monai_unc.runs.records import CaseRecord, DamagedRecord, Record, RunRecord, examples, hash_files
-from monai_unc.runs.table import write_table
+from monai_unc.runs.table import still_says, table_text
 from monai_unc.scans.compressed import unpacked_size
 from monai_unc.scans.formats import with_data_file
 from monai_unc.scans.read import read_image
@@ -240,13 +241,21 @@ class RunFolder(RunLayout):
         self.save(path, log)
 
     def write_table(self) -> None:
-        """Write ``scores.csv``. If another program holds it open, `describe_set_aside` says so."""
+        """Write ``scores.csv``, unless someone's edit of it is still up to date.
+
+        If another program holds it open, `describe_set_aside` says so.
+        """
         run, evaluation = self.run_record(), self.evaluation()
         records = [for_sharing(self, run, record) for record in self.records()]
         corrections = self.corrections(records)
         reviews = self.decisions().by_case(records, corrections)
-        with self._unless_table_is_held_open(), self.writing(self.path / TABLE_FILE) as staged:
-            write_table(staged, records, run.columns, reviews, evaluation.cases if evaluation else {}, corrections)
+        text = table_text(records, shown_columns(run), reviews, evaluation.cases if evaluation else {}, corrections)
+        path = self.path / TABLE_FILE
+        with self._unless_table_is_held_open(), writing(path):
+            is_edited = self.owner(path) is Owner.SHARED and path.is_file()
+            if not (is_edited and still_says(path.read_text("utf-8-sig", "replace"), text)):
+                with self.writing(path) as staged:
+                    write_text(staged, text)
 
     @contextmanager
     def _unless_table_is_held_open(self) -> Iterator[None]:

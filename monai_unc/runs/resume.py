@@ -124,6 +124,7 @@ def begin(
         plan, open_cases = Plan(list(cases)), list(cases)
         outdated = {name for name in folder.subfolders() if folder.written_names(name)}
     refuse_users_files(folder, run, open_cases)
+    folder.decisions()  # a damaged log is refused now, not when the table is written
     run = with_columns(run, plan.cases, columns)
 
     open_by_name = {case.name: case for case in open_cases}

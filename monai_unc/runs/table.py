@@ -4,10 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from monai_unc.files.write import write_text
 from monai_unc.runs.decisions import Review
 from monai_unc.runs.paths import without_folders
 from monai_unc.runs.records import CaseRecord
@@ -28,15 +26,14 @@ def from_text(cell: str) -> str:
     return re.sub(r"^'(?='*\s*[=+\-@#])", "", cell)
 
 
-def write_table(
-    path: Path,
+def table_text(
     records: Sequence[CaseRecord],
     listed: Mapping[str, Mapping[str, str]],
     reviews: Mapping[str, Review],
     evaluated: Mapping[str, Mapping[str, float | None]],
     corrected: Collection[str],
-) -> None:
-    """Write one row for each record.
+) -> str:
+    """Make the table, with one row for each record.
 
     Args:
         listed, reviews, evaluated: by case, its other columns in the list of cases, what its readers said, and its
@@ -57,7 +54,17 @@ def write_table(
     writer = csv.DictWriter(text, list(columns), lineterminator="\n")
     writer.writeheader()
     writer.writerows({name: cell for part in row for name, cell in part.items()} for row in zip(*parts, strict=True))
-    write_text(path, text.getvalue())
+    return text.getvalue()
+
+
+def still_says(edited: str, table: str) -> bool:
+    """Whether someone's edit of a table holds every row of this one, whatever rows and columns they have added."""
+    columns, *rows = csv.reader(io.StringIO(table))
+    try:
+        kept = {tuple(map(row.get, columns)) for row in csv.DictReader(io.StringIO(edited))}
+    except csv.Error:
+        return False
+    return kept.issuperset(map(tuple, rows))
 
 
 def _switch(value: bool | None) -> str:

@@ -1,5 +1,7 @@
 """Nothing about a patient leaves a list unless the user asks."""
 
+import shutil
+
 import pytest
 
 from tests.processes import bundle_run
@@ -50,3 +52,13 @@ def test_a_bundle_takes_the_columns_too(listing, scans, tmp_path):
     listing.write_text("\n".join(LIST.splitlines()[:2]))
     assert bundle_run(config, **settings).returncode == 0
     assert found_in(tmp_path / "out", *PRIVATE, "Northgate") == ["MRN4471993", "Northgate"]
+
+
+def test_the_columns_that_0_3_0_stored_unasked_are_shown_only_on_request(cli, tmp_path):
+    out = shutil.copytree(ROOT / "tests" / "stored" / "v0.3.0" / "bundle" / "run", tmp_path / "out")
+    cli("report", out)
+    assert "site" not in table(out)["scan9"]
+    assert "north" not in (out / "report.html").read_text()
+    cli("report", out, "--columns", "site")
+    cli("report", out)
+    assert table(out)["scan9"]["site"] == "north"

@@ -80,10 +80,19 @@ def test_other_changed_results_are_set_aside_and_named(run, cli, out, age):
         edits[name] = (out / name).read_bytes() + added
         (out / name).write_bytes(edits[name])
     assert "set_aside" in cli("report", out)
-    assert (out / "set_aside" / "1" / "scores.csv").read_bytes() == edits["scores.csv"]
+    assert (out / "scores.csv").read_bytes() == edits["scores.csv"]
     assert "set_aside" in run("--overwrite")
     assert {name: (out / "set_aside" / "1" / name).read_bytes() for name in edits} == edits
     assert "set_aside" not in run("--overwrite")
+
+
+def test_an_edited_table_makes_way_once_it_is_out_of_date(run, cli, out):
+    run()
+    mine = (out / "scores.csv").read_bytes() + b"a,checked by me\n"
+    (out / "scores.csv").write_bytes(mine)
+    correct_mask(out, "b")
+    assert "set_aside" in cli("report", out)
+    assert (table(out)["b"]["mask"], (out / "set_aside" / "1" / "scores.csv").read_bytes()) == ("corrected", mine)
 
 
 @either_version
