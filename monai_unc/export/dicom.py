@@ -1,56 +1,140 @@
 """``OUT/<case>/dicom``: which objects a case has, and making those that are missing or outdated."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from monai_unc.errors import UncertaintyError
+from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.export.dicom_source import Source, uid_of
-from monai_unc.export.segments import segments_of
-from monai_unc.files.write import whole_file
+from monai_unc.export.segments import filled_classes, read_result, segments_of, unreadable_result
+from monai_unc.export.standing import Standing
+from monai_unc.files.extras import require
+from monai_unc.files.write import whole_file, writing
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP, DICOM_FOLDER
-from monai_unc.runs.ledger import Owner
-from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.ledger import Ledger, Owner
+from monai_unc.runs.records import CaseRecord, hash_files
 from monai_unc.scans.dicom.header import quietly, read_dataset
-from monai_unc.scans.read import read_image
+
+#: Part of every UID. Raise it when the same results come to be encoded differently, and stored runs are renewed.
+_ENCODING = 2
 
 
-def export_dicom(folder: RunFolder, record: CaseRecord) -> None:
-    """An object's UID follows from what it shows. So another policy renews the report, and leaves the mask."""
+def export_dicom(folder: RunFolder, record: CaseRecord, standing: Standing) -> None:
+    """Make those of a case's objects that are missing, or that show something else than its results now do."""
     if not record.series_files:
         raise UncertaintyError("the scan did not come as DICOM, so there is no study to refer to.")
-    reasons = [each for each in record.reasons if each not in record.export_notes.values()]
-    sizes = [(name, each.voxels) for name, each in record.classes.items()]
-    mask = record.mask_origin, sorted(record.provenance.model.settings.items()), sizes
-    sampled = mask, sorted(record.provenance.recipe.items())
-    uids = {"seg": uid_of("seg", mask), "uncertainty": uid_of("uncertainty", sampled)}
-    if record.policy_sha256:
-        uids[CALIBRATED_MAP] = uid_of(CALIBRATED_MAP, sampled, record.policy_sha256)
-    uids["report"] = uid_of("report", sampled, record.policy_sha256, reasons)
-    paths = {name: folder.path / record.case / DICOM_FOLDER / f"{name}.dcm" for name in uids}
+    require("highdicom", "dicom", "it")
     with quietly():
-        outdated = [name for name, path in paths.items() if not _holds(folder, path, uids[name])]
+        _Objects(folder, record, standing).update()
+
+
+def withdraw_dicom(folder: RunFolder, record: CaseRecord) -> None:
+    """Remove all of a case's objects. One that someone has changed is set aside."""
+    ledger = _ledger(folder, record)
+    if ledger.entries.files:
+        ledger.remove(*(ledger.folder / name for name in ledger.entries.files))
+        ledger.close_if_empty()
+
+
+def _ledger(folder: RunFolder, record: CaseRecord) -> Ledger:
+    return folder.ledger(f"{record.case}/{DICOM_FOLDER}")
+
+
+class _Objects:
+    """A case's objects, each known by the stem of its file's name."""
+
+    def __init__(self, folder: RunFolder, record: CaseRecord, standing: Standing) -> None:
+        self._folder, self._record, self._standing = folder, record, standing
+        self._ledger = _ledger(folder, record)
+        self._reasons = [reason for reason in record.reasons if reason not in record.export_notes.values()]
+        self._warning = str(standing) if standing.is_warning else ""
+        self._maps = ["uncertainty", CALIBRATED_MAP] if record.policy_sha256 else ["uncertainty"]
+        self._volumes = {name: folder.volume_file(record.case, name) for name in ("seg", *self._maps)}
+        self._hashes = {name: hash_files([path]) for name, path in self._volumes.items()}
+        self._uids = self._derive_uids()
+
+    def update(self) -> None:
+        if CALIBRATED_MAP not in self._maps:
+            self._ledger.remove(self._path(CALIBRATED_MAP))
+        outdated = [name for name in self._uids if not self._is_current(name)]
         if not outdated:
             return
-        from monai_unc.export import dicom_images, dicom_report
-
-        folder.ledger(f"{record.case}/{DICOM_FOLDER}").remove(*(paths[name] for name in outdated))
-        source = Source.of(record)
-
-        def made(name: str) -> Any:
-            if name == "seg":
-                return dicom_images.segmentation(source, uids[name], segments_of(folder, record))
-            if name == "report":
-                segmentation = read_dataset(paths["seg"], stop_before_pixels=True)
-                return dicom_report.structured_report(source, uids[name], segmentation, reasons)
-            values = read_image(folder.volume_file(record.case, name)).data[0]
-            return dicom_images.parametric_map(source, uids[name], name, values)
-
+        try:
+            for name, path in self._volumes.items():
+                if self._hashes[name] is None:
+                    raise unreadable_result(path)
+            source = Source.of(self._record)
+        except UncertaintyError as error:
+            raise UncertaintyError(f"{error}{self._set_aside_verdicts(outdated)}") from None
+        self._ledger.remove(*map(self._path, outdated))
         for name in outdated:
-            dataset = made(name)
-            with folder.writing(paths[name]) as staged, whole_file(staged) as stream:
-                dataset.save_as(stream, enforce_file_format=True)
+            try:
+                dataset = self._encode(source, name)
+                with self._ledger.writing(self._path(name)) as staged, whole_file(staged) as stream:
+                    dataset.save_as(stream, enforce_file_format=True)
+            except (UncertaintyError, OSError, MemoryError):
+                raise
+            except Exception as error:  # highdicom and pydicom raise many kinds
+                cause = _without_values(first_line(error), source)
+                raise UncertaintyError(f"{name}.dcm cannot be encoded: {cause}.") from None
+
+    def _path(self, name: str) -> Path:
+        return self._ledger.folder / f"{name}.dcm"
+
+    def _derive_uids(self) -> dict[str, str]:
+        """Hash what each object shows. The volumes count by their files, as a GPU gives other maps than a CPU."""
+        record = self._record.model_dump(mode="json")
+        provenance, labels = record["provenance"], list(self._record.class_labels.items())
+        model = provenance["model"], provenance["versions"].get("monai-unc")
+        mask = _ENCODING, self._record.mask_origin, model, labels, self._hashes["seg"]
+        uids = {"seg": uid_of("seg", mask, self._warning)}
+        uids |= {name: uid_of(name, mask, provenance["recipe"], self._hashes[name]) for name in self._maps}
+        results = [record[field] for field in ("review", "unfamiliar", "scores", "classes", "regions")]
+        verdict = uids["seg"], uids[self._maps[-1]], self._standing, self._reasons, results
+        return uids | {name: uid_of(name, verdict) for name in ("report", "summary")}
+
+    def _is_current(self, name: str) -> bool:
+        from pydicom.filereader import read_file_meta_info
+
+        path = self._path(name)
+        is_ours = self._ledger.owner(path) is Owner.US
+        return is_ours and read_file_meta_info(path).MediaStorageSOPInstanceUID == self._uids[name]
+
+    def _set_aside_verdicts(self, outdated: list[str]) -> str:
+        """Move away the objects that cannot be renewed and may state an old verdict, and say so.
+
+        The mask and the uncertainty map are still the model's, so they stay unless a reviewer doubts the mask.
+        """
+        lasting = ["uncertainty"] if self._standing.is_doubted else ["uncertainty", "seg"]
+        paths = [self._path(name) for name in outdated if name not in lasting]
+        for path in paths:
+            if self._ledger.owner(path) is Owner.US:
+                with writing(path):
+                    self._ledger.set_aside(path)
+        self._ledger.remove(*paths)
+        return " The earlier objects cannot be brought up to date." if self._ledger.entries.files else ""
+
+    def _encode(self, source: Source, name: str) -> Any:
+        from monai_unc.export import dicom_images, dicom_report, dicom_summary
+
+        uid = self._uids[name]
+        if name in self._maps:
+            return dicom_images.parametric_map(source, uid, name, read_result(self._volumes[name])[0])
+        if name == "report":
+            segmentation = read_dataset(self._path("seg"), stop_before_pixels=True)
+            return dicom_report.structured_report(source, uid, segmentation, self._standing, self._reasons)
+        segments = segments_of(self._folder, self._record, filled_classes(self._record))
+        if name == "seg":
+            return dicom_images.segmentation(source, uid, segments, self._warning)
+        shown = self._maps[-1]
+        values = read_result(self._volumes[shown])[0]
+        picture = dicom_summary.draw_summary(source, self._standing, self._reasons, segments, shown, values)
+        return dicom_summary.secondary_capture(source, uid, self._standing, picture)
 
 
-def _holds(folder: RunFolder, path: Path, uid: str) -> bool:
-    return folder.owner(path) is Owner.US and read_dataset(path, specific_tags=["SOPInstanceUID"]).SOPInstanceUID == uid
+def _without_values(message: str, source: Source) -> str:
+    """Blank out whatever a library's message quotes of the patient, the study or an image's UID."""
+    words = {word for value in source.fields.values() for word in re.findall(r"\w{2,}", str(value))}
+    patterns = [r"\d+(?:\.\d+){3,}", *(rf"\b{word}\b" for word in words)]
+    return re.sub("|".join(patterns), "*", message, flags=re.IGNORECASE)

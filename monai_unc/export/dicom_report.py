@@ -1,13 +1,20 @@
-"""The volumes, FIU-OD, the flag and its reasons as a structured report, after template TID 1500."""
+"""The verdict, its reasons, and each segment's volume and scores as a structured report, after template TID 1500.
+
+Slicer's QuantitativeReporting pairs the measurement groups with the segments by position, and heads its table with the
+first group's items. So there is one group for each segment, all groups have the same items, and whatever concerns the
+whole case stands outside them.
+"""
 
 from typing import Any
 
 import highdicom as hd
 from pydicom.sr.coding import Code
 
-from monai_unc.export.dicom_images import NO_UNITS, TISSUE, own_code, tracking_uid
-from monai_unc.export.dicom_source import MAKER, Source, short_text, uid_of
-from monai_unc.runs.records import ClassRecord
+from monai_unc.export.dicom_images import NO_UNITS, TISSUE, own_code
+from monai_unc.export.dicom_source import MAKER, Source, uid_of
+from monai_unc.export.segments import filled_classes
+from monai_unc.export.standing import Standing
+from monai_unc.runs.records import CaseRecord, ClassRecord
 
 _ANSWERS = {
     True: Code("373066001", "SCT", "Yes"),
@@ -16,63 +23,87 @@ _ANSWERS = {
 }
 _VOLUME, _MILLILITRES = Code("118565006", "SCT", "Volume"), Code("mL", "UCUM", "mL")
 _FIU_OD, _REVIEW = own_code("fiu_od", "FIU-OD"), own_code("review", "Needs review")
+#: OHIF shows a report's text under any title but the usual one, under which it looks only for drawn measurements.
+_TITLE = own_code("quality_report", "Segmentation Quality Report")
 
 
-def _measurements(values: dict[Code, float | None]) -> list[Any]:
-    return [
-        hd.sr.Measurement(name, float(f"{value:.6g}"), _MILLILITRES if name == _VOLUME else NO_UNITS)
-        for name, value in values.items()
-        if value is not None
-    ]
-
-
-def _class_group(source: Source, segmentation: Any, number: int, name: str, found: ClassRecord) -> Any:
-    values = {_VOLUME: found.volume_ml, _FIU_OD: found.score("fiu_od")}
-    if expected := found.expected:
-        values[own_code("expected_dice", "Expected Dice")] = expected.dice
-        values[own_code("dice_low", "Low end of the 90% interval of Dice")] = expected.dice_interval[0]
-        values[own_code("dice_high", "High end of the 90% interval of Dice")] = expected.dice_interval[1]
-    series = hd.sr.SourceSeriesForSegmentation(source.images[0].SeriesInstanceUID)
-    return hd.sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
-        hd.sr.TrackingIdentifier(tracking_uid(segmentation.SOPInstanceUID, number), short_text(name)),
-        referenced_segment=hd.sr.ReferencedSegment(
-            segmentation.SOPClassUID, segmentation.SOPInstanceUID, number, source_series=series
-        ),
-        finding_type=TISSUE,
-        algorithm_id=hd.sr.AlgorithmIdentification(source.algorithm, source.version),
-        measurements=_measurements(values),
-        qualitative_evaluations=[hd.sr.QualitativeEvaluation(_REVIEW, _ANSWERS[found.review])],
-    )
-
-
-def _case_group(source: Source, uid: str, reasons: list[str]) -> Any:
-    record = source.record
-    answers = {_REVIEW: record.review, own_code("unfamiliar", "Unfamiliar image"): record.unfamiliar}
-    group = hd.sr.MeasurementsAndQualitativeEvaluations(
-        hd.sr.TrackingIdentifier(uid_of("whole mask", uid), "Whole mask"),
-        measurements=_measurements({_FIU_OD: record.scores.get("fiu_od")}),
-        qualitative_evaluations=[hd.sr.QualitativeEvaluation(name, _ANSWERS[each]) for name, each in answers.items()],
-    )
-    for reason in reasons:
-        group[0].ContentSequence.append(hd.sr.TextContentItem(own_code("reason", "Reason"), reason, "CONTAINS"))
-    return group
-
-
-def structured_report(source: Source, uid: str, segmentation: Any, reasons: list[str]) -> Any:
-    """Its observer is a device, and it is neither final nor verified."""
+def structured_report(source: Source, uid: str, segmentation: Any, standing: Standing, reasons: list[str]) -> Any:
+    """Encode the report on a Segmentation. Its observer is a device, and it is neither final nor verified."""
     device = hd.sr.DeviceObserverIdentifyingAttributes(
         uid_of(MAKER, source.algorithm), MAKER, model_name=source.algorithm
     )
     observer = hd.sr.ObserverContext(hd.sr.CodedConcept("121007", "DCM", "Device"), device)
-    classes = enumerate(source.record.classes.items(), 1)
     content = hd.sr.MeasurementReport(
         hd.sr.ObservationContext(observer_device_context=observer),
         procedure_reported=Code("363679005", "SCT", "Imaging procedure"),
-        imaging_measurements=[
-            _case_group(source, uid, reasons),
-            *(_class_group(source, segmentation, number, *each) for number, each in classes),
-        ],
+        imaging_measurements=_segment_groups(source, segmentation),
+        title=_TITLE,
     )
-    verdict = {True: "REVIEW", False: "not flagged", None: "not calibrated"}[source.record.review]
-    identity = source.identity(uid, 4, f"Quality of the algorithm's mask: {verdict}")
+    items = content[0].ContentSequence
+    items.insert(len(items) - 1, _case_evaluations(source.record, standing, reasons))
+    identity = source.identity(uid, 4, f"{standing}: report on the algorithm's mask")
     return hd.sr.ComprehensiveSR([*source.images, segmentation], content, is_complete=True, **identity)
+
+
+def _text(name: Code, text: str) -> Any:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return hd.sr.TextContentItem(name, printable, "CONTAINS")
+
+
+def _case_evaluations(record: CaseRecord, standing: Standing, reasons: list[str]) -> Any:
+    items = [_text(own_code("verdict", "Verdict"), standing.headline)]
+    items += [_text(own_code("reason", "Reason"), reason) for reason in reasons]
+    answers = {
+        _REVIEW: standing.is_doubted or record.review,
+        own_code("unfamiliar", "Unfamiliar image"): record.unfamiliar,
+    }
+    items += [hd.sr.CodeContentItem(name, _ANSWERS[answer], "CONTAINS") for name, answer in answers.items()]
+    if empty := [name for name, found in record.classes.items() if not found.voxels]:
+        items.append(_text(own_code("not_found", "Not in the mask"), ", ".join(empty)))
+    if (score := record.scores.get("fiu_od")) is not None:
+        items.append(_text(own_code("mask_fiu_od", "FIU-OD of the whole mask"), f"{score:.6g}"))
+    container = hd.sr.ContainerContentItem(
+        Code("C0034375", "UMLS", "Qualitative Evaluations"), is_content_continuous=False, relationship_type="CONTAINS"
+    )
+    container.ContentSequence = hd.sr.ContentSequence(items)
+    return container
+
+
+def _numbers(found: ClassRecord) -> dict[Code, float | None]:
+    dice, low, high = (found.expected.dice, *found.expected.dice_interval) if found.expected else (None, None, None)
+    return {
+        _VOLUME: found.volume_ml,
+        _FIU_OD: found.score("fiu_od"),
+        own_code("expected_dice", "Expected Dice"): dice,
+        own_code("dice_low", "Low end of the 90% interval of Dice"): low,
+        own_code("dice_high", "High end of the 90% interval of Dice"): high,
+    }
+
+
+def _segment_groups(source: Source, segmentation: Any) -> list[Any]:
+    """Make a group for each segment. A number that only some segments have is given as text in all groups."""
+    classes = [source.record.classes[name] for name in filled_classes(source.record)]
+    rows = [_numbers(found) for found in classes]
+    measured = [name for name in rows[0] if all(row[name] is not None for row in rows)]
+    worded = [name for name in rows[0] if name not in measured and any(row[name] is not None for row in rows)]
+    series = hd.sr.SourceSeriesForSegmentation(source.fields["SeriesInstanceUID"])
+    groups = []
+    for segment, found, row in zip(segmentation.SegmentSequence, classes, rows, strict=True):
+        texts = {name: "not known" if value is None else f"{value:.6g}" for name, value in row.items()}
+        group = hd.sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
+            hd.sr.TrackingIdentifier(segment.TrackingUID, segment.TrackingID),
+            referenced_segment=hd.sr.ReferencedSegment(
+                segmentation.SOPClassUID, segmentation.SOPInstanceUID, segment.SegmentNumber, source_series=series
+            ),
+            finding_type=TISSUE,
+            algorithm_id=hd.sr.AlgorithmIdentification(source.algorithm, source.version),
+            measurements=[
+                hd.sr.Measurement(name, float(texts[name]), _MILLILITRES if name == _VOLUME else NO_UNITS)
+                for name in measured
+            ],
+            qualitative_evaluations=[hd.sr.QualitativeEvaluation(_REVIEW, _ANSWERS[found.review])],
+        )
+        group[0].ContentSequence.extend(_text(name, texts[name]) for name in worded)
+        group[0].ContinuityOfContent = "SEPARATE"
+        groups.append(group)
+    return groups

@@ -1,73 +1,152 @@
 """The series that a case was read from, as something that new DICOM objects can refer to."""
 
 import hashlib
-import re
+import json
+import os
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from monai_unc.cases.truth import case_of
 from monai_unc.errors import UncertaintyError
+from monai_unc.export.dicom_fields import mended_fields
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.records import CaseRecord
 from monai_unc.scans.dicom.read import open_stack
-from monai_unc.scans.dicom.stack import Stack
+from monai_unc.scans.dicom.stack import Frame, Stack
+from monai_unc.scans.read import UnreadableScan
 
 MAKER = "monai_unc"
 
-_NEEDED = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")
-#: These may be empty, but must be there. Anonymisers remove them.
-_MAY_BE_EMPTY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "StudyID", "StudyDate", "StudyTime"),
-    *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
-)
+_SERIES_UIDS = ("SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")
+_IMAGE_UIDS = ("SOPClassUID", "SOPInstanceUID")
+_SINGLE_FRAME_CLASS = "1.2.840.10008.5.1.4.1.1.4"
 
 
 def uid_of(*parts: object) -> str:
-    """The same for the same parts, so that a PACS takes an object that is made again for the one that it has."""
-    return f"2.25.{int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:16])}"
+    """Derive a UID from these parts, so that a PACS takes an object that is made again for the one that it has."""
+    digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
+    return f"2.25.{int.from_bytes(digest[:16])}"
 
 
-def short_text(text: str) -> str:
-    """Fits a value of at most 64 bytes on one line, in which a backslash would start another."""
-    return re.sub(r"[\\\x00-\x1f]", " ", text).encode()[:64].decode(errors="ignore").strip() or "unnamed"
+def _decimals(numbers: Any) -> list[str]:
+    """Write numbers within the 16 characters that a decimal string may have."""
+    return [f"{round(float(number), 9):.9g}" for number in np.ravel(numbers)]
 
 
-def _share_geometry(dataset: Any) -> None:
-    """Some scanners repeat for each frame what highdicom looks for once. The stack has shown it to be the same."""
-    if frames := dataset.get("PerFrameFunctionalGroupsSequence"):
-        dataset.SharedFunctionalGroupsSequence = dataset.get("SharedFunctionalGroupsSequence") or [type(frames[0])()]
-        for name in ("PixelMeasuresSequence", "PlaneOrientationSequence"):
-            if name in frames[0]:
-                setattr(dataset.SharedFunctionalGroupsSequence[0], name, frames[0].get(name))
+def _image_uid(header: Any, keyword: str) -> str:
+    return header.get(keyword) or header.file_meta.get(f"MediaStorage{keyword}")
 
 
 @dataclass(frozen=True)
 class Source:
+    """
+    Attributes:
+        files: those of the first channel's series, on whose grid the results lie.
+        fields: what every object takes from the series' headers, by keyword.
+    """
+
     record: CaseRecord
+    files: tuple[Path, ...]
     stack: Stack
+    fields: dict[str, str]
 
     @classmethod
     def of(cls, record: CaseRecord) -> "Source":
-        """The first channel's series, on whose grid the results lie."""
         case = case_of(record)
         if hash_input(case) != record.input_sha256:
             raise UncertaintyError("the series has moved or changed since the run.")
-        stack = open_stack(case.series[0].files)
-        for dataset in stack.datasets:
-            dataset.decode()
-            for name in ("SOPClassUID", "SOPInstanceUID"):
-                setattr(dataset, name, dataset.get(name) or dataset.file_meta.get(f"MediaStorage{name}"))
-            if lacking := [name for name in _NEEDED if not dataset.get(name)]:
-                raise UncertaintyError(f"the series cannot be referenced without its {' and '.join(lacking)}.")
-            for name in _MAY_BE_EMPTY:
-                setattr(dataset, name, dataset.get(name))
-            dataset.SpecificCharacterSet = "ISO_IR 192"  # our objects take it from here, and hold the classes' names
-            _share_geometry(dataset)
-        return cls(record, stack)
+        files = case.series[0].files
+        try:
+            stack = open_stack(files)
+        except UnreadableScan as error:
+            cause = str(error)
+            for folder in sorted({f"{path.parent}{os.sep}" for path in files}, key=len, reverse=True):
+                cause = cause.replace(folder, "")
+            raise UncertaintyError(cause) from None
+        headers = [stack.datasets[frame.file] for frame in stack.frames]
+        uids = {name: next((header.get(name) for header in headers if header.get(name)), "") for name in _SERIES_UIDS}
+        lacking = [name for name in _IMAGE_UIDS if not all(_image_uid(header, name) for header in headers)]
+        if lacking := lacking + [name for name, uid in uids.items() if not uid]:
+            raise UncertaintyError(f"the series cannot be referenced without its {' and '.join(lacking)}.")
+        return cls(record, files, stack, mended_fields(headers[0]) | uids)
 
-    @property
+    @cached_property
+    def frames(self) -> list[Frame]:
+        """The frames in the order in which `Stack.as_frames` gives their pixels."""
+        return sorted(self.stack.frames, key=lambda frame: (frame.file, frame.number))
+
+    @cached_property
+    def slices(self) -> list[Any]:
+        """A valid single-frame header for each of `frames`, to give to highdicom in the place of the real ones.
+
+        highdicom copies its sources' geometry and patient as they are, and takes no series of several multi-frame
+        files. These headers have the geometry that the results were computed on. Their SOP instance UID is their
+        place in this list, until `refer_to_images` puts the real one in.
+        """
+        shared = self._geometry() | {"SOPClassUID": _SINGLE_FRAME_CLASS}
+        return [
+            self._header(**shared, SOPInstanceUID=str(place), ImagePositionPatient=_decimals(frame.position))
+            for place, frame in enumerate(self.frames)
+        ]
+
+    @cached_property
     def images(self) -> list[Any]:
-        return self.stack.datasets
+        """A valid header for each image of the series, which holds its UIDs, its patient and its study."""
+        uids = dict.fromkeys(self._uids_of(frame) for frame in self.stack.frames)
+        return [self._header(SOPClassUID=kind, SOPInstanceUID=instance) for kind, instance in uids]
+
+    @staticmethod
+    def place_of(groups: Any) -> int:
+        """Tell from a new frame's functional groups which of `slices` it was made from."""
+        return int(groups.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID)
+
+    def refer_to_images(self, dataset: Any) -> None:
+        """Point a multi-frame object that was made from `slices` at the series' real images and frames."""
+        from pydicom import Dataset
+
+        for groups in dataset.PerFrameFunctionalGroupsSequence:
+            frame = self.frames[self.place_of(groups)]
+            reference = groups.DerivationImageSequence[0].SourceImageSequence[0]
+            reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID = self._uids_of(frame)
+            if "PerFrameFunctionalGroupsSequence" in self.stack.datasets[frame.file]:
+                reference.ReferencedFrameNumber = frame.number + 1
+        references = [Dataset() for _ in self.images]
+        for reference, image in zip(references, self.images, strict=True):
+            reference.ReferencedSOPClassUID = image.SOPClassUID
+            reference.ReferencedSOPInstanceUID = image.SOPInstanceUID
+        dataset.SourceImageSequence = dataset.ReferencedSeriesSequence[0].ReferencedInstanceSequence = references
+
+    def _uids_of(self, frame: Frame) -> tuple[str, ...]:
+        return tuple(_image_uid(self.stack.datasets[frame.file], keyword) for keyword in _IMAGE_UIDS)
+
+    def _header(self, **fields: Any) -> Any:
+        from pydicom import Dataset
+
+        header = Dataset()
+        header.update({"SpecificCharacterSet": "ISO_IR 192", **self.fields, **fields})
+        return header
+
+    def _geometry(self) -> dict[str, Any]:
+        """Measure the grid. A header's own slice thickness and spacing may be absent, or stale after a reformat."""
+        first, last = self.stack.frames[0], self.stack.frames[-1]
+        spacing = np.linalg.norm(first.directions, axis=1)
+        left, _, right = np.linalg.svd(first.directions / spacing[:, None], full_matrices=False)
+        directions = left @ right  # the nearest two at a right angle, which rounded cosines are not
+        gaps = len(self.frames) - 1
+        step = (last.position - first.position) @ np.cross(*directions) / gaps if gaps else abs(first.thickness)
+        header = self.stack.datasets[first.file]
+        return {
+            "Rows": header.Rows,
+            "Columns": header.Columns,
+            "ImageOrientationPatient": _decimals(directions),
+            "PixelSpacing": _decimals(spacing[::-1]),
+            "SliceThickness": _decimals(step),
+            "SpacingBetweenSlices": _decimals(step),
+        }
 
     @property
     def version(self) -> str:
@@ -79,7 +158,7 @@ class Source:
         return f"{model.family} {model.weights_sha256[:12]}"
 
     def identity(self, uid: str, number: int, description: str) -> dict[str, Any]:
-        """Each object is a series of its own."""
+        """Give highdicom's arguments for an object that is a series of its own."""
         return {
             "sop_instance_uid": uid,
             "series_instance_uid": uid_of("series", uid),

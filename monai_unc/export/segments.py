@@ -1,7 +1,8 @@
 """A case's classes as the segments that viewers show."""
 
 import colorsys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -9,29 +10,57 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.measures.class_masks import ClassMasks, is_among
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord
-from monai_unc.scans.read import read_image
+from monai_unc.scans.read import UnreadableScan, read_image
 
 
 def colour(number: int) -> tuple[int, int, int]:
-    """RGB. Neighbouring numbers differ widely in hue."""
+    """Give the RGB colour of a class, counted from 0. Neighbouring classes differ widely in hue."""
     red, green, blue = colorsys.hsv_to_rgb((0.53 + 0.381966 * number) % 1, 0.75, 1 - 0.15 * (number // 8 % 3))
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-def segments_of(folder: RunFolder, record: CaseRecord) -> np.ndarray:
-    """``(i, j, k)`` with each class's number from 1; or, if classes may overlap, ``(i, j, k, classes)`` of 0 and 1."""
-    if folder.is_corrected(folder.mask_file(record.case)):
-        raise UncertaintyError("the mask was changed after the run, so it is no longer the model's.")
-    data = read_image(folder.mask_file(record.case)).data.astype(np.uint16)
-    labels = list(record.class_labels.values())
-    if len(data) > 1:
-        return np.moveaxis(data > 0, 0, -1).astype(np.uint8)
-    if not ClassMasks(data[0], record.class_labels).are_exclusive:
-        return np.stack([is_among(data[0], each) for each in labels], axis=-1).view(np.uint8)
-    numbers = np.zeros(2**16, np.min_scalar_type(len(labels)))
-    for number, own in enumerate(labels, 1):
-        numbers[own] = number
-    return numbers[data[0]]
+def class_colour(record: CaseRecord, name: str) -> tuple[int, int, int]:
+    return colour(list(record.classes).index(name))
+
+
+def unreadable_result(path: Path) -> UncertaintyError:
+    """Name an unreadable file of a case without its folder, since the message goes into the table and the page."""
+    return UncertaintyError(f"{path.name} is missing or damaged; run the batch again with --resume.")
+
+
+def read_result(path: Path) -> np.ndarray:
+    """Read a case's mask or map as ``(channels, i, j, k)``."""
+    try:
+        return read_image(path).data
+    except UnreadableScan:
+        raise unreadable_result(path) from None
+
+
+def filled_classes(record: CaseRecord) -> list[str]:
+    """Choose the classes that become DICOM segments.
+
+    Slicer names the segments that have voxels by their position, so an empty one would misname all later ones. A
+    Segmentation needs at least one segment, so an empty mask keeps its first class.
+    """
+    return [name for name, found in record.classes.items() if found.voxels] or list(record.classes)[:1]
+
+
+def segments_of(folder: RunFolder, record: CaseRecord, names: Sequence[str]) -> np.ndarray:
+    """Read these classes from the mask.
+
+    Returns:
+        ``(i, j, k)`` with their numbers from 1; or, if classes may overlap, ``(i, j, k, names)`` of 0 and 1.
+    """
+    mask = read_result(folder.mask_file(record.case)).astype(np.uint16)
+    if len(mask) > 1:
+        return np.stack([mask[list(record.classes).index(name)] > 0 for name in names], axis=-1).view(np.uint8)
+    class_labels = [record.classes[name].labels for name in names]
+    if not ClassMasks(mask[0], record.class_labels).are_exclusive:
+        return np.stack([is_among(mask[0], labels) for labels in class_labels], axis=-1).view(np.uint8)
+    numbers = np.zeros(2**16, np.min_scalar_type(len(names)))
+    for number, labels in enumerate(class_labels, 1):
+        numbers[labels] = number
+    return numbers[mask[0]]
 
 
 def label_names(record: CaseRecord) -> Iterator[tuple[int, int, str]]:

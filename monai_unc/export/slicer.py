@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.export.segments import colour, label_names, segments_of
+from monai_unc.export.segments import colour, label_names, segments_of, unreadable_result
+from monai_unc.export.standing import Standing
 from monai_unc.files.write import whole_file, write_text
 from monai_unc.flagging.wording import region_text
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.ledger import Owner
 from monai_unc.runs.records import CaseRecord
 from monai_unc.scans.nrrd_output import write_nrrd
-from monai_unc.scans.read import read_geometry
+from monai_unc.scans.read import UnreadableScan, read_geometry
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry
 
 _MARKUPS_SCHEMA = (
@@ -22,14 +23,15 @@ _MARKUPS_SCHEMA = (
 )
 
 
-def export_slicer(folder: RunFolder, record: CaseRecord) -> None:
-    """A file that someone has changed in a viewer stays as it is."""
+def export_slicer(folder: RunFolder, record: CaseRecord, _standing: Standing) -> None:
+    """Write a case's files for the two viewers. One that someone has changed in a viewer stays as it is."""
     exact = folder.volume_file(record.case, "uncertainty", ".nrrd")
-    geometry = read_geometry(exact if exact.is_file() else folder.volume_file(record.case, "uncertainty"))
-    segmentation, markups, labels = (
-        folder.path / record.case / f"{record.case}{ending}"
-        for ending in (".seg.nrrd", "_regions.mrk.json", "_labels.txt")
-    )
+    grid = exact if exact.is_file() else folder.volume_file(record.case, "uncertainty")
+    try:
+        geometry = read_geometry(grid)
+    except UnreadableScan:
+        raise unreadable_result(grid) from None
+    segmentation, markups, labels = _files(folder, record.case)
     if folder.owner(segmentation) in (Owner.NOBODY, Owner.USER):
         with folder.writing(segmentation) as staged:
             _write_segmentation(staged, folder, record, geometry)
@@ -39,13 +41,23 @@ def export_slicer(folder: RunFolder, record: CaseRecord) -> None:
                 write_text(staged, text)
 
 
+def withdraw_slicer(folder: RunFolder, record: CaseRecord) -> None:
+    """Remove the files that show the model's mask and its regions, unless someone has changed them in a viewer."""
+    segmentation, markups, _ = _files(folder, record.case)
+    folder.ledger(record.case).remove(*(path for path in (segmentation, markups) if folder.owner(path) is Owner.US))
+
+
+def _files(folder: RunFolder, case: str) -> list[Path]:
+    return [folder.path / case / f"{case}{ending}" for ending in (".seg.nrrd", "_regions.mrk.json", "_labels.txt")]
+
+
 def _one_line(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f]+", " ", text).strip()
 
 
 def _write_segmentation(path: Path, folder: RunFolder, record: CaseRecord, geometry: Geometry) -> None:
     """Classes that overlap get a layer each. Otherwise a class keeps its label, if it has just one."""
-    segments, labels = segments_of(folder, record), list(record.class_labels.values())
+    segments, labels = segments_of(folder, record, list(record.classes)), list(record.class_labels.values())
     layered = segments.ndim == 4
     values = (
         [each[0] for each in labels]

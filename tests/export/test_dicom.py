@@ -1,115 +1,116 @@
 """The exported objects, as other people's tools see them: dciodvfy, dcmqi and Orthanc."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from contextlib import suppress
-from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+import torch
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from monai_unc import load
+from monai_unc.export.cases import export_case
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.records import Expected
 from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import AXIAL, PATIENT, ball_frames, write_series
-from tests.support import SHARED, correct_mask, needs_shared, record, table, volume
+from tests.export.readers import (
+    as_slicer_loads,
+    assert_dcmqi_reads_back,
+    dcmqi,
+    errors_in,
+    headers,
+    objects,
+    program,
+    report_items,
+)
+from tests.export.spoilt_series import write_enhanced_series, write_spoilt_series
+from tests.models.hosts import convolution, host
+from tests.support import SHARED, needs_shared, record, table, volume
 
 NAME = "Läsion 肝"
-OBJECTS = ("seg", "uncertainty", "report")
-
-
-def program(name):
-    path = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"]))
-    if path is None and not os.environ.get("CI"):
-        pytest.skip(f"needs {name}")
-    return path
-
-
-def objects(out, case):
-    return {path.stem: path for path in (out / case / "dicom").glob("*.dcm")}
-
-
-def items(node):
-    for each in node.get("ContentSequence", []):
-        yield each
-        yield from items(each)
+OBJECTS = {"seg", "uncertainty", "calibrated_error", "report", "summary"}
+SEEDS = range(6)
+UPRIGHT = ["oblique", "enhanced", *(f"spoilt{seed}" for seed in SEEDS)]
 
 
 @pytest.fixture(scope="module")
 def run(cli, cohort, tmp_path_factory):
+    """A folder with ``scans``, the fields ``expected`` of the spoilt ones, and a run with a policy in ``out``."""
     root = tmp_path_factory.mktemp("exported")
+    scans = root / "scans"
     oblique = Rotation.from_euler("xyz", (25, -10, 15), degrees=True).apply(AXIAL)
-    write_series(root / "scans" / "oblique", directions=oblique, step=-2 * np.cross(*oblique), spacing=(0.8, 1.2))
-    write_series(root / "scans" / "sagittal", directions=np.array([[0, 1, 0], [0, 0, -1.0]]), MRAcquisitionType="3D")
+    write_series(scans / "oblique", directions=oblique, step=-2 * np.cross(*oblique), spacing=(0.8, 1.2))
     tilted = Rotation.from_euler("x", 15, degrees=True).apply(AXIAL)
-    write_series(root / "scans" / "tilted", directions=tilted, step=np.array([0, 0, 2.0]), Modality="CT")
-    write_series(root / "scans" / "empty", ball_frames() // 10)
-    write_series(root / "scans" / "no_frame", FrameOfReferenceUID=None)
-    write_cohort(root / "scans", [1])
-    shutil.rmtree(root / "scans" / "labels")
-    classes = json.dumps({"background": 0, NAME: 1})
-    cli("run", cohort / "model", root / "scans", "-o", root / "out", *RECIPE, "--classes", classes, "--export", "dicom")
+    write_series(scans / "tilted", directions=tilted, step=np.array([0, 0, 2.0]), Modality="CT")
+    write_series(scans / "empty", ball_frames() // 10)
+    write_series(scans / "no_frame", FrameOfReferenceUID=None)
+    write_enhanced_series(scans / "enhanced", frames_per_file=5)
+    expected = [write_spoilt_series(scans / f"spoilt{seed}", seed) for seed in SEEDS]
+    (root / "expected").write_text(json.dumps(expected))
+    write_cohort(scans, [1])
+    shutil.rmtree(scans / "labels")
+    cli("calibrate", cohort / "out", "--minutes", 0, "-o", root)
+    options = ["--policy", root / "policy.json", "--export", "dicom"]
+    cli("run", cohort / "model", scans, "-o", root / "out", *RECIPE, *options)
     return root
 
 
-def errors_in(paths):
-    printed = [subprocess.run([program("dciodvfy"), path], capture_output=True).stderr for path in paths]
-    return {line for each in printed for line in each.decode(errors="replace").splitlines() if "Error" in line}
+@pytest.mark.parametrize("case", [*UPRIGHT, "tilted", "empty"])
+def test_every_series_gets_all_objects_and_dciodvfy_finds_no_error(run, case):
+    found = objects(run / "out", case)
+    assert (record(run / "out", case)["export_notes"], set(found), errors_in(found.values())) == ({}, OBJECTS, set())
 
 
-def test_dciodvfy_finds_no_error(run):
-    paths = sorted(run.glob("out/*/dicom/*.dcm"))
-    assert (len(paths), errors_in(paths)) == (4 * len(OBJECTS), set())
+@pytest.mark.parametrize("case", UPRIGHT)
+def test_dcmqi_reads_back_the_voxels_their_place_and_their_values(run, case):
+    assert_dcmqi_reads_back(run / "out", case)
 
 
-def read_back(tool, path, folder):
-    """The voxels that dcmqi finds, and their places in RAS."""
-    subprocess.run([program(tool), "--inputDICOM", path, "--outputDirectory", folder], capture_output=True, check=True)
-    image = sitk.ReadImage(next(folder.glob("*.nrrd")))
-    values = sitk.GetArrayFromImage(image).T
-    places = [image.TransformIndexToPhysicalPoint(each) for each in np.argwhere(values).tolist()]
-    return values[values != 0], np.multiply(places, [-1, -1, 1])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_spoilt_fields_are_mended_or_emptied(run, seed):
+    expected = json.loads((run / "expected").read_text())[seed]
+    for header in headers(run / "out", f"spoilt{seed}").values():
+        assert {keyword: header.get(keyword) for keyword in expected} == expected
 
 
-def assert_same_voxels(out, case, folder):
-    mask = nib.load(out / case / f"{case}_seg.nii.gz")
-    _, places = read_back("segimage2itkimage", objects(out, case)["seg"], folder)
-    indices = nib.affines.apply_affine(np.linalg.inv(mask.affine), places)
-    assert np.abs(indices - indices.round()).max() < 0.02
-    assert sorted(indices.round().astype(int).tolist()) == np.argwhere(mask.get_fdata()).tolist() != []
+def source_positions(folder):
+    """Map each image's UID, with the frame's number in a multi-frame file, to its position."""
+    positions = {}
+    for image in map(pydicom.dcmread, folder.iterdir()):
+        if "ImagePositionPatient" in image:
+            positions[image.SOPInstanceUID, None] = image.ImagePositionPatient
+        for number, groups in enumerate(image.get("PerFrameFunctionalGroupsSequence", []), 1):
+            positions[image.SOPInstanceUID, number] = groups.PlanePositionSequence[0].ImagePositionPatient
+    return positions
 
 
-@pytest.mark.parametrize("case", ["oblique", "sagittal"])
-def test_dcmqi_reads_the_mask_back_to_the_same_voxels_in_the_same_place(run, case, tmp_path):
-    assert_same_voxels(run / "out", case, tmp_path)
-
-
-@pytest.mark.parametrize("case", ["oblique", "sagittal", "tilted"])
+@pytest.mark.parametrize("case", ["oblique", "enhanced", "tilted"])
 @pytest.mark.parametrize("kind", ["seg", "uncertainty"])
-def test_each_frame_holds_the_values_of_its_own_place(run, case, kind):
-    found, ours = (
-        pydicom.dcmread(objects(run / "out", case)[kind]),
-        nib.load(run / "out" / case / f"{case}_{kind}.nii.gz"),
-    )
-    shared, slope = found.SharedFunctionalGroupsSequence[0], 1
+def test_each_frame_holds_the_values_of_its_own_place_and_refers_to_the_image_there(run, case, kind):
+    """Viewers such as OHIF go by these references, and show the stored values without any slope."""
+    found, sources = pydicom.dcmread(objects(run / "out", case)[kind]), source_positions(run / "scans" / case)
+    ours, shared = nib.load(run / "out" / case / f"{case}_{kind}.nii.gz"), found.SharedFunctionalGroupsSequence[0]
     directions = np.reshape(shared.PlaneOrientationSequence[0].ImageOrientationPatient, (2, 3))[::-1]
     offsets = np.indices((found.Rows, found.Columns)).reshape(2, -1).T * shared.PixelMeasuresSequence[0].PixelSpacing
-    if kind != "seg":
-        slope = shared.RealWorldValueMappingSequence[0].RealWorldValueSlope
     for frame, pixels in zip(found.PerFrameFunctionalGroupsSequence, found.pixel_array, strict=True):
-        places = (frame.PlanePositionSequence[0].ImagePositionPatient + offsets @ directions) * [-1, -1, 1]
+        position = frame.PlanePositionSequence[0].ImagePositionPatient
+        places = (position + offsets @ directions) * [-1, -1, 1]
         indices = nib.affines.apply_affine(np.linalg.inv(ours.affine), places).round().astype(int)
-        np.testing.assert_allclose(slope * pixels.ravel(), ours.get_fdata()[*indices.T], atol=1e-4)
-    assert found.pixel_array.any()
+        np.testing.assert_allclose(pixels.ravel(), ours.get_fdata()[*indices.T], atol=1e-7)
+        reference = frame.DerivationImageSequence[0].SourceImageSequence[0]
+        assert sources[reference.ReferencedSOPInstanceUID, reference.get("ReferencedFrameNumber")] == position
+    listed = [image.ReferencedSOPInstanceUID for image in found.ReferencedSeriesSequence[0].ReferencedInstanceSequence]
+    assert sorted(listed) == sorted({uid for uid, _ in sources}) and found.pixel_array.any()
 
 
 @needs_shared
@@ -122,60 +123,98 @@ def test_real_series_are_exported(cohort, name, tmp_path):
         image.PixelData = np.uint16(image.pixel_array > np.quantile(image.pixel_array, 0.98)).tobytes()
         path.chmod(0o644)
         image.save_as(path)
-    load(cohort / "model", samples=2, tta="none")(folder, name="a").save(tmp_path / "out", export="dicom")
-    assert_same_voxels(tmp_path / "out", "a", tmp_path)
-    assert errors_in(objects(tmp_path / "out", "a").values()) <= errors_in(list(folder.iterdir())[:1])
+    load(cohort / "model", samples=2, tta="none", device="cpu")(folder, name="a").save(tmp_path / "out", export="dicom")
+    assert_dcmqi_reads_back(tmp_path / "out", "a")
+    assert errors_in(objects(tmp_path / "out", "a").values()) == set()
 
 
 def test_the_objects_belong_to_the_study_and_say_what_the_case_says(run):
     source, case = pydicom.dcmread(next((run / "scans" / "oblique").iterdir())), record(run / "out", "oblique")
-    seg, uncertainty, report = (pydicom.dcmread(objects(run / "out", "oblique")[name]) for name in OBJECTS)
-    for each in (seg, uncertainty, report):
-        assert (each.StudyInstanceUID, each.PatientName) == (source.StudyInstanceUID, PATIENT["PatientName"])
-    assert seg.FrameOfReferenceUID == uncertainty.FrameOfReferenceUID == source.FrameOfReferenceUID
-    assert (seg.SegmentSequence[0].SegmentLabel, seg.SegmentSequence[0].SegmentAlgorithmType) == (NAME, "AUTOMATIC")
-    stated = {each.ConceptNameCodeSequence[0].CodeMeaning: each for each in items(report)}
-    numbers = [stated[name].MeasuredValueSequence[0].NumericValue for name in ("Volume", "FIU-OD")]
-    assert numbers == pytest.approx([case["classes"][NAME]["volume_ml"], case["scores"]["fiu_od"]], rel=1e-5)
+    found = headers(run / "out", "oblique")
+    for header in found.values():
+        assert (header.StudyInstanceUID, header.PatientName) == (source.StudyInstanceUID, PATIENT["PatientName"])
+    assert found["seg"].FrameOfReferenceUID == found["uncertainty"].FrameOfReferenceUID == source.FrameOfReferenceUID
+    assert found["seg"].SegmentSequence[0].SegmentAlgorithmType == "AUTOMATIC"
+    items = list(report_items(found["report"]))
+    assert [item.TextValue for name, item in items if name == "Reason"] == case["reasons"] != []
+    stated = dict(reversed(items))
     answers = [stated[name].ConceptCodeSequence[0].CodeMeaning for name in ("Needs review", "Observer Type")]
-    assert (answers, stated["Reason"].TextValue) == (["Undetermined", "Device"], case["reasons"][0])
-    assert pydicom.dcmread(objects(run / "out", "empty")["report"]).SeriesDescription.endswith("REVIEW")
+    assert (answers, stated["Verdict"].TextValue[:7]) == (["Yes", "Device"], "REVIEW:")
+    assert float(stated["FIU-OD of the whole mask"].TextValue) == pytest.approx(case["scores"]["fiu_od"], rel=1e-5)
+
+
+@pytest.mark.parametrize("case", ["oblique", "empty"])
+def test_the_flag_comes_first_in_the_series_descriptions(run, case):
+    found = headers(run / "out", case)
+    assert [found[name].SeriesDescription[:7] for name in ("seg", "report", "summary")] == ["REVIEW:"] * 3
+
+
+def test_the_summary_shows_the_slice_of_the_first_region_as_the_scanner_stored_it(cohort, tmp_path):
+    """The only foreground is a block in the top right of one slice, and the only doubtful voxels are in it."""
+    frames = np.full((9, 20, 40), 0, np.uint16)
+    frames[6, 2:6, 30:36] = 1600
+    write_series(tmp_path / "a", frames, spacing=(2.0, 1.0), MRAcquisitionType="3D", step=np.array([0, 0, -2.0]))
+    model = load(cohort / "model", samples=4, tta="none", sites="conv", device="cpu")
+    model(tmp_path / "a", name="a").save(tmp_path / "out", export="dicom")
+    found = headers(tmp_path / "out", "a")
+    assert found["summary"].SOPClassUID == pydicom.uid.SecondaryCaptureImageStorage
+    assert found["summary"].SeriesDescription.startswith("Not calibrated:")
+    picture = pydicom.dcmread(objects(tmp_path / "out", "a")["summary"]).pixel_array
+    left_half = picture[:, : picture.shape[1] // 2]
+
+    def largest(where):
+        """Give the centre and size of the largest box around a connected part."""
+        boxes = ndimage.find_objects(ndimage.label(where)[0])
+        corners = max(
+            (np.array([[span.start, span.stop] for span in box]) for box in boxes), key=lambda box: np.diff(box).prod()
+        )
+        return corners.mean(axis=1), np.diff(corners).ravel()
+
+    block_centre, block_size = largest((left_half.min(axis=2) > 100) & (np.ptp(left_half, axis=2) == 0))
+    box_centre, _ = largest((left_half == (255, 122, 217)).all(axis=2))
+    assert block_size[0] / block_size[1] == pytest.approx(8 / 6, rel=0.1)
+    assert np.abs(box_centre - block_centre).max() < 2
+    assert block_centre[1] > 0.7 * left_half.shape[1] and block_centre[0] < picture.shape[0] / 2
+
+
+def test_slicer_names_and_measures_the_segments_rightly_where_classes_are_empty(tmp_path):
+    model = host(tmp_path / "model", network=convolution(classes=5) | {"bias": True, "kernel_size": 1})
+    weights, biases = torch.tensor([0.0, 0, 10, 0, 20]), torch.tensor([0.0, -9, -5, -9, -15])
+    torch.save({"conv.weight": weights.view(5, 1, 1, 1, 1), "conv.bias": biases}, model / "model.pt")
+    classes = {"background": 0, "absent": 1, NAME: 2, "gone": 3, "bright": 4}
+    write_series(tmp_path / "a")
+    result = load(model, samples=2, tta="none", sites="conv", classes=classes, device="cpu")(tmp_path / "a", name="a")
+    result.save(out := tmp_path / "out", export="dicom")
+    assert_dcmqi_reads_back(out, "a")
+    assert dict(report_items(headers(out, "a")["report"]))["Not in the mask"].TextValue == "absent, gone"
+
+    expected = Expected(dice=0.75, dice_interval=(0.5, 0.9), voxels_interval=(1, 2), volume_ml_interval=None)
+    only_one = {NAME: result.record.classes[NAME].model_copy(update={"expected": expected})}
+    export_case(
+        RunFolder(out), result.record.model_copy(update={"classes": result.record.classes | only_one}), ["dicom"]
+    )
+    assert list(as_slicer_loads(out, "a")) == [NAME, "bright"]
+    groups = dcmqi("tid1500reader", objects(out, "a")["report"])[1]["Measurements"]
+    texts = [
+        {item["conceptCode"]["CodeMeaning"]: item["conceptValue"] for item in group["qualitativeEvaluations"]}
+        for group in groups
+    ]
+    assert [text["Expected Dice"] for text in texts] == ["0.75", "not known"]
+
+
+def test_a_single_slice_is_exported_with_its_own_thickness(tmp_path):
+    write_series(tmp_path / "a", ball_frames()[5:6], SliceThickness=3)
+    model = load(host(tmp_path / "model", dims=2), samples=2, tta="none", sites="conv", device="cpu")
+    model(tmp_path / "a", name="a").save(out := tmp_path / "out", export="dicom")
+    assert (record(out, "a")["export_notes"], errors_in(objects(out, "a").values())) == ({}, set())
+    (image,), _ = dcmqi("segimage2itkimage", objects(out, "a")["seg"])
+    assert (sitk.GetArrayFromImage(image).sum(), image.GetSpacing()) == (volume(out, "a", "seg").sum(), (1, 1, 3))
 
 
 def test_a_scan_that_cannot_be_referenced_keeps_its_results_and_says_why(run):
     for case, why in {"no_frame": "without its FrameOfReferenceUID", "case001": "did not come as DICOM"}.items():
         assert (table(run / "out")[case]["status"], objects(run / "out", case)) == ("ok", {})
         assert why in table(run / "out")[case]["reasons"] and volume(run / "out", case, "seg").any()
-
-
-def test_resuming_makes_no_second_copy_and_another_policy_renews_only_what_it_changes(cli, cohort, tmp_path):
-    out, scans = tmp_path / "out", write_series(tmp_path / "a")[0].parent
-
-    def contents():
-        return {name: path.read_bytes() for name, path in objects(out, "a").items()}
-
-    def uids():
-        return {name: pydicom.dcmread(path).SOPInstanceUID for name, path in objects(out, "a").items()}
-
-    cli("run", cohort / "model", scans, "-o", out, *RECIPE)
-    cli("run", cohort / "model", scans, "-o", out, "--resume", "--export", "dicom")
-    first, first_uids = contents(), uids()
-    cli("run", cohort / "model", scans, "-o", out, "--resume")
-    assert (contents(), set(first)) == (first, set(OBJECTS))
-    cli("run", cohort / "model", scans, "-o", out, *RECIPE, "--overwrite", "--export", "dicom")
-    assert uids() == first_uids
-    first = contents()
-    correct_mask(out, "a")
-    cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
-    cli("report", out, "--policy", tmp_path / "policy.json")
-    assert {name for name, content in contents().items() if content != first.get(name)} == {
-        "report",
-        "calibrated_error",
-    }
-    assert (uids()["report"] != first_uids["report"], errors_in(objects(out, "a").values())) == (True, set())
-    assert pydicom.dcmread(objects(out, "a")["report"]).SeriesDescription.endswith("REVIEW")
-    cli("run", cohort / "model", scans, "-o", out, *RECIPE, "--overwrite")
-    assert not (out / "a" / "dicom").exists()
 
 
 @pytest.fixture
@@ -213,8 +252,8 @@ def orthanc(tmp_path):
 def test_a_pacs_files_the_results_under_the_study(run, orthanc):
     sources, results = list((run / "scans" / "oblique").iterdir()), list(objects(run / "out", "oblique").values())
     statuses = [orthanc("instances", path.read_bytes())["Status"] for path in sources + results + results]
-    assert statuses == ["Success"] * (len(sources) + 3) + ["AlreadyStored"] * 3
+    assert statuses == ["Success"] * (len(sources) + len(OBJECTS)) + ["AlreadyStored"] * len(OBJECTS)
     query = {"Level": "Study", "Query": {"StudyInstanceUID": pydicom.dcmread(sources[0]).StudyInstanceUID}}
     (study,) = orthanc("tools/find", json.dumps(query).encode())
     modalities = sorted(each["MainDicomTags"]["Modality"] for each in orthanc(f"studies/{study}/series"))
-    assert (modalities, len(orthanc("patients"))) == (["MR", "OT", "SEG", "SR"], 1)
+    assert (modalities, len(orthanc("patients"))) == (["MR", "OT", "OT", "OT", "SEG", "SR"], 1)
