@@ -92,6 +92,11 @@ def mended_fields(header: Any) -> dict[str, str]:
     return fields
 
 
+def whole_number(header: Any, keyword: str) -> str:
+    """Give a field's digits, or nothing if it holds no whole number."""
+    return _mended(header, keyword, lambda text: str(int(text)))
+
+
 def _mended(header: Any, keyword: str, mend: Callable[[str], str]) -> str:
     try:
         element = header[keyword]

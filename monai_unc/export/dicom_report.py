@@ -41,6 +41,8 @@ def structured_report(source: Source, uid: str, segmentation: Any, standing: Sta
     )
     items = content[0].ContentSequence
     items.insert(len(items) - 1, _case_evaluations(source.record, standing, reasons))
+    if source.record.status == "empty":  # Slicer loads no empty segment, and fails on a TID 1500 report without one
+        del content[0].ContentTemplateSequence
     identity = source.identity(uid, 4, f"{standing}: report on the algorithm's mask")
     return hd.sr.ComprehensiveSR([*source.images, segmentation], content, is_complete=True, **identity)
 

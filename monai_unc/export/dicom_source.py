@@ -12,7 +12,7 @@ import numpy as np
 
 from monai_unc.cases.truth import case_of
 from monai_unc.errors import UncertaintyError
-from monai_unc.export.dicom_fields import mended_fields
+from monai_unc.export.dicom_fields import mended_fields, whole_number
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.records import CaseRecord
 from monai_unc.scans.dicom.read import open_stack
@@ -108,8 +108,9 @@ class Source:
         """Point a multi-frame object that was made from `slices` at the series' real images and frames."""
         from pydicom import Dataset
 
-        for groups in dataset.PerFrameFunctionalGroupsSequence:
-            frame = self.frames[self.place_of(groups)]
+        # All places are read first, because the frames of several segments share one reference to their slice.
+        frames = [self.frames[self.place_of(groups)] for groups in dataset.PerFrameFunctionalGroupsSequence]
+        for groups, frame in zip(dataset.PerFrameFunctionalGroupsSequence, frames, strict=True):
             reference = groups.DerivationImageSequence[0].SourceImageSequence[0]
             reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID = self._uids_of(frame)
             if "PerFrameFunctionalGroupsSequence" in self.stack.datasets[frame.file]:
@@ -119,6 +120,15 @@ class Source:
             reference.ReferencedSOPClassUID = image.SOPClassUID
             reference.ReferencedSOPInstanceUID = image.SOPInstanceUID
         dataset.SourceImageSequence = dataset.ReferencedSeriesSequence[0].ReferencedInstanceSequence = references
+
+    def name_of(self, place: int) -> str:
+        """Name one of `frames` by the numbers that a viewer shows for it, as far as its header has them."""
+        frame = self.frames[place]
+        header = self.stack.datasets[frame.file]
+        numbers = {"series": whole_number(header, "SeriesNumber"), "image": whole_number(header, "InstanceNumber")}
+        if "PerFrameFunctionalGroupsSequence" in header:
+            numbers["frame"] = str(frame.number + 1)
+        return ", ".join(f"{name} {number}" for name, number in numbers.items() if number) or "an unnumbered image"
 
     def _uids_of(self, frame: Frame) -> tuple[str, ...]:
         return tuple(_image_uid(self.stack.datasets[frame.file], keyword) for keyword in _IMAGE_UIDS)

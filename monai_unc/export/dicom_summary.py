@@ -74,11 +74,9 @@ def draw_summary(
     head += [(reason, 18, _WHITE) for reason in reasons[:_MOST_REASONS]]
     if len(reasons) > _MOST_REASONS:
         head.append((f"The structured report has all {len(reasons)} reasons.", 18, _WHITE))
-    where = f"slice {source.stack.frames.index(source.frames[place]) + 1} of {len(source.frames)}"
     if record.regions:
-        head.append((f"First region, on {where}. {region_text(record.regions[0])}", 18, _PINK))
-    else:
-        head.append((f"No region stands out. This is {where}.", 18, _GREY))
+        head.append((f"First region: {region_text(record.regions[0])}", 18, _PINK))
+    head.append((f"Shown: {source.name_of(place)}.", 16, _GREY))
     foot: list[_Line] = [
         (f"{name}: {record.classes[name].volume_ml:.4g} mL", 16, class_colour(record, name))
         for name in list(masks)[:_MOST_NAMES]

@@ -19,6 +19,7 @@ from scipy.spatial.transform import Rotation
 
 from monai_unc import load
 from monai_unc.export.cases import export_case
+from monai_unc.export.segments import colour
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import Expected
 from tests.cohorts import RECIPE, write_cohort
@@ -35,6 +36,7 @@ from tests.export.readers import (
 )
 from tests.export.spoilt_series import write_enhanced_series, write_spoilt_series
 from tests.models.hosts import convolution, host
+from tests.models.nnunet_folders import v2_folder
 from tests.support import SHARED, needs_shared, record, table, volume
 
 NAME = "Läsion 肝"
@@ -161,20 +163,14 @@ def test_the_summary_shows_the_slice_of_the_first_region_as_the_scanner_stored_i
     assert found["summary"].SeriesDescription.startswith("Not calibrated:")
     picture = pydicom.dcmread(objects(tmp_path / "out", "a")["summary"]).pixel_array
     left_half = picture[:, : picture.shape[1] // 2]
-
-    def largest(where):
-        """Give the centre and size of the largest box around a connected part."""
-        boxes = ndimage.find_objects(ndimage.label(where)[0])
-        corners = max(
-            (np.array([[span.start, span.stop] for span in box]) for box in boxes), key=lambda box: np.diff(box).prod()
-        )
-        return corners.mean(axis=1), np.diff(corners).ravel()
-
-    block_centre, block_size = largest((left_half.min(axis=2) > 100) & (np.ptp(left_half, axis=2) == 0))
-    box_centre, _ = largest((left_half == (255, 122, 217)).all(axis=2))
-    assert block_size[0] / block_size[1] == pytest.approx(8 / 6, rel=0.1)
-    assert np.abs(box_centre - block_centre).max() < 2
-    assert block_centre[1] > 0.7 * left_half.shape[1] and block_centre[0] < picture.shape[0] / 2
+    boxes = ndimage.find_objects(ndimage.label((left_half == (255, 122, 217)).all(axis=2))[0])
+    rows, columns = max(boxes, key=lambda box: left_half[box].size)  # the region's box, and no letter of its colour
+    outline = np.argwhere((left_half[: rows.stop + 100] == colour(0)).all(axis=2))
+    (top, left), (bottom, right) = outline.min(axis=0), outline.max(axis=0)
+    assert (bottom - top) / (right - left) == pytest.approx(8 / 6, rel=0.05)
+    assert left > 0.7 * left_half.shape[1] and bottom < picture.shape[0] / 2
+    assert np.median(left_half[top:bottom, left:right]) > 200
+    assert top < (rows.start + rows.stop) / 2 < bottom and left < (columns.start + columns.stop) / 2 < right
 
 
 def test_slicer_names_and_measures_the_segments_rightly_where_classes_are_empty(tmp_path):
@@ -200,6 +196,23 @@ def test_slicer_names_and_measures_the_segments_rightly_where_classes_are_empty(
         for group in groups
     ]
     assert [text["Expected Dice"] for text in texts] == ["0.75", "not known"]
+
+
+def test_an_empty_mask_has_a_volume_of_zero_in_a_report_that_slicer_does_not_take_for_a_table(run):
+    (image,), _ = dcmqi("segimage2itkimage", objects(run / "out", "empty")["seg"])
+    (group,) = dcmqi("tid1500reader", objects(run / "out", "empty")["report"])[1]["Measurements"]
+    assert (sitk.GetArrayFromImage(image).any(), float(group["measurementItems"][0]["value"])) == (False, 0)
+    assert "ContentTemplateSequence" not in headers(run / "out", "empty")["report"]
+    assert headers(run / "out", "oblique")["report"].ContentTemplateSequence[0].TemplateIdentifier == "1500"
+
+
+def test_classes_that_overlap_are_segments_that_overlap(tmp_path):
+    dataset = {"labels": {"background": 0, "whole": [1, 2], "core": 2}, "regions_class_order": [1, 2]}
+    model = load(v2_folder(tmp_path, dataset=dataset), samples=2, tta="none", device="cpu")
+    write_series(tmp_path / "a")
+    model(tmp_path / "a", name="a").save(tmp_path / "out", export="dicom")
+    assert_dcmqi_reads_back(tmp_path / "out", "a")
+    assert headers(tmp_path / "out", "a")["seg"].SegmentsOverlap == "YES"
 
 
 def test_a_single_slice_is_exported_with_its_own_thickness(tmp_path):
