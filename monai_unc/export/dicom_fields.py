@@ -92,7 +92,7 @@ def mended_fields(header: Any) -> dict[str, str]:
     return fields
 
 
-def whole_number(header: Any, keyword: str) -> str:
+def stated_number(header: Any, keyword: str) -> str:
     """Give a field's digits, or nothing if it holds no whole number."""
     return _mended(header, keyword, lambda text: str(int(text)))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from monai_unc.cases.truth import case_of
 from monai_unc.errors import UncertaintyError
-from monai_unc.export.dicom_fields import mended_fields, whole_number
+from monai_unc.export.dicom_fields import mended_fields, stated_number
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.records import CaseRecord
 from monai_unc.scans.dicom.read import open_stack
@@ -25,6 +25,9 @@ _SERIES_UIDS = ("SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")
 _IMAGE_UIDS = ("SOPClassUID", "SOPInstanceUID")
 _SINGLE_FRAME_CLASS = "1.2.840.10008.5.1.4.1.1.4"
 
+#: How far from unit length and from a right angle the validator dciodvfy lets direction cosines be.
+_COSINE_TOLERANCE = 1e-4
+
 
 def uid_of(*parts: object) -> str:
     """Derive a UID from these parts, so that a PACS takes an object that is made again for the one that it has."""
@@ -33,8 +36,27 @@ def uid_of(*parts: object) -> str:
 
 
 def _decimals(numbers: Any) -> list[str]:
-    """Write numbers within the 16 characters that a decimal string may have."""
-    return [f"{round(float(number), 9):.9g}" for number in np.ravel(numbers)]
+    """Write numbers as exactly as the 16 characters of a decimal string allow."""
+    from pydicom.valuerep import format_number_as_ds
+
+    return [format_number_as_ds(float(number)) for number in np.ravel(numbers)]
+
+
+def _orientation(header: Any, frame: Frame) -> np.ndarray:
+    """Give a frame's direction cosines as its header states them, or the nearest valid ones if those are not.
+
+    OHIF shows a map only if its cosines equal those of the lowest slice to the last digit.
+    """
+    own = (header.get("PerFrameFunctionalGroupsSequence") or [])[frame.number : frame.number + 1]
+    groups = [*own, *(header.get("SharedFunctionalGroupsSequence") or [])]
+    holders = [*(item for group in groups for item in group.get("PlaneOrientationSequence") or []), header]
+    stated = next(value for holder in holders if (value := holder.get("ImageOrientationPatient")))
+    cosines = np.array(stated, float).reshape(2, 3)
+    errors = [*(np.linalg.norm(cosines, axis=1) - 1), cosines[0] @ cosines[1]]
+    if np.abs(errors).max() < _COSINE_TOLERANCE:
+        return cosines
+    left, _, right = np.linalg.svd(cosines, full_matrices=False)
+    return left @ right
 
 
 def _image_uid(header: Any, keyword: str) -> str:
@@ -125,7 +147,7 @@ class Source:
         """Name one of `frames` by the numbers that a viewer shows for it, as far as its header has them."""
         frame = self.frames[place]
         header = self.stack.datasets[frame.file]
-        numbers = {"series": whole_number(header, "SeriesNumber"), "image": whole_number(header, "InstanceNumber")}
+        numbers = {"series": stated_number(header, "SeriesNumber"), "image": stated_number(header, "InstanceNumber")}
         if "PerFrameFunctionalGroupsSequence" in header:
             numbers["frame"] = str(frame.number + 1)
         return ", ".join(f"{name} {number}" for name, number in numbers.items() if number) or "an unnumbered image"
@@ -143,19 +165,17 @@ class Source:
     def _geometry(self) -> dict[str, Any]:
         """Measure the grid. A header's own slice thickness and spacing may be absent, or stale after a reformat."""
         first, last = self.stack.frames[0], self.stack.frames[-1]
-        spacing = np.linalg.norm(first.directions, axis=1)
-        left, _, right = np.linalg.svd(first.directions / spacing[:, None], full_matrices=False)
-        directions = left @ right  # the nearest two at a right angle, which rounded cosines are not
-        gaps = len(self.frames) - 1
-        step = (last.position - first.position) @ np.cross(*directions) / gaps if gaps else abs(first.thickness)
         header = self.stack.datasets[first.file]
+        orientation, gaps = _orientation(header, first), len(self.frames) - 1
+        normal = np.cross(*first.directions) / np.linalg.norm(np.cross(*first.directions))
+        step = (last.position - first.position) @ normal / gaps if gaps else abs(first.thickness) or 1
         return {
             "Rows": header.Rows,
             "Columns": header.Columns,
-            "ImageOrientationPatient": _decimals(directions),
-            "PixelSpacing": _decimals(spacing[::-1]),
-            "SliceThickness": _decimals(step),
-            "SpacingBetweenSlices": _decimals(step),
+            "ImageOrientationPatient": _decimals(orientation),
+            "PixelSpacing": _decimals(np.linalg.norm(first.directions, axis=1)[::-1].round(9)),
+            "SliceThickness": _decimals(round(step, 6)),
+            "SpacingBetweenSlices": _decimals(round(step, 6)),
         }
 
     @property

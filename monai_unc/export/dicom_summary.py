@@ -22,17 +22,19 @@ from monai_unc.scans.dicom.header import read_dataset
 _SIDE, _MARGIN = 440, 40
 _WIDTH = 2 * _SIDE + 3 * _MARGIN
 _MOST_REASONS, _MOST_NAMES = 4, 8
-_WHITE, _GREY, _AMBER, _PINK = "#f2f4f7", "#a9b2bf", "#ffb224", "#ff7ad9"
+#: Rows left blank above and below, where viewers print their own text and buttons.
+_BLANK_ROWS = (90, 50)
+_WHITE, _GREY, _AMBER = "#ffffff", "#a9b2bf", "#ffb224"
 
 #: A line's text, font size and colour.
 _Line = tuple[str, int, str | tuple[int, int, int]]
 
 
-def secondary_capture(source: Source, uid: str, standing: Standing, picture: Image.Image) -> Any:
+def secondary_capture(source: Source, uid: str, standing: Standing, picture: np.ndarray) -> Any:
     """Encode the picture that `draw_summary` gives."""
     dataset = hd.sc.SCImage.from_ref_dataset(
         source.images[0],
-        np.asarray(picture),
+        picture,
         "RGB",
         8,
         "PATIENT",
@@ -54,8 +56,8 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 def draw_summary(
     source: Source, standing: Standing, reasons: list[str], segments: np.ndarray, map_name: str, values: np.ndarray
-) -> Image.Image:
-    """Draw the verdict and its reasons, below them one slice as a whole and enlarged, and last a legend.
+) -> np.ndarray:
+    """Draw in RGB the verdict and its reasons, below them one slice as a whole and enlarged, and last a legend.
 
     Args:
         segments: the `filled_classes` of the mask, as `segments_of` gives them.
@@ -75,7 +77,7 @@ def draw_summary(
     if len(reasons) > _MOST_REASONS:
         head.append((f"The structured report has all {len(reasons)} reasons.", 18, _WHITE))
     if record.regions:
-        head.append((f"First region: {region_text(record.regions[0])}", 18, _PINK))
+        head.append((f"First region, in the box: {region_text(record.regions[0])}", 18, _WHITE))
     head.append((f"Shown: {source.name_of(place)}.", 16, _GREY))
     foot: list[_Line] = [
         (f"{name}: {record.classes[name].volume_ml:.4g} mL", 16, class_colour(record, name))
@@ -85,7 +87,7 @@ def draw_summary(
     foot.append(("Made by an algorithm, and not verified. A low value does not prove the mask right.", 16, _GREY))
 
     parts = [_draw_text(head), panel.draw_pair(source.stack.as_frames(values)[place] / top), _draw_text(foot)]
-    return Image.fromarray(np.concatenate([np.asarray(part) for part in parts]))
+    return np.pad(np.concatenate([np.asarray(part) for part in parts]), [_BLANK_ROWS, (0, 0), (0, 0)])
 
 
 def _choose_view(source: Source, segments: np.ndarray) -> tuple[int, tuple[slice, ...] | None]:
@@ -127,7 +129,7 @@ class _Panel:
     def __init__(self, source: Source, place: int, masks: dict[str, np.ndarray], box: tuple[slice, ...] | None) -> None:
         frame, header = source.frames[place], source.slices[place]
         stored = read_dataset(source.files[frame.file]).pixel_array.reshape(-1, header.Rows, header.Columns)
-        self._scan = stored[frame.number] * frame.slope + frame.intercept
+        self._scan = stored[frame.number].astype(float)  # a rescaling would not change the picture
         self._spacing = np.array(header.PixelSpacing, float)
         self._outlines = [(class_colour(source.record, name), mask) for name, mask in masks.items()]
         self._box = np.array([[span.start, span.stop] for span in box]).T * self._spacing if box else None
@@ -174,5 +176,5 @@ class _Panel:
         panel = Image.fromarray(pixels * inside[..., None])
         if self._box is not None:
             corners = ((self._box - corner) / mm_per_pixel + [[-4], [4]])[:, ::-1]
-            ImageDraw.Draw(panel).rectangle(corners.ravel().tolist(), outline=_PINK, width=2)
+            ImageDraw.Draw(panel).rectangle(corners.ravel().tolist(), outline=_WHITE, width=2)
         return panel

@@ -1,12 +1,8 @@
 """Where a case's mask stands: what the policy, reviewers and editors have made of it since the model ran."""
 
 from enum import StrEnum
-from functools import lru_cache
-from pathlib import Path
 
-from monai_unc.runs.decisions import Decisions
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import DECISIONS_FILE
 from monai_unc.runs.records import CaseRecord
 
 
@@ -61,21 +57,7 @@ def standing_of(folder: RunFolder, record: CaseRecord) -> Standing:
     """Find the standing of a case that has not failed. Accepting a mask does not change it."""
     if folder.corrected_masks(record.case):
         return Standing.CORRECTED
-    review = _decisions(folder).by_case([record]).get(record.case)
+    review = folder.decisions().by_case([record]).get(record.case)
     if review and review.decision in _BY_DECISION:
         return _BY_DECISION[review.decision]
     return _BY_FLAG[record.review]
-
-
-def _decisions(folder: RunFolder) -> Decisions:
-    """Read the run's decisions, but only once for all its cases while their file stays the same."""
-    path = folder.path / DECISIONS_FILE
-    if not path.is_file():
-        return folder.decisions()
-    status = path.stat()
-    return _read_decisions(folder.path, status.st_ino, status.st_size, status.st_ctime_ns)
-
-
-@lru_cache(maxsize=1)
-def _read_decisions(run: Path, *_stamp: int) -> Decisions:
-    return RunFolder(run).decisions()

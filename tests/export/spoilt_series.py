@@ -74,7 +74,7 @@ def write_spoilt_series(folder, seed):
     for path in paths:
         image = pydicom.dcmread(path)
         cosines = directions.ravel() + rng.uniform(-1e-5, 1e-5, 6)
-        image.ImageOrientationPatient = cosines.round(4 + seed % 3).tolist()
+        image.ImageOrientationPatient = cosines.round(3 + seed % 4).tolist()
         if seed % 4 == 3:
             image.FrameOfReferenceUID = pydicom.uid.generate_uid(entropy_srcs=[path.name])
         for keyword, text in stored.items():

@@ -85,6 +85,12 @@ def test_spoilt_fields_are_mended_or_emptied(run, seed):
         assert {keyword: header.get(keyword) for keyword in expected} == expected
 
 
+def test_a_map_has_the_very_cosines_of_its_series_without_which_ohif_refuses_it(run):
+    stated = pydicom.dcmread(next((run / "scans" / "oblique").iterdir())).ImageOrientationPatient
+    shared = headers(run / "out", "oblique")["uncertainty"].SharedFunctionalGroupsSequence[0]
+    assert list(map(float, shared.PlaneOrientationSequence[0].ImageOrientationPatient)) == list(map(float, stated))
+
+
 def source_positions(folder):
     """Map each image's UID, with the frame's number in a multi-frame file, to its position."""
     positions = {}
@@ -163,7 +169,7 @@ def test_the_summary_shows_the_slice_of_the_first_region_as_the_scanner_stored_i
     assert found["summary"].SeriesDescription.startswith("Not calibrated:")
     picture = pydicom.dcmread(objects(tmp_path / "out", "a")["summary"]).pixel_array
     left_half = picture[:, : picture.shape[1] // 2]
-    boxes = ndimage.find_objects(ndimage.label((left_half == (255, 122, 217)).all(axis=2))[0])
+    boxes = ndimage.find_objects(ndimage.label((left_half == 255).all(axis=2))[0])
     rows, columns = max(boxes, key=lambda box: left_half[box].size)  # the region's box, and no letter of its colour
     outline = np.argwhere((left_half[: rows.stop + 100] == colour(0)).all(axis=2))
     (top, left), (bottom, right) = outline.min(axis=0), outline.max(axis=0)

@@ -128,6 +128,13 @@ def test_a_mask_to_edit_says_so_until_it_is_accepted(cli, out):
     assert (update(out), uids(out, "a")) == ({}, before)
 
 
+def test_a_mask_that_reviewers_disagree_about_says_so(cli, out):
+    (out.parent / "both.csv").write_text("case,decision,reader\na,accept,Ann\na,reject,Ben\n")
+    cli("report", out, "--decisions", out.parent / "both.csv")
+    assert "the reviewers disagree" in update(out)["dicom"]
+    assert [headers(out, "a")[name].SeriesDescription[:9] for name in ("seg", "summary")] == ["DISPUTED:"] * 2
+
+
 def test_without_its_series_an_old_verdict_is_set_aside_and_the_mask_stays(out):
     before = contents(out)
     notes = update(out, series_files=[[str(out / "gone")]], review=True)
