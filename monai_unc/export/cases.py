@@ -25,7 +25,7 @@ class Export(NamedTuple):
 
 EXPORTS = {
     "dicom": Export("DICOM", export_dicom, withdraw_dicom, "Any copies already sent to a PACS"),
-    "slicer": Export("Slicer", export_slicer, withdraw_slicer, "Any copies of the model's mask"),
+    "slicer": Export("Slicer", export_slicer, withdraw_slicer, "Any copies already passed on"),
 }
 
 

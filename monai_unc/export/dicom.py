@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.export.dicom_fields import fit_character_set
 from monai_unc.export.dicom_source import Source, uid_of
 from monai_unc.export.segments import filled_classes, read_result, segments_of, unreadable_result
 from monai_unc.export.standing import Standing
@@ -71,6 +72,7 @@ class _Objects:
         for name in outdated:
             try:
                 dataset = self._encode(source, name)
+                fit_character_set(dataset, source.stack.datasets[0])
                 with self._ledger.writing(self._path(name)) as staged, whole_file(staged) as stream:
                     dataset.save_as(stream, enforce_file_format=True)
             except (UncertaintyError, OSError, MemoryError):

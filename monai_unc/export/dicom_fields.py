@@ -6,9 +6,13 @@ may refuse an object for the others.
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date
 from functools import partial
 from typing import Any
+
+#: For each kind of text in our objects, how long a value may be.
+_MOST_BYTES = {"SH": 16, "LO": 64, "PN": 64, "ST": 1024, "UT": 2**32 - 2}
 
 
 def short_text(text: str) -> str:
@@ -90,6 +94,22 @@ def mended_fields(header: Any) -> dict[str, str]:
         fields["PatientIdentityRemoved"] = "YES"
         fields["DeidentificationMethod"] = _mended(header, "DeidentificationMethod", short_text) or "As in the source"
     return fields
+
+
+def fit_character_set(dataset: Any, header: Any) -> None:
+    """Change an object from UTF-8 to its source's character set, if only that keeps its fields within their lengths.
+
+    The standard counts characters, but dciodvfy counts bytes, and a Cyrillic or Greek letter takes two in UTF-8.
+    """
+    from pydicom.charset import python_encoding
+
+    texts = [(element.VR, str(element.value)) for element in dataset.iterall() if element.VR in _MOST_BYTES]
+    if all(len(text.encode()) <= _MOST_BYTES[kind] for kind, text in texts):
+        return
+    stated = str(header.get("SpecificCharacterSet"))
+    with suppress(KeyError, UnicodeEncodeError):
+        "".join(text for _, text in texts).encode(python_encoding[stated])
+        dataset.SpecificCharacterSet = stated
 
 
 def stated_number(header: Any, keyword: str) -> str:

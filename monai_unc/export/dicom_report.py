@@ -9,6 +9,7 @@ from typing import Any
 
 import highdicom as hd
 from pydicom.sr.coding import Code
+from pydicom.uid import UID
 
 from monai_unc.export.dicom_images import NO_UNITS, TISSUE, own_code
 from monai_unc.export.dicom_source import MAKER, Source, uid_of
@@ -105,6 +106,8 @@ def _segment_groups(source: Source, segmentation: Any) -> list[Any]:
             ],
             qualitative_evaluations=[hd.sr.QualitativeEvaluation(_REVIEW, _ANSWERS[found.review])],
         )
+        if not UID(series.value).is_valid:  # as from old systems; dcmqi would read nothing of the report
+            del group[0].ContentSequence[list(group[0].ContentSequence).index(series)]
         group[0].ContentSequence.extend(_text(name, texts[name]) for name in worded)
         group[0].ContinuityOfContent = "SEPARATE"
         groups.append(group)

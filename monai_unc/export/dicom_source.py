@@ -158,7 +158,7 @@ class Source:
     def _header(self, **fields: Any) -> Any:
         from pydicom import Dataset
 
-        header = Dataset()
+        header: Any = Dataset()
         header.update({"SpecificCharacterSet": "ISO_IR 192", **self.fields, **fields})
         return header
 

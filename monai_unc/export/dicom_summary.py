@@ -32,7 +32,7 @@ _Line = tuple[str, int, str | tuple[int, int, int]]
 
 def secondary_capture(source: Source, uid: str, standing: Standing, picture: np.ndarray) -> Any:
     """Encode the picture that `draw_summary` gives."""
-    dataset = hd.sc.SCImage.from_ref_dataset(
+    dataset: Any = hd.sc.SCImage.from_ref_dataset(
         source.images[0],
         picture,
         "RGB",
@@ -169,7 +169,7 @@ class _Panel:
         grey = 0.85 * np.clip((scan - low) / (high - low or 1), 0, 1)
         opacity = np.minimum(2 * shares, 0.75)[..., None]
         heat = np.stack([np.ones_like(shares), shares, np.zeros_like(shares)], axis=-1)
-        pixels = np.uint8(255 * ((1 - opacity) * grey[..., None] + opacity * heat))
+        pixels = (255 * ((1 - opacity) * grey[..., None] + opacity * heat)).astype(np.uint8)
         for colour, mask in self._outlines:
             mask = enlarged(mask)
             pixels[mask & ~ndimage.binary_erosion(mask, iterations=2)] = colour

@@ -41,6 +41,7 @@ from tests.support import SHARED, needs_shared, record, table, volume
 
 NAME = "Läsion 肝"
 OBJECTS = {"seg", "uncertainty", "calibrated_error", "report", "summary"}
+LONG_NAME = "Константинопольская^Александра^Владимировна"
 SEEDS = range(6)
 UPRIGHT = ["oblique", "enhanced", *(f"spoilt{seed}" for seed in SEEDS)]
 
@@ -56,6 +57,9 @@ def run(cli, cohort, tmp_path_factory):
     write_series(scans / "tilted", directions=tilted, step=np.array([0, 0, 2.0]), Modality="CT")
     write_series(scans / "empty", ball_frames() // 10)
     write_series(scans / "no_frame", FrameOfReferenceUID=None)
+    write_series(scans / "cyrillic", SpecificCharacterSet="ISO_IR 144", PatientName=LONG_NAME)
+    with pydicom.config.disable_value_validation():
+        write_series(scans / "old_uids", SeriesInstanceUID="1.2.004", StudyInstanceUID="1.2.03")
     write_enhanced_series(scans / "enhanced", frames_per_file=5)
     expected = [write_spoilt_series(scans / f"spoilt{seed}", seed) for seed in SEEDS]
     (root / "expected").write_text(json.dumps(expected))
@@ -67,13 +71,13 @@ def run(cli, cohort, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("case", [*UPRIGHT, "tilted", "empty"])
+@pytest.mark.parametrize("case", [*UPRIGHT, "tilted", "empty", "cyrillic"])
 def test_every_series_gets_all_objects_and_dciodvfy_finds_no_error(run, case):
     found = objects(run / "out", case)
     assert (record(run / "out", case)["export_notes"], set(found), errors_in(found.values())) == ({}, OBJECTS, set())
 
 
-@pytest.mark.parametrize("case", UPRIGHT)
+@pytest.mark.parametrize("case", [*UPRIGHT, "old_uids"])
 def test_dcmqi_reads_back_the_voxels_their_place_and_their_values(run, case):
     assert_dcmqi_reads_back(run / "out", case)
 
@@ -83,6 +87,12 @@ def test_spoilt_fields_are_mended_or_emptied(run, seed):
     expected = json.loads((run / "expected").read_text())[seed]
     for header in headers(run / "out", f"spoilt{seed}").values():
         assert {keyword: header.get(keyword) for keyword in expected} == expected
+
+
+def test_a_long_name_and_invalid_uids_stay_as_they_are_so_that_a_pacs_files_the_objects_rightly(run):
+    assert {str(header.PatientName) for header in headers(run / "out", "cyrillic").values()} == {LONG_NAME}
+    with pydicom.config.disable_value_validation():
+        assert {header.StudyInstanceUID for header in headers(run / "out", "old_uids").values()} == {"1.2.03"}
 
 
 def test_a_map_has_the_very_cosines_of_its_series_without_which_ohif_refuses_it(run):

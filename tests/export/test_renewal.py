@@ -12,7 +12,7 @@ import pytest
 from monai_unc.export.cases import export_case
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE
-from tests.dicom_series import PATIENT, PRIVATE_WORDS, ball_frames, write_series
+from tests.dicom_series import PATIENT, PRIVATE_WORDS, write_series
 from tests.export.readers import headers, objects, uids
 from tests.support import correct_mask, record, table
 
@@ -23,7 +23,7 @@ SHOWING_THE_MASK = ("a.seg.nrrd", "a_regions.mrk.json")
 @pytest.fixture(scope="module")
 def exported(cli, cohort, tmp_path_factory):
     root = tmp_path_factory.mktemp("renewal")
-    write_series(root / "a", ball_frames(shape=(8, 14, 14)))
+    write_series(root / "a")
     cli("run", cohort / "model", root / "a", "-o", root / "out", *RECIPE, "--export", "dicom,slicer")
     return root
 
