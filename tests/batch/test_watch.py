@@ -79,7 +79,7 @@ def test_half_a_series_yields_no_result_that_stays_and_clearing_it_away_loses_no
         for path in paths[7:]:
             shutil.copy(path, inbox)
         eventually(
-            lambda: volume(out, name, "seg").shape == (20, 18, 12) and (out / name / "dicom/report.dcm").exists()
+            lambda: volume(out, name, "seg").shape == (20, 18, 12) and (out / name / "dicom/summary.dcm").exists()
         )
         whole = record(out, name)
         assert "has been withdrawn" in capsys.readouterr().err

@@ -113,7 +113,7 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
         if output:
             assert all(each.samples > 1 for each in RunFolder(Path(output[1])).finished()[1])
             assert Path(output[1], "report.html").is_file()
-            assert "--export dicom" not in line or len(list(Path(output[1]).glob("*/dicom/*.dcm"))) == 3
+            assert "--export dicom" not in line or len(list(Path(output[1]).glob("*/dicom/*.dcm"))) == 4
 
 
 @needs_shared
