@@ -231,6 +231,15 @@ def test_classes_that_overlap_are_segments_that_overlap(tmp_path):
     assert headers(tmp_path / "out", "a")["seg"].SegmentsOverlap == "YES"
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_a_thickness_that_is_no_number_costs_neither_the_series_nor_its_export(cohort, tmp_path):
+    for path in write_series(tmp_path / "a", SliceThickness="7.77"):
+        path.write_bytes(path.read_bytes().replace(b"7.77", b"n/a "))
+    load(cohort / "model", samples=2)(tmp_path / "a").save(out := tmp_path / "out", export="dicom")
+    assert (record(out, "a")["export_notes"], record(out, "a")["spacing"]) == ({}, [1, 1, 2])
+    assert_dcmqi_reads_back(out, "a")
+
+
 def test_a_single_slice_is_exported_with_its_own_thickness(tmp_path):
     write_series(tmp_path / "a", ball_frames()[5:6], SliceThickness=3)
     model = load(host(tmp_path / "model", dims=2), samples=2, tta="none", sites="conv", device="cpu")

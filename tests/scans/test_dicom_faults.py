@@ -242,7 +242,7 @@ def test_a_damaged_file_beside_a_series_that_is_stated_whole_is_only_left_out(tm
     assert read(tmp_path).geometry.shape == (20, 18, 12)
 
 
-def test_only_the_magnitude_frames_of_an_enhanced_file_are_read(tmp_path):
+def test_only_the_magnitude_frames_of_an_enhanced_file_are_read_and_referred_to(cohort, tmp_path):
     def item(**tags):
         dataset = pydicom.Dataset()
         dataset.update(tags)
@@ -262,6 +262,10 @@ def test_only_the_magnitude_frames_of_an_enhanced_file_are_read(tmp_path):
     rewrite(paths[0], tmp_path / "enhanced" / "1", pixels=pixels, PerFrameFunctionalGroupsSequence=groups, **tags)
     scan = read(tmp_path / "enhanced")
     assert np.array_equal(scan.data, read(tmp_path / "classic").data) and "12 other frames" in scan.notes[0]
+    saved = load(cohort / "model", samples=2)(tmp_path / "enhanced").save(tmp_path / "out", export="dicom")
+    frames = pydicom.dcmread(saved / "dicom" / "seg.dcm").PerFrameFunctionalGroupsSequence
+    sources = [frame.DerivationImageSequence[0].SourceImageSequence[0] for frame in frames]
+    assert {source.ReferencedFrameNumber % 2 for source in sources} == {0}
 
 
 @pytest.mark.parametrize("other", ["study/2", "study", "study/1/more"])

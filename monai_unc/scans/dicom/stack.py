@@ -1,6 +1,7 @@
 """The frames of one series as a regular grid in the axis order that dcm2niix gives, or why they are none."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -129,11 +130,19 @@ def _frames(dataset: Any, file: int) -> Iterator[Frame]:
             number=number,
             position=np.array(position, float),
             directions=directions,
-            thickness=float(frame_value(dataset, places, "PixelMeasuresSequence", "SliceThickness") or 0),
+            thickness=_thickness(frame_value(dataset, places, "PixelMeasuresSequence", "SliceThickness")),
             rescaling=Rescaling.of(dataset, places),
             image_number=whole_number(image_number),
             is_magnitude=is_magnitude(dataset, places),
         )
+
+
+def _thickness(stated: Any) -> float:
+    """Read a slice's thickness in mm. Geometry comes from the positions, so a spoilt one counts as not stated."""
+    with suppress(ValueError, TypeError):
+        if 0 < float(stated) < np.inf:
+            return float(stated)
+    return 0.0
 
 
 def _check_alike(datasets: Sequence[Any], frames: Sequence[Frame]) -> None:
