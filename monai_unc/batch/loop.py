@@ -94,8 +94,8 @@ class Batch:
         self.plan, self.ranks = Plan(list(cases)), Ranks()
         self.todo: list[Case] = []
         self._exports, self._exported = choose_exports(export), set[str]()
-        flags = {"resume": resume, "overwrite": overwrite, "retry": retry, "watching": bool(self.watched)}
-        self._begin = partial(begin, columns=split_columns(columns), **flags)
+        flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry}
+        self._begin = partial(begin, watching=bool(self.watched), columns=split_columns(columns), **flags)
         #: The cases whose DICOM export was withdrawn, which their new records must say.
         self._recalled: set[str] = set()
 
