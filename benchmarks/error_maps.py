@@ -16,13 +16,13 @@ from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
-from monai_unc.decision.policy import Policy
 from monai_unc.evaluation.metrics import average_precision, mean, uce
 from monai_unc.evaluation.voxels import MARGIN
-from monai_unc.flagging.apply import flagged_from_disk
-from monai_unc.flagging.saved_masks import located_from_disk
-from monai_unc.locating.regions import SuspectRegion
 from monai_unc.measures.region import recropped
+from monai_unc.policy.folders import flagged_from_disk
+from monai_unc.policy.regions import SuspectRegion
+from monai_unc.policy.saved_masks import located_from_disk
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.saved import read_maps

@@ -24,10 +24,10 @@ from monai_unc.calibration.calibrate import calibrate
 from monai_unc.calibration.learning import Rehearsal
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
-from monai_unc.decision.policy import Policy
 from monai_unc.evaluation.metrics import spearman
-from monai_unc.flagging.apply import flagged_from_disk
 from monai_unc.measures.summary import SCORES, higher_is_better
+from monai_unc.policy.folders import flagged_from_disk
+from monai_unc.policy.stored import Policy
 from monai_unc.report.worklist import most_doubtful_first
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord

@@ -16,10 +16,10 @@ from benchmarks.common import listing, run
 from benchmarks.hippocampus_sets import ARTEFACTS, NNUNET, degraded, held_out, other_anatomy
 from monai_unc.calibration.calibrate import calibrate
 from monai_unc.cli.output import print_evaluation
-from monai_unc.decision.policy import Policy
 from monai_unc.evaluation.evaluate import evaluate
 from monai_unc.evaluation.metrics import auroc
-from monai_unc.flagging.apply import flagged
+from monai_unc.policy.folders import flagged
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.saved import read_features

@@ -35,7 +35,7 @@ monai-unc run --help | grep "MODEL SCANS -o OUT"
 monai-unc report monai-unc-demo --export slicer
 if [[ $1 == oldest ]]; then # the tests of what the demo does not reach: calibrating, lists, and DICOM in and out
     pip install --quiet --no-compile --constraint oldest.txt pytest hypothesis dcm2niix dcmqi
-    (cd "$checkout" && pytest -q -p no:cacheprovider tests/locating tests/cases/test_decisions.py tests/export/test_dicom.py)
+    (cd "$checkout" && pytest -q -p no:cacheprovider tests/policy/test_where.py tests/cases/test_decisions.py tests/export/test_dicom.py)
     echo "The oldest dependencies work."
     exit
 fi

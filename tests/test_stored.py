@@ -8,9 +8,9 @@ from pydantic.fields import FieldInfo
 
 from monai_unc import Recipe, UncertaintyError
 from monai_unc.core.settings import read_recipe
-from monai_unc.decision.policy import Policy
-from monai_unc.flagging.apply import check_policy_fits, flagged_from_disk
 from monai_unc.measures.summary import SCORES, Score
+from monai_unc.policy.folders import check_policy_fits, flagged_from_disk
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_maps
 from monai_unc.sampling.settings import RecipeSettings

@@ -15,7 +15,7 @@ from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.result import Result
 from monai_unc.errors import CasesFailed, UncertaintyError
 from monai_unc.export.cases import choose_exports, export_case
-from monai_unc.flagging.apply import check_room_for, flag_folder
+from monai_unc.policy.folders import check_room_for, flag_folder
 from monai_unc.runs.columns import split_columns
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILE

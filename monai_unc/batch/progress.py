@@ -5,7 +5,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from monai_unc.batch.loop import Batch, Observer
 from monai_unc.core.result import Result
-from monai_unc.flagging.drift import drift_warning
+from monai_unc.policy.drift import drift_warning
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import CaseRecord, LeftOut, describe_left_out, examples

@@ -11,10 +11,10 @@ from monai_unc.calibration import cohort, defaults
 from monai_unc.calibration.cohort import SavedCase
 from monai_unc.calibration.learning import NoRehearsal, Rehearsal, learn_forecast
 from monai_unc.cases.labels import Labels
-from monai_unc.decision import quality
-from monai_unc.decision.policy import FEATURES, Policy, Reference
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.summary import SCORES
+from monai_unc.policy import quality
+from monai_unc.policy.stored import FEATURES, Policy, Reference
 
 #: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
 PREDICTIVE = 0.1

@@ -8,12 +8,12 @@ from pathlib import Path
 from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth, case_of
-from monai_unc.decision import quality
-from monai_unc.decision.checks import best_matches
-from monai_unc.decision.policy import Evidence, Outcome, Reference, as_lists
 from monai_unc.errors import UncertaintyError
-from monai_unc.flagging.saved_masks import measure_saved_mask
 from monai_unc.measures.summary import SCORES
+from monai_unc.policy import quality
+from monai_unc.policy.checks import best_matches
+from monai_unc.policy.saved_masks import measure_saved_mask
+from monai_unc.policy.stored import Evidence, Outcome, Reference, as_lists
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord

@@ -9,10 +9,10 @@ import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 
 from monai_unc.calibration.rehearsal import Copy
-from monai_unc.decision.checks import IMAGE_KINDS, run_checks
-from monai_unc.decision.forecast import Forecast, Tree, error_scale
-from monai_unc.decision.forecast_inputs import forecast_inputs
-from monai_unc.decision.policy import FEATURES, Reference
+from monai_unc.policy.checks import IMAGE_KINDS, run_checks
+from monai_unc.policy.forecast import Forecast, Tree, error_scale
+from monai_unc.policy.forecast_inputs import forecast_inputs
+from monai_unc.policy.stored import FEATURES, Reference
 
 #: A class is still good while it keeps this share of its usual Dice; or, without labels, this much agreement.
 GOOD_SHARE = {"dice": 0.91, "agreement": 0.84}

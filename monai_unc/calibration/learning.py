@@ -19,15 +19,15 @@ from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth, case_of, scheme_of
 from monai_unc.core.loading import load
 from monai_unc.core.model import Model
-from monai_unc.decision.error_model import ErrorModel
-from monai_unc.decision.forecast import Forecast
-from monai_unc.decision.policy import Reference
-from monai_unc.decision.quality import FEWEST_LABELLED
 from monai_unc.errors import UncertaintyError
-from monai_unc.flagging.saved_masks import models_mask, saved_mask
-from monai_unc.locating.inputs import MaskOnScan
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.models.segmenter import hash_json
+from monai_unc.policy.error_model import ErrorModel
+from monai_unc.policy.forecast import Forecast
+from monai_unc.policy.quality import FEWEST_LABELLED
+from monai_unc.policy.saved_masks import models_mask, saved_mask
+from monai_unc.policy.stored import Reference
+from monai_unc.policy.voxel_inputs import MaskOnScan
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.records import RunRecord

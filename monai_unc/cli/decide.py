@@ -138,8 +138,8 @@ def evaluate(
     ] = None,
 ) -> None:
     """Measure a saved run against labels, reviewers' decisions and unfamiliar scans."""
-    from monai_unc.decision.policy import Policy
     from monai_unc.evaluation.evaluate import evaluate
+    from monai_unc.policy.stored import Policy
     from monai_unc.report.remake import remake_report
     from monai_unc.runs.folder import RunFolder
     from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE
@@ -185,8 +185,8 @@ def report(
     ] = None,
 ) -> None:
     """Remake a run's page, and add a policy, a review or an export to it. This does not need the model."""
-    from monai_unc.decision.policy import Policy
     from monai_unc.export.cases import choose_exports
+    from monai_unc.policy.stored import Policy
     from monai_unc.report.remake import remake_report
     from monai_unc.runs.folder import RunFolder
     from monai_unc.runs.layout import REPORT_FILE

@@ -22,17 +22,17 @@ from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.core.reorienting import prepared_as
 from monai_unc.core.result import Result
 from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run
-from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError, first_line, root_cause
-from monai_unc.flagging.apply import check_policy_fits, flagged
-from monai_unc.flagging.incomplete import series_findings
-from monai_unc.flagging.wording import sentences
-from monai_unc.locating.locate import locate
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.features import image_features
 from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.measures.summary import SCORES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter, switch
+from monai_unc.policy.folders import check_policy_fits, flagged
+from monai_unc.policy.incomplete import series_findings
+from monai_unc.policy.locate import locate
+from monai_unc.policy.stored import Policy
+from monai_unc.policy.wording import sentences
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.export.cases import choose_exports, export_case
-from monai_unc.flagging.apply import check_room_for, keep_copy
+from monai_unc.policy.folders import check_room_for, keep_copy
+from monai_unc.policy.stored import Policy
 from monai_unc.report.case import NoPictures, drawing, save_pictures
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.text import read_json
 from monai_unc.models.segmenter import Segmenter
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS, RUN_FILE
 from monai_unc.runs.migration import migrated

@@ -12,12 +12,12 @@ import numpy as np
 from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
-from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import CaseFigures, case_figures
-from monai_unc.flagging.apply import applied_policy, check_policy_fits, flagged_from_disk
-from monai_unc.flagging.saved_masks import located_from_disk
 from monai_unc.measures.summary import higher_is_better
+from monai_unc.policy.folders import applied_policy, check_policy_fits, flagged_from_disk
+from monai_unc.policy.saved_masks import located_from_disk
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.runs.saved import read_maps

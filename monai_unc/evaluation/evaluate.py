@@ -9,13 +9,13 @@ import numpy as np
 
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import labelled_records
-from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.cohort import Cohort
 from monai_unc.evaluation.flag import decision_figures, flag_figures
 from monai_unc.evaluation.voxels import MAPS
 from monai_unc.measures.summary import SCORES
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.evaluation import Curve, Estimate, Evaluation, Table
 from monai_unc.runs.names import printable

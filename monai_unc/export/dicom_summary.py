@@ -16,7 +16,7 @@ from monai_unc.export.dicom_images import MAPS
 from monai_unc.export.dicom_source import Source
 from monai_unc.export.segments import class_colour, filled_classes
 from monai_unc.export.standing import Standing
-from monai_unc.flagging.wording import region_text
+from monai_unc.policy.wording import region_text
 from monai_unc.scans.dicom.header import read_dataset
 
 _SIDE, _MARGIN = 440, 40

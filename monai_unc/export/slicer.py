@@ -9,7 +9,7 @@ import numpy as np
 from monai_unc.export.segments import colour, label_names, segments_of, unreadable_result
 from monai_unc.export.standing import Standing
 from monai_unc.files.write import whole_file, write_text
-from monai_unc.flagging.wording import region_text
+from monai_unc.policy.wording import region_text
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.ledger import Owner
 from monai_unc.runs.records import CaseRecord

@@ -10,7 +10,7 @@ from monai_unc.cases.reading import read_first_channel
 from monai_unc.cases.truth import case_of, scheme_of
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import WriteError, whole_file, write_text
-from monai_unc.flagging.saved_masks import models_mask
+from monai_unc.policy.saved_masks import models_mask
 from monai_unc.report import colours
 from monai_unc.report.budget import most_for_one_of
 from monai_unc.report.images import SliceImages

@@ -11,8 +11,8 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from monai_unc.decision.scales import Scale
 from monai_unc.measures.summary import higher_is_better
+from monai_unc.policy.scales import Scale
 from monai_unc.report.worklist import SCORES
 from monai_unc.runs.evaluation import Curve
 

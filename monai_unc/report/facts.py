@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from monai_unc.flagging.wording import region_text
+from monai_unc.policy.wording import region_text
 from monai_unc.report import colours, worklist
 from monai_unc.runs.decisions import Entry
 from monai_unc.runs.records import CaseRecord

@@ -9,10 +9,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_unc.cases.labels import Labels
-from monai_unc.decision.scales import scales_of
 from monai_unc.files.write import whole_file
-from monai_unc.flagging.apply import applied_policy
-from monai_unc.flagging.drift import drift_warning
+from monai_unc.policy.drift import drift_warning
+from monai_unc.policy.folders import applied_policy
+from monai_unc.policy.scales import scales_of
 from monai_unc.report import charts, cohort, colours, worklist
 from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.case import NoPictures, drawing, slices_of

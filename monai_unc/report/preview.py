@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from monai_unc.flagging.wording import REGION_KINDS, region_text
+from monai_unc.policy.wording import REGION_KINDS, region_text
 from monai_unc.report import colours
 from monai_unc.report.images import Plane, SliceImages, decode
 from monai_unc.runs.records import CaseRecord

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from monai_unc.cases.decision_list import with_lists
-from monai_unc.decision.policy import Policy
 from monai_unc.export.cases import export_case
-from monai_unc.flagging.apply import applied_policy, flag_folder
-from monai_unc.flagging.drift import drift_warning
+from monai_unc.policy.drift import drift_warning
+from monai_unc.policy.folders import applied_policy, flag_folder
+from monai_unc.policy.stored import Policy
 from monai_unc.report.page import write_report
 from monai_unc.runs.columns import split_columns, with_columns
 from monai_unc.runs.evaluation import Evaluation

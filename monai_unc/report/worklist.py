@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from monai_unc.flagging.wording import sentences
 from monai_unc.measures import summary
+from monai_unc.policy.wording import sentences
 from monai_unc.runs.records import CaseRecord, ClassRecord
 from monai_unc.runs.table import NOT_KNOWN
 

@@ -16,7 +16,7 @@ from scipy import ndimage
 from monai_unc import load
 from monai_unc.calibration import damage, rehearsal
 from monai_unc.core.one_pass import one_pass
-from monai_unc.decision.policy import Policy
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.names import Case
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry

@@ -10,9 +10,9 @@ import pytest
 
 from monai_unc import UncertaintyError, find_cases, load
 from monai_unc.cases.reading import read_case
-from monai_unc.decision.policy import Policy
-from monai_unc.flagging.incomplete import series_findings, unexplained_by
 from monai_unc.measures.class_masks import ClassMasks
+from monai_unc.policy.incomplete import series_findings, unexplained_by
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.records import Finding
 from monai_unc.scans.scan import InputRequirements, SeriesExtent
 from tests.cohorts import RECIPE

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.decision.judge import judge
-from monai_unc.decision.policy import Policy
-from monai_unc.decision.verdict import ClassVerdict
 from monai_unc.errors import UncertaintyError
-from monai_unc.flagging.incomplete import unexplained_by
-from monai_unc.flagging.saved_masks import located_from_disk, measure_saved_mask
-from monai_unc.flagging.wording import sentences
 from monai_unc.measures.mask_measures import MaskMeasures
+from monai_unc.policy.incomplete import unexplained_by
+from monai_unc.policy.judge import judge
+from monai_unc.policy.saved_masks import located_from_disk, measure_saved_mask
+from monai_unc.policy.stored import Policy
+from monai_unc.policy.verdict import ClassVerdict
+from monai_unc.policy.wording import sentences
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder, is_whole_volume
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from monai_unc.decision.policy import Policy
-from monai_unc.flagging.apply import flagged, flagged_from_disk
+from monai_unc.policy.folders import flagged, flagged_from_disk
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.models.nnunet_folders import configuration, v2_folder

@@ -13,12 +13,12 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import logit
 
-from monai_unc.decision.error_model import VOXEL_INPUTS
-from monai_unc.decision.policy import Evidence
-from monai_unc.locating.prior import Prior, shape_prior
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.measures.region import Box, box_around, box_shape, enclosing, recropped, widened
+from monai_unc.policy.error_model import VOXEL_INPUTS
+from monai_unc.policy.prior import Prior, shape_prior
+from monai_unc.policy.stored import Evidence
 from monai_unc.scans.regrid import regrid
 
 #: How far "close" and "around" reach, as shares of the side of a cube of the class's size.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from scipy import stats
 
-from monai_unc.decision.policy import Policy
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.records import CaseRecord
 
 _CHANCE, _FEWEST = 0.01, 5

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monai_unc.decision import quality
-from monai_unc.decision.checks import IMAGE_KINDS, Check, deviations, run_checks
-from monai_unc.decision.forecast import Forecast, error_scale
-from monai_unc.decision.forecast_inputs import forecast_inputs
-from monai_unc.decision.policy import FEATURES, Evidence, Policy, Reference
-from monai_unc.decision.verdict import ClassVerdict, Verdict
+from monai_unc.policy import quality
+from monai_unc.policy.checks import IMAGE_KINDS, Check, deviations, run_checks
+from monai_unc.policy.forecast import Forecast, error_scale
+from monai_unc.policy.forecast_inputs import forecast_inputs
+from monai_unc.policy.stored import FEATURES, Evidence, Policy, Reference
+from monai_unc.policy.verdict import ClassVerdict, Verdict
 from monai_unc.runs.records import Agreement, CaseRecord, ClassRecord, Finding
 
 #: A case that is flagged anyway also names its checks with more deviations than this.

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel, model_validator
 from scipy.special import expit
 
-#: What is known of a voxel for one class. `locating.inputs` says what each is.
+#: What is known of a voxel for one class. `voxel_inputs` says what each is.
 VOXEL_INPUTS = (
     *("inside", "doubt", "doubt_logit", "doubt_close", "doubt_around", "edge_close", "edge_around"),
     *("against_prior", "against_place", "has_prior", "misfit", "size", "class_doubt", "usual_doubt"),

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monai_unc.decision.checks import deviations
-from monai_unc.decision.outliers import log_badness
-from monai_unc.decision.policy import Reference
+from monai_unc.policy.checks import deviations
+from monai_unc.policy.outliers import log_badness
+from monai_unc.policy.stored import Reference
 from monai_unc.runs.records import ClassRecord, Expected
 
 COVERAGE = 0.9

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import BaseModel, Field, PrivateAttr, field_validator
 from pydantic_core import to_json
 
-from monai_unc.decision.error_model import ErrorModel
-from monai_unc.decision.forecast import Forecast
 from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.measures.summary import SCORES
+from monai_unc.policy.error_model import ErrorModel
+from monai_unc.policy.forecast import Forecast
 from monai_unc.runs.records import SEAL, CaseRecord, ModelRecord, Record
 
 FEATURES = "feature_distance"

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from monai_unc.decision.policy import Policy
 from monai_unc.errors import UncertaintyError
-from monai_unc.locating.locate import Located, locate
 from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
+from monai_unc.policy.locate import Located, locate
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.records import CaseRecord

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.locating.error_map import ClassErrors
-from monai_unc.locating.inputs import MaskOnScan, local_mean
 from monai_unc.measures.region import Box, box_around, box_shape, flat_positions, widened
+from monai_unc.policy.error_map import ClassErrors
+from monai_unc.policy.voxel_inputs import MaskOnScan, local_mean
 from monai_unc.runs.records import RegionKind
 
 MOST_REGIONS = 5

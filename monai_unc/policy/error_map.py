@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from monai_unc.decision.error_model import VOXEL_INPUTS
-from monai_unc.decision.policy import Policy
-from monai_unc.locating.inputs import MISFIT_FACTOR, ClassInputs, MaskOnScan
 from monai_unc.measures.region import box_shape, flat_positions
+from monai_unc.policy.error_model import VOXEL_INPUTS
+from monai_unc.policy.stored import Policy
+from monai_unc.policy.voxel_inputs import MISFIT_FACTOR, ClassInputs, MaskOnScan
 from monai_unc.runs.saved import NEGLIGIBLE, SavedMaps
 
 #: The samples' say in an ordinary mask.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from monai_unc.decision import outliers, quality
-from monai_unc.decision.policy import FEATURES, Policy, Reference
-from monai_unc.decision.verdict import ClassVerdict, Verdict
+from monai_unc.policy import outliers, quality
+from monai_unc.policy.stored import FEATURES, Policy, Reference
+from monai_unc.policy.verdict import ClassVerdict, Verdict
 from monai_unc.runs.records import CaseRecord, Finding
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from monai_unc.calibration.calibrate import calibrate
-from monai_unc.decision.scales import scales_of
-from monai_unc.flagging.apply import flagged
+from monai_unc.policy.folders import flagged
+from monai_unc.policy.scales import scales_of
 from monai_unc.runs.folder import RunFolder
 
 

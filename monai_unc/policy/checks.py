@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from monai_unc.decision import outliers
-from monai_unc.decision.policy import BEST_MATCHES, FEATURES, Evidence
 from monai_unc.measures.mask_measures import ClassMeasures
+from monai_unc.policy import outliers
+from monai_unc.policy.stored import BEST_MATCHES, FEATURES, Evidence
 
 #: The deviations of what has no scale: a class that is missing or new, or features that nothing can be compared with.
 CATEGORICAL = 12.0

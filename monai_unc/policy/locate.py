@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import nibabel as nib
 import numpy as np
 
-from monai_unc.decision.judge import other_cases
-from monai_unc.decision.policy import Policy
-from monai_unc.locating.error_map import ClassErrors, by_samples, with_policy
-from monai_unc.locating.inputs import MaskOnScan, class_inputs
-from monai_unc.locating.regions import SuspectRegion, find_regions
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.measures.region import box_around
+from monai_unc.policy.error_map import ClassErrors, by_samples, with_policy
+from monai_unc.policy.judge import other_cases
+from monai_unc.policy.regions import SuspectRegion, find_regions
+from monai_unc.policy.stored import Policy
+from monai_unc.policy.voxel_inputs import MaskOnScan, class_inputs
 from monai_unc.runs.records import CaseRecord, RegionRecord
 from monai_unc.runs.saved import SavedMaps
 from monai_unc.scans.scan import Geometry

@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.preprocessing import scale
 
-from monai_unc.decision import outliers, quality
+from monai_unc.policy import outliers, quality
 
 
 @given(st.integers(0, 99), st.sampled_from([(12, 3), (6, 20)]))

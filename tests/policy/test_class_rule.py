@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monai_unc.decision.checks import best_matches, overlaps, run_checks
-from monai_unc.decision.policy import Evidence, Policy, Reference
-from monai_unc.flagging.apply import flagged
 from monai_unc.measures.mask_measures import measure_mask
+from monai_unc.policy.checks import best_matches, overlaps, run_checks
+from monai_unc.policy.folders import flagged
+from monai_unc.policy.stored import Evidence, Policy, Reference
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelRecord, Provenance
 from tests.support import dice
 

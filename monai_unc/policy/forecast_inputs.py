@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from monai_unc.decision import outliers
-from monai_unc.decision.checks import Check
+from monai_unc.policy import outliers
+from monai_unc.policy.checks import Check
 
 
 def _change(values: np.ndarray) -> float:

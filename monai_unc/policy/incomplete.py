@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.decision.policy import Policy
 from monai_unc.measures.class_masks import ClassMasks
+from monai_unc.policy.stored import Policy
 from monai_unc.runs.records import Finding
 from monai_unc.scans.scan import SeriesExtent
 

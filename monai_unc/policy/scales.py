@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monai_unc.decision import outliers
-from monai_unc.decision.checks import run_checks
-from monai_unc.decision.plain_rule import unfamiliarity
-from monai_unc.decision.policy import FEATURES, Policy
 from monai_unc.measures.summary import SCORES
+from monai_unc.policy import outliers
+from monai_unc.policy.checks import run_checks
+from monai_unc.policy.plain_rule import unfamiliarity
+from monai_unc.policy.stored import FEATURES, Policy
 
 
 class Scale(NamedTuple):

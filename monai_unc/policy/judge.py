@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from monai_unc.decision.class_rule import by_class_rule
-from monai_unc.decision.plain_rule import by_plain_rule
-from monai_unc.decision.policy import FEATURES, Evidence, Policy, Reference
-from monai_unc.decision.verdict import ClassVerdict, Verdict
 from monai_unc.measures.mask_measures import MaskMeasures
+from monai_unc.policy.class_rule import by_class_rule
+from monai_unc.policy.plain_rule import by_plain_rule
+from monai_unc.policy.stored import FEATURES, Evidence, Policy, Reference
+from monai_unc.policy.verdict import ClassVerdict, Verdict
 from monai_unc.runs.records import CaseRecord, Finding
 
 

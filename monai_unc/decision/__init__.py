@@ -1,1 +1,0 @@
-"""Evidence in, findings out. Nothing here touches a file or writes a sentence."""

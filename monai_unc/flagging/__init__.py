@@ -1,1 +1,0 @@
-"""Putting a policy's verdict into records and run folders, and into words."""

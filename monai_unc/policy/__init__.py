@@ -1,0 +1,1 @@
+"""Judging a mask: its risk, its flag and where to look. `judge.judge` is the way in."""
