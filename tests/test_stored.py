@@ -9,7 +9,8 @@ from pydantic.fields import FieldInfo
 from monai_unc import Recipe, UncertaintyError
 from monai_unc.core.settings import read_recipe
 from monai_unc.measures.summary import SCORES, Score
-from monai_unc.policy.folders import check_policy_fits, flagged_from_disk
+from monai_unc.policy.folders import check_policy_fits
+from monai_unc.policy.saved_masks import flagged_from_disk
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_maps
@@ -30,12 +31,19 @@ def holds(opened, stored):
     return opened == stored
 
 
+def should_be_flagged(case):
+    """A stored policy keeps its flags, and adds those for a low expected Dice."""
+    classes = case["classes"].values()
+    expects_little = any(found["expected"] and found["expected"]["dice"] < 0.7 for found in classes)
+    return case["review"] or expects_little
+
+
 @pytest.mark.parametrize(
     "root",
     sorted(path.parent for path in STORED.rglob("policy.json")),
     ids=lambda path: path.relative_to(STORED).as_posix(),
 )
-def test_stored_files_open_whole_and_give_the_same_flags(root):
+def test_stored_files_open_whole_and_keep_their_flags(root):
     folder, policy = RunFolder(root / "run"), Policy.load(root / "policy.json")
     run, records = folder.finished()
     for opened, path in [(run, folder.path / "run.json"), (policy, root / "policy.json")]:
@@ -46,11 +54,9 @@ def test_stored_files_open_whole_and_give_the_same_flags(root):
         assert holds(stored.model_dump(mode="json"), record(folder.path, stored.case))
         assert read_maps(folder.saved_file(stored.case)).classes[0].std.max() > 0
         again = flagged_from_disk(policy, folder, stored)
-        assert (again.review, again.reasons, again.scores) == (
-            stored.review,
-            stored.reasons,
-            pytest.approx(stored.scores),
-        )
+        assert {name: again.scores[name] for name in stored.scores} == pytest.approx(stored.scores)
+        assert again.review == should_be_flagged(stored.model_dump())
+        assert again.reasons[len(again.reasons) - len(stored.reasons) :] == stored.reasons
 
 
 def test_a_stored_recipe_opens_whole():
@@ -70,7 +76,8 @@ def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family, r
     assert "Kept masks" not in printed
     for case in ("scan9", "scan10", "scan11"):
         before, now = record(stored / "run", case), record(out, case)
-        assert (now["review"], now["scores"]) == (before["review"], pytest.approx(before["scores"], abs=0.02))
+        assert now["review"] == should_be_flagged(before)
+        assert now["scores"] == pytest.approx(before["scores"] | {"risk": now["scores"]["risk"]}, abs=0.02)
         assert (volume(out, case, "seg") == volume(stored / "run", case, "seg")).mean() > 0.998
     assert "calibration cases, and flags at most" in (out / "report.html").read_text()
 
@@ -84,7 +91,7 @@ def test_stored_decisions_and_true_dice_reach_a_new_table_and_page(cli, tmp_path
     (out / "scores.csv").unlink()
     cli("report", out)
     for case, row in table(out).items():
-        assert all(row[column] == before[case][column] for column in ("decision", "note", "true_dice", "review"))
+        assert all(row[column] == before[case][column] for column in ("decision", "note", "true_dice", "fiu_od"))
     assert "Too large, at the top" in (out / "report.html").read_text()
 
 
@@ -99,12 +106,39 @@ def test_every_kind_of_stored_policy_opens_whole_and_keeps_its_flags(cli, tmp_pa
     assert [case for case, row in table(out).items() if row["review"] == "true"] == flagged
 
 
+def judged_under(change, tmp_path):
+    """Judge an unflagged case of 0.3.0 under its policy, with some of the stored forecast changed."""
+    root = STORED / "v0.3.0" / "bundle"
+    stored, folder = json.loads((root / "policy.json").read_text()), RunFolder(root / "run")
+    stored["forecast"] |= change(stored["forecast"])
+    (tmp_path / "policy.json").write_text(json.dumps(stored))
+    (case,) = (each for each in folder.records() if each.case == "scan9")
+    assert (case.review, case.classes["class_1"].expected.dice > 0.7) == (False, True)
+    return flagged_from_disk(Policy.load(tmp_path / "policy.json"), folder, case)
+
+
+def test_a_stored_policy_flags_a_mask_that_its_own_expected_dice_calls_bad(tmp_path):
+    def as_for_a_weaker_model(forecast):
+        return {"usual": {"class_1": 0.5}, "lowest": [*forecast["lowest"][:-1], 0], "tolerated": {"class_1": 0.4}}
+
+    found = judged_under(as_for_a_weaker_model, tmp_path)
+    assert (found.review, found.classes["class_1"].expected.dice < 0.6, found.scores["risk"] > 0.5) == (True,) * 3
+    assert found.reasons[0].startswith("The chance that class_1 has a Dice under 0.70 is")
+
+
+def test_a_stored_policy_expects_no_dice_of_a_mask_beyond_all_that_it_rehearsed(tmp_path):
+    def of_far_larger_masks(forecast):
+        return {end: [*forecast[end][:2], size, *forecast[end][3:]] for end, size in (("lowest", 2), ("highest", 3))}
+
+    assert judged_under(of_far_larger_masks, tmp_path).classes["class_1"].expected is None
+
+
 def test_a_stored_dicom_run_resumes_after_its_series_has_moved(cli, tmp_path):
     stored = STORED / "v0.3.0" / "dicom"
     out = shutil.copytree(stored / "run", tmp_path / "out")
     model, *options = FAMILIES["bundle"](tmp_path)
     assert "[1/" not in cli("run", model, stored / "series", "-o", out, "--resume", *options)
-    assert record(out, "series")["scores"] == record(stored / "run", "series")["scores"]
+    assert record(out, "series")["scores"] == record(stored / "run", "series")["scores"] | {"risk": None}
 
 
 def test_a_new_setting_score_or_policy_field_leaves_stored_files_as_they_were(cli, tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """A batch: a plain loop over cases, which brings every one of them to a result or a named failure."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.result import Result
 from monai_unc.errors import CasesFailed, UncertaintyError
 from monai_unc.export.cases import choose_exports, export_case
-from monai_unc.policy.folders import check_room_for, flag_folder
+from monai_unc.policy.folders import add_missing_risks, check_room_for, flag_folder
 from monai_unc.runs.columns import split_columns
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILE
@@ -95,7 +95,9 @@ class Batch:
         self.todo: list[Case] = []
         self._exports, self._exported = choose_exports(export), set[str]()
         flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry}
-        self._begin = partial(begin, watching=bool(self.watched), columns=split_columns(columns), **flags)
+        self._begin: Callable[..., tuple[RunRecord, Plan]] = partial(
+            begin, watching=bool(self.watched), columns=split_columns(columns), **flags
+        )
         #: The cases whose DICOM export was withdrawn, which their new records must say.
         self._recalled: set[str] = set()
 
@@ -159,6 +161,8 @@ class Batch:
         self._record, plan = self._begin(self.folder, run, self.plan.cases, model.segmenter.hash_prompts)
         if policy:
             flag_folder(policy, self.folder)
+        else:
+            add_missing_risks(self.folder)
         return plan, self._record.exports
 
     def run_case(self, case: Case) -> None:

@@ -1,11 +1,15 @@
 """Telling the user how far a run has come."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from monai_unc.batch.loop import Batch, Observer
 from monai_unc.core.result import Result
 from monai_unc.policy.drift import drift_warning
+from monai_unc.policy.wording import percent
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import CaseRecord, LeftOut, describe_left_out, examples
@@ -20,6 +24,7 @@ class SamplingProgress(Observer):
         self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.done, self.total = 0, len(batch.todo)
         self.said: set[LeftOut] = set()
+        self.noted: set[str] = set()
         if batch.ranks.rank == 0:
             self.total += len(batch.plan.suspects) + len(batch.plan.killers)
             self._introduce(batch)
@@ -76,12 +81,15 @@ class SamplingProgress(Observer):
     def case_done(self, batch: Batch, record: CaseRecord, result: Result | None) -> None:
         self.done += 1
         self.bar.update(self.task, completed=self.done)
-        score = record.scores["fiu_od"]
-        outcome = record.status if score is None else f"{record.status}, FIU-OD {score:.3f}"
-        outcome += ", REVIEW" if record.review and record.status == "ok" else ""
         count = self.done if batch.watched else f"{self.done}/{self.total}"
-        line = f"[{count}] {record.case}: {outcome}, {record.seconds:.1f} s."
-        self.console.print(" ".join([line, *record.reasons]))
+        line = [f"[{count}] {record.case}: {', '.join(_outcome(record))}, {record.seconds:.1f} s."]
+        if record.review and record.reasons:
+            line.append(record.reasons[0])
+        self.console.print(" ".join(line))
+        for note in record.notes:  # most hold for every scan of a run, so each is said once
+            if note not in self.noted and note not in line:
+                self.console.print(f"  {note}")
+            self.noted.add(note)
 
     def batch_ended(self, batch: Batch, *, finished: bool) -> None:
         if not self.bar.disable:
@@ -89,7 +97,35 @@ class SamplingProgress(Observer):
         for line in batch.folder.describe_set_aside():
             self.console.print(line)
         if finished and batch.ranks.rank == 0:
-            if batch.model.policy and (drift := drift_warning(batch.model.policy, list(batch.folder.records()))):
+            records = list(batch.folder.records())
+            if batch.model.policy and (drift := drift_warning(batch.model.policy, records)):
                 self.console.print(drift)
+            if records:
+                self.console.print(_count_of_flags(records))
             hint = f"; start with {REPORT_FILE}" if (batch.folder.path / REPORT_FILE).is_file() else ""
             self.console.print(f"Results are in {printable(batch.folder.path)}{hint}")
+
+
+def _outcome(record: CaseRecord) -> list[str]:
+    """Word a case's verdict, and then its risk and FIU-OD where it has them."""
+    if record.status != "ok":
+        return ["failed" if record.status == "failed" else "REVIEW, empty mask"]
+    words = [{True: "REVIEW", False: "not flagged", None: "not calibrated"}[record.review]]
+    if record.unfamiliar:
+        words.append("unfamiliar")
+    if (risk := record.scores["risk"]) is not None:
+        words.append(f"risk {percent(risk)}")
+    if (score := record.scores["fiu_od"]) is not None:
+        words.append(f"FIU-OD {score:.3f}")
+    return words
+
+
+def _count_of_flags(records: Sequence[CaseRecord]) -> str:
+    statuses = Counter(record.status for record in records if record.review)
+    parts = {"flagged": statuses["ok"], "empty": statuses["empty"], "failed": statuses["failed"]}
+    sentence = f"{statuses.total()} of {len(records)} cases need review"
+    if statuses.total() > statuses["ok"]:
+        sentence += f" ({', '.join(f'{count} {name}' for name, count in parts.items() if count)})"
+    if any(record.review is None for record in records):
+        return f"{sentence}. Without a policy, nothing says that the rest are fine."
+    return f"{sentence}."

@@ -2,88 +2,187 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from monai_unc.calibration import cohort, defaults
 from monai_unc.calibration.cohort import SavedCase
-from monai_unc.calibration.learning import NoRehearsal, Rehearsal, learn_forecast
+from monai_unc.calibration.learning import NoRehearsal, Rehearsal, learn_where_masks_err
+from monai_unc.calibration.reading_plan import ReadingPlan, fit_risk, patients_needed
 from monai_unc.cases.labels import Labels
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.summary import SCORES
-from monai_unc.policy import quality
-from monai_unc.policy.stored import FEATURES, Policy, Reference
+from monai_unc.policy.built_in import BUILT_IN, Weights, holds_for
+from monai_unc.policy.earlier import FEWEST_LABELLED, explained
+from monai_unc.policy.min_dice import lowered_min_dice, read_min_dice
+from monai_unc.policy.rule import patients_of
+from monai_unc.policy.stored import FEATURES, MIN_DICE, Policy, Reference
+from monai_unc.runs.records import RunRecord, examples
 
 #: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
 PREDICTIVE = 0.1
 
 
+@dataclass(frozen=True)
+class Goals:
+    """What the user asks of a policy.
+
+    Attributes:
+        min_dice: as ``--min-dice``.
+        miss_rate: None stands for the default, which is given up where too few patients have labels.
+        false_alarm: the share of ordinary scans that may be called unfamiliar.
+    """
+
+    min_dice: str | float | None = None
+    miss_rate: float | None = None
+    false_alarm: float = defaults.FALSE_ALARM
+
+
 def calibrate(
     *paths: Path,
-    false_alarm: float = defaults.FALSE_ALARM,
-    scores: Sequence[str] | None = None,
+    goals: Goals | None = None,
     labels: Path | None = None,
-    min_dice: float | None = None,
+    patients: str | None = None,
+    scores: Sequence[str] | None = None,
     rehearsal: Rehearsal | None = None,
 ) -> tuple[Policy, list[str]]:
-    """The policy, and sentences about it for the user.
+    """Make a policy, and the sentences that tell the user what it will do.
 
     Args:
         paths: runs of one model and recipe.
-        scores: ask for the plain rule on these scores of the whole case, in the place of the checks of each class.
-        min_dice: flag the masks that may have a lower Dice, whatever the false-alarm rate then is.
+        patients: a regular expression for the part of a case's name that names its patient.
+        scores: ask for the plain rule on these scores of the whole case, in the place of the risk.
     """
-    if min_dice is not None and (scores is not None or not 0 < min_dice < 1):
-        raise UncertaintyError("--min-dice must lie between 0 and 1, such as 0.7, and does not go with --scores.")
-    runs, cases, left_out = cohort.read_cohort(paths)
+    goals = goals or Goals()
+    if scores is not None and (goals.min_dice, goals.miss_rate, patients) != (None, None, None):
+        raise UncertaintyError(
+            "--scores asks for the plain rule, which takes no --min-dice, --miss-rate or --patients."
+        )
+    runs, cases, notes = cohort.read_cohort(paths)
     compared = list(dict.fromkeys(defaults.CLASS_SCORES if scores is None else scores))
-    _check_cases(cases, false_alarm, compared, each_must_vary=scores is not None)
+    numbers = cohort.number_patients(cases, patients)
+    _check_cases(cases, goals.false_alarm, compared, numbers, is_plain_rule=scores is not None)
     truth = None if labels is None else Labels(labels)
-    notes = [*left_out, *(cohort.add_outcomes(cases, truth) if truth else [])]
-    forecast, error_model = None, None
-    shape_side = cohort.shape_side_for(cases) if scores is None else None
-    if shape_side is None:
+    notes += cohort.add_outcomes(cases, truth) if truth else []
+    if scores is not None:
         references = cohort.plain_references(cases, with_features=FEATURES in compared)
-    else:
-        references = cohort.references_with_evidence(cases, compared, shape_side)
-        try:
-            forecast, error_model, about = learn_forecast(
-                rehearsal or Rehearsal(), runs, cases, references, truth, shape_side=shape_side, min_dice=min_dice
-            )
-        except NoRehearsal as cause:
-            if min_dice is not None:
-                raise UncertaintyError(f"--min-dice needs a rehearsal, and there is none, because {cause}.") from None
-            about = [f"There is no rehearsal, because {cause}. Every unfamiliar image will therefore be flagged."]
-        notes += about
-    policy = Policy(
-        format_version=1 if shape_side is None else 2,
-        false_alarm=false_alarm,
-        scores=compared,
-        model=runs[0].model,
-        recipe=runs[0].recipe,
-        pipeline_sha256=runs[0].pipeline_sha256,
-        orientations=sorted(
-            {order for each in cases if (order := each.record.reoriented_to or each.record.orientation)}
-        ),
-        shape_side=shape_side,
-        min_dice=min_dice,
-        cases=references,
-        forecast=forecast,
-        error_model=error_model,
+        policy = Policy(false_alarm=goals.false_alarm, scores=compared, cases=references, **_identity(runs[0], cases))
+        lead = f"{len(cases)} cases calibrate {', '.join(compared)} to a false-alarm rate of {goals.false_alarm:g}."
+        return policy, [lead, *notes, *_about_dice(references)]
+
+    shape_side = cohort.shape_side_for(cases)
+    references = cohort.as_a_cohort(cohort.references_with_evidence(cases, compared, shape_side), numbers)
+    policy, plan, about = risk_policy(runs[0], cases, references, goals)
+    try:
+        policy, rehearsed = learn_where_masks_err(policy, rehearsal or Rehearsal(), runs, cases, truth)
+    except NoRehearsal as cause:
+        rehearsed = [f"There is no rehearsal, because {cause}. That affects the calibrated error map, and no flag."]
+    lead = f"{len(cases)} cases calibrate the risk of each class and the checks of the image."
+    return policy, [lead, *notes, *rehearsed, "", *about, *plan.sentences()]
+
+
+def risk_policy(
+    run: RunRecord,
+    cases: Sequence[SavedCase],
+    references: Sequence[Reference],
+    goals: Goals,
+    weights: Weights = BUILT_IN,
+) -> tuple[Policy, ReadingPlan, list[str]]:
+    """Make a policy from measured cases, with its reading plan and sentences on what it takes for a bad mask."""
+    classes = list(dict.fromkeys(name for case in cases for name in case.record.classes))
+    labelled = len(set(patients_of([case for case in references if case.outcomes])))
+    miss_rate, notes = _miss_rate(goals.miss_rate, labelled)
+    if labelled < FEWEST_LABELLED:
+        references = [case.model_copy(update={"outcomes": {}}) for case in references]
+        if not holds_for(run.recipe):
+            notes.append("The built-in estimate does not hold for this recipe, so a typical mask is taken to be good.")
+    asked = read_min_dice(goals.min_dice, classes)
+    lowered = {name: dice for name, dice in lowered_min_dice(_dice_by_class(references)).items() if name not in asked}
+    min_dice = dict.fromkeys(classes, MIN_DICE) | lowered | asked
+    scores = list(defaults.CLASS_SCORES)
+    risk, plan = fit_risk(
+        references, scores, weights, scores_are_on_scale=holds_for(run.recipe), min_dice=min_dice, miss_rate=miss_rate
     )
-    what = "checks of each class and of the image" if scores is None else ", ".join(compared)
-    goal = f"a false-alarm rate of {false_alarm:g}" if min_dice is None else f"a Dice of {min_dice:g}"
-    return policy, [
-        f"{len(cases)} cases calibrate {what} to {goal}.",
-        *notes,
-        *([] if forecast else _about_dice(references)),
-    ]
+    policy = Policy(
+        format_version=Policy.newest_format,
+        false_alarm=goals.false_alarm,
+        scores=scores,
+        shape_side=cohort.shape_side_for(cases),
+        cases=list(references),
+        risk=risk,
+        **_identity(run, cases),
+    )
+    return policy, plan, [*_about_min_dice(min_dice, lowered), *notes]
+
+
+def _identity(run: RunRecord, cases: Sequence[SavedCase]) -> dict[str, Any]:
+    """The fields by which a policy knows the runs and scans that it fits."""
+    orders = {order for case in cases if (order := case.record.reoriented_to or case.record.orientation)}
+    return {
+        "model": run.model,
+        "recipe": run.recipe,
+        "pipeline_sha256": run.pipeline_sha256,
+        "orientations": sorted(orders),
+    }
+
+
+def _miss_rate(asked: float | None, labelled: int) -> tuple[float | None, list[str]]:
+    """Give the rate that so many labelled patients can promise, or else None and a sentence."""
+    rate = defaults.MISS_RATE if asked is None else asked
+    if not 0 < rate < 1:
+        raise UncertaintyError(f"The miss rate is {rate:g}, but must lie between 0 and 1, such as 0.05.")
+    needed = max(patients_needed(rate), FEWEST_LABELLED)
+    if labelled >= needed:
+        return rate, []
+    lack = f"A miss rate of {rate:g} needs --labels for at least {needed} patients, and {labelled} have them"
+    if asked is not None:
+        raise UncertaintyError(f"{lack}; add labels, or raise --miss-rate.")
+    guide = "Until then, nothing bounds the misses"
+    if labelled < FEWEST_LABELLED:
+        guide += f", and with fewer than {FEWEST_LABELLED} the risk rests on the built-in estimate"
+    return None, [f"{lack}. {guide}."]
+
+
+def _dice_by_class(references: Sequence[Reference]) -> dict[str, list[float]]:
+    """Collect each class's Dice, except where the mask rightly lacks it."""
+    dice: dict[str, list[float]] = {}
+    for case in references:
+        for name, outcome in case.outcomes.items():
+            dice.setdefault(name, [])
+            if outcome.dice < 1 or (case.evidence and case.evidence.masks.classes.get(name)):
+                dice[name].append(outcome.dice)
+    return dice
+
+
+def _about_min_dice(min_dice: dict[str, float], lowered: dict[str, float]) -> list[str]:
+    """Say what counts as a bad mask."""
+    names: dict[float, list[str]] = {}
+    for name, dice in sorted(min_dice.items(), key=lambda pair: -pair[1]):
+        names.setdefault(dice, []).append(name)
+    if len(names) == 1:
+        lines = [f"A mask is bad if a class has a Dice under {next(iter(names)):.2f}."]
+    else:
+        lines = ["A mask is bad if a class has a Dice under:"]
+        lines += [f"  {dice:.2f} for {', '.join(listed)}" for dice, listed in names.items()]
+    if lowered:
+        lines.append(
+            f"The model does not dependably reach {MIN_DICE:.2f} for {examples(list(lowered))}, so only a clear fall "
+            "from its usual Dice counts there. --min-dice sets your own limits."
+        )
+    return lines
 
 
 def _check_cases(
-    cases: Sequence[SavedCase], false_alarm: float, scores: Sequence[str], *, each_must_vary: bool
+    cases: Sequence[SavedCase],
+    false_alarm: float,
+    scores: Sequence[str],
+    patients: Sequence[int | None],
+    *,
+    is_plain_rule: bool,
 ) -> None:
     if not 0 < false_alarm < 1:
         raise UncertaintyError(f"The false-alarm rate is {false_alarm}, but must lie between 0 and 1, such as 0.05.")
@@ -91,7 +190,7 @@ def _check_cases(
         if name not in (*SCORES, FEATURES):
             raise UncertaintyError(f"There is no score {name!r}; choose from {', '.join(SCORES)}, {FEATURES}.")
     scored = [each.record.scores for each in cases if each.record.status != "empty"]
-    empty = len(cases) - len(scored)
+    empty = len(cases) - len(scored) if is_plain_rule else 0
     needed = math.ceil((1 + empty) / Fraction(str(false_alarm))) - 1
     if len(cases) < needed:
         because = f", as {empty} have an empty mask and are always flagged" if empty else ""
@@ -99,10 +198,15 @@ def _check_cases(
             f"A false-alarm rate of {false_alarm:g} needs at least {needed} calibration cases{because}; "
             f"the run has {len(cases)}, so add scans to it with --resume, or raise --false-alarm."
         )
+    if None not in patients and len(set(patients)) < needed:
+        raise UncertaintyError(
+            f"A false-alarm rate of {false_alarm:g} needs at least {needed} calibration patients, and --patients finds "
+            f"{len(set(patients))}; add scans of others with --resume, or raise --false-alarm."
+        )
     for name in set(scores) - {FEATURES}:
         if any(name not in each for each in scored):
             raise UncertaintyError(f"The run is older than the score {name}; run it again, or choose other scores.")
-        if each_must_vary and len({each[name] for each in scored}) == 1 < len(scored):
+        if is_plain_rule and len({each[name] for each in scored}) == 1 < len(scored):
             raise UncertaintyError(
                 f"{name} is the same for every case, so it cannot flag any; use a recipe that perturbs."
             )
@@ -112,13 +216,11 @@ def _about_dice(references: list[Reference]) -> list[str]:
     notes = []
     for name in dict.fromkeys(name for each in references for name in each.outcomes):
         known = [each.outcomes[name] for each in references if name in each.outcomes]
-        if len(known) < quality.FEWEST_LABELLED:
-            notes.append(
-                f"{name}: intervals need {quality.FEWEST_LABELLED} labelled cases, and there are {len(known)}."
-            )
+        if len(known) < FEWEST_LABELLED:
+            notes.append(f"{name}: intervals need {FEWEST_LABELLED} labelled cases, and there are {len(known)}.")
             continue
         dice = np.array([each.dice for each in known])
-        share = quality.explained(np.array([each.predictors for each in known], dtype=float), dice)
+        share = explained(np.array([each.predictors for each in known], dtype=float), dice)
         if share >= PREDICTIVE:
             notes.append(f"{name}: the scores predict Dice (leave-one-out R² {share:.2f}).")
         else:

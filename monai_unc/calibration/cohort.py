@@ -7,13 +7,14 @@ from pathlib import Path
 
 from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth, case_of
+from monai_unc.cases.truth import Truth, case_of, patient_of
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.summary import SCORES
-from monai_unc.policy import quality
 from monai_unc.policy.checks import best_matches
+from monai_unc.policy.earlier import predictors
 from monai_unc.policy.saved_masks import measure_saved_mask
 from monai_unc.policy.stored import Evidence, Outcome, Reference, as_lists
+from monai_unc.policy.verdict import log_ratio
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
@@ -66,10 +67,8 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
         truth = Truth.read(case.folder, case.record, labels)
         tally.add(truth)
         for name, found in case.record.classes.items():
-            ratio = quality.log_ratio(truth.true.count(name), truth.predicted.count(name))
-            case.outcomes[name] = Outcome(
-                predictors=quality.predictors(found), dice=truth.dice(name), log_volume_ratio=ratio
-            )
+            ratio = log_ratio(truth.true.count(name), truth.predicted.count(name))
+            case.outcomes[name] = Outcome(predictors=predictors(found), dice=truth.dice(name), log_volume_ratio=ratio)
     tally.refuse_copies()
     tally.refuse_misfits()
     notes = [f"{len(usable)} of the {len(cases)} cases have labels.", *labels.notes()]
@@ -98,16 +97,34 @@ def plain_references(cases: Sequence[SavedCase], *, with_features: bool) -> list
 
 
 def references_with_evidence(cases: Sequence[SavedCase], scores: Sequence[str], shape_side: int) -> list[Reference]:
-    references, evidence = plain_references(cases, with_features=False), []
+    """Measure each case by itself. `as_a_cohort` then relates them."""
+    references = plain_references(cases, with_features=False)
     for case, reference in zip(cases, references, strict=True):
         folder, record = case.folder, case.record
         masks = measure_saved_mask(folder, record, shape_side)
         reference.evidence = Evidence.of_record(record, scores, read_features(folder.saved_file(record.case)), masks)
-        evidence.append(reference.evidence)
-    for first, second in itertools.combinations(evidence, 2):
-        for name, own in first.masks.classes.items():
-            if own and (other := second.masks.classes.get(name)):
-                overlap = own.shape.overlap(other.shape)
-                for each in (first, second):
-                    each.matches[name] = best_matches([*each.matches.get(name, []), overlap])
     return references
+
+
+def number_patients(cases: Sequence[SavedCase], pattern: str | None) -> list[int | None]:
+    """Number each case's patient, as a policy holds no name. Without a pattern, no case shares its patient."""
+    if pattern is None:
+        return [None] * len(cases)
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(patient_of(case.record.case, pattern), len(numbers)) for case in cases]
+
+
+def as_a_cohort(references: Sequence[Reference], patients: Sequence[int | None]) -> list[Reference]:
+    """Give each case its patient, and the best overlaps of its shapes with those of the other patients."""
+    evidence = [
+        reference.evidence.model_copy(update={"patient": patient, "matches": {}})
+        for reference, patient in zip(references, patients, strict=True)
+        if reference.evidence
+    ]
+    for first, second in itertools.combinations(evidence, 2):
+        for name, measures in first.masks.classes.items():
+            if measures and (other := second.masks.classes.get(name)) and not first.is_of_the_patient_of(second):
+                overlap = measures.shape.overlap(other.shape)
+                for member in (first, second):
+                    member.matches[name] = best_matches([*member.matches.get(name, []), overlap])
+    return [case.model_copy(update={"evidence": found}) for case, found in zip(references, evidence, strict=True)]

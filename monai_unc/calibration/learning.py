@@ -1,10 +1,10 @@
-"""From the calibration cases to a forecast: finding the run's model and scans, and rehearsing."""
+"""From the calibration cases to an error model: finding the run's model and scans, and rehearsing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from monai_unc.batch.busy import sparing_a_busy_machine
 from monai_unc.calibration import defaults
 from monai_unc.calibration.cohort import SavedCase
 from monai_unc.calibration.error_learning import draw_examples, fit_error_model
-from monai_unc.calibration.forecasting import Trial, fit_forecast
 from monai_unc.calibration.rehearsal import Patient, rehearse
 from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.labels import Labels
@@ -22,11 +21,9 @@ from monai_unc.core.model import Model
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.models.segmenter import hash_json
-from monai_unc.policy.error_model import ErrorModel
-from monai_unc.policy.forecast import Forecast
-from monai_unc.policy.quality import FEWEST_LABELLED
+from monai_unc.policy.earlier import FEWEST_LABELLED
 from monai_unc.policy.saved_masks import models_mask, saved_mask
-from monai_unc.policy.stored import Reference
+from monai_unc.policy.stored import Policy, Reference
 from monai_unc.policy.voxel_inputs import MaskOnScan
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import hash_input
@@ -35,8 +32,8 @@ from monai_unc.runs.saved import read_maps
 from monai_unc.sampling.allocator import keep_freed_memory
 from monai_unc.scans.scan import Scan
 
-#: With fewer copies or patients than these, the forecast's own errors cannot be told.
-FEWEST_COPIES, FEWEST_PATIENTS = 60, 8
+#: With fewer copies than kinds of damage, or with fewer patients than this, the error model would learn their quirks.
+FEWEST_COPIES, FEWEST_PATIENTS = 15, 8
 
 
 class NoRehearsal(UncertaintyError):
@@ -59,50 +56,42 @@ class Rehearsal:
     progress: Callable[[int, int], None] = lambda done, total: None
 
 
-def learn_forecast(
-    options: Rehearsal,
-    runs: Sequence[RunRecord],
-    cases: Sequence[SavedCase],
-    references: Sequence[Reference],
-    labels: Labels | None,
-    *,
-    shape_side: int,
-    min_dice: float | None,
-) -> tuple[Forecast, ErrorModel | None, list[str]]:
-    """How good a mask is, where it is wrong, and sentences about that; or `NoRehearsal`."""
+def learn_where_masks_err(
+    policy: Policy, options: Rehearsal, runs: Sequence[RunRecord], cases: Sequence[SavedCase], labels: Labels | None
+) -> tuple[Policy, list[str]]:
+    """Give the policy its error model, from as many damaged copies as the time allows; or raise `NoRehearsal`."""
     if options.minutes <= 0:
         raise NoRehearsal("--minutes is 0")
-    at_hand = {number: each for number, each in enumerate(cases) if _can_be_rehearsed(each)}
-    labelled = {number: each for number, each in at_hand.items() if each.outcomes}
-    target: Literal["dice", "agreement"] = "dice" if len(labelled) >= FEWEST_LABELLED else "agreement"
+    at_hand = {number: case for number, case in enumerate(cases) if _can_be_rehearsed(case)}
     if len(at_hand) < FEWEST_PATIENTS:
         raise NoRehearsal(
             f"it needs {FEWEST_PATIENTS} scans, and only {len(at_hand)} with a mask are where the run read them"
         )
-    if min_dice is not None and target != "dice":
-        raise UncertaintyError(
-            f"--min-dice needs --labels for at least {FEWEST_LABELLED} cases; add them, or leave it out."
-        )
+    labelled = {number: case for number, case in at_hand.items() if case.outcomes}
+    if len(labelled) < FEWEST_LABELLED:
+        labels = None
     model = _load(options, runs)
     patients = [
-        _patient(number, each, labels if target == "dice" else None, references)
-        for number, each in (labelled if target == "dice" else at_hand).items()
+        _patient(number, case, labels, policy.cases) for number, case in (labelled if labels else at_hand).items()
     ]
     if any(model.segmenter.hash_prompts(each.case) != cases[each.number].record.prompts_sha256 for each in patients):
         raise NoRehearsal("the boxes are not those of the run; pass them with --boxes")
+    assert policy.shape_side
     keep_freed_memory()
     with sparing_a_busy_machine():
-        copies, finished = rehearse(model, patients, shape_side, options.journal, options.minutes, options.progress)
+        copies, finished = rehearse(
+            model, patients, policy.shape_side, options.journal, options.minutes, options.progress
+        )
     go_on = "run the same command again to go on"
-    if sum(any(copy.evidence.masks.classes.values()) for _, copy in copies) < FEWEST_COPIES:
-        cause = "the model refused the damaged copies" if finished else f"the time or memory ran out; {go_on}"
-        raise NoRehearsal(f"it needs {FEWEST_COPIES} copies with a mask and {cause}")
-    forecast, trial = fit_forecast(references, copies, target, min_dice)
+    if len(copies) < FEWEST_COPIES:
+        cause = "the model refused the others" if finished else f"the time or memory ran out; {go_on}"
+        raise NoRehearsal(f"it has {len(copies)} of the {FEWEST_COPIES} damaged copies that it needs, and {cause}")
     notes = [f"The rehearsal ran the model on {len(copies)} damaged copies of {len(patients)} scans."]
-    notes += [f"The time or memory ran out before it was complete; {go_on}."] * (not finished)
-    undamaged = [_examples(cases[each.number], each, references, labels) for each in patients if target == "dice"]
-    error_model = fit_error_model([each for _, copy in copies for each in copy.examples], undamaged)
-    return forecast, error_model, notes + _about(trial, target, min_dice)
+    if not finished:
+        notes.append(f"The time or memory ran out before it was complete; {go_on}.")
+    undamaged = [_examples(cases[patient.number], patient, policy.cases, labels) for patient in patients if labels]
+    error_model = fit_error_model([examples for copy in copies for examples in copy.examples], undamaged)
+    return policy.model_copy(update={"error_model": error_model, "rehearsed_with_labels": labels is not None}), notes
 
 
 def _can_be_rehearsed(case: SavedCase) -> bool:
@@ -136,7 +125,11 @@ def _patient(number: int, saved: SavedCase, labels: Labels | None, references: S
     record, case = saved.record, case_of(saved.record)
     truth = labels.digest(case) if labels else None
     identity = hash_json([record.input_sha256, record.prompts_sha256, truth])
-    others = [each.evidence for at, each in enumerate(references) if at != number and each.evidence and not each.empty]
+    own = references[number]
+    unrelated = (
+        other for other in references if other is not own and (own.patient is None or other.patient != own.patient)
+    )
+    others = [other.evidence for other in unrelated if other.evidence and not other.empty]
     read_truth = partial(_truth, saved, labels)
     return Patient(number, identity, case, record.class_labels, read_truth, others, record.reoriented_to)
 
@@ -157,18 +150,3 @@ def _truth(saved: SavedCase, labels: Labels | None, scan: Scan) -> TrueMask:
     if labels is None:
         return TrueMask(mask)
     return labels.true_mask(case_of(saved.record), scan.geometry, scheme_of(saved.folder, saved.record, mask))
-
-
-def _about(trial: Trial, target: str, min_dice: float | None) -> list[str]:
-    def share(value: float) -> str:
-        return "none, as there were none," if np.isnan(value) else f"{value:.0%}"
-
-    what = "Dice" if target == "dice" else "agreement with the model's mask of the undamaged scan"
-    bad = "masks that were clearly worse than usual" if min_dice is None else f"masks with a Dice under {min_dice:g}"
-    notes = [
-        f"On patients and kinds of damage that it had not seen, the expected {what} was off by {trial.mean_error:.3f} "
-        f"on average, and a constant guess by {trial.constant_error:.3f}.",
-        f"It caught {share(trial.caught)} of the {bad}, and doubted {share(trial.good_flagged)} of the other damaged "
-        f"copies and {share(trial.undamaged_flagged)} of the undamaged scans.",
-    ]
-    return notes + [f"For an expected Dice, give --labels for at least {FEWEST_LABELLED} cases."] * (target != "dice")

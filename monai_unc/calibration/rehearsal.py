@@ -20,7 +20,6 @@ from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
 from monai_unc.models.segmenter import hash_json
 from monai_unc.policy.error_model import VOXEL_INPUTS
-from monai_unc.policy.quality import log_ratio
 from monai_unc.policy.stored import Evidence
 from monai_unc.policy.voxel_inputs import MaskOnScan
 from monai_unc.runs.names import Case
@@ -58,16 +57,9 @@ class Patient:
 
 
 class Copy(BaseModel):
-    """One damaged copy: what a policy would see of it, and for each class how good the mask really was.
-
-    Attributes:
-        examples: some of its voxels, from `draw_examples`.
-    """
+    """One damaged copy: its kind of damage, and some of its voxels from `draw_examples`."""
 
     kind: str
-    evidence: Evidence
-    dice: dict[str, float]
-    log_volume_ratio: dict[str, float]
     examples: list[str] = []
 
 
@@ -98,11 +90,11 @@ def rehearse(
     journal_path: Path | None,
     minutes: float,
     progress: Callable[[int, int], None],
-) -> tuple[list[tuple[int, Copy]], bool]:
+) -> tuple[list[Copy], bool]:
     """Run the model on damaged copies. No copy is begun after ``minutes``.
 
     Returns:
-        Each copy with its patient's number, and whether all are done. They are not if the time or the memory ran out.
+        The copies, and whether all are done. They are not if the time or the memory ran out.
     """
     journal = Journal.load(journal_path) if journal_path and journal_path.exists() else Journal(copies={})
     kinds = damage.IN_PLACE if model.segmenter.takes_prompts else damage.IN_PLACE + damage.MOVING
@@ -138,7 +130,7 @@ def rehearse(
                 saved = monotonic()
     finally:
         save()
-    copies = [(patient.number, copy) for key, (patient, _, _) in plan.items() if (copy := done.get(key))]
+    copies = [copy for key in plan if (copy := done.get(key))]
     return copies, len(done) == len(plan)
 
 
@@ -174,24 +166,11 @@ def _copy(
     def measured(mask: np.ndarray) -> MaskMeasures:
         return measure_mask(mask, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side)
 
-    evidence = Evidence.of(
-        found.features,
-        {name: {"soft_dice": value} for name, value in zip(patient.classes, found.soft_dice, strict=True)},
-        measured(found.mask),
-    )
     whole_scan = tuple(slice(0, size) for size in geometry.shape)
     on_scan = MaskOnScan(ClassMasks(found.mask, patient.classes), geometry.upright_affine, whole_scan, found.error)
-    examples = [draw_examples(on_scan, truth, evidence.masks, patient.others, rng)]
+    examples = [draw_examples(on_scan, truth, measured(found.mask), patient.others, rng)]
     if found.mask.any() and rng.random() < _CUT_SHARE:
         kept = beyond_a_cut(on_scan.classes.any(), rng)
         cut = replace(on_scan, classes=ClassMasks(found.mask * kept, patient.classes), one_pass=found.error * kept)
         examples += [draw_examples(cut, truth, measured(found.mask * kept), patient.others, rng, only_with_prior=True)]
-    return Copy(
-        kind=kind.__name__,
-        evidence=evidence,
-        dice={name: truth.dice(name) for name in patient.classes},
-        log_volume_ratio={
-            name: log_ratio(truth.true.count(name), truth.predicted.count(name)) for name in patient.classes
-        },
-        examples=examples,
-    )
+    return Copy(kind=kind.__name__, examples=examples)

@@ -1,6 +1,7 @@
 """A finished case's mask beside its reference labels."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,6 +24,19 @@ from monai_unc.scans.scan import Geometry
 def case_of(record: CaseRecord) -> Case:
     series = tuple(Series(tuple(map(Path, files))) for files in record.series_files)
     return Case(record.case, tuple(map(Path, record.files)), series=series, identity=record.series_sha256)
+
+
+def patient_of(case: str, pattern: str | None) -> str:
+    """Find the part of a case's name that names its patient. Without a pattern, each case is a patient."""
+    if pattern is None:
+        return case
+    try:
+        match = re.search(pattern, case)
+    except re.error as error:
+        raise UncertaintyError(f"The patient pattern {pattern!r} is not a regular expression ({error}).") from None
+    if not match:
+        raise UncertaintyError(f"The patient pattern {pattern!r} does not match case {case}.")
+    return match[0]
 
 
 def labelled_records(

@@ -12,6 +12,10 @@ from monai_unc.errors import UncertaintyError
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output file of this command.")]
+Patients = Annotated[
+    str | None,
+    typer.Option(metavar="PATTERN", help="A regular expression for the part of a case's name that names its patient."),
+]
 _LABELS = typer.Option(metavar="DIR", help="A folder with a label image for each case, or for some.")
 
 
@@ -64,13 +68,25 @@ def calibrate(
         "policy.json"
     ),
     labels: Annotated[Path | None, _LABELS] = None,
-    false_alarm: Annotated[
-        float, typer.Option(metavar="SHARE", help="The share of ordinary scans that may be flagged.")
-    ] = defaults.FALSE_ALARM,
-    min_dice: Annotated[
+    miss_rate: Annotated[
         float | None,
-        typer.Option(metavar="DICE", help="Flag the masks whose Dice may be lower, instead of keeping to the rate."),
+        typer.Option(
+            metavar="SHARE",
+            help=f"The share of new scans that may pass unflagged with a bad mask. Default: {defaults.MISS_RATE}.",
+        ),
     ] = None,
+    min_dice: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DICE",
+            help="A mask is bad if a class has a lower Dice: one for all, or such as 0.7,tumour=0.5. "
+            "Default: 0.7, and less for a class that the model seldom brings that far.",
+        ),
+    ] = None,
+    patients: Patients = None,
+    false_alarm: Annotated[
+        float, typer.Option(metavar="SHARE", help="The share of ordinary scans that may be called unfamiliar.")
+    ] = defaults.FALSE_ALARM,
     model: Annotated[
         str | None, typer.Option("--model", metavar="MODEL", help="Where the run's model is now, for the rehearsal.")
     ] = None,
@@ -79,7 +95,7 @@ def calibrate(
         typer.Option(
             "--minutes",
             metavar="MINUTES",
-            help="The rehearsal's time budget; 0 for none. Run the command again to go on.",
+            help="The time for rehearsing where masks go wrong; 0 for none. Run the command again to go on.",
         ),
     ] = defaults.MINUTES,
     scores: Annotated[
@@ -88,8 +104,8 @@ def calibrate(
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make a policy, which flags cases, from runs on ordinary scans. Damaged copies teach it what is bad."""
-    from monai_unc.calibration.calibrate import calibrate
+    """Make a policy, which flags cases, from runs on ordinary scans. With labels, it bounds the misses."""
+    from monai_unc.calibration.calibrate import Goals, calibrate
     from monai_unc.calibration.learning import Rehearsal
     from monai_unc.calibration.rehearsal import is_unfinished, journal_of
     from monai_unc.runs.sealed import OutputFile
@@ -100,10 +116,10 @@ def calibrate(
         file.check(overwrite=overwrite, continuing=is_unfinished(journal))
         policy, notes = calibrate(
             *runs,
-            false_alarm=false_alarm,
+            goals=Goals(min_dice, miss_rate, false_alarm),
+            patients=patients,
             scores=None if scores is None else scores.replace(",", " ").split(),
             labels=labels,
-            min_dice=min_dice,
             rehearsal=Rehearsal(model, settings, minutes, journal, progress),
         )
         notes += file.write(policy.as_text())
@@ -128,14 +144,10 @@ def evaluate(
         float, typer.Option(metavar="SHARE", help="The share of OUT's cases that pass the threshold.")
     ] = 0.8,
     min_dice: Annotated[
-        float, typer.Option(metavar="DICE", help="A mask with a class under this Dice counts as bad.")
-    ] = 0.7,
-    patients: Annotated[
         str | None,
-        typer.Option(
-            metavar="PATTERN", help="A regular expression for the part of a case's name that names its patient."
-        ),
+        typer.Option(metavar="DICE", help="What counts as a bad mask, as for `calibrate`. Default: as in the policy."),
     ] = None,
+    patients: Patients = None,
 ) -> None:
     """Measure a saved run against labels, reviewers' decisions and unfamiliar scans."""
     from monai_unc.evaluation.evaluate import evaluate

@@ -57,22 +57,25 @@ def _figure(value: float | None) -> str:
 def print_verdicts(records: Iterable["CaseRecord"]) -> None:
     from monai_unc.report.worklist import most_doubtful_first
 
-    ordered = most_doubtful_first(list(records))
-    answers = {True: "yes", False: "no", None: "-"}
-    _print_table(
-        ["case", "review", "unfamiliar", "fiu_od"],
+    answers, scores = {True: "yes", False: "no", None: "-"}, ("risk", "fiu_od")
+    rows = [
         [
-            [each.case, answers[each.review], answers[each.unfamiliar], _figure(each.scores["fiu_od"])]
-            for each in ordered
-        ],
-    )
+            record.case,
+            answers[record.review],
+            answers[record.unfamiliar],
+            *(_figure(record.scores[name]) for name in scores),
+        ]
+        for record in most_doubtful_first(records)
+    ]
+    _print_table(["case", "review", "unfamiliar", *scores], rows)
 
 
 def print_evaluation(evaluation: "Evaluation") -> None:
     def cell(estimate: "Estimate") -> str:
         p_value = next(iter(estimate.p_against.values()), None)
         interval = "" if estimate.low is None else f" [{_figure(estimate.low)}, {_figure(estimate.high)}]"
-        return _figure(estimate.value) + interval + ("*" if p_value is not None and p_value < 0.05 else "")
+        counted = "" if estimate.total is None else f"{estimate.count} of {estimate.total}: "
+        return counted + _figure(estimate.value) + interval + ("*" if p_value is not None and p_value < 0.05 else "")
 
     for run, counts in evaluation.counts.items():
         typer.echo(f"{run}: {', '.join(f'{count} {name}' for name, count in counts.items())}")

@@ -25,14 +25,12 @@ from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.features import image_features
-from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.measures.summary import SCORES, ClassScores
 from monai_unc.models.segmenter import Prepared, Segmenter, switch
-from monai_unc.policy.folders import check_policy_fits, flagged
+from monai_unc.policy.folders import check_policy_fits
 from monai_unc.policy.incomplete import series_findings
-from monai_unc.policy.locate import locate
+from monai_unc.policy.judge import flagged, judge
 from monai_unc.policy.stored import Policy
-from monai_unc.policy.wording import sentences
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
@@ -43,7 +41,7 @@ from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache, sample
 from monai_unc.sampling.schedule import check_recipe, check_variation
 from monai_unc.scans.read import UnreadableScan
-from monai_unc.scans.scan import Scan, SeriesExtent
+from monai_unc.scans.scan import Scan
 
 #: The settings that `Model` takes, whatever its family.
 MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "recipe", *Recipe.model_fields)
@@ -125,13 +123,8 @@ class Model:
     def run(self, source: ScanSource, progress: Progress | None = None, segmenter: Segmenter | None = None) -> Result:
         """The one way from a scan to its result."""
         result = self._predict(source, progress, segmenter or self.segmenter)
-        record, geometry, mask = result.record, result.geometry, result.volumes["seg"]
-        masks = None
-        if self.policy:
-            if side := self.policy.shape_side:
-                masks = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side)
-            record = flagged(self.policy, record, result.features, masks)
-        located = locate(record, mask, geometry, result.saved, self.policy, masks)
+        mask = result.volumes["seg"]
+        located = judge(self.policy, result.record, mask, result.geometry, result.saved, result.features)
         volumes = {name: result.volumes[name] for name in self.maps}
         if located.calibrated_error is not None:
             volumes[CALIBRATED_MAP] = located.calibrated_error
@@ -178,7 +171,8 @@ class Model:
             voxel_ml=geometry.voxel_ml,
         )
         if extent:
-            record = _flagged_if_incomplete(record, extent, on_scan.mask)
+            signs = series_findings(extent, ClassMasks(on_scan.mask, record.class_labels))
+            record = record.model_copy(update={"series_findings": signs})
         volumes["seg"] = on_scan.mask
         return Result(source.case, record, geometry, volumes, saved, features, self.policy, self.source, source.scan)
 
@@ -210,15 +204,15 @@ class Model:
         """The record of a case that has no result."""
         outcome: dict[str, Any] = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORES)}
         record = self._record(source, self.segmenter, start or time.perf_counter(), **outcome)
-        return flagged(self.policy, record, {}) if self.policy else record
+        return flagged(self.policy, record, {})
 
     def _record(self, source: ScanSource, segmenter: Segmenter, start: float, **outcome: Any) -> CaseRecord:
         files = [printable(path) for path in source.case.files]
         return CaseRecord(
             case=source.case.name,
             source=files[0] if files else "",
-            review=None if outcome["status"] == "ok" else True,
-            reasons=outcome["notes"],
+            review=None,
+            reasons=[],
             files=files,
             series_files=[list(map(printable, each.files)) for each in source.case.series],
             series_sha256=source.case.identity,
@@ -243,16 +237,6 @@ def scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
     if scan.geometry.is_picture and abs(np.linalg.det(prepared.from_scan)) < 0.99:
         features["picture"] = image_features(scan.data[..., 0], (0, 1))["spectrum"]
     return features
-
-
-def _flagged_if_incomplete(record: CaseRecord, extent: SeriesExtent, mask: np.ndarray) -> CaseRecord:
-    """The record of a DICOM series, with the signs that it lacks slices."""
-    if not (findings := series_findings(extent, ClassMasks(mask, record.class_labels))):
-        return record
-    reasons = [*sentences(findings), *record.notes]
-    return record.model_copy(
-        update={"review": True, "reasons": reasons, "findings": findings, "series_findings": findings}
-    )
 
 
 def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) -> ClassRecord:

@@ -1,4 +1,4 @@
-"""A scan's mask and the evidence that comes with it for free, without any sampling."""
+"""A scan's mask and the model's own doubt about it, without any sampling."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from monai_unc.core.model import Model, scan_features
+from monai_unc.core.model import Model
 from monai_unc.core.on_scan import PredictionOnScan
-from monai_unc.measures.statistics import ClassStatistics
 from monai_unc.runs.names import Case
 from monai_unc.sampling.accumulator import Accumulator, Reading, accumulator_for
-from monai_unc.sampling.pooling import EncoderPool
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.sweep import Sweeper, predicting
 from monai_unc.scans.scan import Scan
@@ -23,13 +21,10 @@ class OnePass:
 
     Attributes:
         error: the saved map ``one_pass``, on the whole scan.
-        soft_dice: for each foreground class.
     """
 
     mask: np.ndarray
     error: np.ndarray
-    soft_dice: list[float | None]
-    features: dict[str, np.ndarray]
 
 
 def one_pass(model: Model, scan: Scan, case: Case, axis_order: str | None = None) -> OnePass:
@@ -45,17 +40,10 @@ def one_pass(model: Model, scan: Scan, case: Case, axis_order: str | None = None
             yield slab
 
     with predicting(prepared.predictor) as predictor:
-        pool = EncoderPool(predictor.networks[0])
-        slabs = Sweeper(predictor).own_output(prepared.image.as_tensor().float(), [pool.listening])
+        slabs = Sweeper(predictor).own_output(prepared.image.as_tensor().float())
         mask, (statistics,) = prepared.mask_of(read(slabs)), made
         statistics.set_baseline(reading)
         statistics.add(replace(reading))  # the unperturbed output is its own only sample
-        prediction = Prediction(mask, statistics.classes(), predictor.activation, spacing, 0, {}, 0, 0, pool.features())
+        prediction = Prediction(mask, statistics.classes(), predictor.activation, spacing, 0, {}, 0, 0, {})
     on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
-    confidence = [_soft_dice(prediction.classes[channel]) for channel in prediction.foreground]
-    return OnePass(on_scan.mask, on_scan.one_pass_error(), confidence, pool.features() | scan_features(scan, prepared))
-
-
-def _soft_dice(own: ClassStatistics) -> float | None:
-    voxels = np.count_nonzero(own.predicted)
-    return float(2 * own.baseline[own.predicted].sum(dtype=np.float64) / (own.mass + voxels)) if voxels else None
+    return OnePass(on_scan.mask, on_scan.one_pass_error())

@@ -69,7 +69,7 @@ class Result:
 
     @property
     def review(self) -> bool | None:
-        """Whether a person should look. None without a policy, unless the mask is empty or the series incomplete."""
+        """Whether a person should look. Only a policy can say no, so without one it is true or None."""
         return self.record.review
 
     @property

@@ -1,6 +1,5 @@
 """A finished run, as arrays with one entry per case."""
 
-import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -11,13 +10,13 @@ import numpy as np
 
 from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth
-from monai_unc.errors import UncertaintyError
+from monai_unc.cases.truth import Truth, patient_of
 from monai_unc.evaluation.voxels import CaseFigures, case_figures
 from monai_unc.measures.summary import higher_is_better
-from monai_unc.policy.folders import applied_policy, check_policy_fits, flagged_from_disk
-from monai_unc.policy.saved_masks import located_from_disk
-from monai_unc.policy.stored import Policy
+from monai_unc.policy.folders import applied_policy, check_policy_fits
+from monai_unc.policy.min_dice import read_min_dice
+from monai_unc.policy.saved_masks import flagged_from_disk, judged_from_disk
+from monai_unc.policy.stored import MIN_DICE, Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.runs.saved import read_maps
@@ -40,24 +39,38 @@ class Cohort:
             policy = applied_policy(folder, run.policy_sha256)
         if policy:
             check_policy_fits(policy, run)
+        if policy or not run.policy_sha256:
             records = [flagged_from_disk(policy, folder, each) for each in records]
-        patients = np.array([_patient(each.case, patient_pattern) for each in records])
+        patients = np.array([patient_of(each.case, patient_pattern) for each in records])
         return cls(folder, run, records, patients, policy or applied_policy(folder, run.policy_sha256))
 
     def only(self, names: Collection[str]) -> "Cohort":
         kept = [each.case in names for each in self.records]
         return replace(self, records=list(compress(self.records, kept)), patients=self.patients[kept])
 
+    @property
+    def has_flags(self) -> bool:
+        """Whether a policy or the built-in estimate has judged the masks."""
+        with_a_mask = (record for record in self.records if record.status == "ok")
+        return bool(self.policy or self.run.policy_sha256) or any(
+            each.scores["risk"] is not None for each in with_a_mask
+        )
+
+    def min_dice(self, given: str | float | None) -> dict[str, float]:
+        """Give for each class the Dice under which its mask is bad: as in ``--min-dice``, or else in the policy."""
+        classes = list(dict.fromkeys(name for record in self.records for name in record.classes))
+        usual = {name: self.policy.min_dice_of(name) if self.policy else MIN_DICE for name in classes}
+        return usual | read_min_dice(given, classes)
+
     def counts(self) -> dict[str, int]:
         statuses = Counter(each.status for each in self.records)
         counts = {"cases": len(self.records), **{status: statuses[status] for status in ("ok", "empty", "failed")}}
         flagged = {"flagged": sum(bool(each.review) for each in self.records)}
-        return counts | flagged if all(each.review is not None for each in self.records) else counts
+        return counts | flagged if self.has_flags else counts
 
     def score_names(self) -> list[str]:
-        return list(
-            dict.fromkeys(name for each in self.records for name, value in each.scores.items() if value is not None)
-        )
+        scores = (record.scores for record in self.records if record.status == "ok")
+        return list(dict.fromkeys(name for found in scores for name, value in found.items() if value is not None))
 
     def badness(self, name: str) -> np.ndarray:
         """A score, turned so that higher is worse. Empty and failed cases are flagged, so they come last."""
@@ -85,7 +98,7 @@ class Cohort:
                 continue
             truth = Truth.read(self.folder, each, labels)
             tally.add(truth)
-            calibrated = located_from_disk(self.policy, self.folder, each).calibrated_error if self.policy else None
+            calibrated = judged_from_disk(self.policy, self.folder, each).calibrated_error if self.policy else None
             cases.append(case_figures(truth, read_maps(self.folder.saved_file(each.case)), calibrated))
         tally.refuse_copies()
         rows, bins = [each.figures for each in cases], [each.bins for each in cases if each.bins]
@@ -95,15 +108,3 @@ class Cohort:
             key: np.array([row.get(key, 0.0 if is_dice[key] and not row else np.nan) for row in rows]) for key in keys
         }
         return figures, {name: np.sum([each[name] for each in bins], axis=0) for name in next(iter(bins), {})}
-
-
-def _patient(case: str, pattern: str | None) -> str:
-    if pattern is None:
-        return case
-    try:
-        match = re.search(pattern, case)
-    except re.error as error:
-        raise UncertaintyError(f"The patient pattern {pattern!r} is not a regular expression ({error}).") from None
-    if not match:
-        raise UncertaintyError(f"The patient pattern {pattern!r} does not match case {case}.")
-    return match[0]

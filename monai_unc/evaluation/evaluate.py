@@ -1,4 +1,4 @@
-"""Figures of saved runs, each with a bootstrap interval and beside its baselines. See ``docs/evaluation.md``."""
+"""Figures of saved runs, each with its interval and beside its baselines. See ``docs/evaluation.md``."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +31,7 @@ def evaluate(
     compare: Sequence[Path] = (),
     policy: Policy | None = None,
     pass_rate: float = 0.8,
-    min_dice: float = 0.7,
+    min_dice: str | float | None = None,
     patient_pattern: str | None = None,
 ) -> Evaluation:
     """
@@ -39,12 +39,13 @@ def evaluate(
         ood: runs of the same model and recipe on unfamiliar scans.
         compare: runs of other models or recipes on the same labelled cases.
         pass_rate: the share of ``run``'s cases that pass the threshold for accuracy and false positives.
-        min_dice: a mask with a class under this is bad.
+        min_dice: as ``--min-dice``. Classes that it does not cover have the policy's.
         patient_pattern: the part of a case's name that names its patient; by default each case is one.
     """
     if not 0 < pass_rate <= 1:
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
     cohort = Cohort.open(run, policy, patient_pattern)
+    lowest = cohort.min_dice(min_dice)
     reviews = cohort.folder.decisions().by_case(cohort.records)
     decided = {case: review.decision for case, review in reviews.items() if review.decision}
     disputed = [case for case, decision in decided.items() if decision == "disputed"]
@@ -77,9 +78,10 @@ def evaluate(
             "maps": _maps(figures, labelled.patients),
             "ranking": _ranking(rankings, figures["dice"], labelled.patients),
         }
-        if all(each.review is not None for each in labelled.records):
-            by_case = flag_figures(labelled.records, figures, min_dice)
-            tables["flag"] = {name: {"value": _mean(each, labelled.patients)} for name, each in by_case.items()}
+        if labelled.has_flags:
+            shares, by_case = flag_figures(labelled.records, figures, lowest)
+            means = {name: _mean(values, labelled.patients) for name, values in by_case.items()}
+            tables["flag"] = {name: {"value": estimate} for name, estimate in (shares | means).items()}
         for path, whole in zip(compare, others, strict=True):
             counts[printable(path)] = whole.counts()
             other = whole.only({each.case for each in labelled.records})
@@ -214,11 +216,9 @@ def _against_decisions(cohort: Cohort, decided: Mapping[str, str]) -> dict[str, 
     """A mask is bad if its readers rejected it or marked it for editing."""
     choices = np.array([decided[each.case] for each in cohort.records])
     bad, tables = choices != "accept", {}
-    if all(each.review is not None for each in cohort.records):
-        by_case = decision_figures(np.array([bool(each.review) for each in cohort.records]), choices)
-        tables["flag against decisions"] = {
-            name: {"value": _mean(each, cohort.patients)} for name, each in by_case.items()
-        }
+    if cohort.has_flags:
+        shares = decision_figures(np.array([bool(each.review) for each in cohort.records]), choices)
+        tables["flag against decisions"] = {name: {"value": estimate} for name, estimate in shares.items()}
     if 0 < bad.sum() < len(bad):
         pairs = {name: (badness[~bad], badness[bad]) for name, badness in _rankings(cohort).items()}
         patients = cohort.patients[~bad], cohort.patients[bad]

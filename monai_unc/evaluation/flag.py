@@ -1,61 +1,81 @@
-"""How well a policy's flag tells bad masks from good ones."""
+"""How well the flag tells bad masks from good ones."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from scipy import stats
 
-from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.evaluation import Estimate
+from monai_unc.runs.records import CaseRecord, Expected
+
+
+def share(among: np.ndarray, counted: np.ndarray) -> Estimate:
+    """Count some of the chosen cases, and give their share with its exact (Clopper-Pearson) 95% interval."""
+    count, total = int(np.sum(among & counted)), int(np.sum(among))
+    if not total:
+        return Estimate(value=None, low=None, high=None, count=0, total=0)
+    low, high = stats.binomtest(count, total).proportion_ci()
+    return Estimate(value=count / total, low=low, high=high, count=count, total=total)
 
 
 def flag_figures(
-    records: Sequence[CaseRecord], figures: Mapping[str, np.ndarray], min_dice: float
-) -> dict[str, np.ndarray]:
-    """For each figure a value for each case, whose mean it is. NaN where a case does not count.
+    records: Sequence[CaseRecord], figures: Mapping[str, np.ndarray], min_dice: Mapping[str, float]
+) -> tuple[dict[str, Estimate], dict[str, np.ndarray]]:
+    """Measure the flag against labels. A mask is bad if a class is under its ``min_dice``, or if the case failed.
 
-    A mask is bad if its worst class has a Dice under ``min_dice``, or if the case failed.
+    Returns:
+        The shares of cases; and for each further figure a value for each case, which is NaN where it does not count.
     """
-    dice = [{name: figures[f"dice/{name}"][at] for name in each.classes} for at, each in enumerate(records)]
-    worst = np.array([min(each.values(), default=0.0) for each in dice])
-    flagged, bad = np.array([float(bool(each.review)) for each in records]), worst < min_dice
-
-    def among(chosen: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return np.where(chosen, values, np.nan)
-
-    def over_classes(measure: str, *, only_bad: bool) -> np.ndarray:
-        means = np.full(len(records), np.nan)
-        for at, record in enumerate(records):
-            pairs = [(each.expected, dice[at][name]) for name, each in record.classes.items()]
-            pairs = [(expected, true) for expected, true in pairs if true < min_dice or not only_bad]
-            known = [(expected, true) for expected, true in pairs if expected]
-            values = {
-                "known": [float(bool(expected)) for expected, _ in pairs],
-                "error": [abs(expected.dice - true) for expected, true in known],
-                "covered": [float(each.dice_interval[0] <= true <= each.dice_interval[1]) for each, true in known],
-            }[measure]
-            means[at] = np.mean(values) if values else np.nan
-        return means
-
-    return {
-        "bad masks flagged": among(bad, flagged),
-        "good masks flagged": among(~bad, flagged),
-        "share to review": flagged,
-        "worst Dice of flagged cases": among(flagged > 0, worst),
-        "worst Dice of unflagged cases": among(flagged == 0, worst),
-        "expected Dice: mean error": over_classes("error", only_bad=False),
-        "expected Dice: mean error on bad classes": over_classes("error", only_bad=True),
-        "interval covers": over_classes("covered", only_bad=False),
-        "interval covers bad classes": over_classes("covered", only_bad=True),
-        "bad classes with an expected Dice": over_classes("known", only_bad=True),
+    classes = [
+        [(figures[f"dice/{name}"][at], min_dice[name], found.expected) for name, found in record.classes.items()]
+        for at, record in enumerate(records)
+    ]
+    bad_classes = [[(dice, lowest, known) for dice, lowest, known in case if dice < lowest] for case in classes]
+    worst = np.array([min((dice for dice, _, _ in case), default=0.0) for case in classes])
+    flagged = np.array([bool(record.review) for record in records])
+    bad = np.array([bool(wrong) or not case for case, wrong in zip(classes, bad_classes, strict=True)])
+    everyone = np.ones(len(records), bool)
+    shares = {
+        "bad masks flagged": share(bad, flagged),
+        "good masks flagged": share(~bad, flagged),
+        "share to review": share(everyone, flagged),
+        "bad masks among the unflagged": share(~flagged, bad),
+        "scans that pass with a bad mask": share(everyone, bad & ~flagged),
     }
+    by_case = {
+        "worst Dice of flagged cases": np.where(flagged, worst, np.nan),
+        "worst Dice of unflagged cases": np.where(flagged, np.nan, worst),
+    }
+    for suffix, cases in {"": classes, " on bad classes": bad_classes}.items():
+        by_case[f"expected Dice: mean error{suffix}"] = np.array([_mean_error(case) for case in cases])
+    for name, cases in {"interval covers": classes, "interval covers bad classes": bad_classes}.items():
+        covered = [
+            known.dice_interval[0] <= dice <= known.dice_interval[1]
+            for case in cases
+            for dice, _, known in case
+            if known
+        ]
+        shares[name] = _share_of(covered)
+    shares["bad classes with an expected Dice"] = _share_of([bool(known) for case in bad_classes for *_, known in case])
+    return shares, by_case
 
 
-def decision_figures(flagged: np.ndarray, decisions: np.ndarray) -> dict[str, np.ndarray]:
-    """As `flag_figures`, with a reviewer's decision about each case in the place of its labels."""
+def _share_of(answers: Sequence[bool]) -> Estimate:
+    return share(np.ones(len(answers), bool), np.array(answers, bool))
+
+
+def _mean_error(classes: Sequence[tuple[float, float, Expected | None]]) -> float:
+    errors = [abs(known.dice - dice) for dice, _, known in classes if known]
+    return float(np.mean(errors)) if errors else np.nan
+
+
+def decision_figures(flagged: np.ndarray, decisions: np.ndarray) -> dict[str, Estimate]:
+    """Measure the flag against a reviewer's decision about each case."""
     bad = decisions != "accept"
     return {
-        "bad masks flagged": np.where(bad, flagged, np.nan),
-        "rejected masks flagged": np.where(decisions == "reject", flagged, np.nan),
-        "accepted masks flagged": np.where(bad, np.nan, flagged),
-        "flagged masks that were bad": np.where(flagged, bad, np.nan),
-        "unflagged masks that were bad": np.where(flagged, np.nan, bad),
+        "bad masks flagged": share(bad, flagged),
+        "rejected masks flagged": share(decisions == "reject", flagged),
+        "accepted masks flagged": share(~bad, flagged),
+        "flagged masks that were bad": share(flagged, bad),
+        "unflagged masks that were bad": share(~flagged, bad),
     }

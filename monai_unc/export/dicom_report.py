@@ -77,6 +77,7 @@ def _numbers(found: ClassRecord) -> dict[Code, float | None]:
     return {
         _VOLUME: found.volume_ml,
         _FIU_OD: found.score("fiu_od"),
+        own_code("risk", "Chance that the mask is bad"): found.risk,
         own_code("expected_dice", "Expected Dice"): dice,
         own_code("dice_low", "Low end of the 90% interval of Dice"): low,
         own_code("dice_high", "High end of the 90% interval of Dice"): high,

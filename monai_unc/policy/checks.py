@@ -15,12 +15,16 @@ import numpy as np
 from monai_unc.measures.mask_measures import ClassMeasures
 from monai_unc.policy import outliers
 from monai_unc.policy.stored import BEST_MATCHES, FEATURES, Evidence
+from monai_unc.runs.records import CaseRecord, Finding
 
 #: The deviations of what has no scale: a class that is missing or new, or features that nothing can be compared with.
 CATEGORICAL = 12.0
 #: Masks that overlap their best matches by less than this, as vessels do, have no shape to check.
 _REGULAR_SHAPE = 0.5
 _FEWEST = 3
+#: A case that is flagged anyway also names its checks with more deviations than this.
+WORTH_NAMING = 4.0
+MOST_FINDINGS = 8
 
 #: The checks that are about the image, not the mask.
 IMAGE_KINDS = ("unfamiliar", "voxel_size", "field_of_view", "not_comparable")
@@ -52,9 +56,9 @@ def deviations(values: np.ndarray, least_spread: float) -> np.ndarray:
 
 
 def overlaps(case: Evidence, others: Sequence[Evidence], name: str) -> np.ndarray:
-    """Of the case's shape of this class with each other's; NaN where either has none."""
+    """Of the case's shape of this class with each other's; NaN where either has none, or for its own patient."""
     own = case.masks.classes.get(name)
-    theirs = (each.masks.classes.get(name) for each in others)
+    theirs = (None if case.is_of_the_patient_of(other) else other.masks.classes.get(name) for other in others)
     return np.array([own.shape.overlap(each.shape) if own and each else np.nan for each in theirs])
 
 
@@ -90,7 +94,8 @@ def _of_the_image(pool: Sequence[Evidence]) -> Iterator[Check]:
                 alone[members] = CATEGORICAL
             elif length and len(members) >= _FEWEST:
                 rows = np.array([pool[number].features[block] for number in members], dtype=float)
-                distances[members] = deviations(np.log(outliers.left_out_distances(rows) + 1e-9), 0.1)
+                apart = outliers.left_out_distances(rows, [pool[number].patient for number in members])
+                distances[members] = deviations(np.log(apart + 1e-9), 0.1)
         yield Check("unfamiliar", None, block, distances, distances)
         yield Check("not_comparable", None, block, alone, np.full(len(pool), np.nan))
     for kind, least_spread in (("voxel_size", 0.05), ("field_of_view", 0.1)):
@@ -107,6 +112,14 @@ def _presence(pool: Sequence[Evidence], name: str, measures: Sequence[ClassMeasu
     rare = max(len(pool) // 20, 1)
     odd = absent if absent.sum() <= rare < present.sum() else present & (present.sum() <= rare < len(pool) - 1)
     return Check("unexpected" if present[-1] else "missing", name, None, CATEGORICAL * odd, present.astype(float))
+
+
+def usually_present(having: Any, lacking: Any) -> Any:
+    """Whether a mask that lacks a class is missing it, from how many masks of the pool have it and lack it.
+
+    The mask itself is among those that lack it. One other, or a tenth of them, may be odd without hiding that.
+    """
+    return (lacking <= 1 + np.maximum((having + lacking) // 10, 1)) & (having > 3 * (lacking - 1)) & (having > 1)
 
 
 def _of_the_mask(pool: Sequence[Evidence], name: str, measures: Sequence[ClassMeasures | None]) -> Iterator[Check]:
@@ -146,3 +159,30 @@ def _shape(others: Sequence[Evidence], case: Evidence, name: str, is_member: boo
     values = np.array([np.mean(each) if each else np.nan for each in (*matches, best_matches(with_case))])
     regular = np.isfinite(values).any() and np.nanmedian(values) >= _REGULAR_SHAPE
     return Check("shape", name, None, deviations(np.log(1.02 - values), 0.05) * regular, values)
+
+
+def worth_naming(checks: Sequence[Check], unusual: Sequence[Check] = ()) -> list[Check]:
+    """Select the checks of the mask that stand out most. All scores say that a class is unstable, so one is enough."""
+    named: dict[tuple[str, str], Check] = {}
+    for check in sorted(checks, key=lambda each: -each.deviations[-1]):
+        if check.class_name and (check in unusual or check.deviations[-1] > WORTH_NAMING):
+            named.setdefault((check.class_name, check.kind), check)
+    return sorted(list(named.values())[:MOST_FINDINGS], key=lambda each: each.kind == "unstable")
+
+
+def as_finding(check: Check, record: CaseRecord) -> Finding:
+    """State what a check found in the new case, beside the range of the others."""
+    usual = check.values[:-1][np.isfinite(check.values[:-1])]
+    measure = check.measure
+    if check.kind == "size":
+        measure = "pixels" if record.voxel_ml is None else "mL"
+    if check.kind in ("missing", "unexpected") or not len(usual) or not np.isfinite(check.values[-1]):
+        return Finding(kind=check.kind, class_name=check.class_name, measure=measure)
+    return Finding(
+        kind=check.kind,
+        class_name=check.class_name,
+        measure=measure,
+        value=float(check.values[-1]),
+        usual=np.quantile(usual, [0.025, 0.975], method="nearest").tolist(),
+        typical=float(np.median(usual)),
+    )

@@ -54,7 +54,7 @@ def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape
     by_them[places[near]] = sampled.chance[near]
     learnt = policy.error_model.chance if policy.error_model else _by_prior_alone
     chance = np.concatenate([learnt(inputs.rows(slice(at, at + _CHUNK))) for at in range(0, len(voxels), _CHUNK)])
-    if policy.error_model and policy.forecast and policy.forecast.target == "dice":
+    if policy.error_model and policy.rehearsed_with_labels:
         ordinary = _how_ordinary(inputs)
         chance = expit(logit(chance) * np.float32(1 - _CAUTION * (1 - ordinary)))
         chance += _SAMPLES_WEIGHT * ordinary * (by_them - chance)

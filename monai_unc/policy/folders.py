@@ -1,25 +1,15 @@
-"""Flagging a case, or all the saved cases of a run."""
+"""Applying a policy to all the saved cases of a run."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.mask_measures import MaskMeasures
-from monai_unc.policy.incomplete import unexplained_by
-from monai_unc.policy.judge import judge
-from monai_unc.policy.saved_masks import located_from_disk, measure_saved_mask
+from monai_unc.policy.saved_masks import flagged_from_disk, judged_from_disk
 from monai_unc.policy.stored import Policy
-from monai_unc.policy.verdict import ClassVerdict
-from monai_unc.policy.wording import sentences
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import RunFolder, is_whole_volume
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.records import CaseRecord, Provenance
-from monai_unc.runs.saved import read_features
 from monai_unc.scans.read import read_geometry
 from monai_unc.scans.write import write_volume
 
@@ -30,35 +20,6 @@ def check_policy_fits(policy: Policy, run: Provenance) -> None:
         raise UncertaintyError(
             f"The policy was calibrated with another model or recipe ({changes}); use the same, or calibrate again."
         )
-
-
-def flagged(
-    policy: Policy, record: CaseRecord, features: Mapping[str, np.ndarray], masks: MaskMeasures | None = None
-) -> CaseRecord:
-    """The record with this policy's verdict in the place of any earlier one."""
-    verdict = judge(policy, record, features, masks)
-    if incomplete := unexplained_by(policy, record.series_findings):  # then no Dice can be expected
-        cut = {finding.class_name for finding in incomplete}
-        reviews = {name: ClassVerdict(review=name in cut or found.review) for name, found in verdict.classes.items()}
-        verdict = replace(verdict, review=True, findings=[*incomplete, *verdict.findings], classes=reviews)
-    classes = {name: each.model_copy(update=verdict.classes[name]._asdict()) for name, each in record.classes.items()}
-    changes = {
-        "review": verdict.review,
-        "unfamiliar": verdict.unfamiliar,
-        "findings": verdict.findings,
-        "reasons": [*sentences(verdict.findings, flat=record.voxel_ml is None), *record.notes],
-        "scores": record.scores | verdict.scores,
-        "classes": classes,
-        "policy_sha256": policy.sha256,
-    }
-    return record.model_copy(update=changes)
-
-
-def flagged_from_disk(policy: Policy, folder: RunFolder, record: CaseRecord) -> CaseRecord:
-    if record.status == "failed":
-        return flagged(policy, record, {})
-    masks = measure_saved_mask(folder, record, policy.shape_side) if policy.shape_side else None
-    return flagged(policy, record, read_features(folder.saved_file(record.case)), masks)
 
 
 def applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
@@ -96,6 +57,13 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
         folder.save(folder.record_file(record.case), _with_new_map(policy, folder, record))
 
 
+def add_missing_risks(folder: RunFolder) -> None:
+    """Give the built-in estimate to those cases of a locked folder that an earlier release saved without a policy."""
+    for record in folder.records():
+        if record.policy_sha256 is None and not record.is_judged_by(None):
+            folder.save(folder.record_file(record.case), flagged_from_disk(None, folder, record))
+
+
 def _map_files(folder: RunFolder, record: CaseRecord) -> dict[Path, Path]:
     """The calibrated map in each of the case's formats, with the file that it takes its grid from."""
     siblings = {ending: folder.volume_file(record.case, DEFAULT_MAPS[0], ending) for ending in (".nii.gz", ".nrrd")}
@@ -117,7 +85,7 @@ def _with_new_map(policy: Policy, folder: RunFolder, record: CaseRecord) -> Case
         return record
     folder.ledger(record.case).remove(*_map_files(folder, record))
     try:
-        located = located_from_disk(policy, folder, record)
+        located = judged_from_disk(policy, folder, record)
         grids = {path: read_geometry(sibling) for path, sibling in _map_files(folder, record).items()}
     except UncertaintyError:
         return record.model_copy(update={"regions": []})

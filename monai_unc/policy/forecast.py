@@ -1,4 +1,4 @@
-"""What a rehearsal taught about how good a mask is, as plain data: a few dozen regression trees and their errors."""
+"""What a policy of format 2 holds about how good a mask is: a few dozen regression trees and their errors."""
 
 from functools import cached_property
 from typing import Literal, Self

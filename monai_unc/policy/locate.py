@@ -10,7 +10,6 @@ from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.measures.region import box_around
 from monai_unc.policy.error_map import ClassErrors, by_samples, with_policy
-from monai_unc.policy.judge import other_cases
 from monai_unc.policy.regions import SuspectRegion, find_regions
 from monai_unc.policy.stored import Policy
 from monai_unc.policy.voxel_inputs import MaskOnScan, class_inputs
@@ -66,7 +65,7 @@ def _calibrated(
 ) -> Iterator[ClassErrors]:
     """One class at a time. Their chances take the place of what ``total`` holds: the largest, or in the background
     their sum, if a voxel can have only one class."""
-    others = [each.evidence for each in other_cases(policy, record) if each.evidence and not each.empty]
+    others = [each.evidence for each in policy.other_cases(record) if each.evidence and not each.empty]
     flat, replaced = total.ravel(), np.zeros(total.size, bool)
     adds = ~mask.classes.any().ravel() if mask.classes.are_exclusive else np.zeros(total.size, bool)
     for errors in sampled:

@@ -54,15 +54,22 @@ def score_extremity(name: str, values: Sequence[float | None]) -> np.ndarray:
     return result
 
 
-def left_out_distances(features: np.ndarray) -> np.ndarray:
-    """The squared Mahalanobis distance of each row of ``(n, d)`` under the scatter of the other rows.
+def left_out_distances(features: np.ndarray, patients: Sequence[int | None] = ()) -> np.ndarray:
+    """The squared Mahalanobis distance of each row of ``(n, d)`` under the scatter of the other patients' rows.
 
-    Rows are standardised first. Leaving one out is a rank-one change, so a leverage h gives h / (1 - h).
+    Rows are standardised first. Leaving one out is a rank-one change, so a leverage h gives h / (1 - h). For the rows
+    of one patient, h is their block of the hat matrix.
     """
     rows = standardise(features)
     vectors, lengths, _ = np.linalg.svd(rows, full_matrices=False)
-    leverage = vectors**2 @ (lengths**2 / (lengths**2 + _RIDGE * len(rows)))
-    return len(rows) * leverage / np.maximum(1 - leverage, 1e-12)
+    shrinking = lengths**2 / (lengths**2 + _RIDGE * len(rows))
+    leverage = vectors**2 @ shrinking
+    distances = leverage / np.maximum(1 - leverage, 1e-12)
+    for patient in set(patients) - {None}:
+        own = np.array([number == patient for number in patients])
+        block = (vectors[own] * shrinking) @ vectors[own].T
+        distances[own] = np.linalg.solve((1 + 1e-12) * np.eye(len(block)) - block, block).diagonal()
+    return len(rows) * np.maximum(distances, 0)
 
 
 def feature_extremities(blocks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

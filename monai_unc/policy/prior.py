@@ -15,6 +15,8 @@ from monai_unc.measures.mask_measures import ClassMeasures, MaskMeasures
 
 #: A class has a regular shape if its masks overlap their own mean by this much. Lesions and vessels do not.
 REGULAR = 0.7
+#: Nor has it one if the logarithm of its size deviates by more than this. Round lesions can pass the overlap alone.
+_SIZE_DEVIATION = 0.6
 #: More masks than this hardly change their mean.
 _MOST_MASKS, _FEWEST_MASKS = 40, 5
 #: The mean shape has this many cells on each side of its centre.
@@ -45,6 +47,8 @@ def shape_prior(name: str, masks: MaskMeasures, others: Sequence[MaskMeasures]) 
     """None for a class that is irregular, often absent, or absent here with nothing to say where it would be."""
     members = [(each, found) for each in others if (found := each.classes.get(name))]
     if len(members) < max(_FEWEST_MASKS, 0.9 * sum(name in each.classes for each in others)):
+        return None
+    if np.std(np.log([found.size for _, found in members])) > _SIZE_DEVIATION:
         return None
     members = members[:: -(-len(members) // _MOST_MASKS)]
     reach = 1.05 * np.quantile([found.shape.reach for _, found in members], 0.9, axis=0)

@@ -6,12 +6,13 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
-from monai_unc.policy.locate import Located, locate
+from monai_unc.policy.judge import flagged, judge
+from monai_unc.policy.locate import Located
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.records import CaseRecord
-from monai_unc.runs.saved import read_maps
+from monai_unc.runs.saved import read_features, read_maps
 from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
 from monai_unc.scans.scan import Geometry
 
@@ -47,8 +48,15 @@ def measure_saved_mask(folder: RunFolder, record: CaseRecord, shape_side: int) -
     return measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, shape_side)
 
 
-def located_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecord) -> Located:
-    """``record`` has this policy's verdict, and has not failed."""
-    (mask, geometry), side = saved_mask(folder, record), policy.shape_side if policy else None
-    measures = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, side) if side else None
-    return locate(record, mask, geometry, read_maps(folder.saved_file(record.case)), policy, measures)
+def flagged_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecord) -> CaseRecord:
+    """Give a saved case its verdict, without the regions and the map that `judged_from_disk` adds."""
+    if policy is None or record.status == "failed":
+        return flagged(policy, record, {})
+    masks = measure_saved_mask(folder, record, policy.shape_side) if policy.shape_side else None
+    return flagged(policy, record, read_features(folder.saved_file(record.case)), masks)
+
+
+def judged_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecord) -> Located:
+    """Judge a saved case that has not failed."""
+    path = folder.saved_file(record.case)
+    return judge(policy, record, *saved_mask(folder, record), read_maps(path), read_features(path))

@@ -7,7 +7,7 @@ import numpy as np
 from monai_unc.measures.summary import SCORES
 from monai_unc.policy import outliers
 from monai_unc.policy.checks import run_checks
-from monai_unc.policy.plain_rule import unfamiliarity
+from monai_unc.policy.earlier import unfamiliarity
 from monai_unc.policy.stored import FEATURES, Policy
 
 

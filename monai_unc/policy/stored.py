@@ -11,11 +11,14 @@ from pydantic_core import to_json
 
 from monai_unc.measures.mask_measures import MaskMeasures
 from monai_unc.measures.summary import SCORES
+from monai_unc.policy.built_in import Weights
 from monai_unc.policy.error_model import ErrorModel
 from monai_unc.policy.forecast import Forecast
 from monai_unc.runs.records import SEAL, CaseRecord, ModelRecord, Record
 
 FEATURES = "feature_distance"
+#: A mask is bad if a class has a lower Dice, unless a policy says otherwise.
+MIN_DICE = 0.7
 #: A shape is as ordinary as its mean overlap with this many of the most alike.
 BEST_MATCHES = 3
 
@@ -32,31 +35,26 @@ class Evidence(BaseModel):
     """What the checks see of one case.
 
     Attributes:
-        matches: for each class, its shape's highest overlaps with those of the other calibration cases.
+        matches: for each class, its shape's highest overlaps with those of the other calibration patients.
+        patient: a number that the scans of one calibration patient share. None for a scan that stands alone.
     """
 
     features: dict[str, list[float]]
     class_scores: dict[str, dict[str, float | None]]
     masks: MaskMeasures
     matches: dict[str, list[float]] = {}
+    patient: int | None = None
 
-    @classmethod
-    def of(
-        cls,
-        features: Mapping[str, np.ndarray],
-        class_scores: dict[str, dict[str, float | None]],
-        masks: MaskMeasures,
-    ) -> Self:
-        return cls(features=as_lists(features), class_scores=class_scores, masks=masks)
+    def is_of_the_patient_of(self, other: "Evidence") -> bool:
+        return self.patient is not None and self.patient == other.patient
 
     @classmethod
     def of_record(
         cls, record: CaseRecord, scores: Sequence[str], features: Mapping[str, np.ndarray], masks: MaskMeasures
     ) -> Self:
         names = [name for name in scores if name != FEATURES]
-        return cls.of(
-            features, {n: {name: each.score(name) for name in names} for n, each in record.classes.items()}, masks
-        )
+        class_scores = {name: {score: found.score(score) for score in names} for name, found in record.classes.items()}
+        return cls(features=as_lists(features), class_scores=class_scores, masks=masks)
 
 
 def as_lists(features: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
@@ -74,16 +72,52 @@ class Reference(BaseModel):
     outcomes: dict[str, Outcome] = {}
     evidence: Evidence | None = None
 
+    @property
+    def patient(self) -> int | None:
+        return self.evidence.patient if self.evidence else None
+
+    def is_the_scan_of(self, record: CaseRecord) -> bool:
+        """An image in memory has no file to know it by, but it has the very scores that its file had."""
+        if record.files or self.empty:
+            return bool(self.input_sha256) and self.input_sha256 == record.input_sha256
+        pairs = np.array([(value, record.scores.get(name)) for name, value in self.scores.items()], dtype=float)
+        return bool(np.allclose(pairs[:, 0], pairs[:, 1], rtol=1e-6, atol=0, equal_nan=True))
+
+
+class RiskModel(BaseModel):
+    """What a policy needs beside its cases to give a risk.
+
+    Attributes:
+        weights: the built-in ones of the release that made the policy, so that a later release gives the same flags.
+        scores_are_on_scale: whether those hold for the policy's recipe.
+        min_dice: by class, the Dice under which its mask is bad.
+        miss_rate: the share of scans that may pass with a bad mask. None if too few patients had labels to promise it.
+        spread: the scale of the logistic distribution of the estimates' errors.
+        volume_errors: for each class with enough labels, the ends of its 90% interval in units of `volume_scale`.
+    """
+
+    weights: Weights
+    scores_are_on_scale: bool
+    min_dice: dict[str, float]
+    miss_rate: float | None = Field(default=None, gt=0, lt=1)
+    spread: float = Field(gt=0)
+    volume_errors: dict[str, tuple[float, float]] = {}
+
+    def min_dice_of(self, name: str) -> float:
+        return self.min_dice.get(name, MIN_DICE)
+
 
 class Policy(Record):
     """
     Attributes:
-        false_alarm: the share of ordinary cases that may be flagged.
-        scores: what is compared; they share that one rate.
+        false_alarm: the share of ordinary scans that may be called unfamiliar; before format 3, that may be flagged.
+        scores: what is compared.
         pipeline_sha256: as in `Provenance`.
         orientations: the calibration scans' axis orders.
-        shape_side: how finely shapes are kept. Only a policy that checks each class has one; that is format 2.
-        min_dice: the user's goal, which then decides in the place of the rate.
+        shape_side: how finely shapes are kept. Only a policy that checks each class has one, from format 2 on.
+        risk: only format 3 has it.
+        error_model, rehearsed_with_labels: what the rehearsal taught about where a mask is wrong, and from what.
+        min_dice, forecast: only format 2 has these; see `earlier`.
     """
 
     false_alarm: float = Field(gt=0, lt=1)
@@ -96,8 +130,10 @@ class Policy(Record):
     min_dice: float | None = Field(default=None, gt=0, lt=1)
     cases: list[Reference] = Field(min_length=1)
     forecast: Forecast | None = None
+    risk: RiskModel | None = None
     error_model: ErrorModel | None = None
-    newest_format: ClassVar[int] = 2
+    rehearsed_with_labels: bool = False
+    newest_format: ClassVar[int] = 3
     _stored: dict[str, Any] | None = PrivateAttr(default=None)
 
     @field_validator("scores")
@@ -109,7 +145,9 @@ class Policy(Record):
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        policy = super().from_stored(stored)
+        forecast = stored.get("forecast")
+        with_labels = isinstance(forecast, dict) and forecast.get("target") == "dice"
+        policy = super().from_stored({"rehearsed_with_labels": with_labels} | stored)
         policy._stored = {key: value for key, value in stored.items() if key != SEAL}
         return policy
 
@@ -118,6 +156,16 @@ class Policy(Record):
         """The one that new scans are brought to, if the model would take them as they are stored."""
         shared = self.shape_side and len(self.orientations) == 1 and not self.model.reorients
         return self.orientations[0] if shared else None
+
+    def other_cases(self, record: CaseRecord) -> list[Reference]:
+        """The calibration cases that a case is compared with. One of them is compared with the other patients' only."""
+        same = [case for case in self.cases if case.is_the_scan_of(record)]
+        patients = {case.patient for case in same} - {None}
+        return [case for case in self.cases if case.patient not in patients and not any(case is it for it in same)]
+
+    def min_dice_of(self, name: str) -> float:
+        """The Dice under which this policy calls a class's mask bad."""
+        return self.risk.min_dice_of(name) if self.risk else self.min_dice or MIN_DICE
 
     def _content(self) -> dict[str, Any]:
         """What was stored, so that neither a migration nor a new field changes the policy's hash."""

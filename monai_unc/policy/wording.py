@@ -80,6 +80,17 @@ def _low_quality(finding: Finding, _words: Any) -> str:
     return f"{finding.class_name} has an expected agreement of only {finding.value:.2f} with the model at its best."
 
 
+def percent(chance: float) -> str:
+    """Word a risk. It is an estimate, so it is never said to be nil or certain."""
+    return "under 1%" if chance < 0.01 else "over 99%" if chance > 0.99 else f"{chance:.0%}"
+
+
+def _at_risk(finding: Any, _words: Any) -> str:
+    lead = "By the built-in estimate, the" if finding.measure == "built_in" else "The"
+    event = f"{finding.class_name} has a Dice under {finding.typical:.2f}"
+    return f"{lead} chance that {event} is {percent(finding.value)}."
+
+
 def _cut_by_series(_finding: Finding, words: Any) -> str:
     names = words["cut"]
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
@@ -97,6 +108,9 @@ def _length(subject: str) -> Callable[[Finding, Any], str]:
 _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     "incomplete_series": lambda finding, _: _SHORTFALLS[finding.measure].format(**dict(finding)),
     "cut_by_series": _cut_by_series,
+    "at_risk": _at_risk,
+    "far_out": lambda *_: "The image is so unlike the calibration scans that its mask cannot be judged.",
+    "maybe_missed": lambda finding, _: f"{finding.class_name} is not in the mask, and may have been missed.",
     "unstable": _unstable,
     "missing": lambda each, _: f"{each.class_name} is missing, though the calibration masks have it.",
     "unexpected": lambda each, _: f"{each.class_name} is there, though the calibration masks do not have it.",

@@ -29,7 +29,8 @@ class Chart(NamedTuple):
 def score_values(records: Sequence[CaseRecord]) -> dict[str, list[float]]:
     """Each score that some case has, without the two that only restate the policy's others."""
     names = [name for name in SCORES if name not in ("p_value", "extremity")]
-    values = {name: [value for each in records if (value := each.scores.get(name)) is not None] for name in names}
+    with_a_mask = [record for record in records if record.status == "ok"]
+    values = {name: [value for each in with_a_mask if (value := each.scores.get(name)) is not None] for name in names}
     return {name: found for name, found in values.items() if found}
 
 
@@ -57,7 +58,7 @@ def series(records: Sequence[CaseRecord], dice: Mapping[str, float]) -> list[dic
 def evaluation_charts(evaluation: Evaluation, policy_sha256: str | None) -> list[Chart]:
     """A policy's curve is shown only if it is the one that flagged the cases."""
     same = evaluation.policy_sha256 == policy_sha256
-    scores = _SCORE_LINES | ({"extremity": "Policy"} if same else {})
+    scores = _SCORE_LINES | ({"risk": "Risk", "extremity": "Policy"} if same else {})
     maps = {name: title for name, title in _MAP_LINES.items() if same or name != "calibrated_error"}
 
     def named(lines: Mapping[str, Curve], titles: Mapping[str, str]) -> dict[str, Curve]:

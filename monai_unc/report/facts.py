@@ -6,7 +6,6 @@ from monai_unc.policy.wording import region_text
 from monai_unc.report import colours, worklist
 from monai_unc.runs.decisions import Entry
 from monai_unc.runs.records import CaseRecord
-from monai_unc.runs.table import NOT_KNOWN
 
 
 def case_facts(record: CaseRecord) -> dict[str, Any]:
@@ -41,8 +40,6 @@ def entry_facts(entry: Entry) -> dict[str, Any]:
 
 def _class_facts(record: CaseRecord, name: str, number: int) -> dict[str, Any]:
     found = record.classes[name]
-    facts = [worklist.volume(found)[1]]
-    if record.policy_sha256:
-        facts.append(str(worklist.estimate(record, name) or f"expected Dice {NOT_KNOWN}"))
+    facts = [worklist.volume(found)[1], *worklist.class_estimates(record, name)]
     band = {key: [round(value, 3) for value in values] for key, values in found.membership}
     return {"name": name, "colour": colours.outline_colour(number), "facts": ", ".join(facts), **band}

@@ -78,6 +78,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     else:
         among = {"fiu_od": {"values": values.get("fiu_od", []), "threshold": None}}
     classes = list(dict.fromkeys(name for each in records for name in each.classes))
+    with_a_mask = [record for record in records if record.status == "ok"]
     groups = groupings([each.case for each in records], shown_columns(run))
     shared = {
         "among": among,
@@ -100,7 +101,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         corrections=corrections,
         counts=Counter(map(worklist.flag, records)),
         estimated=cohort.estimated(records),
-        scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in records)],
+        scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in with_a_mask)],
         classes=classes[:_MOST_VOLUME_COLUMNS],
         cases=_cases(folder, run, records, corrections, evaluation, may_go_on),
         shared=shared,

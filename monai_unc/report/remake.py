@@ -6,7 +6,7 @@ from pathlib import Path
 from monai_unc.cases.decision_list import with_lists
 from monai_unc.export.cases import export_case
 from monai_unc.policy.drift import drift_warning
-from monai_unc.policy.folders import applied_policy, flag_folder
+from monai_unc.policy.folders import add_missing_risks, applied_policy, flag_folder
 from monai_unc.policy.stored import Policy
 from monai_unc.report.page import write_report
 from monai_unc.runs.columns import split_columns, with_columns
@@ -49,6 +49,8 @@ def remake_report(
             folder.save(folder.path / RUN_FILE, with_columns(run, [], split_columns(columns)))
         if policy:
             flag_folder(policy, folder)
+        else:
+            add_missing_risks(folder)
         if decisions:
             folder.save_decisions(log)
         if evaluation:

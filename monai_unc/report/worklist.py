@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from monai_unc.measures import summary
-from monai_unc.policy.wording import sentences
+from monai_unc.policy.wording import percent, sentences
 from monai_unc.runs.records import CaseRecord, ClassRecord
 from monai_unc.runs.table import NOT_KNOWN
 
@@ -14,10 +14,11 @@ _MEASURED = [
 ]
 #: Each score's title, and what it tells.
 SCORES = {
+    "risk": ("Risk", "The chance that the mask is bad, from 0 to 1. It orders this list."),
     **dict(_MEASURED[:1]),
     "feature_distance": ("Feature distance", "How unlike the calibration scans the image is. Higher is more unusual."),
     "p_value": ("p-value", "The share of ordinary scans that are at least this unusual. Lower is more unusual."),
-    "extremity": ("Extremity", "How bad the mask looks beside the calibration masks. It orders this list."),
+    "extremity": ("Extremity", "How bad the mask looks beside the calibration masks."),
     **dict(_MEASURED[1:]),
 }
 #: In the worklist's order. No case is ever called good.
@@ -49,7 +50,8 @@ def flag(record: CaseRecord) -> str:
 
 
 def estimate(record: CaseRecord, name: str | None) -> Estimate | None:
-    found = record.classes.get(name) if name is not None and record.is_judged_by(record.policy_sha256) else None
+    """Version 0.2.0, which gave no ``unfamiliar``, expected a Dice even without evidence, so that is not shown."""
+    found = record.classes.get(name) if name is not None and record.unfamiliar is not None else None
     if found and found.expected:
         return Estimate("expected Dice", found.expected.dice, found.expected.dice_interval)
     if found and (agreement := found.expected_agreement):
@@ -58,13 +60,14 @@ def estimate(record: CaseRecord, name: str | None) -> Estimate | None:
 
 
 def worst_first(record: CaseRecord) -> list[str]:
-    """The classes: flagged ones first, then by their estimate, then by FIU-OD. Rightly absent ones come last."""
+    """The classes: flagged ones first, then by risk, estimate and FIU-OD. Rightly absent ones come last."""
 
-    def order(name: str) -> tuple[bool, bool, float, float]:
+    def order(name: str) -> tuple[bool, bool, float, float, float]:
         found, known = record.classes[name], estimate(record, name)
         unknown = -1 if found.review else 2
         absent = not found.voxels and not found.review
-        return not found.review, absent, known.value if known else unknown, -(found.score("fiu_od") or 0)
+        risk = float(bool(found.review)) if found.risk is None else found.risk
+        return not found.review, absent, -risk, known.value if known else unknown, -(found.score("fiu_od") or 0)
 
     return sorted(record.classes, key=order)
 
@@ -78,17 +81,30 @@ def verdict(record: CaseRecord) -> str:
     kinds, worst = {each.kind for each in record.findings}, worst_class(record)
     if record.status != "ok":
         return {"failed": "The case failed, so there is no mask.", "empty": "The model found nothing."}[record.status]
+    risk = record.scores.get("risk")
     if record.review is None:
-        return f"There is no verdict without a policy. The least certain structure is {worst}."
+        guess = "" if risk is None else f" The built-in estimate puts its risk at {percent(risk)}."
+        return f"Without a policy, no mask is called fine. The least certain structure is {worst}.{guess}"
     if not record.review:
         lead = "Nothing points to a bad mask" + (", though the image is unfamiliar." if record.unfamiliar else ".")
-    elif kinds & {"low_quality", "missing"}:
+    elif kinds & {"low_quality", "missing"} or ("at_risk" in kinds and (risk or 0) > 0.5):
         lead = "The mask is probably bad."
+    elif kinds & {"at_risk", "maybe_missed"} and "far_out" not in kinds:
+        lead = "The mask may be bad."
     elif "unstable" in kinds or any(each.class_name and each.kind != "unknown_quality" for each in record.findings):
         lead = "The mask is unusual, and may be bad."
     else:
         lead = "The mask cannot be judged."
-    return f"{lead} Worst structure: {worst}, {estimate(record, worst) or f'expected Dice {NOT_KNOWN}'}."
+    return f"{lead} Worst structure: {', '.join([str(worst), *class_estimates(record, str(worst))])}."
+
+
+def class_estimates(record: CaseRecord, name: str) -> list[str]:
+    """Word a class's risk, where it has one, and under a policy its expected Dice."""
+    risk = record.classes[name].risk
+    texts = [] if risk is None else [f"risk {percent(risk)}"]
+    if record.policy_sha256:
+        texts.append(str(estimate(record, name) or f"expected Dice {NOT_KNOWN}"))
+    return texts
 
 
 def reasons(record: CaseRecord) -> list[str]:
@@ -99,11 +115,11 @@ def reasons(record: CaseRecord) -> list[str]:
 
 
 def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:
-    """By flag, then by the policy's statistic or else FIU-OD. An undefined score counts as the worst."""
+    """Sort by flag, then by risk. Where there is none, an earlier policy's statistic or else FIU-OD decides."""
 
-    def order(record: CaseRecord) -> tuple[int, float]:
-        doubt = record.scores.get("extremity", record.scores["fiu_od"])
-        return list(FLAGS).index(flag(record)), -float("inf") if doubt is None else -doubt
+    def order(record: CaseRecord) -> tuple[float, ...]:
+        doubts = record.scores.get("risk"), record.scores.get("extremity", record.scores["fiu_od"])
+        return list(FLAGS).index(flag(record)), *(-float("inf") if doubt is None else -doubt for doubt in doubts)
 
     return sorted(records, key=order)
 

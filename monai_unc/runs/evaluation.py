@@ -6,12 +6,17 @@ from monai_unc.runs.records import Record
 
 
 class Estimate(BaseModel):
-    """A value with its 95% interval, and the p-value of a paired test against each named baseline."""
+    """A value with its 95% interval, and the p-value of a paired test against each named baseline.
+
+    A share of cases also has their ``count`` and the ``total`` that it is of.
+    """
 
     value: float | None
     low: float | None
     high: float | None
     p_against: dict[str, float | None] = {}
+    count: int | None = None
+    total: int | None = None
 
 
 #: Rows are methods or classes, and columns are metrics.

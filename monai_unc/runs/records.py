@@ -159,6 +159,7 @@ class ClassRecord(_Part):
     voxels: int
     membership: Membership
     review: bool | None = None
+    risk: float | None = None
     expected: Expected | None = None
     expected_agreement: Agreement | None = None
 
@@ -246,9 +247,8 @@ class CaseRecord(Record):
         return {name: each.labels for name, each in self.classes.items()}
 
     def is_judged_by(self, policy_sha256: str | None) -> bool:
-        """Version 0.2.0 gave no ``unfamiliar``, and an expected Dice also where it had no evidence."""
-        outdated = policy_sha256 and self.unfamiliar is None and self.status != "failed"
-        return self.policy_sha256 == policy_sha256 and not outdated
+        """Whether the verdict is what this policy, or none, gives today. Releases up to 0.3.0 gave no risk."""
+        return self.policy_sha256 == policy_sha256 and "risk" in self.scores
 
     @property
     def mask_origin(self) -> str:

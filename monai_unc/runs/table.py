@@ -81,6 +81,7 @@ def _scores(record: CaseRecord) -> dict[str, Any]:
     if record.policy_sha256:
         row["unfamiliar"] = _switch(record.unfamiliar)
     for name, each in record.classes.items():
+        row[f"risk_{name}"] = each.risk
         row[f"fiu_od_{name}"] = each.score("fiu_od")
         row[f"volume_ml_{name}"] = each.volume_ml
         if record.policy_sha256:

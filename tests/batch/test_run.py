@@ -37,8 +37,8 @@ def test_every_map_has_the_shape_and_affine_of_an_oblique_anisotropic_scan(cli, 
     assert np.subtract(band["upper"], band["lower"]).mean() == pytest.approx(stored["classes"]["posterior"]["fiu_od"])
     with (out / "scores.csv").open() as stream:
         (row,) = csv.DictReader(stream)
-    assert list(row)[:9] == ["case", "status", "review", *SCORES]
-    assert {name: float(row[name]) for name in SCORES} == stored["scores"]
+    assert list(row)[:10] == ["case", "status", "review", "risk", *SCORES]
+    assert {name: float(row[name]) if row[name] else None for name in ("risk", *SCORES)} == stored["scores"]
 
 
 def test_both_commands_give_the_same_files(cli, tmp_path):

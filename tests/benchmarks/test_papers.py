@@ -51,7 +51,7 @@ def test_the_table_of_unfamiliar_pictures_is_that_of_the_saved_runs(bench):
     test, noise = (
         [
             each.scores["cv"] if each.status == "ok" else np.inf
-            for each in RunFolder(bench.work / "skin" / "runs" / "paper" / name).records()
+            for each in RunFolder(bench.work / "ood" / "runs" / "paper" / name).records()
         ]
         for name in ("test", "deviation_30")
     )

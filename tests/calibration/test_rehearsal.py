@@ -1,4 +1,4 @@
-"""``calibrate`` rehearses failure, and the policy then flags bad masks and passes good ones."""
+"""``calibrate`` makes a policy that flags bad masks and passes good ones, and rehearses where masks go wrong."""
 
 import itertools
 import json
@@ -38,10 +38,7 @@ def halved(voxels):
 @pytest.fixture(scope="module")
 def policy(cli, cohort, tmp_path_factory):
     folder = tmp_path_factory.mktemp("policy")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rehearsal, "COPIES", 150)
-        printed = cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", folder)
-    assert "Rehearsed 150 of 150" in printed
+    assert "Rehearsed 75 of 75" in cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", folder)
     return folder / "policy.json"
 
 
@@ -58,24 +55,26 @@ def test_a_bad_mask_is_reviewed_and_a_good_one_on_an_unfamiliar_image_is_not(
     cases, _ = judged(cli, cohort, tmp_path, policy, usual=lambda voxels: voxels, blurred=blurred, halved=halved)
     assert [(each["review"], each["unfamiliar"]) for each in cases.values()][:2] == [(False, False), (False, True)]
     assert cases["halved"]["review"] is cases["halved"]["classes"]["class_1"]["review"] is True
-    assert cases["halved"]["reasons"][0].startswith("class_1 has an expected Dice of 0.")
-    assert cases["halved"]["scores"]["extremity"] > cases["usual"]["scores"]["extremity"]
+    assert cases["halved"]["reasons"][0].startswith("The chance that class_1 has a Dice under 0.70 is")
+    assert cases["halved"]["scores"]["risk"] > 0.5 > 0.05 > cases["usual"]["scores"]["risk"]
     truths = []
     for case in cases.values():
         labels = nib.load(tmp_path / "labels" / f"{case['case']}.nii.gz").get_fdata() > 0
         truths.append(dice(volume(tmp_path / "out", case["case"], "seg") > 0, labels))
-        low, high = case["classes"]["class_1"]["expected"]["dice_interval"]
-        assert low <= truths[-1] <= high
+    usual, cautious, unknown = (case["classes"]["class_1"]["expected"] for case in cases.values())
+    assert usual["dice_interval"][0] <= truths[0] <= usual["dice_interval"][1]
+    assert (0.7 < cautious["dice"] <= truths[1], unknown) == (True, None)  # the model is sure of the halved mask
     assert truths[2] < 0.7 < 0.9 < min(truths[:2])
 
     before = table(tmp_path / "out")
-    cli("evaluate", tmp_path / "out", "--labels", tmp_path / "labels")
+    printed = cli("evaluate", tmp_path / "out", "--labels", tmp_path / "labels")
+    assert "1 of 1: 1.000 [0.025, 1.000]" in printed  # one of one has a chance of 2.5% at a share of 0.025
     flag = json.loads((tmp_path / "out" / "evaluation.json").read_text())["tables"]["flag"]
     expected = {
         "bad masks flagged": 1,
         "good masks flagged": 0,
         "share to review": 1 / 3,
-        "interval covers bad classes": 1,
+        "bad masks among the unflagged": 0,
     }
     expected |= {"worst Dice of flagged cases": truths[2], "worst Dice of unflagged cases": np.mean(truths[:2])}
     assert {name: flag[name]["value"]["value"] for name in expected} == pytest.approx(expected)
@@ -85,7 +84,7 @@ def test_a_bad_mask_is_reviewed_and_a_good_one_on_an_unfamiliar_image_is_not(
     assert table(tmp_path / "later") == before
 
 
-def test_what_no_rehearsal_showed_is_reviewed_and_has_no_expected_dice(cli, cohort, policy, tmp_path):
+def test_an_image_far_from_all_calibration_scans_is_reviewed_and_has_no_expected_dice(cli, cohort, policy, tmp_path):
     write_cohort(tmp_path, [100], affine=np.diag([30, 30, 30, 1]))
     cli("run", cohort / "model", tmp_path / "images", "-o", tmp_path / "out", "--policy", policy)
     case = record(tmp_path / "out", "case100")
@@ -93,16 +92,6 @@ def test_what_no_rehearsal_showed_is_reviewed_and_has_no_expected_dice(cli, coho
     assert "The voxel size is 30 mm left to right, where 1 mm is usual." in case["reasons"]
     assert table(tmp_path / "out")["case100"]["expected_dice_class_1"] == "not known"
     assert "expected Dice not known" in (tmp_path / "out" / "report.html").read_text()
-
-
-def test_a_mask_beyond_all_rehearsed_ones_has_no_expected_dice_even_on_a_familiar_image(cohort, policy, tmp_path):
-    stored, scan = json.loads(policy.read_text()), next(write_cohort(tmp_path, [100]).iterdir())
-    assert load(cohort / "model", policy=policy)(scan).classes["class_1"]["expected"]
-    change_in_log_size = 2  # as if every rehearsed mask had been many times the usual size
-    stored["forecast"]["lowest"][change_in_log_size], stored["forecast"]["highest"][change_in_log_size] = 2, 3
-    (tmp_path / "policy.json").write_text(json.dumps(stored))
-    result = load(cohort / "model", policy=tmp_path / "policy.json")(scan)
-    assert (result.unfamiliar, result.classes["class_1"]["expected"]) == (False, None)
 
 
 @pytest.mark.parametrize(
@@ -120,10 +109,10 @@ def test_copies_that_met_a_passing_error_are_rehearsed_the_next_time(
     assert f"on {rehearsal.COPIES} damaged copies" in cli("calibrate", cohort / "out", "-o", tmp_path, *options)
 
 
-def test_without_a_rehearsal_an_unfamiliar_image_is_reviewed_and_drift_is_said_once(cli, cohort, tmp_path):
+def test_drift_is_said_once_and_calibrating_with_the_new_scans_ends_it(cli, cohort, tmp_path):
     assert "no rehearsal, because --minutes is 0" in cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
     cases, printed = judged(cli, cohort, tmp_path, tmp_path / "policy.json", **dict.fromkeys("abcdef", blurred))
-    assert {(each["review"], each["unfamiliar"]) for each in cases.values()} == {(True, True)}
+    assert all(case["unfamiliar"] for case in cases.values())
     for text in (printed, cli("report", tmp_path / "out"), (tmp_path / "out" / "report.html").read_text()):
         assert text.count("6 of 6 scans are unfamiliar") == 1
     both = cli("calibrate", cohort / "out", tmp_path / "out", "--minutes", 0, "-o", tmp_path / "both.json")
@@ -133,24 +122,22 @@ def test_without_a_rehearsal_an_unfamiliar_image_is_reviewed_and_drift_is_said_o
     )
 
 
-def test_without_labels_the_estimate_is_called_agreement(cli, cohort, tmp_path):
-    assert "expected agreement with the model's mask" in cli("calibrate", cohort / "out", "-o", tmp_path)
+def test_without_labels_a_policy_gives_a_risk_and_promises_nothing(cli, cohort, tmp_path):
+    assert "nothing bounds the misses" in cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
     cases, _ = judged(cli, cohort, tmp_path, tmp_path / "policy.json", usual=lambda voxels: voxels, halved=halved)
     usual, half = (each["classes"]["class_1"] for each in cases.values())
     assert (usual["expected"], usual["review"], half["review"]) == (None, False, True)
-    assert usual["expected_agreement"]["value"] > 0.9
-    assert "--min-dice needs --labels" in cli(
-        "calibrate", cohort / "out", "--min-dice", 0.7, "-o", tmp_path / "x", code=2
-    )
+    assert usual["risk"] < 0.25 < half["risk"]
 
 
-def test_min_dice_moves_the_flag_and_says_what_that_costs(cli, cohort, tmp_path):
+def test_min_dice_says_what_is_bad_and_the_plan_says_what_that_costs(cli, cohort, tmp_path):
     reviews = []
-    for goal in (0.3, 0.995):
-        options = ["--labels", cohort / "labels", "--min-dice", goal, "--overwrite"]
-        assert f"of the masks with a Dice under {goal}, and doubted" in cli(
-            "calibrate", cohort / "out", *options, "-o", tmp_path
-        )
+    for goal, bad in (("0.3", 0), ("0.5,CLASS_1=0.99", 20)):
+        options = ["--labels", cohort / "labels", "--min-dice", goal, "--minutes", 0, "--overwrite"]
+        printed = cli("calibrate", cohort / "out", *options, "-o", tmp_path)
+        assert f"bad in {bad} of the 20 labelled scans" in printed
+        assert f"Expect to read about {5 * bad}% of new scans" in printed
+        assert "2% needs 49 and 1% needs 99" in printed
         model = load(cohort / "model", policy=tmp_path / "policy.json")
         reviews.append(model(next(write_cohort(tmp_path, [100]).iterdir())).review)
     assert reviews == [False, True]
@@ -162,11 +149,19 @@ def test_a_rehearsal_keeps_to_its_time_and_goes_on_to_the_same_policy(cli, cohor
     clock = itertools.count(step=0.7)  # two looks at it for each copy
     monkeypatch.setattr(rehearsal, "monotonic", lambda: next(clock))
     first = cli(*command, tmp_path / "policy.json")
-    assert "the time or memory ran out; run the same command again" in first
+    assert "ran out before it was complete; run the same command again" in first
+    assert Policy.load(tmp_path / "policy.json").error_model
     assert 30 < len(json.loads((tmp_path / "policy.rehearsal.json").read_text())["copies"]) < 45
     second = cli("calibrate", cohort / "out", "-o", tmp_path / "policy.json")
     assert "Rehearsed 8 of" in first and "Rehearsed 8 of" not in second
     assert (tmp_path / "policy.json").read_bytes() == (tmp_path / "unbroken.json").read_bytes()
+
+
+def test_the_flags_do_not_depend_on_the_time_for_a_rehearsal(cli, cohort, policy, tmp_path):
+    printed = cli("calibrate", cohort / "out", "--labels", cohort / "labels", "--minutes", 1e-9, "-o", tmp_path)
+    assert "at most 5% of new scans like these will pass unflagged with a bad mask" in printed
+    hurried, whole = Policy.load(tmp_path / "policy.json"), Policy.load(policy)
+    assert (hurried.risk, hurried.cases, hurried.error_model) == (whole.risk, whole.cases, None)
 
 
 def test_a_model_that_has_moved_must_be_named_and_be_the_same(cli, cohort, tmp_path):
@@ -185,7 +180,7 @@ def test_a_policy_is_small_plain_data_without_names(policy, cohort):
     text = policy.read_text()
     assert len(text) < 2e6
     assert "case0" not in text and str(cohort) not in text
-    assert json.loads(text)["format_version"] == Policy.newest_format == 2
+    assert json.loads(text)["format_version"] == Policy.newest_format == 3
 
 
 def test_one_pass_gives_what_a_run_gives(tmp_path):
@@ -193,10 +188,6 @@ def test_one_pass_gives_what_a_run_gives(tmp_path):
     result, found = model(path), one_pass(model, read_image(path), Case("scan", (path,)))
     assert np.array_equal(found.mask, result.mask)
     np.testing.assert_allclose(found.error[result.saved.box], result.saved.maps["one_pass"], atol=1e-3)
-    assert found.soft_dice == pytest.approx([each["soft_dice"] for each in result.classes.values()], abs=1e-5)
-    assert {name: each.tolist() for name, each in found.features.items()} == {
-        name: each.tolist() for name, each in result.features.items()
-    }
 
 
 @pytest.mark.parametrize("kind", damage.IN_PLACE + damage.MOVING, ids=lambda each: each.__name__)

@@ -11,7 +11,7 @@ from nnunetv2.evaluation.evaluate_predictions import compute_metrics
 from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 from PIL import Image
 
-from monai_unc import UncertaintyError
+from monai_unc import UncertaintyError, load
 from monai_unc.cases.label_matching import LabelScheme, TrueMask
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
@@ -20,6 +20,7 @@ from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.names import Case
 from monai_unc.runs.saved import SavedClass, SavedMaps
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry
+from tests.cohorts import write_cohort
 from tests.models.nnunet_folders import v2_folder, write_case
 from tests.support import oblique_affine, save, volume
 
@@ -329,8 +330,9 @@ def test_calibrate_tune_and_the_page_take_named_labels_with_an_ignored_part(cli,
     outcomes = [case["outcomes"]["class_1"] for case in json.loads((tmp_path / "policy.json").read_text())["cases"]]
     assert [outcome["dice"] for outcome in outcomes] == pytest.approx(expected)
     assert max(abs(outcome["log_volume_ratio"]) for outcome in outcomes) < 0.3
-    copies = json.loads((tmp_path / "policy.rehearsal.json").read_text())["copies"].values()
-    assert np.median([copy["dice"]["class_1"] for copy in copies if copy]) > 0.8  # under 0.67 if that half counted
+    scan = write_cohort(tmp_path / "new", [100]) / "case100.nii.gz"
+    result = load(cohort / "model", policy=tmp_path / "policy.json")(scan)
+    assert result.maps["calibrated_error"][result.mask > 0].mean() < 0.15  # the ignored half taught it nothing
 
     for path in sorted(labels.iterdir())[1:]:
         path.unlink()

@@ -1,4 +1,4 @@
-"""The checks of each class, on masks that are drawn here."""
+"""The checks of each class, under the class rule by which policies of format 2 keep their flags."""
 
 import itertools
 
@@ -10,60 +10,10 @@ from hypothesis import strategies as st
 
 from monai_unc.measures.mask_measures import measure_mask
 from monai_unc.policy.checks import best_matches, overlaps, run_checks
-from monai_unc.policy.folders import flagged
+from monai_unc.policy.judge import flagged
 from monai_unc.policy.stored import Evidence, Policy, Reference
-from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelRecord, Provenance
+from tests.policy.drawn import MODEL, SCORES, SHAPE, ball, case, hundred_organs, lesions, organs, with_back
 from tests.support import dice
-
-SHAPE, SCORES = (40, 40, 30), ["soft_dice", "pairwise_dice", "feature_distance"]
-MODEL = ModelRecord(family="drawn", weights_sha256="", reorients=True, settings={})
-PLACES = np.indices(SHAPE).T
-
-
-def ball(centre, radii):
-    return (np.linalg.norm((PLACES - centre) / radii, axis=-1) < 1).T
-
-
-def organs(seed):
-    """Label 1 in front of label 2."""
-    rng = np.random.default_rng(seed)
-    front, back = (ball(rng.normal((20, y, 15), 0.5), rng.normal(7, 0.3, 3)) for y in (11, 28))
-    return np.uint8(front + 2 * (back & ~front))
-
-
-def lesions(seed):
-    """Label 1 as always, and none to three lesions of any size anywhere."""
-    rng, mask = np.random.default_rng(seed), organs(seed) % 2
-    for _ in range(rng.integers(4)):
-        mask[ball(rng.uniform((0, 22, 0), SHAPE), np.exp(rng.uniform(0.3, 1.8, 3)))] = 2
-    return mask
-
-
-def case(mask, seed, spacing=1.0, features=4, labels=None):
-    rng, labels = np.random.default_rng(seed), labels or {"front": [1], "back": [2]}
-    classes = {
-        name: ClassRecord(
-            labels=each,
-            volume_ml=0,
-            voxels=int(np.isin(mask, each).sum()),
-            membership=Membership(depth=[], lower=[], upper=[]),
-            **{score: rng.normal(0.9, 0.005) for score in SCORES[:2]},
-        )
-        for name, each in labels.items()
-    }
-    provenance = Provenance(recipe={}, model=MODEL, versions={}, device="cpu")
-    blank = {"case": "", "source": "", "review": None, "reasons": [], "notes": [], "scores": {}, "seconds": 0}
-    record = CaseRecord(
-        **blank,
-        status="ok",
-        classes=classes,
-        voxel_ml=0.001,
-        files=["x"],
-        input_sha256=str(seed),
-        provenance=provenance,
-    )
-    masks = measure_mask(mask, labels, np.diag([spacing] * 3 + [1]), 0.001 * spacing**3, 16)
-    return record, {"spectrum": rng.standard_normal(features)}, masks
 
 
 def evidence_of(cases):
@@ -86,10 +36,6 @@ def policy_of(cases, false_alarm=0.05):
 @pytest.fixture(scope="module")
 def policy():
     return policy_of([case(organs(seed), seed) for seed in range(19)])
-
-
-def with_back(back):
-    return np.uint8(np.where(back, 2, organs(99) % 2))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +98,8 @@ def test_no_place_in_the_pool_is_special(seed, draw):
         each = np.max([check.deviations for check in checks], axis=0)
         largest.append(np.insert(each[:-1], new, each[-1]))
     np.testing.assert_allclose(largest, [largest[0]] * 10, atol=1e-6)
-    assert sum(flagged(policy_of(cases[:n] + cases[n + 1 :], 0.2), *cases[n]).review for n in range(10)) <= 2
+    judged = [flagged(policy_of(cases[:n] + cases[n + 1 :], 0.2), *cases[n]) for n in range(10)]
+    assert sum(found.scores["p_value"] <= 0.2 for found in judged) <= 2
 
 
 def test_a_shapes_overlap_is_the_dice_of_the_centred_masks():
@@ -177,14 +124,13 @@ def test_measures_do_not_depend_on_the_files_axis_order():
 
 
 def test_one_failed_class_among_a_hundred_is_found_at_the_same_rate():
-    def many(seed, failed=None):
-        rng, mask = np.random.default_rng(seed), np.zeros((100, 100, 12), np.uint8)
-        for number in range(100):
-            x, y, (a, b, c) = 10 * (number // 10) + 1, 10 * (number % 10) + 1, rng.integers(7, 9, 3)
-            mask[x : x + (2 if number == failed else a), y : y + b, 1 : 1 + c] = number + 1
-        return case(mask, seed, labels={f"organ{label}": [label] for label in range(1, 101)})
-
-    policy = policy_of([many(seed) for seed in range(9)], 0.1)
-    found = flagged(policy, *many(50, failed=41))
+    policy = policy_of([hundred_organs(seed) for seed in range(9)], 0.1)
+    found = flagged(policy, *hundred_organs(50, failed=41))
     assert [name for name, each in found.classes.items() if each.review] == ["organ42"]
-    assert sum(flagged(policy, *many(seed)).review for seed in range(9)) == 1
+    assert sum(flagged(policy, *hundred_organs(seed)).review for seed in range(9)) == 1
+
+
+def test_one_odd_calibration_mask_lets_no_missing_organ_pass():
+    odd = [case(organs(19) % 2, 19), case(organs(20), 20, spacing=2.0)]
+    found = flagged(policy_of([*(case(organs(seed), seed) for seed in range(19)), *odd]), *case(organs(99) % 2, 99))
+    assert (found.review, found.scores["risk"], found.findings[0].kind) == (True, 1, "missing")

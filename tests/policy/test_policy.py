@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from monai_unc.policy.folders import flagged, flagged_from_disk
+from monai_unc.policy.judge import flagged
+from monai_unc.policy.saved_masks import flagged_from_disk
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort
@@ -54,7 +55,7 @@ def test_a_policy_says_which_question_fired(calibrate, run, cohort, tmp_path):
     assert (degraded["unfamiliar"], degraded["classes"]["class_1"]["expected"]) == (True, None)
     assert degraded["reasons"][-1].startswith("The image is unfamiliar")
     assert "stored as LPS and the calibration scans as RAS" in turned["reasons"][-1]
-    assert [(each["review"], each["scores"]["p_value"]) for each in (empty, failed)] == [(True, None)] * 2
+    assert [(each["review"], each["scores"]["risk"]) for each in (empty, failed)] == [(True, 1)] * 2
 
 
 def test_one_score_gives_the_papers_rule(calibrate, cohort, tmp_path):
@@ -87,7 +88,8 @@ def test_a_policy_refuses_another_model_or_recipe(calibrate, run, cohort, tmp_pa
 
 def test_resuming_with_a_policy_flags_saved_cases_without_inference(cli, calibrate, run, cohort, tmp_path):
     calibrate()
-    plain = ["run", cohort / "model", write_cohort(tmp_path, [101], noisy), "-o", tmp_path / "out", *RECIPE]
+    scans = write_cohort(tmp_path, [101], lambda voxels: voxels - (voxels > 0.5) * (np.indices(voxels.shape)[0] > 8))
+    plain = ["run", cohort / "model", scans, "-o", tmp_path / "out", *RECIPE]
     cli(*plain)
     assert "case101:" not in run("--resume")
     assert record(tmp_path / "out", "case101")["review"] is True
@@ -104,10 +106,15 @@ def test_calibration_refusals(calibrate, cohort, tmp_path):
     copy = shutil.copytree(cohort / "out", tmp_path / "copy")
     for name in ("case000", "case001"):
         (copy / name / f"{name}.json").write_text(json.dumps(record(copy, name) | {"status": "empty"}))
-    assert "at least 59 calibration cases, as 2 have an empty mask" in calibrate(run=copy, code=2)
+    assert "at least 59 calibration cases, as 2 have an empty mask" in calibrate("--scores", "cv", run=copy, code=2)
+    labelled = ["--labels", cohort / "labels"]
+    assert "needs --labels for at least 99 patients, and 20 have" in calibrate(*labelled, "--miss-rate", 0.01, code=2)
+    assert "at least 19 calibration patients, and --patients finds 2" in calibrate("--patients", r"case\d\d", code=2)
+    assert "the model's classes are class_1" in calibrate("--min-dice", "0.7,tumour=0.5", code=2)
+    assert "takes no --min-dice" in calibrate("--scores", "cv", "--min-dice", 0.7, code=2)
     calibrate()
     assert "pass --overwrite" in calibrate(code=2)
-    (tmp_path / "policy.json").write_text('{"format_version": 3}')
+    (tmp_path / "policy.json").write_text('{"format_version": 4}')
     with pytest.raises(ValueError, match="upgrade monai-unc"):
         Policy.load(tmp_path / "policy.json")
 

@@ -1,14 +1,14 @@
 import pytest
 
-from monai_unc.calibration.calibrate import calibrate
-from monai_unc.policy.folders import flagged
+from monai_unc.calibration.calibrate import Goals, calibrate
+from monai_unc.policy.judge import flagged
 from monai_unc.policy.scales import scales_of
 from monai_unc.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize(("name", "worse"), [("fiu_od", 1), ("pairwise_dice", -1)])
 def test_the_threshold_of_one_score_is_its_order_statistic_and_is_where_flags_begin(cohort, name, worse):
-    policy, _ = calibrate(cohort / "out", false_alarm=0.2, scores=[name])
+    policy, _ = calibrate(cohort / "out", goals=Goals(false_alarm=0.2), scores=[name])
     scales = scales_of(policy)
     values, threshold = scales[name]
     assert threshold == pytest.approx(sorted(values)[::worse][-4])  # (1 + 3) / 21 is the last p-value under 0.2

@@ -149,7 +149,7 @@ def test_the_prior_finds_an_absent_class_beside_its_neighbour_in_any_axis_order(
 )
 def test_the_samples_count_in_an_ordinary_mask_and_an_unusual_one_is_judged_with_caution(unusual, expected):
     always_nine_in_ten = ErrorModel(hidden=[[0]] * (len(VOXEL_INPUTS) + 1), output=[0, np.log(9)])
-    policy = SimpleNamespace(error_model=always_nine_in_ten, forecast=SimpleNamespace(target="dice"))
+    policy = SimpleNamespace(error_model=always_nine_in_ten, rehearsed_with_labels=True)
     inputs = ClassInputs((slice(0, 1),) * 3, np.array([0]), dict.fromkeys(VOXEL_INPUTS, 0.0) | unusual, 1)
     sampled = ClassErrors("organ", np.array([0, 5]), np.float32([0.2, 0.3]), 1)
     assert with_policy(sampled, inputs, policy, (2, 2, 2)).chance == pytest.approx([expected, 0.3], abs=1e-5)
@@ -158,7 +158,8 @@ def test_the_samples_count_in_an_ordinary_mask_and_an_unusual_one_is_judged_with
 def test_lesions_and_vessels_have_no_prior():
     lesions = [np.uint8(ball((20, 18, 15), radius)) for radius in np.geomspace(2, 14, 9)]
     vessels = [np.uint8(np.abs(smooth_noise(SHAPE, seed)) < 0.15) for seed in range(9)]
-    for first, *others in (lesions, vessels):
+    round_lesions = [np.uint8(ball((20, 18, 15), radius)) for radius in (8, 4, 5, 7.5, 8, 8, 8, 8.5, 12, 13)]
+    for first, *others in (lesions, round_lesions, vessels):
         assert shape_prior("a", measured(first), list(map(measured, others))) is None
 
 

@@ -26,7 +26,7 @@ def mixed(cli, cohort, tmp_path_factory):
     """A run ``out`` without a policy: ordinary scans, a noisy one, an empty mask and a broken file."""
     root = tmp_path_factory.mktemp("mixed")
     scans = write_cohort(root, range(100, 104))
-    write_cohort(root, [104], noisy)
+    write_cohort(root, [104], lambda voxels: noisy(noisy(voxels)))
     write_cohort(root, [105], lambda voxels: voxels - 5)
     write_cohort(root, [106])
     (scans / "case106.nii.gz").write_bytes(b"broken")
@@ -256,13 +256,14 @@ def test_500_ct_sized_cases_stay_under_50_mb_and_open_in_seconds(cli, opened, fl
     views = cut_slices(geometry, scan, np.uint8(organ > 1), [[1]], maps, budget=most_for_one_of(500))
     folder = RunFolder(flagged)
     example = next(folder.records())
-    folder.slices_file(example.case).write_text(views.model_dump_json())
-    assert 500 * folder.slices_file(example.case).stat().st_size > 400e6
+    (slices := flagged.parent / "views.json").write_text(views.model_dump_json())
+    assert 500 * slices.stat().st_size > 400e6
     for name in (f"ct{number}" for number in range(493)):
         example.model_copy(update={"case": name}).save(folder.record_file(name))
-        folder.slices_file(name).symlink_to(folder.slices_file(example.case))
+        folder.slices_file(name).symlink_to(slices)
     cli("report", flagged)
     assert (flagged / "report.html").stat().st_size < 50e6
+    assert "cannot be shown" not in (flagged / "report.html").read_text()
     start = time.perf_counter()
     page = opened(flagged)
     page.locator("#worklist .name button").last.click()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from monai_unc.policy.wording import percent
 from monai_unc.report import charts
 from monai_unc.runs.evaluation import Curve
 from tests.cohorts import write_cohort
@@ -97,7 +98,7 @@ def test_a_review_survives_a_reload_and_goes_into_the_run_and_its_evaluation(ope
         "3 of 40 decided",
     )
 
-    assert re.search(r"bad masks flagged +1\.000", cli("evaluate", out))
+    assert re.search(r"bad masks flagged +(\d) of \1: 1\.000", cli("evaluate", out))
     page = opened(out, "#case=halved")
     page.click("[data-decide=edit]")  # a click on the pressed button takes its decision back
     exported(page, tmp_path / "decisions.csv")
@@ -119,15 +120,17 @@ def test_the_undecided_filter_empties_as_the_review_goes_on(opened, out):
 
 def test_the_page_leads_with_the_verdict_and_sorts_by_the_worst_expected_dice(opened, out):
     page = opened(out, "#case=halved")
-    expected = record(out, "halved")["classes"]["class_1"]["expected"]["dice"]
-    lead = f"The mask is probably bad. Worst structure: class_1, expected Dice {expected:.2f} ("
-    assert page.inner_text("#verdict").startswith(lead)
+    risk = record(out, "halved")["scores"]["risk"]
+    lead = f"The mask is probably bad. Worst structure: class_1, risk {percent(risk)}, expected Dice not known."
+    assert page.inner_text("#verdict") == lead
+    risks = [record(out, name)["scores"]["risk"] for name in names(page)]
+    assert risks == sorted(risks, reverse=True)
     assert "class_1: a part may be missing" in page.inner_text("#regions [aria-pressed=true]")
     for _ in range(2):
         page.evaluate("document.getElementById('scroller').scrollTop = 300")
         page.click("[data-column=expected]")
-    values = [record(out, name)["classes"]["class_1"]["expected"]["dice"] for name in names(page)[1:]]
-    assert values == sorted(values, reverse=True)
+    values = [record(out, name)["classes"]["class_1"]["expected"]["dice"] for name in names(page)[1:-1]]
+    assert (values, names(page)[-1]) == (sorted(values, reverse=True), "halved")
     assert page.evaluate("document.getElementById('scroller').scrollTop") == 0
     text = (out / "report.html").read_text()
     assert "case100.nii.gz: the file cannot be read" in text

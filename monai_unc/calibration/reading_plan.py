@@ -1,0 +1,135 @@
+"""Fitting a policy's risk to its calibration cases, and telling the user what it will ask of them."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from scipy import stats
+from scipy.special import expit
+
+from monai_unc.policy.built_in import Weights, as_dice
+from monai_unc.policy.checks import run_checks
+from monai_unc.policy.earlier import FEWEST_LABELLED
+from monai_unc.policy.risk import Pool, Regression, allowed_misses, miss_threshold, patient_shares
+from monai_unc.policy.rule import ALWAYS_FLAGGED, patients_of, regression_of, volume_scale
+from monai_unc.policy.stored import Reference, RiskModel
+from monai_unc.policy.verdict import COVERAGE
+from monai_unc.policy.wording import percent
+
+#: The mean size of a logistic error, in units of its scale.
+MEAN_LOGISTIC_ERROR = 2 * math.log(2)
+_LEAST_SPREAD = 0.05
+
+
+@dataclass(frozen=True)
+class ReadingPlan:
+    """How the calibration scans fare, each judged without the labels of its own patient. Arrays have one entry each.
+
+    Attributes:
+        patients: how many have labels.
+        lowest_risk: from about which a mask is flagged.
+    """
+
+    flagged: np.ndarray
+    labelled: np.ndarray
+    bad: np.ndarray
+    patients: int
+    lowest_risk: float
+    miss_rate: float | None
+
+    def sentences(self) -> list[str]:
+        flagged, scans = int(self.flagged.sum()), len(self.flagged)
+        to_read = stats.binomtest(flagged, scans).proportion_ci()
+        lines = [
+            f"Expect to read about {flagged / scans:.0%} of new scans ({to_read.low:.0%} to {to_read.high:.0%}): "
+            f"those with a risk of about {percent(self.lowest_risk)} or more."
+        ]
+        if self.patients:
+            bad, missed, labelled = self.bad.sum(), np.sum(self.bad & ~self.flagged), self.labelled.sum()
+            lines.insert(
+                0, f"The model's mask was bad in {bad} of the {labelled} labelled scans ({bad / labelled:.0%})."
+            )
+            if bad:
+                lines.append(
+                    f"Judged as new scans would be, {bad - missed} of those {bad} bad masks were flagged, "
+                    f"and {missed} slipped through."
+                )
+        if self.miss_rate is None:
+            return lines
+        lower = [rate for rate in (0.1, 0.05, 0.02, 0.01, 0.005, 0.001) if rate < self.miss_rate][:2]
+        needs = " and ".join(f"{100 * rate:g}% needs {patients_needed(rate)}" for rate in lower)
+        rate = f"{100 * self.miss_rate:g}%"
+        lines.append(f"On average, at most {rate} of new scans like these will pass unflagged with a bad mask.")
+        if lower:
+            lines.append(f"That rests on {self.patients} labelled patients. A miss rate of {needs}.")
+        return lines
+
+
+def patients_needed(rate: float) -> int:
+    """The fewest calibration patients from which a conformal rule can promise this rate."""
+    return math.ceil(1 / Fraction(str(rate))) - 1
+
+
+def fit_risk(
+    cases: Sequence[Reference],
+    scores: Sequence[str],
+    weights: Weights,
+    *,
+    scores_are_on_scale: bool,
+    min_dice: Mapping[str, float],
+    miss_rate: float | None,
+) -> tuple[RiskModel, ReadingPlan]:
+    """Measure how far the estimates are off on patients that they have not seen, and what the flag then does."""
+    members = [case.evidence for case in cases if case.evidence]
+    pool = Pool.of(members, run_checks(members[:-1], members[-1], scores, is_member=True))
+    model = RiskModel(
+        weights=weights,
+        scores_are_on_scale=scores_are_on_scale,
+        min_dice=dict(min_dice),
+        miss_rate=miss_rate,
+        spread=weights.spread,
+    )
+    regression = regression_of(model, pool, cases)
+    estimates = [regression.estimate(member) for member in range(len(cases))]
+    if regression.labelled.any():
+        errors = np.concatenate([regression.errors(member) for member in np.flatnonzero(regression.labelled).tolist()])
+        # The built-in spread counts as two more masks, so that a few lucky ones do not make the policy too sure.
+        spread = (np.abs(errors).sum() / MEAN_LOGISTIC_ERROR + 2 * weights.spread) / (len(errors) + 2)
+        model.spread = max(float(spread), _LEAST_SPREAD)
+        model.volume_errors = _volume_errors(cases, pool, as_dice(np.array([found.odds for found in estimates])))
+    margins = np.array([regression.margins(member, found).max() for member, found in enumerate(estimates)])
+    return model, _plan(model, regression, margins, patients_of(cases))
+
+
+def _volume_errors(cases: Sequence[Reference], pool: Pool, dice: np.ndarray) -> dict[str, tuple[float, float]]:
+    """Find for each class the range around its median error that holds a further one with a chance of `COVERAGE`."""
+    ranges = {}
+    for column, name in enumerate(pool.names):
+        errors = [
+            case.outcomes[name].log_volume_ratio / volume_scale(dice[member, column])
+            for member, case in enumerate(cases)
+            if name in case.outcomes and pool.present[member, column]
+        ]
+        if len(errors) >= FEWEST_LABELLED:
+            centre = float(np.median(errors))
+            reach = float(np.sort(np.abs(np.subtract(errors, centre)))[math.ceil(COVERAGE * (len(errors) + 1)) - 1])
+            ranges[name] = centre - reach, centre + reach
+    return ranges
+
+
+def _plan(model: RiskModel, regression: Regression, margins: np.ndarray, patients: list[Hashable]) -> ReadingPlan:
+    labelled, bad, risks = regression.labelled, regression.bad, expit(margins / model.spread)
+    shares = np.zeros(len(margins))
+    shares[labelled] = patient_shares([patient for patient, known in zip(patients, labelled, strict=True) if known])
+
+    def threshold(without: Hashable) -> float:
+        if model.miss_rate is None:
+            return np.inf
+        known = bad & [patient != without for patient in patients]
+        return miss_threshold(margins[known], shares[known], allowed_misses(model.miss_rate, shares.sum()))
+
+    flagged = (risks >= ALWAYS_FLAGGED) | (margins >= [threshold(patient) for patient in patients])
+    lowest_risk = min(ALWAYS_FLAGGED, float(expit(threshold(None) / model.spread)))
+    return ReadingPlan(flagged, labelled, bad, round(shares.sum()), lowest_risk, model.miss_rate)

@@ -1,0 +1,151 @@
+"""From the risk of each class to the flag: under a policy, and by the built-in estimate where there is none."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from scipy.special import expit, logit
+
+from monai_unc.policy.built_in import BUILT_IN, as_dice, holds_for, log_odds, log_score
+from monai_unc.policy.checks import IMAGE_KINDS, Check, as_finding, run_checks, worth_naming
+from monai_unc.policy.risk import Estimate, Pool, Regression, patient_shares
+from monai_unc.policy.stored import FEATURES, MIN_DICE, Evidence, Policy, Reference, RiskModel
+from monai_unc.policy.verdict import COVERAGE, ClassVerdict, Interval, Verdict, expected
+from monai_unc.runs.records import CaseRecord, ClassRecord, Expected, Finding
+
+#: A mask with this risk is flagged, whether or not the miss rate calls for it.
+ALWAYS_FLAGGED = 0.25
+#: Beyond the first deviations an image is treated as unfamiliar, even if one calibration scan was odder still. From the
+#: second on, its mask cannot be judged.
+_ODD_IMAGE, _FAR_OUT = 3.0, 12.0
+#: On an unfamiliar image a model is surer than it should be, so the estimate is lowered and its interval widened.
+_UNFAMILIAR_SHIFT, _UNFAMILIAR_WIDENING = 0.2, 1.6
+#: Labels of familiar scans say little of it, so they may make its estimate only this much better than the built-in one.
+_UNFAMILIAR_CREDIT = 1.0
+#: How many classes a case names, and how many with a lower risk than `ALWAYS_FLAGGED` it flags.
+_MOST_NAMED = 5
+
+
+def by_built_in(record: CaseRecord) -> Verdict:
+    """Judge a case without a policy. A mask is never called fine, so ``review`` is true or None."""
+    risks = built_in_risks(record)
+    classes = {
+        name: ClassVerdict(review=True if risk >= ALWAYS_FLAGGED else None, risk=risk) for name, risk in risks.items()
+    }
+    findings = [
+        Finding(kind="at_risk", class_name=name, measure="built_in", value=risks[name], typical=MIN_DICE)
+        for name in sorted(risks, key=risks.__getitem__, reverse=True)[:_MOST_NAMED]
+        if classes[name].review
+    ]
+    return Verdict(True if findings else None, None, findings, {"risk": max(risks.values(), default=None)}, classes)
+
+
+def built_in_risks(record: CaseRecord) -> dict[str, float]:
+    """Give the risk of each class in the mask, or of none where the samples were drawn otherwise than in the fit."""
+    if not holds_for(record.provenance.recipe) or record.adapted_rate is not None:
+        return {}
+    odds = {
+        name: BUILT_IN.estimate({score: log_score(score, found.score(score)) for score in BUILT_IN.scores})
+        for name, found in record.classes.items()
+        if found.voxels
+    }
+    margins = {name: value - log_odds(MIN_DICE) for name, value in odds.items() if np.isfinite(value)}
+    return {name: float(expit(margin / BUILT_IN.spread)) for name, margin in margins.items()}
+
+
+def patients_of(cases: Sequence[Reference]) -> list[Hashable]:
+    """Name each case's patient. A case that has none is a patient of its own."""
+    return [object() if case.patient is None else case.patient for case in cases]
+
+
+def regression_of(model: RiskModel, pool: Pool, cases: Sequence[Reference]) -> Regression:
+    """Fit the regression. The pool holds these cases, and may end with a new one."""
+    dice = np.full(pool.present.shape, np.nan)
+    for row, case in zip(dice, cases, strict=False):
+        row[:] = [case.outcomes[name].dice if name in case.outcomes else np.nan for name in pool.names]
+    patients = [*patients_of(cases), object()][: len(dice)]
+    built_in = pool.built_in_estimates(model.weights, scores_are_on_scale=model.scores_are_on_scale)
+    return Regression(pool, built_in, dice, patients, {name: model.min_dice_of(name) for name in pool.names})
+
+
+def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list[Reference]) -> Verdict:
+    """Judge a case under a policy of today. ``others`` are the policy's cases, less this one's patient."""
+    model, members = policy.risk, [case.evidence for case in others if case.evidence]
+    assert model is not None
+    checks = run_checks(members, evidence, policy.scores, is_member=len(others) < len(policy.cases))
+    p_value, unfamiliar = _unfamiliar(checks, patients_of(policy.cases), patients_of(others), policy.false_alarm)
+    pool, new = Pool.of([*members, evidence], checks), len(members)
+    regression = regression_of(model, pool, others)
+    estimate = regression.estimate(new)
+    oddness = max(check.deviations[-1] for check in checks if check.kind in IMAGE_KINDS)
+    if unfamiliar or oddness > _ODD_IMAGE:
+        odds = np.maximum(estimate.odds + _UNFAMILIAR_SHIFT, regression.built_in[new] - _UNFAMILIAR_CREDIT)
+        estimate = Estimate(odds, estimate.widening * _UNFAMILIAR_WIDENING)
+    margins = dict(zip(pool.names, regression.margins(new, estimate), strict=True))
+    risks = {name: float(expit(margins[name] / model.spread)) for name in record.classes}
+
+    threshold = regression.threshold(new, model.miss_rate) if model.miss_rate else np.inf
+    flagged = [
+        name
+        for place, name in enumerate(sorted(record.classes, key=margins.__getitem__, reverse=True))
+        if risks[name] >= ALWAYS_FLAGGED or (margins[name] >= threshold and place < _MOST_NAMED)
+    ]
+    classes = {}
+    for name, found in record.classes.items():
+        column, known = pool.names.index(name), None
+        seems_good = as_dice(estimate.odds[column]) >= model.min_dice_of(name)
+        is_alarm_alone = pool.alarms[new, column] >= 0 and seems_good  # the regression does not see what is wrong
+        if name in model.volume_errors and found.voxels and not is_alarm_alone:
+            known = _expected(model, name, found, record.voxel_ml, *(values[column] for values in estimate))
+        classes[name] = ClassVerdict(review=name in flagged, risk=risks[name], expected=known)
+
+    findings = [finding for name in flagged[:_MOST_NAMED] for finding in _explain(name, model, risks, record, checks)]
+    distances = [float(check.deviations[-1]) for check in checks if check.kind == "unfamiliar"]
+    verdict = Verdict(
+        review=bool(flagged),
+        unfamiliar=bool(unfamiliar),
+        findings=[*findings, *(as_finding(check, record) for check in unfamiliar)],
+        scores={"risk": max(risks.values()), FEATURES: max(distances, default=None), "p_value": p_value},
+        classes=classes,
+    )
+    return verdict.not_judged([Finding(kind="far_out")]) if oddness >= _FAR_OUT else verdict
+
+
+def _expected(
+    model: RiskModel, name: str, found: ClassRecord, voxel_ml: float | None, odds: float, widening: float
+) -> Expected:
+    """Give the intervals of the same logistic distribution from which the risk comes."""
+    reach = model.spread * widening * logit(0.5 + COVERAGE / 2)
+    dice = Interval(*(float(as_dice(odds + step)) for step in (0, reach, -reach)))
+    return expected(dice, np.multiply(model.volume_errors[name], volume_scale(dice.estimate)), found, voxel_ml)
+
+
+def volume_scale(dice: float) -> float:
+    """The unit of the errors in a log volume. The worse a mask is expected to be, the less is known of its volume."""
+    return 1.05 - dice
+
+
+def _explain(
+    name: str, model: RiskModel, risks: dict[str, float], record: CaseRecord, checks: Sequence[Check]
+) -> list[Finding]:
+    """Say why a class is flagged: its risk, and the checks that stand out."""
+    own = [check for check in checks if check.class_name == name]
+    presence = next(check for check in own if check.kind in ("missing", "unexpected"))
+    if not record.classes[name].voxels:
+        return [Finding(kind="missing" if risks[name] > 0.5 else "maybe_missed", class_name=name)]
+    at_risk = Finding(kind="at_risk", class_name=name, value=risks[name], typical=model.min_dice_of(name))
+    is_alone = presence.values.sum() == 1
+    named = worth_naming([check for check in own if check is not presence or is_alone])
+    return [at_risk, *(as_finding(check, record) for check in named)]
+
+
+def _unfamiliar(
+    checks: Sequence[Check], everyone: Sequence[Hashable], others: Sequence[Hashable], false_alarm: float
+) -> tuple[float, list[Check]]:
+    """Give the image's p-value, and the checks that make it unfamiliar. No check of the mask has a say in these."""
+    of_the_image = [check for check in checks if check.kind in IMAGE_KINDS]
+    largest, shares = np.max([check.deviations for check in of_the_image], axis=0), patient_shares(others)
+
+    def p_value(deviation: float) -> float:
+        return float(1 + shares[largest[:-1] >= deviation].sum()) / (1 + len(set(everyone)))
+
+    return p_value(largest[-1]), [check for check in of_the_image if p_value(check.deviations[-1]) <= false_alarm]
