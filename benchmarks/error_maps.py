@@ -1,33 +1,42 @@
 """Does the calibrated error map show where a mask is wrong, and do the regions point there? Resumes where it stopped.
 
-    python -m benchmarks.error_maps WORK --data DATA [--tasks hippocampus liver skin]
+    python -m benchmarks.error_maps WORK --data DATA
 
-The runs and policies are those of `benchmarks.flags`.
+The runs are those of `benchmarks.risk`, and its first split calibrates.
 """
 
+import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from scipy import ndimage
 
-from benchmarks import flags
+from benchmarks import tasks
 from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
+from benchmarks.tasks import Measured, Task, calibrated
+from monai_unc.calibration import rehearsal
+from monai_unc.calibration.learning import FEWEST_COPIES, Rehearsal, learn_where_masks_err
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import average_precision, mean, uce
 from monai_unc.evaluation.voxels import MARGIN
 from monai_unc.measures.region import recropped
-from monai_unc.policy.folders import flagged_from_disk
+from monai_unc.policy.built_in import BUILT_IN
 from monai_unc.policy.regions import SuspectRegion
-from monai_unc.policy.saved_masks import located_from_disk
+from monai_unc.policy.saved_masks import judged_from_disk
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.saved import read_maps
 
 Figures = dict[tuple[str, str], float]
+#: How many ordinary scans of a task are tested.
+_MOST = 150
 
 
 def _largest_piece(voxels: np.ndarray) -> np.ndarray:
@@ -60,9 +69,9 @@ def case_figures(
     near = ndimage.binary_dilation(truth.predicted.any() | truth.true.any(), iterations=MARGIN)
     whole = tuple(slice(0, size) for size in wrong.shape)
     maps = {name: recropped(saved.maps[name], saved.box, whole) for name in ("one_pass", "error_probability")}
-    regions = {"error_probability": located_from_disk(None, folder, record).regions}
+    regions = {"error_probability": judged_from_disk(None, folder, record).regions}
     for name, policy in policies.items():
-        located = located_from_disk(policy, folder, flagged_from_disk(policy, folder, record))
+        located = judged_from_disk(policy, folder, record)
         maps[name], regions[name] = located.calibrated_error, located.regions
     figures: Figures = {}
     for name, values in maps.items():
@@ -74,30 +83,48 @@ def case_figures(
     return min(map(truth.dice, truth.true.names)), figures
 
 
-def summary(policies: dict[str, Policy], tested: Sequence[tuple[RunFolder, Path]]) -> list[Row]:
-    """Means over the cases."""
-    cases = [
-        case_figures(folder, record, Labels(labels), policies)
-        for folder, labels in tested
-        for record in folder.records()
+def summary(task: Task, policies: dict[str, Policy], cases: Sequence[Measured], labels: dict[str, Labels]) -> list[Row]:
+    """Means over the cases. ``labels`` has those of each run."""
+    found = [
+        case_figures(case.saved.folder, case.saved.record, labels[case.saved.folder.path.name], policies)
+        for case in cases
     ]
-    parts = {"bad": lambda dice: dice < flags.BAD, "good": lambda dice: dice >= flags.GOOD, "all": lambda dice: True}
+    parts = {"bad": lambda dice: dice < tasks.BAD, "good": lambda dice: dice >= task.good, "all": lambda dice: True}
     rows: dict[tuple[str, str], Row] = {}
     for masks, belongs in parts.items():
-        chosen = [figures for dice, figures in cases if belongs(dice)]
+        chosen = [figures for dice, figures in found if belongs(dice)]
         for figure, name in next(iter(chosen), ()):
-            row = rows.setdefault((masks, figure), {"masks": masks, "n": len(chosen), "figure": figure})
+            about = {"task": task.name, "masks": masks, "n": len(chosen), "figure": figure}
+            row = rows.setdefault((masks, figure), about)
             row[name] = mean(np.array([each.get((figure, name), np.nan) for each in chosen]))
     return list(rows.values())
 
 
+def _policies(task: Task, calibration: list[Measured], journal: Path) -> dict[str, Policy]:
+    """Make the policy with a whole rehearsal, with one whose time ran out early, and without any."""
+    plain, cases = calibrated(calibration, BUILT_IN)[0], [case.saved for case in calibration]
+    runs, labels = [cases[0].folder.run_record()], Labels(task.labels)
+    whole = learn_where_masks_err(plain, Rehearsal(journal=journal, minutes=120), runs, cases, labels)[0]
+    with patch.object(rehearsal, "COPIES", FEWEST_COPIES):
+        options = Rehearsal(journal=shutil.copy(journal, journal.with_suffix(".short.json")))
+        short = learn_where_masks_err(plain, options, runs, cases, labels)[0]
+    return {"policy": whole, "short_rehearsal": short, "without_rehearsal": plain}
+
+
 def main() -> None:
-    bench, names = parse(__doc__, ("hippocampus", "liver", "skin"))
-    for name in names:
-        trial = flags.hippocampus_trial(bench) if name == "hippocampus" else flags.real_trial(bench, name)
-        policies = {name: each for name, each in trial.policies.items() if each.shape_side}
-        write_rows(bench.results / f"error_maps_{name}.csv", summary(policies, trial.tested))
-        print((bench.results / f"error_maps_{name}.csv").read_text())
+    bench, _ = parse(__doc__)
+    data, work, rows = bench.data.root, bench.work, []
+    for make in (partial(tasks.hippocampus, for_choosing=False), tasks.heart, tasks.skin, tasks.glioma):
+        task = make(data, work)
+        calibration = task.split(0)
+        patients = {case.patient for case in calibration}
+        tested = [case for case in task.cases if case.patient not in patients][:_MOST] or task.changed
+        labels = defaultdict(partial(Labels, task.labels))
+        if not task.is_natural:
+            labels["changed"] = Labels(work / "hippocampus" / "changed" / "labels")
+        rows += summary(task, _policies(task, calibration, work / task.name / "rehearsal.json"), tested, labels)
+        write_rows(bench.results / "error_maps.csv", rows)
+    print((bench.results / "error_maps.csv").read_text())
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from monai_unc.calibration.calibrate import calibrate
 from monai_unc.cli.output import print_evaluation
 from monai_unc.evaluation.evaluate import evaluate
 from monai_unc.evaluation.metrics import auroc
-from monai_unc.policy.folders import flagged
+from monai_unc.policy.judge import flagged
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.records import CaseRecord

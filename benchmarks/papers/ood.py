@@ -1,7 +1,8 @@
 """FIU-OD's table (Lin et al.): does a skin-lesion U-Net's score tell its test pictures from unfamiliar ones?
 
-The paper's recipe is TTA with the network's own dropout. Our default recipe runs beside it, with a policy that is
-calibrated on the validation pictures.
+The paper's recipe is TTA with the network's own dropout. Our default recipe runs beside it, with the plain rule
+calibrated on the validation pictures. The reduced size takes 80 pictures of each set, and the U-Net of
+``trained/skin``.
 """
 
 from pathlib import Path
@@ -14,7 +15,7 @@ from benchmarks import common
 from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.papers.tasks import skin
-from monai_unc.calibration.calibrate import calibrate
+from monai_unc.calibration.calibrate import Goals, calibrate
 from monai_unc.evaluation.cohort import Cohort
 from monai_unc.evaluation.evaluate import evaluate
 from monai_unc.evaluation.metrics import roc
@@ -27,7 +28,7 @@ METHODS = {
     "FIU-SQ": ("paper", "fiu_sq"),
     "FIU-OD with frequency dropout": ("default", "fiu_od"),
     "One pass": ("default", "soft_dice"),
-    "Default policy": ("default", "extremity"),
+    "Plain rule": ("default", "extremity"),
 }
 #: On the scale of 0 to 255. The paper says "variance 30", which may mean either.
 NOISE = {"variance_30": 30**0.5, "deviation_30": 30.0}
@@ -45,13 +46,11 @@ def noisy(images: list[Path], deviation: float, folder: Path) -> list[Path]:
 
 
 def _pictures(bench: Bench) -> dict[str, list[Path]]:
-    familiar, unfamiliar = (19, 3) if bench.size == "toy" else (None, None)
+    familiar, unfamiliar = {"toy": (19, 3), "reduced": (80, 80), "full": (None, None)}[bench.size]
     sets = {part: [image for image, _ in bench.data.skin(part)[:familiar]] for part in ("test", "val")}
-    if bench.size == "reduced":
-        del sets["test"][:300]
     sets |= {"nuclei": bench.data.nuclei()[:unfamiliar], "chest": bench.data.chest()[:unfamiliar]}
     for name, deviation in NOISE.items():
-        sets[name] = noisy(sets["test"][:unfamiliar], deviation, bench.work / "skin" / name)
+        sets[name] = noisy(sets["test"][:unfamiliar], deviation, bench.work / "ood" / name)
     return sets
 
 
@@ -63,7 +62,7 @@ def _curves(doubts: dict[str, dict[str, np.ndarray]], path: Path) -> None:
     figure = Figure(figsize=(12.8, 3.9), layout="constrained")
     for name, axes in zip(UNFAMILIAR, figure.subplots(1, len(UNFAMILIAR), sharey=True), strict=True):
         for method, sets in doubts.items():
-            axes.plot(*roc(sets["test"], sets[name]), label=method, linewidth=2.5 if "policy" in method else 1.2)
+            axes.plot(*roc(sets["test"], sets[name]), label=method, linewidth=2.5 if "rule" in method else 1.2)
         axes.axhline(0.8, color="grey", linewidth=0.5)
         axes.set(title=name.replace("_", " "), xlabel="unfamiliar pictures that pass")
     figure.axes[0].set_ylabel("test pictures that pass")
@@ -90,12 +89,13 @@ def _distributions(doubts: dict[str, dict[str, np.ndarray]], path: Path) -> None
 
 
 def run(bench: Bench) -> None:
-    task, sets, runs = skin(bench), _pictures(bench), bench.work / "skin" / "runs"
-    recipes = {"paper": {"dropout": "native", "tta": "full", "samples": 24}, "default": {"recipe": "papers"}}
+    sets, runs = _pictures(bench), bench.work / "ood" / "runs"
+    model = (bench.size == "reduced" and bench.data.own("trained/skin")) or skin(bench).model
+    recipes = {"paper": {"dropout": "native", "tta": "full", "samples": 24}, "default": {}}
     if bench.size == "toy":
         recipes = {name: settings | {"samples": 2} for name, settings in recipes.items()}
     jobs = [
-        (task.model, images, runs / recipe / name, task.settings | settings)
+        (model, images, runs / recipe / name, {"mirror_axes": [0, 1]} | settings)
         for name, images in sets.items()
         for recipe, settings in recipes.items()
         if (recipe, name) != ("paper", "val")
@@ -103,7 +103,9 @@ def run(bench: Bench) -> None:
     bench.each(_run, jobs)
     policies = {
         "paper": None,
-        "default": calibrate(runs / "default" / "val", false_alarm=0.2, scores=("fiu_od", "feature_distance"))[0],
+        "default": calibrate(
+            runs / "default" / "val", goals=Goals(false_alarm=0.2), scores=("fiu_od", "feature_distance")
+        )[0],
     }
     labels = bench.data.skin("test")[0][1].parent
     evaluations, cohorts = {}, {}

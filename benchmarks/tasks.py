@@ -1,0 +1,159 @@
+"""Trained models on labelled scans, run once and measured, for the benchmarks of the risk and for its built-in fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import nibabel as nib
+import numpy as np
+
+from benchmarks import unseen_damage
+from benchmarks.common import listing, run
+from benchmarks.hippocampus_sets import NNUNET, held_out
+from benchmarks.papers.data import Data
+from monai_unc.calibration import cohort, defaults
+from monai_unc.calibration.calibrate import Goals, risk_policy
+from monai_unc.calibration.cohort import SavedCase
+from monai_unc.calibration.reading_plan import ReadingPlan
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import patient_of
+from monai_unc.policy.built_in import Weights
+from monai_unc.policy.judge import flagged
+from monai_unc.policy.stored import Policy, Reference
+from monai_unc.runs.records import CaseRecord
+
+CALIBRATION_PATIENTS = 20
+#: A mask is bad if a class has a lower Dice.
+BAD = 0.7
+SKIN = "trained/skin"
+HEART = "trained/heart/nnUNetTrainer__nnUNetPlans__2d"
+GLIOMA = "trained/glioma/nnUNetTrainer__nnUNetPlans__3d_fullres"
+_KINDS_PER_SCAN = 7
+
+
+class Measured(NamedTuple):
+    """A labelled case, with all that a policy sees of it."""
+
+    saved: SavedCase
+    reference: Reference
+    patient: str
+
+    @property
+    def worst_dice(self) -> float:
+        return min(outcome.dice for outcome in self.reference.outcomes.values())
+
+    def judged(self, policy: Policy) -> CaseRecord:
+        evidence = self.reference.evidence
+        features = {name: np.float32(values) for name, values in evidence.features.items()}
+        return flagged(policy, self.saved.record, features, evidence.masks)
+
+
+@dataclass(frozen=True)
+class Task:
+    """
+    Attributes:
+        cases: ordinary scans.
+        changed: scans from another site, or damaged ones, which are judged by policies made from ``cases``.
+        good: the Dice that every class of a good mask has.
+        is_natural: whether its masks fail by themselves.
+    """
+
+    name: str
+    labels: Path
+    cases: list[Measured]
+    changed: list[Measured] = field(default_factory=list)
+    good: float = 0.8
+    is_natural: bool = True
+
+    def split(self, seed: int) -> list[Measured]:
+        """Draw the scans of the calibration patients."""
+        patients = np.random.default_rng(seed).permutation(sorted({case.patient for case in self.cases}))
+        return [case for case in self.cases if case.patient in patients[:CALIBRATION_PATIENTS]]
+
+    def part(self, *, for_choosing: bool) -> "Task":
+        """The method was chosen on every third patient, and is reported on the others."""
+
+        def chosen(cases: list[Measured]) -> list[Measured]:
+            choosing = sorted({case.patient for case in cases}, key=lambda name: (name[:3] != "val", name))[::3]
+            return [case for case in cases if (case.patient in choosing) == for_choosing]
+
+        return replace(self, cases=chosen(self.cases), changed=chosen(self.changed))
+
+
+def calibrated(cases: Sequence[Measured], weights: Weights, *, labelled: bool = True) -> tuple[Policy, ReadingPlan]:
+    """Make the policy of ``calibrate --patients --min-dice 0.7 --minutes 0``, with these built-in weights."""
+    patients = sorted({case.patient for case in cases})
+    references = [case.reference if labelled else case.reference.model_copy(update={"outcomes": {}}) for case in cases]
+    references = cohort.as_a_cohort(references, [patients.index(case.patient) for case in cases])
+    saved = [case.saved for case in cases]
+    return risk_policy(saved[0].folder.run_record(), saved, references, Goals(min_dice=BAD), weights)[:2]
+
+
+def measured(
+    model: Path, scans: Sequence[Path], labels: Path, output: Path, patients: str | None = None, **settings: Any
+) -> list[Measured]:
+    """Run the model with the default recipe, or resume, and measure its masks."""
+    folder = run(model, listing(list(scans), output.with_suffix(".csv")), output, **settings)
+    cases = cohort.read_cohort([folder.path])[1]
+    cohort.add_outcomes(cases, Labels(labels))
+    references = cohort.references_with_evidence(cases, defaults.CLASS_SCORES, cohort.shape_side_for(cases[:40]))
+    return [
+        Measured(case, reference, patient_of(case.record.case, patients))
+        for case, reference in zip(cases, references, strict=True)
+    ]
+
+
+def _in_folder(model: Path, folder: Path, output: Path, patients: str | None = None) -> list[Measured]:
+    return measured(model, sorted((folder / "images").iterdir()), folder / "labels", output, patients)
+
+
+def heart(data: Path, work: Path) -> Task:
+    cine = _in_folder(data / HEART, data / "acdc", work / "heart" / "run", r"p\d+")
+    late_enhancement = _in_folder(data / HEART, data / "heart_lge", work / "heart_lge" / "run")
+    return Task("heart", data / "acdc" / "labels", cine, late_enhancement)
+
+
+def glioma(data: Path, work: Path) -> Task:
+    return Task(
+        "glioma", data / "glioma" / "labels", _in_folder(data / GLIOMA, data / "glioma", work / "glioma" / "run")
+    )
+
+
+def skin(data: Path, work: Path) -> Task:
+    """The validation pictures and the first 300 test pictures."""
+    pictures = [image for image, _ in [*Data(data).skin("val"), *Data(data).skin("test")[:300]]]
+    labels, output = data / "isic2017" / "labels", work / "skin" / "run"
+    return Task("skin", labels, measured(data / SKIN, pictures, labels, output, mirror_axes=[0, 1]))
+
+
+def hippocampus(data: Path, work: Path, *, for_choosing: bool = True) -> Task:
+    """The first 20 held-out scans calibrate. The next ten, for choosing, or the last 30 are also damaged."""
+    scans, labels, work = held_out(data), data / "msd_hippocampus" / "labelsTr", work / "hippocampus"
+    tested, names = (scans[20:30], ("dev", "dev_changed")) if for_choosing else (scans[30:], ("unchanged", "changed"))
+    if not (work / names[1]).is_dir():
+        _damage(tested, labels, work / names[1])
+    patients = r"hippocampus_\d+"
+    calibration = measured(data / NNUNET, scans[:20], labels, work / "runs" / "calibration", patients)
+    unchanged = measured(data / NNUNET, tested, labels, work / "runs" / names[0], patients)
+    damaged = _in_folder(data / NNUNET, work / names[1], work / "runs" / names[1], patients)
+    return Task("hippocampus", labels, calibration, [*unchanged, *damaged], good=0.78, is_natural=False)
+
+
+def _damage(scans: Sequence[Path], labels: Path, folder: Path) -> None:
+    """Write copies with kinds of damage that the rehearsal does not use. The folder appears once it is whole."""
+    partial = folder.with_suffix(".partial")
+    for number, path in enumerate(scans):
+        rng, image = np.random.default_rng(number), nib.load(path)
+        truth = np.asanyarray(nib.load(labels / path.name).dataobj).astype(np.uint8)
+        for place in range(number * _KINDS_PER_SCAN, (number + 1) * _KINDS_PER_SCAN):
+            kind = unseen_damage.KINDS[place % len(unseen_damage.KINDS)]
+            voxels, moved = kind(image.get_fdata(), truth, rng.uniform(0.05, 1), rng)
+            for part, values in (("images", voxels.astype(np.float32)), ("labels", moved)):
+                (partial / part).mkdir(parents=True, exist_ok=True)
+                nib.save(nib.Nifti1Image(values, image.affine), partial / part / f"{kind.__name__}_{path.name}")
+    partial.rename(folder)
+
+
+def all_tasks(data: Path, work: Path) -> list[Task]:
+    return [make(data, work) for make in (heart, glioma, skin, hippocampus)]
