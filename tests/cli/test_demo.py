@@ -14,7 +14,9 @@ def test_the_demo_ranks_its_scans_and_replaces_only_its_own_results(cli, tmp_pat
     assert max(scores["left_hippocampus"], scores["right_hippocampus"]) < scores["left_degraded"] < scores["cerebellum"]
     assert f"{scores['cerebellum']:.3f}" in printed
     assert str(tmp_path) in printed
-    assert "is usual" in printed
+    assert "cerebellum: REVIEW" in printed
+    assert "2 of 4 cases need review." in printed
+    assert all("is usual" in row["reasons"] for row in rows if row["review"] == "true")
     assert 2 < sum(each["volume_ml"] for each in record(tmp_path, "left_hippocampus")["classes"].values()) < 6
 
     (tmp_path / "cerebellum").rename(tmp_path / "patient")
