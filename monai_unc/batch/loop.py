@@ -128,10 +128,7 @@ class Batch:
             self.todo = self.plan.todo[self.ranks.rank :: self.ranks.size]
             finished = False
             try:
-                for observer in self.observers:
-                    observer.batch_started(self)
-                for withdrawal in self.plan.withdrawals:
-                    self._announce(withdrawal)
+                self._announce_start()
                 yield
                 failed = self.ranks.once(self._finish)
                 finished = True
@@ -186,6 +183,12 @@ class Batch:
     def _holding_the_folder(self) -> AbstractContextManager[None]:
         """Keep other commands out while a case is written. A batch holds the folder throughout anyway."""
         return nullcontext()
+
+    def _announce_start(self) -> None:
+        for observer in self.observers:
+            observer.batch_started(self)
+        for withdrawal in self.plan.withdrawals:
+            self._announce(withdrawal)
 
     def _announce(self, withdrawal: Withdrawal) -> None:
         if withdrawal.was_exported:

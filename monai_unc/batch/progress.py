@@ -94,7 +94,7 @@ class SamplingProgress(Observer):
     def batch_ended(self, batch: Batch, *, finished: bool) -> None:
         if not self.bar.disable:
             self.bar.stop()
-        for line in batch.folder.describe_set_aside():
+        for line in batch.folder.describe_files_in_the_way():
             self.console.print(line)
         if finished and batch.ranks.rank == 0:
             records = list(batch.folder.records())

@@ -68,10 +68,7 @@ class Watch(Batch):
         with handling((signal.SIGINT, signal.SIGTERM), lambda _: self.stop.set()), sparing_a_busy_machine():
             with ExitStack() as held:
                 self.plan, self._exports = self._claim_folder(held)
-                for observer in self.observers:
-                    observer.batch_started(self)
-                for withdrawal in self.plan.withdrawals:
-                    self._announce(withdrawal)
+                self._announce_start()
                 # A watched folder has no end to wait for, so `report` may open it from now on.
                 self.folder.save(
                     self.folder.path / RUN_FILE, self.folder.run_record().model_copy(update={"seconds": 0})

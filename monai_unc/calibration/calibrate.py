@@ -1,9 +1,7 @@
 """From finished runs on ordinary scans to a policy."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +15,11 @@ from monai_unc.cases.labels import Labels
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.summary import SCORES
 from monai_unc.policy.built_in import BUILT_IN, Weights, holds_for
-from monai_unc.policy.earlier import FEWEST_LABELLED, explained
+from monai_unc.policy.earlier import explained
 from monai_unc.policy.min_dice import lowered_min_dice, read_min_dice
 from monai_unc.policy.rule import patients_of
 from monai_unc.policy.stored import FEATURES, MIN_DICE, Policy, Reference
+from monai_unc.policy.verdict import FEWEST_LABELLED
 from monai_unc.runs.records import RunRecord, examples
 
 #: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
@@ -191,7 +190,7 @@ def _check_cases(
             raise UncertaintyError(f"There is no score {name!r}; choose from {', '.join(SCORES)}, {FEATURES}.")
     scored = [each.record.scores for each in cases if each.record.status != "empty"]
     empty = len(cases) - len(scored) if is_plain_rule else 0
-    needed = math.ceil((1 + empty) / Fraction(str(false_alarm))) - 1
+    needed = patients_needed(false_alarm, empty)
     if len(cases) < needed:
         because = f", as {empty} have an empty mask and are always flagged" if empty else ""
         raise UncertaintyError(

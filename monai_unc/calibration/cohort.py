@@ -123,7 +123,7 @@ def as_a_cohort(references: Sequence[Reference], patients: Sequence[int | None])
     ]
     for first, second in itertools.combinations(evidence, 2):
         for name, measures in first.masks.classes.items():
-            if measures and (other := second.masks.classes.get(name)) and not first.is_of_the_patient_of(second):
+            if measures and (other := second.masks.classes.get(name)) and not first.has_same_patient_as(second):
                 overlap = measures.shape.overlap(other.shape)
                 for member in (first, second):
                     member.matches[name] = best_matches([*member.matches.get(name, []), overlap])

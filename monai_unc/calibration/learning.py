@@ -20,14 +20,13 @@ from monai_unc.core.loading import load
 from monai_unc.core.model import Model
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.class_masks import ClassMasks
-from monai_unc.models.segmenter import hash_json
-from monai_unc.policy.earlier import FEWEST_LABELLED
 from monai_unc.policy.saved_masks import models_mask, saved_mask
 from monai_unc.policy.stored import Policy, Reference
+from monai_unc.policy.verdict import FEWEST_LABELLED
 from monai_unc.policy.voxel_inputs import MaskOnScan
 from monai_unc.runs.comparison import differences
 from monai_unc.runs.folder import hash_input
-from monai_unc.runs.records import RunRecord
+from monai_unc.runs.records import RunRecord, hash_json
 from monai_unc.runs.saved import read_maps
 from monai_unc.sampling.allocator import keep_freed_memory
 from monai_unc.scans.scan import Scan

@@ -11,11 +11,10 @@ from scipy.special import expit
 
 from monai_unc.policy.built_in import Weights, as_dice
 from monai_unc.policy.checks import run_checks
-from monai_unc.policy.earlier import FEWEST_LABELLED
-from monai_unc.policy.risk import Pool, Regression, allowed_misses, miss_threshold, patient_shares
+from monai_unc.policy.risk import Pool, Regression, allowed_misses, miss_threshold
 from monai_unc.policy.rule import ALWAYS_FLAGGED, patients_of, regression_of, volume_scale
 from monai_unc.policy.stored import Reference, RiskModel
-from monai_unc.policy.verdict import COVERAGE
+from monai_unc.policy.verdict import COVERAGE, FEWEST_LABELLED
 from monai_unc.policy.wording import percent
 
 #: The mean size of a logistic error, in units of its scale.
@@ -67,9 +66,13 @@ class ReadingPlan:
         return lines
 
 
-def patients_needed(rate: float) -> int:
-    """The fewest calibration patients from which a conformal rule can promise this rate."""
-    return math.ceil(1 / Fraction(str(rate))) - 1
+def patients_needed(rate: float, always_flagged: int = 0) -> int:
+    """The fewest calibration patients from which a conformal rule can promise this rate.
+
+    Args:
+        always_flagged: how many of them use up a part of the rate whatever the threshold, as empty masks do.
+    """
+    return math.ceil((1 + always_flagged) / Fraction(str(rate))) - 1
 
 
 def fit_risk(
@@ -94,7 +97,7 @@ def fit_risk(
     regression = regression_of(model, pool, cases)
     estimates = [regression.estimate(member) for member in range(len(cases))]
     if regression.labelled.any():
-        errors = np.concatenate([regression.errors(member) for member in np.flatnonzero(regression.labelled).tolist()])
+        errors = np.concatenate([regression.errors(member, found) for member, found in enumerate(estimates)])
         # The built-in spread counts as two more masks, so that a few lucky ones do not make the policy too sure.
         spread = (np.abs(errors).sum() / MEAN_LOGISTIC_ERROR + 2 * weights.spread) / (len(errors) + 2)
         model.spread = max(float(spread), _LEAST_SPREAD)
@@ -120,9 +123,7 @@ def _volume_errors(cases: Sequence[Reference], pool: Pool, dice: np.ndarray) -> 
 
 
 def _plan(model: RiskModel, regression: Regression, margins: np.ndarray, patients: list[Hashable]) -> ReadingPlan:
-    labelled, bad, risks = regression.labelled, regression.bad, expit(margins / model.spread)
-    shares = np.zeros(len(margins))
-    shares[labelled] = patient_shares([patient for patient, known in zip(patients, labelled, strict=True) if known])
+    bad, shares, risks = regression.bad, regression.shares, expit(margins / model.spread)
 
     def threshold(without: Hashable) -> float:
         if model.miss_rate is None:
@@ -132,4 +133,4 @@ def _plan(model: RiskModel, regression: Regression, margins: np.ndarray, patient
 
     flagged = (risks >= ALWAYS_FLAGGED) | (margins >= [threshold(patient) for patient in patients])
     lowest_risk = min(ALWAYS_FLAGGED, float(expit(threshold(None) / model.spread)))
-    return ReadingPlan(flagged, labelled, bad, round(shares.sum()), lowest_risk, model.miss_rate)
+    return ReadingPlan(flagged, regression.labelled, bad, round(shares.sum()), lowest_risk, model.miss_rate)

@@ -18,12 +18,11 @@ from monai_unc.core.model import Model
 from monai_unc.core.one_pass import one_pass
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
-from monai_unc.models.segmenter import hash_json
 from monai_unc.policy.error_model import VOXEL_INPUTS
 from monai_unc.policy.stored import Evidence
 from monai_unc.policy.voxel_inputs import MaskOnScan
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import Record
+from monai_unc.runs.records import Record, hash_json
 from monai_unc.sampling.memory import is_out_of_memory
 from monai_unc.scans.scan import Scan
 

@@ -11,11 +11,10 @@ from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import case_figures
-from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.folder import hash_input
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import Record
+from monai_unc.runs.records import Record, hash_json
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.sampler import ImageCache
 

@@ -1,7 +1,5 @@
 """The series that a case was read from, as something that new DICOM objects can refer to."""
 
-import hashlib
-import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +12,7 @@ from monai_unc.cases.truth import case_of
 from monai_unc.errors import UncertaintyError
 from monai_unc.export.dicom_fields import mended_fields, stated_number
 from monai_unc.runs.folder import hash_input
-from monai_unc.runs.records import CaseRecord
+from monai_unc.runs.records import CaseRecord, hash_json
 from monai_unc.scans.dicom.read import open_stack
 from monai_unc.scans.dicom.stack import Frame, Stack
 from monai_unc.scans.read import UnreadableScan
@@ -31,8 +29,7 @@ _COSINE_TOLERANCE = 1e-4
 
 def uid_of(*parts: object) -> str:
     """Derive a UID from these parts, so that a PACS takes an object that is made again for the one that it has."""
-    digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
-    return f"2.25.{int.from_bytes(digest[:16])}"
+    return f"2.25.{int(hash_json(parts)[:32], 16)}"
 
 
 def _decimals(numbers: Any) -> list[str]:

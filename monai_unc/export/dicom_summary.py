@@ -1,14 +1,11 @@
 """The verdict and the first region as a Secondary Capture, which is the one object that every viewer shows."""
 
 import textwrap
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import highdicom as hd
-import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from pydicom.uid import ExplicitVRLittleEndian
 from scipy import ndimage
 
@@ -16,6 +13,7 @@ from monai_unc.export.dicom_images import MAPS
 from monai_unc.export.dicom_source import Source
 from monai_unc.export.segments import class_colour, filled_classes
 from monai_unc.export.standing import Standing
+from monai_unc.files.font import font
 from monai_unc.policy.wording import region_text
 from monai_unc.scans.dicom.header import read_dataset
 
@@ -47,11 +45,6 @@ def secondary_capture(source: Source, uid: str, standing: Standing, picture: np.
     dataset.Laterality = source.fields["Laterality"]
     dataset.ConversionType, dataset.BurnedInAnnotation = "WSD", "NO"
     return dataset
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
 
 
 def draw_summary(
@@ -116,7 +109,7 @@ def _draw_text(lines: list[_Line]) -> Image.Image:
     tops = np.cumsum([_MARGIN // 2, *(size * 3 // 2 for _, size, _ in rows)]).tolist()
     strip = Image.new("RGB", (_WIDTH, tops[-1] + _MARGIN // 4))
     for (row, size, colour), top in zip(rows, tops, strict=False):
-        ImageDraw.Draw(strip).text((_MARGIN, top), row, colour, _font(size))
+        ImageDraw.Draw(strip).text((_MARGIN, top), row, colour, font(size))
     return strip
 
 
@@ -151,7 +144,7 @@ class _Panel:
         reach = _SIDE / 2 + _MARGIN / 4
         places = [(across - reach, down), (across + reach, down), (across, down - reach), (across, down + reach)]
         for letter, place in zip("".join(self._letters), places, strict=True):
-            ImageDraw.Draw(strip).text(place, letter, _WHITE, _font(16), anchor="mm")
+            ImageDraw.Draw(strip).text(place, letter, _WHITE, font(16), anchor="mm")
         return strip
 
     def _draw(self, centre: np.ndarray, side: float, shares: np.ndarray) -> Image.Image:

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -147,10 +146,6 @@ def hash_weights(states: Iterable[Mapping[str, Any]]) -> str:
                 digest.update(name.encode())
                 digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def hash_json(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def switch(name: str, value: Any) -> bool:

@@ -58,7 +58,7 @@ def deviations(values: np.ndarray, least_spread: float) -> np.ndarray:
 def overlaps(case: Evidence, others: Sequence[Evidence], name: str) -> np.ndarray:
     """Of the case's shape of this class with each other's; NaN where either has none, or for its own patient."""
     own = case.masks.classes.get(name)
-    theirs = (None if case.is_of_the_patient_of(other) else other.masks.classes.get(name) for other in others)
+    theirs = (None if case.has_same_patient_as(other) else other.masks.classes.get(name) for other in others)
     return np.array([own.shape.overlap(each.shape) if own and each else np.nan for each in theirs])
 
 
@@ -159,6 +159,11 @@ def _shape(others: Sequence[Evidence], case: Evidence, name: str, is_member: boo
     values = np.array([np.mean(each) if each else np.nan for each in (*matches, best_matches(with_case))])
     regular = np.isfinite(values).any() and np.nanmedian(values) >= _REGULAR_SHAPE
     return Check("shape", name, None, deviations(np.log(1.02 - values), 0.05) * regular, values)
+
+
+def feature_distance(checks: Sequence[Check]) -> float | None:
+    """The new case's score of that name: the largest deviation of any set of its image's features."""
+    return max((float(check.deviations[-1]) for check in checks if check.kind == "unfamiliar"), default=None)
 
 
 def worth_naming(checks: Sequence[Check], unusual: Sequence[Check] = ()) -> list[Check]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from monai_unc.policy import outliers
 from monai_unc.policy.checks import (
@@ -22,6 +22,7 @@ from monai_unc.policy.checks import (
     Check,
     as_finding,
     deviations,
+    feature_distance,
     run_checks,
     usually_present,
     worth_naming,
@@ -30,11 +31,17 @@ from monai_unc.policy.forecast import Forecast, error_scale
 from monai_unc.policy.outliers import log_badness
 from monai_unc.policy.rule import built_in_risks
 from monai_unc.policy.stored import FEATURES, Evidence, Policy, Reference
-from monai_unc.policy.verdict import COVERAGE, ClassVerdict, Interval, Verdict, expected
+from monai_unc.policy.verdict import (
+    COVERAGE,
+    FEWEST_LABELLED,
+    LOGISTIC_REACH,
+    ClassVerdict,
+    Interval,
+    Verdict,
+    expected,
+)
 from monai_unc.runs.records import Agreement, CaseRecord, ClassRecord, Expected, Finding
 
-#: With fewer labelled cases a 90% interval is the whole range.
-FEWEST_LABELLED = 9
 #: A mask further out than this is unlike those that the labelled cases can speak for.
 ORDINARY_DEVIATIONS = 3.0
 
@@ -134,13 +141,12 @@ def by_class_rule(policy: Policy, record: CaseRecord, evidence: Evidence, others
         findings += [Finding(kind="beyond_rehearsal")] * bool(beyond)
         review = (bool(unusual) or policy.min_dice is not None) and (bool(findings) or _any_review(classes))
     findings = [*findings[-MOST_FINDINGS:], *(as_finding(each, record) for each in worth_naming(checks, unusual))]
-    distances = [float(each.deviations[-1]) for each in checks if each.kind == "unfamiliar"]
     verdict = Verdict(
         review=review,
         unfamiliar=bool(about_image),
         findings=[*findings * review, *(as_finding(each, record) for each in about_image)],
         scores={
-            FEATURES: max(distances, default=None),
+            FEATURES: feature_distance(checks),
             "extremity": _extremity(checks, losses),
             "p_value": p_value(largest[-1]),
         },
@@ -348,5 +354,5 @@ def _is_usually_present(name: str, others: Sequence[Reference]) -> bool:
 def _risk_of(known: Expected, lowest: float) -> float:
     """The chance of a Dice under ``lowest``, if each side of the interval is that of a logistic distribution."""
     end = known.dice_interval[known.dice < lowest]
-    spread = max(abs(end - known.dice), 1e-3) / logit(0.5 + COVERAGE / 2)
+    spread = max(abs(end - known.dice), 1e-3) / LOGISTIC_REACH
     return float(expit((lowest - known.dice) / spread))

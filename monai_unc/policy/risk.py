@@ -8,6 +8,7 @@ its estimate lies on the bad side of the lowest acceptable Dice, and its risk ri
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -133,6 +134,9 @@ class Regression:
         #: Which members have labels, and which of those have a bad mask.
         self.labelled = np.asarray(np.isfinite(dice).any(axis=1))
         self.bad = np.asarray((dice < lowest).any(axis=1))
+        #: Each labelled member's share of its patient, and 0 for the others.
+        self.shares = np.zeros(count)
+        self.shares[self.labelled] = patient_shares(list(compress(patients, self.labelled)))
         firmness = [_FIRM_SCORE] * len(INPUTS) + [_FIRM_OFFSET] + [_FIRM_CLASS] * classes
         gram, self._moment = self._sums(np.arange(count))
         self._gram = gram + np.diag(firmness)
@@ -167,9 +171,8 @@ class Regression:
         being_bad = np.maximum(pull, 0) * (np.clip(self._limits, *TAUGHT) - TAUGHT[0])
         return np.minimum(pull * best, pull * worst).sum(axis=1) + being_bad.min(axis=1)
 
-    def errors(self, member: int) -> np.ndarray:
-        """How far the estimates of a labelled member's classes were off, in units of their widening."""
-        estimate = self.estimate(member)
+    def errors(self, member: int, estimate: Estimate) -> np.ndarray:
+        """How far the estimates of a member's labelled classes were off, in units of their widening."""
         errors = (self.built_in[member] + self._errors[member] - estimate.odds) / estimate.widening
         return errors[self._teaches[member]]
 
@@ -186,8 +189,7 @@ class Regression:
         """
         bad = np.flatnonzero(self.bad).tolist()
         margins = [self.margins(member, self.estimate(member, beside=new)).max() for member in bad]
-        shares = patient_shares([self._patients[member] for member in np.flatnonzero(self.labelled)])
-        return miss_threshold(margins, shares[self.bad[self.labelled]], allowed_misses(miss_rate, shares.sum()))
+        return miss_threshold(margins, self.shares[self.bad], allowed_misses(miss_rate, self.shares.sum()))
 
 
 def patient_shares(patients: Sequence[Hashable]) -> np.ndarray:

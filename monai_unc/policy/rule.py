@@ -3,13 +3,13 @@
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from monai_unc.policy.built_in import BUILT_IN, as_dice, holds_for, log_odds, log_score
-from monai_unc.policy.checks import IMAGE_KINDS, Check, as_finding, run_checks, worth_naming
+from monai_unc.policy.checks import IMAGE_KINDS, Check, as_finding, feature_distance, run_checks, worth_naming
 from monai_unc.policy.risk import Estimate, Pool, Regression, patient_shares
 from monai_unc.policy.stored import FEATURES, MIN_DICE, Evidence, Policy, Reference, RiskModel
-from monai_unc.policy.verdict import COVERAGE, ClassVerdict, Interval, Verdict, expected
+from monai_unc.policy.verdict import LOGISTIC_REACH, ClassVerdict, Interval, Verdict, expected
 from monai_unc.runs.records import CaseRecord, ClassRecord, Expected, Finding
 
 #: A mask with this risk is flagged, whether or not the miss rate calls for it.
@@ -99,12 +99,11 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
         classes[name] = ClassVerdict(review=name in flagged, risk=risks[name], expected=known)
 
     findings = [finding for name in flagged[:_MOST_NAMED] for finding in _explain(name, model, risks, record, checks)]
-    distances = [float(check.deviations[-1]) for check in checks if check.kind == "unfamiliar"]
     verdict = Verdict(
         review=bool(flagged),
         unfamiliar=bool(unfamiliar),
         findings=[*findings, *(as_finding(check, record) for check in unfamiliar)],
-        scores={"risk": max(risks.values()), FEATURES: max(distances, default=None), "p_value": p_value},
+        scores={"risk": max(risks.values()), FEATURES: feature_distance(checks), "p_value": p_value},
         classes=classes,
     )
     return verdict.not_judged([Finding(kind="far_out")]) if oddness >= _FAR_OUT else verdict
@@ -114,7 +113,7 @@ def _expected(
     model: RiskModel, name: str, found: ClassRecord, voxel_ml: float | None, odds: float, widening: float
 ) -> Expected:
     """Give the intervals of the same logistic distribution from which the risk comes."""
-    reach = model.spread * widening * logit(0.5 + COVERAGE / 2)
+    reach = model.spread * widening * LOGISTIC_REACH
     dice = Interval(*(float(as_dice(odds + step)) for step in (0, reach, -reach)))
     return expected(dice, np.multiply(model.volume_errors[name], volume_scale(dice.estimate)), found, voxel_ml)
 

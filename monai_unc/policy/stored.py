@@ -45,7 +45,7 @@ class Evidence(BaseModel):
     matches: dict[str, list[float]] = {}
     patient: int | None = None
 
-    def is_of_the_patient_of(self, other: "Evidence") -> bool:
+    def has_same_patient_as(self, other: "Evidence") -> bool:
         return self.patient is not None and self.patient == other.patient
 
     @classmethod

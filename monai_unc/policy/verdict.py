@@ -5,11 +5,16 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import logit
 
 from monai_unc.runs.records import Agreement, ClassRecord, Expected, Finding
 
 #: The share of true values that an interval should hold.
 COVERAGE = 0.9
+#: With fewer labelled cases such an interval is the whole range.
+FEWEST_LABELLED = 9
+#: How far such an interval of a logistic distribution reaches to each side, in units of the distribution's scale.
+LOGISTIC_REACH = logit(0.5 + COVERAGE / 2)
 #: The least risk of a mask that cannot be judged.
 _NOT_JUDGED = 0.5
 

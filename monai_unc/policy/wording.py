@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from monai_unc.runs.records import Finding, RegionRecord
+from monai_unc.runs.records import Finding, RegionRecord, examples
 
 _ASPECTS = {
     "encoder": "the way the network responds to it",
@@ -92,9 +92,7 @@ def _at_risk(finding: Any, _words: Any) -> str:
 
 
 def _cut_by_series(_finding: Finding, words: Any) -> str:
-    names = words["cut"]
-    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-    return f"The series may be incomplete: its first or last slice cuts through {listed}."
+    return f"The series may be incomplete: its first or last slice cuts through {examples(words['cut'], most=3)}."
 
 
 def _length(subject: str) -> Callable[[Finding, Any], str]:

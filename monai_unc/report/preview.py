@@ -1,12 +1,9 @@
 """A case's PNG: its first region in each plane, and below them the other regions."""
 
-from functools import cache
-from pathlib import Path
-
-import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from monai_unc.files.font import font
 from monai_unc.policy.wording import REGION_KINDS, region_text
 from monai_unc.report import colours
 from monai_unc.report.images import Plane, SliceImages, decode
@@ -15,11 +12,6 @@ from monai_unc.runs.records import CaseRecord
 _SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 320, 22, 76, 66, 640
 _THUMBNAIL = 150
 _TEXT, _FAINT = "#f2f4f7", "#a9b2bf"
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf", size)
 
 
 def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
@@ -50,8 +42,8 @@ def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
 
 def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, views: SliceImages, top: int) -> None:
     def label(left: float, text: str, fill: str = _FAINT) -> float:
-        pen.text((left, top + 7), text, fill, _font(13), anchor="lm")
-        return left + pen.textlength(text, _font(13)) + 8
+        pen.text((left, top + 7), text, fill, font(13), anchor="lm")
+        return left + pen.textlength(text, font(13)) + 8
 
     shown = "calibrated_error" if views.policy_sha256 else "uncertainty"
     left = label(_MARGIN, f"{shown.replace('_', ' ')} 0")
@@ -61,7 +53,7 @@ def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, views: SliceImages, to
     for number, (name, found) in enumerate(record.classes.items()):
         if found.voxels:
             left = label(left, f"\N{EM DASH} {name}", colours.outline_colour(number)) + 4
-    pen.text((_MARGIN, top + 22), "Low uncertainty does not prove the mask right.", _FAINT, _font(13))
+    pen.text((_MARGIN, top + 22), "Low uncertainty does not prove the mask right.", _FAINT, font(13))
 
 
 def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
@@ -80,24 +72,24 @@ def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
     summary = "empty mask" if record.status == "empty" else "" if score is None else f"FIU-OD {score:.3f}"
     if views.correction:
         summary = f"corrected mask (the model's: {summary or 'no score'})"
-    pen.text((_MARGIN, 10), f"{record.case}   {summary}", _TEXT, _font(17))
+    pen.text((_MARGIN, 10), f"{record.case}   {summary}", _TEXT, font(17))
     if record.regions:
-        pen.text((_MARGIN, 34), f"1. {region_text(record.regions[0])}", colours.MARK, _font(13))
+        pen.text((_MARGIN, 34), f"1. {region_text(record.regions[0])}", colours.MARK, font(13))
     left, middle = _MARGIN, _HEAD + tallest / 2
     for plane, panel in zip(views.planes, panels, strict=True):
         top, centre, gap = round(middle - panel.height / 2), left + panel.width / 2, _MARGIN / 2
         sheet.paste(panel, (left, top))
         if plane.count > 1:
             title = f"{plane.name} {plane.slices[0].number}/{plane.count}"
-            pen.text((centre, _HEAD - 8), title, _FAINT, _font(13), anchor="mm")
+            pen.text((centre, _HEAD - 8), title, _FAINT, font(13), anchor="mm")
         sides = [(left - gap, middle), (left + panel.width + gap, middle)]
         ends = [(centre, top - gap), (centre, top + panel.height + gap)]
         for letter, place in zip(plane.letters, sides + ends, strict=False):
-            pen.text(place, letter, _TEXT, _font(13), anchor="mm")
+            pen.text(place, letter, _TEXT, font(13), anchor="mm")
         left += panel.width + 2 * _MARGIN
     for number, thumbnail in zip(others, thumbnails, strict=True):
         region, left, top = record.regions[number], _MARGIN + (number - 1) * _THUMBNAIL, _HEAD + tallest + 4
-        pen.text((left, top), f"{number + 1}. {region.class_name[:16]}\n{REGION_KINDS[region.kind]}", _FAINT, _font(12))
+        pen.text((left, top), f"{number + 1}. {region.class_name[:16]}\n{REGION_KINDS[region.kind]}", _FAINT, font(12))
         sheet.paste(thumbnail, (left, top + 34))
     _legend(pen, record, views, _HEAD + tallest + strip + 12)
     return sheet

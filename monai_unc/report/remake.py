@@ -65,7 +65,7 @@ def remake_report(
         sentences += [f"{record.case}: {note}" for record in records for note in record.export_notes.values()]
         if decisions:
             sentences += _describe_review(folder, records)
-        return [*folder.describe_set_aside(), *sentences]
+        return [*folder.describe_files_in_the_way(), *sentences]
 
 
 def _export(folder: RunFolder, added: Sequence[str]) -> list[CaseRecord]:

@@ -4,8 +4,6 @@ The log is a set of entries, and a case's review is worked out from that set alo
 arrive makes no difference. The page's ``entries.js`` applies the same rules to the entries that a browser holds.
 """
 
-import hashlib
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +14,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import AwareDatetime, BaseModel, ConfigDict
 
 from monai_unc.runs.migration import decisions_as_entries
-from monai_unc.runs.records import SEAL, CaseRecord, Record
+from monai_unc.runs.records import SEAL, CaseRecord, Record, hash_json
 
 Choice = Literal["accept", "reject", "edit", "undecided"]
 Outcome = Literal["accept", "reject", "edit", "disputed"]
@@ -201,5 +199,4 @@ class Decisions(Record):
 
 def _hash(entries: Iterable[Entry]) -> str:
     """Fields at their defaults are left out, so that a field which is added later changes no stored hash."""
-    content = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries]
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return hash_json([entry.model_dump(mode="json", exclude_defaults=True) for entry in entries])

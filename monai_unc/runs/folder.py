@@ -198,7 +198,7 @@ class RunFolder(RunLayout):
                     write_volume(staged, voxels, geometry)
         self.ledger(case).update(mask_of=origin)
 
-    def describe_set_aside(self) -> list[str]:
+    def describe_files_in_the_way(self) -> list[str]:
         """Return a sentence about the files that were moved, and one about a table that could not be replaced."""
         sentences = []
         if moved := [printable(path) for path in self.set_aside]:
@@ -243,7 +243,7 @@ class RunFolder(RunLayout):
     def write_table(self) -> None:
         """Write ``scores.csv``, unless someone's edit of it is still up to date.
 
-        If another program holds it open, `describe_set_aside` says so.
+        If another program holds it open, `describe_files_in_the_way` says so.
         """
         run, evaluation = self.run_record(), self.evaluation()
         records = [for_sharing(self, run, record) for record in self.records()]

@@ -1,6 +1,7 @@
 """The JSON records of a run folder. ``docs/outputs.md`` describes each field."""
 
 import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -169,7 +170,7 @@ class ClassRecord(_Part):
 
 
 class Finding(_Part):
-    """Why a case is flagged, as data. ``docs/outputs.md`` lists the kinds.
+    """Why a case is flagged, as data. ``docs/flag.md`` explains the kinds.
 
     Attributes:
         class_name: None where the finding is about the whole case.
@@ -269,9 +270,13 @@ def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:
     return [f"{reason} ({len(sources)}): {examples(sources)}" for reason, sources in groups.items()]
 
 
-def examples(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
-    return ", ".join(names[:_EXAMPLES]) + more
+def examples(names: Sequence[str], most: int = _EXAMPLES) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def hash_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def mask_origin(input_sha256: str | None, prompts_sha256: str | None, provenance: Provenance) -> str:

@@ -48,9 +48,8 @@ def _limit_files() -> Iterator[Path]:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error comes from a lack of memory. On a CPU, torch reports that as a plain ``RuntimeError``."""
     cause = root_cause(error)
-    return isinstance(cause, LacksMemory | MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(
-        cause
-    )
+    kinds = LacksMemory | MemoryError | torch.OutOfMemoryError
+    return isinstance(cause, kinds) or "can't allocate memory" in str(cause)
 
 
 def lacks_memory(cause: str, needed: float, available: float) -> LacksMemory:

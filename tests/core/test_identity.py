@@ -11,8 +11,8 @@ from monai.networks.nets import UNet
 
 from monai_unc import load, load_bundle
 from monai_unc.models.bundle.source import syntax
-from monai_unc.models.segmenter import hash_json
 from monai_unc.runs.comparison import differences
+from monai_unc.runs.records import hash_json
 from tests.models.hosts import host, step
 
 

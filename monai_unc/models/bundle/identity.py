@@ -21,7 +21,7 @@ from torch import nn
 from monai_unc.models.bundle import source
 from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, Description, is_plain, package_of
 from monai_unc.models.bundle.earlier_identity import ByTokens
-from monai_unc.models.segmenter import hash_json
+from monai_unc.runs.records import hash_json
 
 _INSTALLED = [Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())]
 _INSTALLED += [Path(site.getusersitepackages()), Path(__file__).parents[2]]

@@ -23,9 +23,9 @@ from monai_unc.models.bundle.metadata import Metadata
 from monai_unc.models.bundle.postprocessing import Postprocessing
 from monai_unc.models.bundle.preprocessing import Preprocessing, describe, steps_of
 from monai_unc.models.bundle.running import expressions_of
-from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, hash_json
+from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import ModelRecord
+from monai_unc.runs.records import ModelRecord, hash_json
 from monai_unc.sampling.inferer import monai_predictor
 from monai_unc.sampling.sweep import unpinned
 from monai_unc.scans.scan import InputRequirements, Scan

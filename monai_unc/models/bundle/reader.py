@@ -15,7 +15,7 @@ from PIL import Image
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.bundle.unmoved import check_unmoved
-from monai_unc.models.segmenter import hash_json
+from monai_unc.runs.records import hash_json
 from monai_unc.scans.scan import LPS_TO_RAS, Scan
 
 _NIBABEL_ENDINGS = (".nii", ".nii.gz", ".hdr", ".mgz")

@@ -14,9 +14,9 @@ from monai_unc.cases.spreadsheet import ENDINGS, Layout, column_name, read_sheet
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.files.text import read_json
 from monai_unc.models.medsam.drawn import DrawnGrid, is_read_across_its_slices
-from monai_unc.models.segmenter import OutputClass, hash_json
+from monai_unc.models.segmenter import OutputClass
 from monai_unc.runs.names import Case, safe_name
-from monai_unc.runs.records import LeftOut, hash_files
+from monai_unc.runs.records import LeftOut, hash_files, hash_json
 from monai_unc.scans import formats
 
 _CORNERS = ("x0", "y0", "x1", "y1")

@@ -9,7 +9,7 @@ from monai_unc.downloads.cache import cache_folder, locked, whole_folder
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.archive import unpack, zip_members
 from monai_unc.models.nnunet.folds import fold_of
-from monai_unc.models.segmenter import hash_json
+from monai_unc.runs.records import hash_json
 
 
 def is_zip(path: Path) -> bool:

@@ -27,9 +27,10 @@ from monai_unc.models.nnunet.units import TrainedSpacing
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
-from monai_unc.models.segmenter import Prepared, hash_json, numbered_classes
+from monai_unc.models.segmenter import Prepared, numbered_classes
 from monai_unc.models.weights import load_checkpoint, load_pickle, load_weights
 from monai_unc.runs.names import Case
+from monai_unc.runs.records import hash_json
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.scans.scan import InputRequirements, Scan
 

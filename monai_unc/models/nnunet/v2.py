@@ -22,9 +22,10 @@ from monai_unc.models.nnunet.labelling import labels_by_channel, resized_labels
 from monai_unc.models.nnunet.trainers import V2_TRAINERS
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
-from monai_unc.models.segmenter import OutputClass, Prepared, hash_json, numbered_classes
+from monai_unc.models.segmenter import OutputClass, Prepared, numbered_classes
 from monai_unc.models.weights import load_checkpoint, load_weights
 from monai_unc.runs.names import Case
+from monai_unc.runs.records import hash_json
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.sweep import whole
 from monai_unc.scans.scan import InputRequirements, Scan

@@ -12,6 +12,7 @@ import numpy as np
 from monai_unc.errors import UncertaintyError
 from monai_unc.scans.dicom.header import frame_value, is_magnitude, read_dataset, whole_number
 from monai_unc.scans.dicom.rescaling import Rescaling, check_stated_alike
+from monai_unc.scans.dicom.strays import SAME_POSITION
 from monai_unc.scans.limits import check_voxels
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid
 
@@ -161,10 +162,11 @@ def _check_alike(datasets: Sequence[Any], frames: Sequence[Frame]) -> None:
 def _step(positions: np.ndarray, normal: np.ndarray) -> np.ndarray:
     """From one slice to the next. Under a tilted gantry it is not along the normal."""
     gaps = np.diff(positions @ normal)
-    places = np.count_nonzero(gaps > 0.01) + 1
+    places = np.count_nonzero(gaps > SAME_POSITION) + 1
     if places < len(positions) < 1.25 * places:
+        doubled = np.argmax(gaps <= SAME_POSITION) + 1
         raise UncertaintyError(
-            f"the series has different images at the position of slice {np.argmax(gaps <= 0.01) + 1}, and nothing says "
+            f"the series has different images at the position of slice {doubled}, and nothing says "
             "which is right; remove the wrong one, or export the series again."
         )
     if places < len(positions):
