@@ -25,7 +25,7 @@ from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import average_precision, mean, uce
 from monai_unc.evaluation.voxels import MARGIN
-from monai_unc.measures.region import recropped
+from monai_unc.measures.boxes import recropped
 from monai_unc.policy.built_in import BUILT_IN
 from monai_unc.policy.regions import SuspectRegion
 from monai_unc.policy.saved_masks import judged_from_disk

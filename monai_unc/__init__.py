@@ -14,8 +14,9 @@ _HOMES = {
     "sampling.inferer": ["UncertaintyInferer"],
     "sampling.recipe": ["Recipe"],
     "sampling.sites": ["Site"],
-    "sampling.tta": ["TTAFlip", "TTAGamma", "TTANoise", "TTARotate", "TTAScale"],
-    "sampling.tta_dictionary": ["TTAFlipd", "TTAGammad", "TTANoised", "TTARotated", "TTAScaled"],
+    "sampling.tta": [
+        f"TTA{kind}{form}" for kind in ("Flip", "Gamma", "Noise", "Rotate", "Scale") for form in ("", "d")
+    ],
     "sampling.wrapper": ["DropoutWrapper"],
     "models.bundle.loader": ["load_bundle"],
     "models.medsam.loader": ["load_medsam"],

@@ -10,6 +10,20 @@ from tests.models.tiny_sam import tiny_sam
 SHAPE = (12, 12, 8)
 
 
+def dropout_with_the_stored_draws(features, rate, rng, *, axes, preserve_dc, preserve_energy):
+    """The paper's plain layer, with the masks that 0.2.0 and 0.3.0 drew. Other masks would give other scores."""
+    last = tuple(range(-len(axes), 0))
+    maps = features.movedim(tuple(axes), last)
+    dropped = np.cumsum((rng.standard_exponential(maps.numel()) / -np.log1p(-rate)).astype(np.int64) + 1) - 1
+    keep = torch.ones(maps.numel()).index_fill(0, torch.from_numpy(dropped[dropped < maps.numel()]), 0).view(maps.shape)
+    if preserve_dc:
+        keep[..., *[0] * len(axes)] = 1
+    result = torch.fft.ifftn(torch.fft.fftn(maps, dim=last) * keep, dim=last).real
+    if preserve_energy:
+        result *= (maps.square().sum(last, keepdim=True) / result.square().sum(last, keepdim=True)).sqrt()
+    return result.movedim(last, tuple(axes))
+
+
 def fixed(state, seed=0):
     numbers = np.random.RandomState(seed)
     for name, tensor in sorted(state.items()):

@@ -13,8 +13,11 @@ from monai.networks.nets import DynUNet
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from monai_unc.sampling.accumulator import Reading, accumulator_for
 from monai_unc.sampling.predictor import Predictor
+from monai_unc.sampling.probabilities import Probabilities
+from monai_unc.sampling.sampler import Sampler
+from monai_unc.sampling.statistics import Statistics
+from monai_unc.sampling.view import View
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -122,15 +125,27 @@ def as_written_by_0_2_0(out):
 def class_statistics(samples, baseline, activation, *, sparse=False):
     """Of probabilities ``(samples, C, *spatial)`` and ``(C, *spatial)``, which arrive in two slabs each."""
     predictor, shape = Predictor((), activation, blend="probabilities"), tuple(baseline.shape[1:])
-    accumulator = accumulator_for(len(baseline), shape, [1.0] * len(shape), predictor, probing=sparse)
 
-    def reading(probabilities):
-        found = Reading([])
-        for slab in torch.as_tensor(probabilities).float().chunk(2, dim=1):
-            accumulator.read(found, slab, with_mass=True)
-        return found
+    def kept(values):
+        probabilities = Probabilities(predictor, shape, probing=sparse)
+        for slab in torch.as_tensor(values).float().chunk(2, dim=1):
+            probabilities.append(slab)
+        return probabilities
 
-    accumulator.set_baseline(reading(baseline))
+    statistics = Statistics(kept(baseline), [1.0] * len(shape))
     for sample in samples:
-        accumulator.add(reading(sample))
-    return accumulator.classes()
+        statistics.update(kept(sample), View(np.eye(len(shape))))
+    return statistics.classes()
+
+
+def own_output(predictor, image):
+    """A model's unperturbed output ``(C, *spatial)``."""
+    return Sampler(image, predictor).unperturbed().output
+
+
+def treat_every_image_as_large(monkeypatch, *, in_slabs=False):
+    """With tiles of a few thousand voxels, so that even a test's image has many."""
+    monkeypatch.setattr("monai_unc.sampling.probabilities.SMALL_VOXELS", 0)
+    monkeypatch.setattr("monai_unc.sampling.statistics.values_at_once", lambda _device: 2**13)
+    if in_slabs:
+        monkeypatch.setattr("monai_unc.sampling.window_runner.WHOLE_OUTPUT_BYTES", 0)

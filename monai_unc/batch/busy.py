@@ -11,13 +11,11 @@ that do nothing. No result depends on this.
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
-
-from monai_unc.sampling.background import in_background
 
 _LOOK_EVERY_SECONDS = 0.1
 #: The machine is busy if the threads together wait for this share of the time, and idle after so many calm looks.
@@ -31,8 +29,21 @@ def sparing_a_busy_machine() -> Iterator[None]:
     chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
     with ExitStack() as stack:
         if not chosen and torch.get_num_threads() > 1 and _TASKS.is_dir() and hasattr(_torch(), "GOMP_parallel"):
-            stack.enter_context(in_background(_watch))
+            stack.enter_context(_in_background(_watch))
         yield
+
+
+@contextmanager
+def _in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """``work`` must return once its event is set, which happens when the block ends."""
+    ended = threading.Event()
+    thread = threading.Thread(target=work, args=(ended,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _torch() -> ctypes.CDLL:
@@ -56,7 +67,7 @@ def _watch(done: threading.Event) -> None:
             before, waited = waited, _seconds_waited()
             busy = waited - before > _WAITING * _LOOK_EVERY_SECONDS
             if busy and calm >= _CALM_LOOKS:
-                spares.enter_context(in_background(_hold_spare_threads))
+                spares.enter_context(_in_background(_hold_spare_threads))
             calm = 0 if busy else calm + 1
             if calm == _CALM_LOOKS:
                 spares.close()

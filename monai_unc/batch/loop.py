@@ -1,14 +1,15 @@
 """A batch: a plain loop over cases, which brings every one of them to a result or a named failure."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from monai_unc.batch.busy import sparing_a_busy_machine
+from monai_unc.batch.overlap import overlapped
 from monai_unc.batch.ranks import Ranks, joined_ranks
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model, failure_sentence
@@ -22,8 +23,10 @@ from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import CaseRecord, RunRecord, examples, mask_origin
 from monai_unc.runs.resume import Plan, attempt, begin, mask_in_the_way
+from monai_unc.runs.signals import exiting_on_request
 from monai_unc.runs.withdrawal import EXPORT_WITHDRAWN, Withdrawal
 from monai_unc.sampling.allocator import keep_freed_memory
+from monai_unc.scans.scan import Scan
 
 _KILLED = (
     "the process was killed while it ran this scan, most likely for lack of memory; "
@@ -58,6 +61,26 @@ class Observer:
 
     def batch_ended(self, batch: "Batch", *, finished: bool) -> None:
         pass
+
+
+@dataclass
+class _Job:
+    """One case on its way through a batch. ``scans`` holds its scan from when it is read until the model takes it."""
+
+    source: ScanSource
+    origin: str
+    start: float = field(default_factory=time.perf_counter)
+    scans: list[Scan] = field(default_factory=list)
+    result: Result | None = None
+    problem: str | None = None
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Turn an error into the sentence that says why the case failed."""
+        try:
+            yield
+        except Exception as error:
+            self.problem = failure_sentence(self.source.case, error)
 
 
 class Batch:
@@ -100,6 +123,8 @@ class Batch:
         )
         #: The cases whose DICOM export was withdrawn, which their new records must say.
         self._recalled: set[str] = set()
+        #: For each case that is under way, what takes back its mark as attempted.
+        self._attempts: dict[str, ExitStack] = {}
 
     @property
     def size(self) -> int:
@@ -112,12 +137,12 @@ class Batch:
     def run(self) -> None:
         """A failed case does not stop the batch, but `CasesFailed` is raised at its end."""
         with self.running():
-            for case in self.todo:
-                self.run_case(case)
+            for _ in self.run_todo():
+                pass
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Claims the folder and shares the cases out. Call `run_case` for each of ``todo`` inside."""
+        """Claims the folder and shares the cases out. Use `run_todo` inside."""
         self._start = time.perf_counter()
         keep_freed_memory()
         with joined_ranks() as self.ranks, sparing_a_busy_machine(), ExitStack() as held:
@@ -162,23 +187,63 @@ class Batch:
             add_missing_risks(self.folder)
         return plan, self._record.exports
 
+    def run_todo(self) -> Generator[Case, None, None]:
+        """Run this rank's cases, and yield each once its files are written. Close the iterator within `running`.
+
+        Beside a GPU, the host reads the next case and stores the last. On a CPU that would only slow the network down.
+        """
+        if self.model.device.type == "cpu":
+            for case in self.todo:
+                self.run_case(case)
+                yield case
+        else:
+            with self._working():
+                yield from overlapped(self.todo, self._read, self._predict, self._store)
+
     def run_case(self, case: Case) -> None:
         """Whatever goes wrong in the model stays with this case, as a record with status ``failed``."""
-        model, start, source = self.model, time.perf_counter(), ScanSource.of_case(case)
-        origin = mask_origin(source.sha256, model.segmenter.hash_prompts(case), model.provenance)
-        with ExitStack() as held, attempt(self.folder, case.name, origin):
-            result, problem = None, None
+        with self._working():
+            job = self._read(case)
+            self._predict(job)
+            self._store(job)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """However the work ends, short of the process's death, no case stays marked as attempted."""
+        with exiting_on_request():
             try:
-                result = model.run(source, self._count_sample)
-            except Exception as error:
-                problem = failure_sentence(case, error)
-            held.enter_context(self._holding_the_folder())
-            if result:
-                problem = mask_in_the_way(self.folder, case.name, result.volumes["seg"], origin)
-            if result and not problem:
+                yield
+            finally:
+                while self._attempts:
+                    self._attempts.popitem()[1].close()
+
+    def _read(self, case: Case) -> _Job:
+        source = ScanSource.of_case(case)
+        job = _Job(source, mask_origin(source.sha256, self.model.segmenter.hash_prompts(case), self.model.provenance))
+        self._attempts[case.name] = marked = ExitStack()
+        marked.enter_context(attempt(self.folder, case.name, job.origin))
+        with job.step():
+            job.scans.append(self.model.read(source))
+        return job
+
+    def _predict(self, job: _Job) -> None:
+        if job.scans:
+            with job.step():
+                job.result = self.model.predict(job.source, job.scans.pop, self._count_sample)
+
+    def _store(self, job: _Job) -> None:
+        name = job.source.case.name
+        if job.result:
+            with job.step():
+                job.result = self.model.judge(job.result)
+        with self._holding_the_folder(), self._attempts.pop(name):
+            result, job.result = job.result, None
+            if result and not job.problem:
+                job.problem = mask_in_the_way(self.folder, name, result.volumes["seg"], job.origin)
+            if result and not job.problem:
                 self._report(result.record, result)
             else:
-                self._report(model.failure(source, str(problem), start))
+                self._report(self.model.failure(job.source, str(job.problem), job.start))
 
     def _holding_the_folder(self) -> AbstractContextManager[None]:
         """Keep other commands out while a case is written. A batch holds the folder throughout anyway."""

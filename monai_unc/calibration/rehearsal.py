@@ -15,7 +15,7 @@ from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.reading import read_case
 from monai_unc.cases.truth import Truth
 from monai_unc.core.model import Model
-from monai_unc.core.one_pass import one_pass
+from monai_unc.measures.boxes import whole_grid
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures, measure_mask
 from monai_unc.policy.error_model import VOXEL_INPUTS
@@ -154,22 +154,21 @@ def _copy(
     subject = kind(damage.Subject(scan.data, channels, scan.geometry, whole.ignored), strength, rng)
     geometry = subject.geometry
     try:
-        found = one_pass(model, Scan(subject.image, geometry), patient.case, patient.axis_order)
+        mask, doubt = model.one_pass(Scan(subject.image, geometry), patient.case, patient.axis_order)
     except Exception as error:  # such as a size that the network cannot take
         if is_out_of_memory(error):
             raise
         return None  # in a run, such a scan would fail and be flagged for that
     true = TrueMask(subject.truth if whole.voxels.ndim == 4 else subject.truth[0], subject.ignored)
-    truth = Truth.against(found.mask, true, patient.classes)
+    truth = Truth.against(mask, true, patient.classes)
 
-    def measured(mask: np.ndarray) -> MaskMeasures:
-        return measure_mask(mask, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side)
+    def measured(labels: np.ndarray) -> MaskMeasures:
+        return measure_mask(labels, patient.classes, geometry.upright_affine, geometry.voxel_ml, shape_side)
 
-    whole_scan = tuple(slice(0, size) for size in geometry.shape)
-    on_scan = MaskOnScan(ClassMasks(found.mask, patient.classes), geometry.upright_affine, whole_scan, found.error)
-    examples = [draw_examples(on_scan, truth, measured(found.mask), patient.others, rng)]
-    if found.mask.any() and rng.random() < _CUT_SHARE:
+    on_scan = MaskOnScan(ClassMasks(mask, patient.classes), geometry.upright_affine, whole_grid(geometry.shape), doubt)
+    examples = [draw_examples(on_scan, truth, measured(mask), patient.others, rng)]
+    if mask.any() and rng.random() < _CUT_SHARE:
         kept = beyond_a_cut(on_scan.classes.any(), rng)
-        cut = replace(on_scan, classes=ClassMasks(found.mask * kept, patient.classes), one_pass=found.error * kept)
-        examples += [draw_examples(cut, truth, measured(found.mask * kept), patient.others, rng, only_with_prior=True)]
+        cut = replace(on_scan, classes=ClassMasks(mask * kept, patient.classes), one_pass=doubt * kept)
+        examples += [draw_examples(cut, truth, measured(mask * kept), patient.others, rng, only_with_prior=True)]
     return Copy(kind=kind.__name__, examples=examples)

@@ -59,6 +59,10 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     "Any model": {
         "device": (str, "cpu, cuda or cuda:N. Default: CUDA where there is one."),
         "cpu_kernels": (bool, "Use our faster CPU kernels, which change results by rounding. Default: on."),
+        "compile": (
+            bool,
+            "Compile an nnU-Net, which changes results by rounding. Default: on a GPU, once the work repays it.",
+        ),
     },
     "nnU-Net and MedSAM": {
         "checkpoint": (

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 def set_environment() -> None:
     """What the user has set stays."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare large tensors most of their page faults
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(os.cpu_count() or 1, 8)))
 
 
 @contextmanager

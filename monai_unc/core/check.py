@@ -2,21 +2,24 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import nibabel as nib
 import numpy as np
+import torch
 from scipy import stats
 
 from monai_unc.cases.reading import read_case
+from monai_unc.core.measuring import measure
 from monai_unc.core.memory_need import check_memory
 from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.scores import count_bits
 from monai_unc.models.segmenter import Prepared
 from monai_unc.runs.names import Case
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.sampler import Sampler
 from monai_unc.sampling.schedule import dropout_wrapper, fft_axes, sample_count
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Scan
@@ -53,31 +56,33 @@ class Check:
 
 
 def check(model: Model, case: Case) -> Check:
-    segmenter, recipe = model.segmenter, model.recipe
-    segmenter.check_batch([case])
-    trial = recipe.with_samples(TRIAL_SAMPLES)
+    """Run the model on one case with a few samples."""
+    model.segmenter.check_batch([case])
     start = time.perf_counter()
     try:
-        scan = read_case(case, segmenter.needs)
+        scan = read_case(case, model.segmenter.needs)
         prepared = model.prepare(scan, case)
         check_memory(prepared, scan.geometry, model.maps)
-        prediction = model.sample(prepared, trial)
-        on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
-        for name in model.maps:
-            on_scan.map(name)
-        prediction.scores()
+        return model.work_on(prepared, model.recipe).run(partial(_trial, model, scan, prepared, start))
     except Exception as error:
         raise UncertaintyError(failure_sentence(case, error)) from error
-    remaining = sample_count(prepared.predictor, recipe) - prediction.samples
+
+
+def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: Sampler) -> Check:
+    recipe, predictor = model.recipe, prepared.predictor
+    prediction = sampler.sample(recipe.with_samples(TRIAL_SAMPLES))
+    measure(prediction, prepared, scan.geometry, model.maps)  # only to time it
+    remaining = sample_count(predictor, recipe) - prediction.samples
     seconds = time.perf_counter() - start + remaining * prediction.seconds_per_sample
-    axes = fft_axes(prepared.predictor, recipe, prepared.predictor.grid(prepared.image))
+    on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
+    axes = fft_axes(predictor, recipe, predictor.grid(prepared.image, prepared.affine))
     return Check(
         recipe=recipe,
         samples=prediction.samples,
         shape=tuple(prepared.image.shape[1:]),
         spacing=prediction.spacing,
         sites={name: shape[1:] for name, shape in prediction.sites.items()},
-        found_sites=dropout_wrapper(prepared.predictor.networks[0], recipe, None).needs_watching,
+        found_sites=dropout_wrapper(predictor.networks[0], recipe, None).needs_watching,
         rate=prediction.rate,
         fft_axes=[_direction(prepared, scan, axis) for axis in axes] if recipe.dropout == "frequency" else [],
         image_correlation=_image_correlation(prepared, scan),
@@ -95,7 +100,7 @@ def _direction(prepared: Prepared, scan: Scan, axis: int) -> str:
 
 
 def _image_correlation(prepared: Prepared, scan: Scan) -> float:
-    back = regrid(np.atleast_3d(prepared.image.numpy()[0]), prepared.from_scan, scan.geometry.shape, np.nan)
+    back = regrid(torch.atleast_3d(prepared.image[0]), prepared.from_scan, scan.geometry.shape, np.nan).cpu().numpy()
     seen = np.isfinite(back)
     step = max(np.count_nonzero(seen) // 10**6, 1)
     return float(stats.spearmanr(scan.data[0][seen][::step], back[seen][::step]).statistic)
@@ -104,16 +109,16 @@ def _image_correlation(prepared: Prepared, scan: Scan) -> float:
 def _mask_dice(prediction: Prediction, on_scan: PredictionOnScan) -> float | None:
     overlap = total = 0.0
     for channel in on_scan.foreground:
-        back = on_scan.of_class(channel, prediction.classes[channel].predicted.astype(np.float32)) > 0.5
-        delivered = on_scan.class_masks.within(channel, on_scan.box(channel))
-        overlap += np.count_nonzero(back & delivered)
-        total += np.count_nonzero(back) + np.count_nonzero(delivered)
+        back = on_scan.of_class(channel, prediction.classes[channel].predicted.float()) > 0.5
+        delivered = on_scan.delivered(channel)
+        overlap += int((back & delivered).sum())
+        total += int(back.sum() + delivered.sum())
     return float(2 * overlap / total) if total else None
 
 
 def _drift(prediction: Prediction, on_scan: PredictionOnScan) -> dict[str, float]:
     return {
-        on_scan.classes[channel].name: float(count_bits(prediction.classes[channel].masks).mean() / usual - 1)
+        on_scan.classes[channel].name: float(prediction.classes[channel].overlaps.diagonal().mean() / usual - 1)
         for channel in on_scan.foreground
-        if (usual := np.count_nonzero(prediction.classes[channel].predicted))
+        if (usual := int(prediction.classes[channel].predicted.sum()))
     }

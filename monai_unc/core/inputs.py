@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import nibabel as nib
-from monai.data import MetaTensor
+from torch import Tensor
 
 from monai_unc.cases.channels import with_other_channels
 from monai_unc.cases.reading import read_case
@@ -72,8 +72,8 @@ def _dicom_channels(listed: list[Any]) -> list[Path | list[Path]] | None:
 
 def _file_stem(image: Any) -> str | None:
     file = None
-    if isinstance(image, MetaTensor):
-        file = image.meta.get("filename_or_obj")
+    if isinstance(image, Tensor):
+        file = getattr(image, "meta", {}).get("filename_or_obj")
     elif isinstance(image, nib.spatialimages.SpatialImage):
         file = image.get_filename()
     return formats.stem(Path(file)).removesuffix("_0000") if isinstance(file, str | os.PathLike) else None

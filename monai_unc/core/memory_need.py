@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from monai_unc.measures.maps import CLASS_MAPS
 from monai_unc.models.segmenter import Prepared
 from monai_unc.sampling.memory import available_bytes, lacks_memory
-from monai_unc.sampling.sweep import WHOLE_OUTPUT_BYTES
+from monai_unc.sampling.window_runner import WHOLE_OUTPUT_BYTES
 from monai_unc.scans.scan import Geometry
 
 

@@ -5,50 +5,48 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
 from monai_unc.core.devices import as_current
 from monai_unc.core.inputs import ScanSource
+from monai_unc.core.measuring import measure
 from monai_unc.core.memory_need import check_memory
 from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.core.reorienting import prepared_as
 from monai_unc.core.result import Result
+from monai_unc.core.scan_work import ScanWork
 from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.features import image_features
-from monai_unc.measures.summary import SCORES, ClassScores
+from monai_unc.measures.summary import SCORES
 from monai_unc.models.segmenter import Prepared, Segmenter, switch
 from monai_unc.policy.folders import check_policy_fits
 from monai_unc.policy.incomplete import series_findings
 from monai_unc.policy.judge import flagged, judge
 from monai_unc.policy.stored import Policy
-from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS
+from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case, printable
-from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelSource, Provenance
-from monai_unc.sampling.allocator import keeping_the_peak_low
+from monai_unc.runs.records import CaseRecord, ModelSource, Provenance
+from monai_unc.sampling.compiling import Compiler
 from monai_unc.sampling.memory import is_out_of_memory
-from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import ImageCache, sample
-from monai_unc.sampling.schedule import check_recipe, check_variation
+from monai_unc.sampling.sampler import Progress, Sampler
+from monai_unc.sampling.schedule import check_recipe, check_variation, sample_count
 from monai_unc.scans.read import UnreadableScan
 from monai_unc.scans.scan import Scan
 
 #: The settings that `Model` takes, whatever its family.
-MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "recipe", *Recipe.model_fields)
+MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "compile", "recipe", *Recipe.model_fields)
 
 _PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunetv2", "transformers")
-
-Progress = Callable[[int, int], None]
 
 
 class Model:
@@ -59,6 +57,7 @@ class Model:
         policy: a file from ``calibrate``. Its recipe applies unless settings say otherwise.
         maps: more maps than ``uncertainty`` and ``error_probability``.
         cpu_kernels: allow our faster CPU kernels, which change results by rounding.
+        compile: whether to compile an nnU-Net. By default that happens on a GPU, once the work repays it.
         source: how to load the model again, which a run records for ``calibrate``.
         resuming: the folder of a run whose recipe applies unless the policy or settings say otherwise.
         recipe: recipe settings by name, and under ``recipe`` a file with more.
@@ -71,6 +70,7 @@ class Model:
         policy: str | Path | Policy | None = None,
         maps: str | Sequence[str] | None = None,
         cpu_kernels: bool = True,
+        compile: bool | None = None,
         source: ModelSource | None = None,
         resuming: Path | None = None,
         **recipe: Any,
@@ -81,7 +81,8 @@ class Model:
         self.recipe = choose_recipe(recipe, segmenter, earlier)
         self.maps = choose_maps(maps)
         predictor = self.segmenter.predictor
-        self.device = next(predictor.networks[0].parameters(), torch.empty(0)).device
+        self.device = predictor.device
+        self._compiler = Compiler(None if compile is None else switch("compile", compile))
         self.provenance = Provenance(
             recipe=self.recipe.model_dump(mode="json"),
             model=segmenter.record(),
@@ -119,62 +120,71 @@ class Model:
         except Exception as error:
             raise UncertaintyError(failure_sentence(source.case, error)) from error
 
-    @keeping_the_peak_low()
     def run(self, source: ScanSource, progress: Progress | None = None, segmenter: Segmenter | None = None) -> Result:
-        """The one way from a scan to its result."""
-        result = self._predict(source, progress, segmenter or self.segmenter)
-        mask = result.volumes["seg"]
-        located = judge(self.policy, result.record, mask, result.geometry, result.saved, result.features)
-        volumes = {name: result.volumes[name] for name in self.maps}
-        if located.calibrated_error is not None:
-            volumes[CALIBRATED_MAP] = located.calibrated_error
-        return replace(result, record=located.record, volumes=volumes | {"seg": mask})
+        """Take one scan to its result. Only `predict` needs the device, so a batch overlaps it with the rest."""
+        return self.judge(self.predict(source, partial(self.read, source), progress, segmenter))
 
-    def _predict(self, source: ScanSource, progress: Progress | None, segmenter: Segmenter) -> Result:
-        """The result without the policy's verdict and the regions. The samples' statistics do not outlive this."""
-        start = time.perf_counter()
-        scan = source.read(segmenter.needs)
+    def read(self, source: ScanSource) -> Scan:
+        return source.read(self.segmenter.needs)
+
+    def predict(
+        self,
+        source: ScanSource,
+        read: Callable[[], Scan],
+        progress: Progress | None = None,
+        segmenter: Segmenter | None = None,
+    ) -> Result:
+        """Return the result without the verdict and the regions. Nothing of it is on the device.
+
+        Args:
+            read: gives the scan. It is a function so that the scan's memory can be freed once it is prepared.
+        """
+        start, segmenter = time.perf_counter(), segmenter or self.segmenter
+        scan = read()
         order = self.axis_order if scan.geometry.orientation not in (None, self.axis_order) else None
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
-        geometry, notes, features = scan.geometry, scan.notes, scan_features(scan, prepared)
-        extent = scan.extent
+        geometry, notes, extent, features = scan.geometry, scan.notes, scan.extent, scan_features(scan, prepared)
         del scan
         if source.case.series and not (segmenter.reorients or segmenter.takes_prompts or self.axis_order):
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
-        check_memory(prepared, geometry, [*self.maps, *[CALIBRATED_MAP] * bool(self.policy)])
-        prediction = self.sample(prepared, self.recipe, progress)
-        scores, prediction = prediction.scores(), prediction.only_for(self.maps)
-        on_scan = PredictionOnScan(prepared, prediction, geometry)
-        del prediction
-        empty = not on_scan.mask.any()
-        volumes = {name: on_scan.map(name) for name in self.maps}
-        saved = on_scan.saved({name: volumes[name] for name in DEFAULT_MAPS})
-        prediction = on_scan.prediction
-        features = prediction.features | features
+        check_memory(prepared, geometry, [*self.maps, CALIBRATED_MAP] if self.policy else self.maps)
+        work = self.work_on(prepared, self.recipe)
+        found = work.run(lambda sampler: measure(sampler.sample(self.recipe, progress), prepared, geometry, self.maps))
+        if empty := not found.volumes["seg"].any():
+            notes = ["The mask is empty, and no score can see a structure that was missed.", *notes]
         record = self._record(
             source,
             segmenter,
             start,
             status="empty" if empty else "ok",
-            notes=["The mask is empty, and no score can see a structure that was missed."] * empty + notes,
-            scores=scores.case,
-            classes={
-                on_scan.classes[channel].name: _class_record(on_scan, channel, each)
-                for channel, each in scores.classes.items()
-            },
-            samples=prediction.samples,
-            probed_only=prediction.probed_only,
-            adapted_rate=prediction.rate if prediction.rate != self.recipe.rate else None,
+            notes=notes,
+            scores=found.scores,
+            classes=found.classes,
+            samples=found.samples,
+            probed_only=found.probed_only,
+            adapted_rate=found.rate if found.rate != self.recipe.rate else None,
+            compiled=work.is_compiled,
             orientation=geometry.orientation,
             reoriented_to=order,
             spacing=list(geometry.spacing),
             voxel_ml=geometry.voxel_ml,
         )
         if extent:
-            signs = series_findings(extent, ClassMasks(on_scan.mask, record.class_labels))
+            signs = series_findings(extent, ClassMasks(found.volumes["seg"], record.class_labels))
             record = record.model_copy(update={"series_findings": signs})
-        volumes["seg"] = on_scan.mask
-        return Result(source.case, record, geometry, volumes, saved, features, self.policy, self.source, source.scan)
+        features = found.features | features
+        return Result(
+            source.case, record, geometry, found.volumes, found.saved, features, self.policy, self.source, source.scan
+        )
+
+    def judge(self, result: Result) -> Result:
+        """Add the verdict, the regions and, under a policy, the calibrated error map."""
+        mask = result.volumes["seg"]
+        located = judge(self.policy, result.record, mask, result.geometry, result.saved, result.features)
+        volumes = {name: result.volumes[name] for name in self.maps}
+        if located.calibrated_error is not None:
+            volumes[CALIBRATED_MAP] = located.calibrated_error
+        return replace(result, record=located.record, volumes=volumes | {"seg": mask})
 
     def prepare(
         self, scan: Scan, case: Case, segmenter: Segmenter | None = None, *, axis_order: str | None = None
@@ -183,22 +193,30 @@ class Model:
         with self._transforming, as_current(self.device):
             return prepared_as(axis_order, scan, prepare) if axis_order else prepare(scan)
 
-    def sample(
-        self, prepared: Prepared, recipe: Recipe, progress: Progress | None = None, cache: ImageCache | None = None
-    ) -> Prediction:
-        """The prediction's ``output`` is the delivered mask, and nothing of it stays on a GPU.
+    def work_on(self, prepared: Prepared, recipe: Recipe | None, *, many_recipes: bool = False) -> ScanWork:
+        """Begin a scan's work on the device, with compiled networks where that pays.
 
-        Outputs are blended beside the network, or on the host if a GPU cannot hold them. The draws are the same.
+        Args:
+            recipe: None if only the model's own mask is wanted.
+            many_recipes: others will follow. They may put dropout anywhere, so nothing is compiled.
         """
+        predictor = prepared.predictor
+        if not many_recipes:
+            passes = len(predictor.members()) + (sample_count(predictor, recipe) if recipe else 0)
+            with as_current(self.device):
+                predictor = self._compiler.choose(predictor, recipe or self.recipe, prepared.image, passes)
         deliver = partial(prepared.mask_of, guard=self._transforming)
-        run = partial(sample, predictor=prepared.predictor, recipe=recipe, progress=progress, deliver=deliver)
-        if self.device.type == "cuda":
-            with suppress(torch.OutOfMemoryError), as_current(self.device):
-                return run(prepared.image.to(self.device), shared=cache)
-            torch.cuda.empty_cache()
-            cache = None  # it holds tensors on the GPU
-        with as_current(self.device):
-            return run(prepared.image, shared=cache)
+        return ScanWork(prepared, predictor, deliver, many_recipes=many_recipes)
+
+    def one_pass(self, scan: Scan, case: Case, axis_order: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mask and the saved map ``one_pass`` as `run` gives them, but without any sampling."""
+        prepared = self.prepare(scan, case, axis_order=axis_order)
+
+        def mask_and_error(sampler: Sampler) -> tuple[np.ndarray, np.ndarray]:
+            on_scan = PredictionOnScan(prepared, sampler.unperturbed(), scan.geometry)
+            return on_scan.mask, on_scan.one_pass_error()
+
+        return self.work_on(prepared, None).run(mask_and_error)
 
     def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
         """The record of a case that has no result."""
@@ -231,24 +249,12 @@ def _versions() -> dict[str, str]:
 
 def scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
     """A picture that the model shrinks is also taken as it came, because shrinking averages noise away."""
-    predictor, image = prepared.predictor, prepared.image.numpy()
+    predictor, image = prepared.predictor, prepared.image
     axes = [axis for axis in range(image.ndim - 1) if axis != predictor.slice_axis]
     features = image_features(image[: predictor.image_channels], axes)
     if scan.geometry.is_picture and abs(np.linalg.det(prepared.from_scan)) < 0.99:
-        features["picture"] = image_features(scan.data[..., 0], (0, 1))["spectrum"]
+        features["picture"] = image_features(torch.tensor(scan.data[..., 0]), (0, 1))["spectrum"]
     return features
-
-
-def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) -> ClassRecord:
-    voxels = on_scan.class_masks.count(channel)
-    voxel_ml = on_scan.geometry.voxel_ml
-    return ClassRecord(
-        labels=list(on_scan.classes[channel].labels),
-        voxels=voxels,
-        volume_ml=None if voxel_ml is None else round(voxels * voxel_ml, 6),
-        membership=Membership(**scores.band._asdict()),
-        **cast(dict[str, Any], scores.scores),
-    )
 
 
 def failure_sentence(case: Case, error: BaseException) -> str:

@@ -1,22 +1,30 @@
-"""A prediction's mask and maps, back on the grid of the scan. Classes return one at a time, each on its own box."""
+"""A prediction's mask and maps, back on the grid of the scan.
+
+The work is done on the prediction's device, one class at a time and each on its own box. Only finished maps are copied.
+"""
 
 import itertools
-from collections.abc import Mapping
 from functools import cached_property
 
 import nibabel as nib
 import numpy as np
-from scipy import ndimage
+import torch
+from torch import Tensor
 
 from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.measures.boxes import Box, box_shape, enclosing, moved_index, whole_grid
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.maps import CLASS_MAPS, class_error
-from monai_unc.measures.region import Box, box_shape, enclosing
+from monai_unc.measures.voxel_set import bounding_box
 from monai_unc.models.segmenter import Prepared, numbered_classes
+from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.saved import NEGLIGIBLE, SavedClass, SavedMaps
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Geometry
+
+#: A large image's maps are rounded to so many steps from 0 to 1. The digits beyond are noise that does not compress.
+_STEPS = 2**12
 
 
 class PredictionOnScan:
@@ -24,12 +32,14 @@ class PredictionOnScan:
 
     Args:
         prediction: whose ``output`` is the delivered mask.
+
+    Attributes:
+        class_masks: the delivered mask by output channel.
     """
 
     def __init__(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> None:
         self.geometry, self.foreground = geometry, prediction.foreground
         self.prediction, self._from_scan = prediction, prepared.from_scan
-        self._whole = tuple(slice(0, size) for size in geometry.shape)
         channels, first = len(prediction.classes), 1 - self.foreground.start
         self.classes = prepared.classes or numbered_classes((f"class_{first + n}" for n in range(channels)), first)
         if len(self.classes) != channels:
@@ -42,97 +52,129 @@ class PredictionOnScan:
                 f"The model's mask is {dimensions(mask.shape)}, but the scan is {dimensions(geometry.shape)}."
             )
         self.mask = np.ascontiguousarray(mask, np.min_scalar_type(int(mask.max())))
-        known = {0, 1} if mask.ndim == 4 else {0, *(label for each in self.classes for label in each.labels)}
-        if unknown := set(np.unique(self.mask[self.mask > 0]).tolist()) - known:
+        stored = self.mask if self.mask.itemsize == 1 else self.mask.astype(np.int32)
+        self._mask = torch.tensor(stored, device=prediction.classes[0].voxels.index.device)
+        known = {0, 1} if mask.ndim == 4 else {0, *(label for found in self.classes for label in found.labels)}
+        if unknown := set(self._mask.flatten().bincount().nonzero()[:, 0].tolist()) - known:
             raise UncertaintyError(f"The mask has label {min(unknown)}, which belongs to no class; set `classes`.")
-        #: The delivered mask by output channel.
-        self.class_masks = ClassMasks(self.mask, {n: each.labels for n, each in enumerate(self.classes)})
+        self.class_masks = ClassMasks(self.mask, {n: found.labels for n, found in enumerate(self.classes)})
 
     def map(self, name: str) -> np.ndarray:
         """Float32 ``(i, j, k)``, or ``(C, i, j, k)``. Where the model did not look, it is certain of background."""
         classes = self.prediction.classes
+        if name not in CLASS_MAPS:
+            return _in_file_order(self._volume(name))
+        result = np.zeros((len(classes), *self.geometry.shape), np.float32)
+        for channel, statistics in enumerate(classes):
+            if rest := statistics.rest * (name == "mean"):
+                result[channel] = rest
+            values = self._rounded(self.of_class(channel, getattr(statistics, name), rest))
+            result[channel][self.box(channel)] = values.cpu().numpy()
+        return result
+
+    def _volume(self, name: str) -> Tensor:
         if name == "error_probability":
             return self._by_samples[0]
-        if name not in CLASS_MAPS:
-            box = enclosing(*(each.region.box for each in classes))
-            return self._regrid(self.prediction.map(name)[box], box, self._whole)
-        result = np.zeros((len(classes), *self.geometry.shape), np.float32)
-        for channel, each in enumerate(classes):
-            rest = each.rest * (name == "mean")
-            if rest:
-                result[channel] = rest
-            result[channel][self.box(channel)] = self.of_class(channel, getattr(each, name), rest)
-        return result
+        return self._uncertainty if name == "uncertainty" else self._returned(name)
+
+    @cached_property
+    def _uncertainty(self) -> Tensor:
+        return self._returned("uncertainty")
+
+    def _returned(self, name: str) -> Tensor:
+        box = enclosing(*(statistics.voxels.box for statistics in self.prediction.classes))
+        return self._rounded(self._regrid(self.prediction.map(name)[box], box, whole_grid(self.geometry.shape)))
 
     def one_pass_error(self) -> np.ndarray:
         """``error_probability`` by the unperturbed pass alone."""
-        return self._judged("baseline")[0]
+        return self._judged("baseline")[0].cpu().numpy()
 
-    def saved(self, maps: Mapping[str, np.ndarray]) -> SavedMaps:
-        """What evaluation needs, on the box that holds the mask and all doubt. No map may be asked for afterwards.
-
-        Args:
-            maps: ``uncertainty`` and ``error_probability``, which every run has at hand.
-        """
-        held = self.class_masks.any()
+    def saved(self) -> SavedMaps:
+        """What evaluation needs, on the box that holds the mask and all doubt. No map may be asked for afterwards."""
+        maps = {name: self._volume(name) for name in DEFAULT_MAPS}
+        held = (self._mask if self._mask.ndim == 3 else self._mask.amax(dim=0)) > 0
         for values in maps.values():
             held |= values > NEGLIGIBLE
-        (box,) = ndimage.find_objects(held.view(np.uint8)) or [(slice(0, 1),) * 3]
-        one_pass, one_pass_masks = self._judged("baseline")
-        cropped = {name: values[box].astype(np.float16) for name, values in {**maps, "one_pass": one_pass}.items()}
-        sampled_masks, classes = self._by_samples[1], []
-        self.prediction = self.prediction.without("mean", "baseline", "predicted")  # to make room for the result
+        box = bounding_box(held) or whole_grid((1, 1, 1))
+        maps["one_pass"], one_pass_mask = self._judged("baseline")
+        cropped = {name: maps.pop(name)[box].half().contiguous().cpu().numpy() for name in list(maps)}
+        sampled_mask, classes = self._by_samples[1], []
+        del self._by_samples, self._uncertainty  # this and the next line make room for the result
+        self.prediction = self.prediction.without("mean", "baseline", "predicted")
         for channel in self.foreground:
-            own = self.box(channel)
-            std = self.of_class(channel, self.prediction.classes[channel].std)
-            masks = [each.within(channel, own) for each in (one_pass_masks, sampled_masks)]
-            kept = ((std > NEGLIGIBLE) | masks[0] | masks[1]) & held[own]
-            indices = [
-                each + mine.start - side.start for each, mine, side in zip(kept.nonzero(), own, box, strict=True)
-            ]
-            voxels = np.ravel_multi_index(indices, box_shape(box)).astype(np.int32)
-            classes.append(SavedClass(voxels, std[kept].astype(np.float16), masks[0][kept], masks[1][kept]))
+            own_box = self.box(channel)
+            std = self._rounded(self.of_class(channel, self.prediction.classes[channel].std))
+            masks = [_of_channel(mask, channel, (channel,), own_box) for mask in (one_pass_mask, sampled_mask)]
+            kept = (((std > NEGLIGIBLE) | masks[0] | masks[1]) & held[own_box]).flatten().nonzero()[:, 0].int()
+            fields = moved_index(kept, own_box, box), std.flatten()[kept].half(), *(m.flatten()[kept] for m in masks)
+            classes.append(SavedClass(*(field.cpu().numpy() for field in fields)))
         return SavedMaps(box, cropped, classes)
 
     def box(self, channel: int) -> Box:
         """Of the scan. It holds the channel's statistics and its part of the delivered mask."""
-        source = [*((side.start - 1, side.stop) for side in self.prediction.classes[channel].region.box), (-1, 1)][:3]
+        source = [*((side.start - 1, side.stop) for side in self.prediction.classes[channel].voxels.box), (-1, 1)][:3]
         corners = nib.affines.apply_affine(np.linalg.inv(self._from_scan), list(itertools.product(*source)))
         last = np.subtract(self.geometry.shape, 1)
         low, high = np.floor(corners.min(axis=0)).clip(0, last), np.ceil(corners.max(axis=0)).clip(0, last)
         box = tuple(slice(int(start), int(end) + 1) for start, end in zip(low, high, strict=True))
         return enclosing(box, self.class_masks.box(channel) or box)
 
-    def of_class(self, channel: int, values: np.ndarray, rest: float = 0.0) -> np.ndarray:
-        """``(V,)`` values of the channel's region, on its `box`."""
-        region = self.prediction.classes[channel].region
-        return self._regrid(region.in_box(values, rest), region.box, self.box(channel), rest)
+    def of_class(self, channel: int, values: Tensor, rest: float = 0.0) -> Tensor:
+        """Bring ``(V,)`` values of the channel's voxels to its `box`."""
+        voxels = self.prediction.classes[channel].voxels
+        return self._regrid(voxels.in_box(values, rest), voxels.box, self.box(channel), rest)
 
-    def _regrid(self, values: np.ndarray, source: Box, box: Box, rest: float = 0.0) -> np.ndarray:
+    def delivered(self, channel: int) -> Tensor:
+        """Where on the channel's `box` the delivered mask has it."""
+        return _of_channel(self._mask, channel, self.classes[channel].labels, self.box(channel))
+
+    def _regrid(self, values: Tensor, source: Box, box: Box, rest: float = 0.0) -> Tensor:
         to_source = np.linalg.inv(_from_box(source)) @ self._from_scan @ _from_box(box)
-        return regrid(np.atleast_3d(values), to_source, box_shape(box), rest)
+        return regrid(torch.atleast_3d(values), to_source, box_shape(box), rest)
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        return values.mul_(_STEPS).round_().div_(_STEPS) if self.prediction.is_sparse else values
 
     @cached_property
-    def _by_samples(self) -> tuple[np.ndarray, ClassMasks[int]]:
+    def _by_samples(self) -> tuple[Tensor, Tensor]:
         return self._judged("mean")
 
-    def _judged(self, field: str) -> tuple[np.ndarray, ClassMasks[int]]:
-        """What these probabilities say: the chance that the delivered mask is wrong, and a mask of their own."""
+    def _judged(self, field: str) -> tuple[Tensor, Tensor]:
+        """Return what these probabilities say: the chance that the delivered mask is wrong, and a mask of their own.
+
+        That mask holds channel numbers for a softmax, and has a volume for each channel of a sigmoid.
+        """
         activation, classes, shape = self.prediction.activation, self.prediction.classes, self.geometry.shape
-        error, best = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
-        own_mask = np.zeros(
-            shape if activation == "softmax" else (len(classes), *shape), np.min_scalar_type(len(classes))
-        )
-        for channel, each in enumerate(classes):
-            box, values = self.box(channel), self.of_class(channel, getattr(each, field), each.rest)
-            wrong = class_error(values, self.class_masks.within(channel, box), activation)
-            np.maximum(error[box], wrong, out=error[box])
+        error, best = (self._mask.new_zeros(shape, dtype=torch.float) for _ in range(2))
+        if activation == "sigmoid":
+            mask = error.new_zeros(len(classes), *shape, dtype=torch.bool)
+        else:
+            mask = error.new_zeros(shape, dtype=torch.uint8 if len(classes) <= 2**8 else torch.int16)
+        for channel, statistics in enumerate(classes):
+            box, values = self.box(channel), self.of_class(channel, getattr(statistics, field), statistics.rest)
+            error[box].clamp_(min=class_error(values, self.delivered(channel), activation))
             if activation == "sigmoid":
-                own_mask[channel][box] = values > 0.5
+                mask[channel][box] = values > 0.5
             else:
-                own_mask[box][values > best[box]] = channel
-                np.maximum(best[box], values, out=best[box])
-        return error, ClassMasks(own_mask, {channel: [channel] for channel in range(len(classes))})
+                mask[box].masked_fill_(values > best[box], channel)
+                best[box].clamp_(min=values)
+        return self._rounded(error), mask
+
+
+def _of_channel(mask: Tensor, channel: int, labels: tuple[int, ...], box: Box) -> Tensor:
+    """Where on a box one channel is: in its own volume of ``(C, i, j, k)``, or by its labels in ``(i, j, k)``."""
+    if mask.ndim == 4:
+        return mask[channel][box] > 0
+    found = mask.new_zeros(box_shape(box), dtype=torch.bool)
+    for label in labels:
+        if label <= torch.iinfo(mask.dtype).max:
+            found |= mask[box] == label
+    return found
+
+
+def _in_file_order(volume: Tensor) -> np.ndarray:
+    """Copy ``(i, j, k)`` to the host with its first axis running fastest, as it is stored in a NIfTI file."""
+    return volume.permute(2, 1, 0).contiguous().cpu().numpy().T
 
 
 def _from_box(box: Box) -> np.ndarray:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -142,9 +143,8 @@ class Result:
         """Into a folder that is locked and has room for them: the maps, mask and statistics, and last the JSON."""
         name = self.case.name
         try:
-            folder.save_volumes(name, self.volumes, self.geometry, self.record.mask_origin)
-            with folder.writing(folder.saved_file(name)) as staged:
-                write_saved(staged, self.saved, self.features)
+            statistics = {folder.saved_file(name): partial(write_saved, saved=self.saved, features=self.features)}
+            folder.save_volumes(name, self.volumes, self.geometry, self.record.mask_origin, statistics)
             folder.save(folder.record_file(name), self.record)
         except BaseException:
             folder.clear(name)

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,8 @@ class UncertaintyEvaluator(Evaluator):
         device: where the networks are.
         cases: from `find_cases`.
         recipe: recipe settings by name, and under ``recipe`` a file with more. None counts as not set.
-        settings: ``policy``, ``maps`` and ``cpu_kernels`` as for `load`; ``resume``, ``overwrite``, ``retry``,
-            ``export`` and ``columns`` as for ``monai-unc run``.
+        settings: ``policy``, ``maps``, ``cpu_kernels`` and ``compile`` as for `load`; ``resume``, ``overwrite``,
+            ``retry``, ``export`` and ``columns`` as for ``monai-unc run``.
     """
 
     def __init__(
@@ -78,13 +78,12 @@ class UncertaintyEvaluator(Evaluator):
         model = Model(self.segmenter, resuming=self._output if self._flags["resume"] else None, **self.settings)
         self._batch = Batch(model, self.cases, self._output, self.observers, **self._flags)
         self._held.enter_context(self._batch.running())
-        self._todo = iter(self._batch.todo)
+        self._todo = self._held.enter_context(closing(self._batch.run_todo()))
 
     def _iteration(self, engine: Engine, _case: Case) -> list[dict[str, Any]]:  # type: ignore[override]
         """There is an iteration for every case of the batch, so that events fire on a rank that has none to do."""
         if case := next(self._todo, None):
             engine.state.batch = case  # type: ignore[assignment]
-            self._batch.run_case(case)
         return [{}]  # what a bundle's own handlers expect: a decollated batch
 
 

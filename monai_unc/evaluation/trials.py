@@ -1,22 +1,24 @@
 """Trying recipes on labelled cases, and remembering each result so that a search can resume."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from monai_unc.cases.label_matching import LabelScheme
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.reading import read_case
 from monai_unc.cases.truth import Truth
+from monai_unc.core.measuring import Measured, measure
 from monai_unc.core.model import Model, failure_sentence
-from monai_unc.core.on_scan import PredictionOnScan
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation.voxels import case_figures
+from monai_unc.models.segmenter import Prepared
 from monai_unc.runs.folder import hash_input
-from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import Record, hash_json
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import ImageCache
+from monai_unc.sampling.sampler import Sampler
+from monai_unc.scans.scan import Geometry
 
 Figures = dict[str, float | None]
 
@@ -42,29 +44,32 @@ class Trials:
     def result(self, case: Case, recipe: Recipe) -> Figures | None:
         return self._journal.trials.get(self._key(case, recipe))
 
-    def _truth(self, case: Case, on_scan: PredictionOnScan) -> Truth:
-        classes = {on_scan.classes[n].name: list(on_scan.classes[n].labels) for n in on_scan.foreground}
-        scheme = LabelScheme(classes, self._segmenter.ignore_label, channelled=on_scan.mask.ndim == 4)
-        return Truth.of_case(case, on_scan.mask, on_scan.geometry, self._labels, scheme)
+    def _truth(self, case: Case, found: Measured, geometry: Geometry) -> Truth:
+        classes, mask = {name: record.labels for name, record in found.classes.items()}, found.volumes["seg"]
+        scheme = LabelScheme(classes, self._segmenter.ignore_label, channelled=mask.ndim == 4)
+        return Truth.of_case(case, mask, geometry, self._labels, scheme)
 
     def run(self, case: Case, recipes: Iterable[Recipe]) -> Iterator[Recipe]:
         """Try each recipe that has no result yet, and yield it. The scan is prepared and predicted once."""
-        prepared, truth, cache = None, None, ImageCache()
+        work, truth = None, None
         for recipe in recipes:
             if self.result(case, recipe) is not None:
                 continue
             try:
-                if prepared is None:
+                if work is None:
                     scan = read_case(case, self._segmenter.needs)
                     prepared = self._model.prepare(scan, case)
-                prediction = self._model.sample(prepared, recipe, cache=cache)
-                on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
-                truth = truth or self._truth(case, on_scan)
-                figures, _ = case_figures(truth, on_scan.saved({name: on_scan.map(name) for name in DEFAULT_MAPS}))
-                scores = prediction.scores().case
+                    work = self._model.work_on(prepared, recipe, many_recipes=True)
+                found = work.run(partial(_measured, recipe, prepared, scan.geometry))
+                truth = truth or self._truth(case, found, scan.geometry)
+                figures, _ = case_figures(truth, found.saved)
             except Exception as error:
                 raise UncertaintyError(failure_sentence(case, error)) from error
-            kept: Figures = {key: value if value == value else None for key, value in figures.items()} | scores
-            self._journal.trials[self._key(case, recipe)] = kept | {"seconds_per_sample": prediction.seconds_per_sample}
+            kept: Figures = {key: value if value == value else None for key, value in figures.items()} | found.scores
+            self._journal.trials[self._key(case, recipe)] = kept | {"seconds_per_sample": found.seconds_per_sample}
             self._journal.save(self._path)
             yield recipe
+
+
+def _measured(recipe: Recipe, prepared: Prepared, geometry: Geometry, sampler: Sampler) -> Measured:
+    return measure(sampler.sample(recipe), prepared, geometry, maps=())

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from monai.apps.utils import safe_extract_member
-
 from monai_unc.errors import UncertaintyError, first_line
 
 # zipfile raises RuntimeError for a password, and NotImplementedError for a compression that it lacks.
@@ -41,6 +39,8 @@ def zip_members(path: Path) -> list[zipfile.ZipInfo]:
 
 def unpack(path: Path, folder: Path) -> None:
     """Links, and paths that lead outside, are refused. MONAI's ``extractall`` would log to standard output."""
+    from monai.apps.utils import safe_extract_member  # importing MONAI takes seconds, so only when it is needed
+
     folder.mkdir(parents=True, exist_ok=True)
     with _reading(path):
         if path.suffix.lower() == ".zip":

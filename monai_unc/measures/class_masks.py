@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.measures.region import Box, enclosing, flat_positions
+from monai_unc.measures.boxes import Box, enclosing, flat_positions
 
 _Name = TypeVar("_Name")
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import fft
+from torch import Tensor
 
 _BANDS = 5
 #: Large volumes are thinned to about this many voxels.
@@ -14,7 +15,7 @@ _ENOUGH = 2**21
 _TINY = 1e-6
 
 
-def image_features(image: np.ndarray, axes: Sequence[int]) -> dict[str, np.ndarray]:
+def image_features(image: Tensor, axes: Sequence[int]) -> dict[str, np.ndarray]:
     """``spectrum`` features of ``(C, *spatial)``. Their number does not depend on its size.
 
     Args:
@@ -23,14 +24,14 @@ def image_features(image: np.ndarray, axes: Sequence[int]) -> dict[str, np.ndarr
     return {"spectrum": np.concatenate([_along(channel, axis) for channel in image for axis in axes])}
 
 
-def _along(channel: np.ndarray, axis: int) -> np.ndarray:
+def _along(channel: Tensor, axis: int) -> np.ndarray:
     """The log share of power in five bands, which noise raises and blur lowers; how jagged the spectrum is, which
     shows ghosts; and how uneven the steps between slices are, which shows repeated or lost slices."""
     length = channel.shape[axis]
     if length < 2 * _BANDS + 2:
         return np.zeros(_BANDS + 2)
-    thinning = slice(None, None, max(round((channel.size / _ENOUGH) ** (1 / max(channel.ndim - 1, 1))), 1))
-    lines = np.moveaxis(channel, axis, -1)[(thinning,) * (channel.ndim - 1)].reshape(-1, length)
+    thinning = slice(None, None, max(round((channel.numel() / _ENOUGH) ** (1 / max(channel.ndim - 1, 1))), 1))
+    lines = channel.movedim(axis, -1)[(thinning,) * (channel.ndim - 1)].reshape(-1, length).cpu().numpy()
     lines = lines - lines.mean(axis=1, keepdims=True)
     tapered = _power(lines * np.hanning(length).astype(np.float32))
     bands = [band.mean() for band in np.array_split(tapered, _BANDS)]

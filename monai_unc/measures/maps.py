@@ -1,55 +1,58 @@
-"""Voxel maps. Each is float32, and higher means less certain unless it says otherwise."""
+"""Voxel maps. Each is float32 on the statistics' device, and higher means less certain unless it says otherwise."""
 
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-from scipy.special import entr
+import torch
+from torch import Tensor
 
-from monai_unc.measures.statistics import Activation, ClassStatistics
+from monai_unc.measures.statistics import Activation, ClassStatistics, entropy_term
 
 #: The maps with a volume for each class. Each is a field of `ClassStatistics`.
 CLASS_MAPS = ("mean", "std")
 
 
 def _combined(
-    classes: Sequence[ClassStatistics], part: Callable[[ClassStatistics], np.ndarray], combine: np.ufunc = np.maximum
-) -> np.ndarray:
-    shape = classes[0].region.shape
-    result = np.zeros(math.prod(shape), np.float32)
-    for each in classes:
-        result[each.region.places] = combine(result[each.region.places], part(each))
-    return result.reshape(shape)
+    classes: Sequence[ClassStatistics],
+    part: Callable[[ClassStatistics], Tensor],
+    combine: Callable[[Tensor, Tensor], Tensor] = torch.maximum,
+) -> Tensor:
+    """Combine every class's ``part`` into one volume, which is 0 where no class is possible."""
+    shape = classes[0].voxels.shape
+    result = torch.zeros(math.prod(shape), device=classes[0].voxels.index.device)
+    for channel in classes:
+        result[channel.voxels.index] = combine(result[channel.voxels.index], part(channel))
+    return result.view(shape)
 
 
-def uncertainty(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+def uncertainty(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
     """The largest per-class standard deviation: 0 to 0.5."""
-    return _combined(classes, lambda each: each.std)
+    return _combined(classes, lambda one: one.std)
 
 
-def probability_range(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+def probability_range(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
     """The largest per-class gap between the highest and lowest sample: 0 to 1."""
-    return _combined(classes, lambda each: np.subtract(each.maximum, each.minimum, dtype=np.float32))
+    return _combined(classes, lambda one: one.maximum.float() - one.minimum)
 
 
-def entropy(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+def entropy(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
     """Entropy of the mean probabilities in nats. Sigmoid: the largest binary entropy."""
-    combine = np.add if activation == "softmax" else np.maximum
-    return _combined(classes, lambda each: _entropy_of(each.mean, activation), combine)
+    combine = torch.add if activation == "softmax" else torch.maximum
+    return _combined(classes, lambda one: _entropy_of(one.mean, activation), combine)
 
 
-def mutual_information(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+def mutual_information(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
     """Entropy of the mean less the mean entropy in nats. Sigmoid: the largest over channels."""
-    combine = np.add if activation == "softmax" else np.maximum
-    return _combined(classes, lambda each: (_entropy_of(each.mean, activation) - each.entropy).clip(min=0), combine)
+    combine = torch.add if activation == "softmax" else torch.maximum
+    return _combined(classes, lambda one: (_entropy_of(one.mean, activation) - one.entropy).clip(min=0), combine)
 
 
-def _entropy_of(probabilities: np.ndarray, activation: Activation) -> np.ndarray:
+def _entropy_of(probabilities: Tensor, activation: Activation) -> Tensor:
     within = probabilities.clip(0, 1)
-    return entr(within) if activation == "softmax" else entr(within) + entr(1 - within)
+    return entropy_term(within) if activation == "softmax" else entropy_term(within) + entropy_term(1 - within)
 
 
-def class_error(mean: np.ndarray, mask: np.ndarray, activation: Activation) -> np.ndarray:
+def class_error(mean: Tensor, mask: Tensor, activation: Activation) -> Tensor:
     """One channel's chance that the mask is wrong. The largest over the channels is ``error_probability``.
 
     For a softmax that is one minus the probability of the mask's label. Each channel of a sigmoid is a yes or no.
@@ -57,16 +60,16 @@ def class_error(mean: np.ndarray, mask: np.ndarray, activation: Activation) -> n
     Args:
         mean, mask: the channel's probability, and where the mask has it.
     """
-    return np.where(mask, 1 - mean, mean if activation == "sigmoid" else np.float32(0)).clip(0, 1)
+    return torch.where(mask, 1 - mean, mean if activation == "sigmoid" else 0).clip_(0, 1)
 
 
-def error_probability(classes: Sequence[ClassStatistics], activation: Activation) -> np.ndarray:
+def error_probability(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
     """For the network's own mask, before any postprocessing."""
-    return _combined(classes, lambda each: class_error(each.mean, each.predicted, activation))
+    return _combined(classes, lambda one: class_error(one.mean, one.predicted, activation))
 
 
 #: The maps of one volume that need the samples alone.
-SAMPLE_MAPS: dict[str, Callable[[Sequence[ClassStatistics], Activation], np.ndarray]] = {
+SAMPLE_MAPS: dict[str, Callable[[Sequence[ClassStatistics], Activation], Tensor]] = {
     "uncertainty": uncertainty,
     "entropy": entropy,
     "mutual_information": mutual_information,

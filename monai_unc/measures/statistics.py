@@ -6,9 +6,8 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from monai_unc.measures.region import Region
+from monai_unc.measures.voxel_set import VoxelSet
 
 Activation = Literal["softmax", "sigmoid"]
 
@@ -45,34 +44,34 @@ def background_probability(channel: int, activation: Activation) -> float:
 
 @dataclass(frozen=True, eq=False)
 class ClassStatistics:
-    """What is known of one output channel. Arrays are ``(V,)``, over ``region``.
+    """What is known of one output channel. Tensors are ``(V,)``, with a value for each of ``voxels``.
 
     Attributes:
         rest: the channel's probability in all other voxels.
         mean, minimum, maximum, std: of the samples; ``std`` in the population form.
         entropy_term: their mean of ``-p ln p``.
         entropy: the same, but for a sigmoid with the term of ``1 - p`` added.
-        masks: each sample's mask, as ``(samples, bytes)`` of packed bits.
+        overlaps: ``(samples, samples)``, how many voxels each two samples' masks share. The diagonal has their sizes.
         baseline, predicted: the unperturbed probabilities, and the mask that they give.
         mass: the sum of the unperturbed probabilities over the whole image.
     """
 
-    region: Region
+    voxels: VoxelSet
     rest: float
-    mean: np.ndarray
-    minimum: np.ndarray
-    maximum: np.ndarray
-    std: np.ndarray
-    entropy: np.ndarray
-    entropy_term: np.ndarray
-    masks: np.ndarray
-    baseline: np.ndarray
-    predicted: np.ndarray
+    mean: Tensor
+    minimum: Tensor
+    maximum: Tensor
+    std: Tensor
+    entropy: Tensor
+    entropy_term: Tensor
+    overlaps: np.ndarray
+    baseline: Tensor
+    predicted: Tensor
     mass: float
 
 
 class RunningStatistics:
-    """Statistics of each element of the samples, in float32 on their device.
+    """Statistics of each element of samples ``(V,)``, on their device. It starts with no elements; see `extend`.
 
     The variance follows Welford's update, which is exactly 0 for equal samples and does not cancel for probabilities
     near 1.
@@ -81,56 +80,51 @@ class RunningStatistics:
         compact: keep the extremes and the entropies in two bytes each, which is right to within 0.0003.
     """
 
-    def __init__(self, activation: Activation, *, compact: bool = False) -> None:
+    def __init__(self, activation: Activation, device: torch.device, *, compact: bool = False) -> None:
         self.count = 0
-        self._binary, self._compact = activation == "sigmoid", compact
-        self._terms = ["term", *["complement"] * self._binary]
-        self._values: dict[str, Tensor] = {}
+        self._compact = compact
+        self._terms = ["entropy_term", "complement"] if activation == "sigmoid" else ["entropy_term"]
+        self._extreme_type = torch.half if compact else torch.float
+        types = {"mean": torch.float, "squares": torch.float} | dict.fromkeys(self._terms, torch.float)
+        types |= dict.fromkeys(("minimum", "maximum"), self._extreme_type)
+        self._values = {name: torch.zeros(0, dtype=dtype, device=device) for name, dtype in types.items()}
+
+    def extend(self, probabilities: Tensor) -> None:
+        """Append elements that had these probabilities, each exactly 0 or 1, in every sample so far."""
+        for name, values in self._values.items():
+            added = probabilities if name in ("mean", "minimum", "maximum") else torch.zeros_like(probabilities)
+            self._values[name] = torch.cat([values, added.to(values.dtype)])
 
     def update(self, sample: Tensor) -> None:
-        values, extreme = self._values, sample.half() if self._compact else sample
-        if not values:
-            values |= {"mean": sample.clone(), **{name: torch.zeros_like(sample) for name in ("squares", *self._terms)}}
-            values |= {name: extreme.clone() for name in ("minimum", "maximum")}
+        values, extreme = self._values, sample.to(self._extreme_type)
+        if not self.count:
+            values |= {"mean": sample.clone(), "minimum": extreme.clone(), "maximum": extreme.clone()}
         self.count += 1
         weight, step = 1 / self.count, sample - values["mean"]
         values["mean"].add_(step, alpha=weight)
         values["squares"].addcmul_(step, step, value=1 - weight)
-        self._average_in("term", entropy_term(sample))
-        if self._binary:
+        self._average_in("entropy_term", entropy_term(sample))
+        if "complement" in values:
             self._average_in("complement", entropy_term(1 - sample))
-        torch.minimum(values["minimum"], extreme[..., : values["minimum"].shape[-1]], out=values["minimum"])
+        torch.minimum(values["minimum"], extreme, out=values["minimum"])
         torch.maximum(values["maximum"], extreme, out=values["maximum"])
 
     def _average_in(self, name: str, term: Tensor) -> None:
         mean = self._values[name].float().lerp_(term.mul_(_TERM_STEPS) if self._compact else term, 1 / self.count)
         self._values[name] = mean.round_().short() if self._compact and self.count < _FEW_SAMPLES else mean
 
-    def extend(self, elements: int, probability: float) -> None:
-        """Append elements to the last axis, whose probability was exactly 0 or 1 in every sample so far.
+    def result(self) -> dict[str, Tensor]:
+        """Return the fields of `ClassStatistics` that come from the probabilities. No update may follow.
 
-        It must be the same of the two in every call. A minimum of 0 is final, so it takes no room before `result`.
+        ``entropy`` is left out where it equals ``entropy_term``.
         """
-        for name, values in self._values.items() if elements else ():
-            if probability or name != "minimum":
-                fill = probability if name in ("mean", "minimum", "maximum") else 0
-                self._values[name] = pad(values, (0, elements), value=fill)
-
-    def result(self) -> dict[str, np.ndarray]:
-        """The fields of `ClassStatistics` that come from the samples, on the host. No update may follow."""
-        lacking = self._values["mean"].shape[-1] - self._values["minimum"].shape[-1]
-        self._values["minimum"] = pad(self._values["minimum"], (0, lacking))
-        values = {name: self._values.pop(name).cpu().numpy() for name in list(self._values)}
+        values, self._values = self._values, {}
         if self._compact:
-            for name in self._terms:
-                values[name] = (values[name] / _TERM_STEPS).astype(np.float16)
-        term, variance = values["term"], np.divide(values["squares"], self.count, out=values["squares"])
-        return {
-            **{name: values[name] for name in ("mean", "minimum", "maximum")},
-            "std": np.sqrt(variance, out=variance),
-            "entropy_term": term,
-            "entropy": term + values["complement"] if self._binary else term,
-        }
+            values |= {name: (values[name] / _TERM_STEPS).half() for name in self._terms}
+        if "complement" in values:
+            values["entropy"] = values.pop("complement").add_(values["entropy_term"])
+        values["std"] = values.pop("squares").div_(self.count).sqrt_()
+        return values
 
 
 def entropy_term(probabilities: Tensor) -> Tensor:

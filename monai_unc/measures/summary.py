@@ -2,32 +2,38 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from monai_unc.measures import scores
 from monai_unc.measures.scores import FuzzyBand
 from monai_unc.measures.statistics import ClassStatistics
+from monai_unc.measures.voxel_set import VoxelSet
+from monai_unc.parallel import parallel_map
 
 
 @dataclass(frozen=True)
 class ClassSamples:
-    """What the scores of one class are computed from. Arrays are ``(V,)``, over the voxels that were sampled.
+    """What the scores of one class are computed from.
 
     Attributes:
-        groups: each voxel's depth group within the structure, from 1; 0 outside it.
-        masks: each sample's mask, packed into bits.
+        mean, minimum, maximum, entropy_term: of the samples, for each voxel of the structure.
+        groups: the depth group of each of those voxels, from 1.
+        overlaps: how many voxels each two samples' masks share.
         probability, mask: of the unperturbed pass. One more entry holds the probability of all other voxels.
     """
 
-    mean: np.ndarray
-    minimum: np.ndarray
-    maximum: np.ndarray
-    entropy_term: np.ndarray
-    groups: np.ndarray
-    masks: np.ndarray
-    probability: np.ndarray
-    mask: np.ndarray
+    mean: Tensor
+    minimum: Tensor
+    maximum: Tensor
+    entropy_term: Tensor
+    groups: Tensor
+    overlaps: np.ndarray
+    probability: Tensor
+    mask: Tensor
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ SCORES = {
     "cv": Score(
         "CV",
         "Coefficient of variation: the deviation of the samples' volumes, over their mean.",
-        lambda each: scores.cv(scores.count_bits(each.masks)),
+        lambda each: scores.cv(each.overlaps.diagonal()),
     ),
     "ape": Score(
         "APE",
@@ -65,7 +71,7 @@ SCORES = {
     "pairwise_dice": Score(
         "Pairwise Dice",
         "The mean Dice between two samples.",
-        lambda each: scores.pairwise_dice(each.masks),
+        lambda each: scores.mean_dice(each.overlaps),
         higher_is_better=True,
     ),
     "soft_dice": Score(
@@ -104,16 +110,34 @@ class Scores:
 
 def summarise(classes: Mapping[int, ClassStatistics], spacing: Sequence[float]) -> Scores:
     """Score these classes. ``spacing`` is the voxel size in mm along each spatial axis."""
-    return Scores({channel: _score(each, spacing) for channel, each in classes.items()})
+    structures = {channel: _structure(statistics) for channel, statistics in classes.items()}
+    volumes = (voxels.in_box(inside[inside]).cpu().numpy() for inside, voxels in structures.values())
+    shape = next((statistics.voxels.shape for statistics in classes.values()), ())
+    grouped = parallel_map(partial(scores.depth_groups, spacing=spacing), volumes, shape)  # by SciPy, on the host
+    return Scores(
+        {
+            channel: _score(classes[channel], inside, voxels.from_box(groups))
+            for (channel, (inside, voxels)), groups in zip(structures.items(), grouped, strict=True)
+        }
+    )
 
 
-def _score(own: ClassStatistics, spacing: Sequence[float]) -> ClassScores:
-    inside = own.mean > 0.5
+def _structure(statistics: ClassStatistics) -> tuple[Tensor, VoxelSet]:
+    """Return which of a class's voxels the scores look at, and where those lie."""
+    inside = statistics.mean > 0.5
     if not inside.any():
-        inside = own.predicted  # a class that sampling erases is at its least certain, and must not drop out
-    groups = own.region.from_box(scores.depth_groups(own.region.in_box(inside), spacing))
-    elsewhere = np.float32(own.mass - own.baseline.sum(dtype=np.float64))
-    one_pass = np.append(own.baseline, elsewhere), np.append(own.predicted, False)
-    samples = ClassSamples(own.mean, own.minimum, own.maximum, own.entropy_term, groups, own.masks, *one_pass)
+        inside = statistics.predicted  # a class that sampling erases is at its least certain, and must not drop out
+    return inside, VoxelSet(statistics.voxels.shape, statistics.voxels.index[inside])
+
+
+def _score(statistics: ClassStatistics, inside: Tensor, groups: Tensor) -> ClassScores:
+    elsewhere = (statistics.mass - statistics.baseline.sum(dtype=torch.double)).float()
+    samples = ClassSamples(
+        **{name: getattr(statistics, name)[inside] for name in ("mean", "minimum", "maximum", "entropy_term")},
+        groups=groups,
+        overlaps=statistics.overlaps,
+        probability=torch.cat([statistics.baseline, elsewhere[None]]),
+        mask=torch.cat([statistics.predicted, inside.new_zeros(1)]),
+    )
     values = {name: score.compute(samples) for name, score in SCORES.items()}
-    return ClassScores(values, scores.fuzzy_band(own.minimum, own.maximum, groups))
+    return ClassScores(values, scores.fuzzy_band(samples.minimum, samples.maximum, groups))

@@ -1,4 +1,7 @@
-"""From whatever the user calls a model to its `Segmenter`."""
+"""From whatever the user calls a model to its `Segmenter`.
+
+MONAI takes seconds to import and an nnU-Net needs none of it, so the modules for bundles are imported on first use.
+"""
 
 import inspect
 import os
@@ -13,13 +16,10 @@ from pydantic_core import to_jsonable_python
 from torch import nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.bundle.folder import inference_config, open_bundle, read_config, same_random_state
-from monai_unc.models.bundle.loader import load_network
-from monai_unc.models.bundle.own import is_own_config, own_evaluator, settings_of
 from monai_unc.models.medsam.loader import is_sam_checkpoint, load_medsam
 from monai_unc.models.nnunet.folder import is_nnunet_model, load_nnunet, not_a_model
 from monai_unc.models.segmenter import Segmenter
-from monai_unc.resources import BUNDLES
+from monai_unc.resources import BUNDLES, inference_config
 from monai_unc.runs.names import printable
 from monai_unc.runs.records import ModelSource
 
@@ -41,14 +41,19 @@ def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any
         _refuse_others(settings, (), "a model that is loaded already")
         return OpenedModel(model)
     if isinstance(model, nn.Module):
+        from monai_unc.models.bundle.loader import load_network
+
         return _by_loader(partial(load_network, model), settings, "a network")
     path, subject = Path(model), f"the model {model}"
     if is_nnunet_model(path):
-        with same_random_state():
-            return _by_loader(partial(load_nnunet, path, device=device), settings, subject)
+        return _by_loader(partial(load_nnunet, path, device=device), settings, subject)
     if is_sam_checkpoint(path) and not inference_config(path):
         return _by_loader(partial(load_medsam, path, device=device), settings, subject)
-    folder, config = _bundle(str(model))
+    from monai_unc.models.bundle.folder import open_bundle, read_config
+    from monai_unc.models.bundle.own import is_own_config, own_evaluator, settings_of
+
+    folder, config_file = _bundle(str(model))
+    config = read_config(config_file)
     if not is_own_config(config):
         return _by_loader(partial(open_bundle, folder, device=device), settings, subject)
     _refuse_others(settings, settings_of(config), subject)
@@ -77,13 +82,13 @@ def _holds_a_model(path: Path) -> bool:
     return is_nnunet_model(path) or is_sam_checkpoint(path) or bool(inference_config(path))
 
 
-def _bundle(model: str) -> tuple[Path, dict[str, Any]]:
-    """A bundle's folder and config, from its path or the name of one of ours."""
+def _bundle(model: str) -> tuple[Path, Path]:
+    """A bundle's folder and config file, from its path or the name of one of ours."""
     ours = {each.name: each for each in sorted(BUNDLES.iterdir()) if inference_config(each)}
     path = Path(model)
     for folder in (path, ours.get(model, path)):
         if config := inference_config(folder):
-            return folder, read_config(config)
+            return folder, config
     if path.exists():
         raise UncertaintyError(not_a_model(path if path.is_dir() else path.parent))
     raise UncertaintyError(f"The model {model} is neither a file, a folder nor one of our bundles: {', '.join(ours)}.")

@@ -10,14 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import LeftOut, ModelRecord
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.sweep import whole
+from monai_unc.sampling.slabs import whole
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
@@ -34,7 +33,8 @@ class Prepared:
     """A scan on the network's grid, with everything that is needed to sample it and to come back.
 
     Attributes:
-        image: ``(C, *spatial)``; its affine gives the spacing in mm.
+        image: ``(C, *spatial)``, on the host or on the network's device.
+        affine: from its voxel indices to mm.
         from_scan: the 4 x 4 matrix from a voxel index of the scan to one of ``image``. A 2D image has a third index, 0.
         classes: one for each output channel. Empty if the model does not name them.
         deliver: the model's own postprocessing, from the unperturbed output ``(C, *spatial)`` to the mask on the
@@ -42,7 +42,8 @@ class Prepared:
         takes_slabs: ``deliver`` wants the output as an iterator of slabs ``(C, rows, *rest)`` instead of whole.
     """
 
-    image: MetaTensor
+    image: Tensor
+    affine: np.ndarray
     from_scan: np.ndarray
     predictor: Predictor
     classes: tuple[OutputClass, ...]

@@ -4,7 +4,7 @@ import collections
 import pickle
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,14 @@ def load_pickle(path: Path) -> Any:
         raise UncertaintyError(f"Cannot read {path}: {first_line(error)}.") from None
 
 
-def load_weights(network: nn.Module, state: Mapping[str, Any], source: Path) -> nn.Module:
+def build_with_weights(build: Callable[[], nn.Module], state: Mapping[str, Any], source: Path) -> nn.Module:
+    """Build a network without initialising it, which would take time and draw random numbers, and load its weights."""
+    with torch.device("meta"):
+        network = build()
+    return load_weights(network, state, source, assign=True).float()
+
+
+def load_weights(network: nn.Module, state: Mapping[str, Any], source: Path, *, assign: bool = False) -> nn.Module:
     """Load every tensor, or say which does not fit. What DDP and ``torch.compile`` add to names is dropped."""
     state = {re.sub(r"^(module\.|_orig_mod\.)+|\b_orig_mod\.", "", name): tensor for name, tensor in state.items()}
     shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
@@ -78,7 +85,7 @@ def load_weights(network: nn.Module, state: Mapping[str, Any], source: Path) -> 
             f"The weights in {source} do not fit the network: {len(misfits)} tensors are missing, extra or of "
             f"another shape, such as {misfits[0]}."
         )
-    network.load_state_dict(state)
+    network.load_state_dict(state, assign=assign)
     return network.eval()
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from scipy import stats
-
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.records import CaseRecord
 
@@ -17,6 +15,8 @@ def drift_warning(policy: Policy, records: Sequence[CaseRecord]) -> str | None:
     """
     judged = [each.unfamiliar for each in records if each.unfamiliar is not None]
     ranks = max(int(policy.false_alarm * (len(policy.cases) + 1)), 1)
+    from scipy import stats  # this takes long to import, and a run without a policy never needs it
+
     chance = stats.betabinom.sf(sum(judged) - 1, len(judged), ranks, len(policy.cases) + 1 - ranks)
     if sum(judged) < _FEWEST or not chance < _CHANCE:
         return None

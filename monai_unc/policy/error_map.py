@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from monai_unc.measures.region import box_shape, flat_positions
+from monai_unc.measures.boxes import moved_index, whole_grid
 from monai_unc.policy.error_model import VOXEL_INPUTS
 from monai_unc.policy.stored import Policy
 from monai_unc.policy.voxel_inputs import MISFIT_FACTOR, ClassInputs, MaskOnScan
@@ -48,7 +48,7 @@ def by_samples(mask: MaskOnScan, saved: SavedMaps) -> Iterator[ClassErrors]:
 
 def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape: tuple[int, ...]) -> ClassErrors:
     """Far from the mask and the prior, the samples speak alone."""
-    voxels = flat_positions(np.unravel_index(inputs.voxels, box_shape(inputs.box)), inputs.box, shape)
+    voxels = moved_index(inputs.voxels, inputs.box, whole_grid(shape))
     places = np.searchsorted(voxels, sampled.voxels).clip(max=len(voxels) - 1)
     near, by_them = voxels[places] == sampled.voxels, np.zeros(len(voxels), np.float32)
     by_them[places[near]] = sampled.chance[near]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import nibabel as nib
 import numpy as np
 
+from monai_unc.measures.boxes import box_around
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures
-from monai_unc.measures.region import box_around
 from monai_unc.policy.error_map import ClassErrors, by_samples, with_policy
 from monai_unc.policy.regions import SuspectRegion, find_regions
 from monai_unc.policy.stored import Policy

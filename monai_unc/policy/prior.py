@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import nibabel as nib
 import numpy as np
-from scipy import signal
 
 from monai_unc.measures.mask_measures import ClassMeasures, MaskMeasures
 
@@ -45,6 +44,8 @@ class Prior:
 
 def shape_prior(name: str, masks: MaskMeasures, others: Sequence[MaskMeasures]) -> Prior | None:
     """None for a class that is irregular, often absent, or absent here with nothing to say where it would be."""
+    from scipy import signal  # this takes long to import, and a run without a policy never needs it
+
     members = [(each, found) for each in others if (found := each.classes.get(name))]
     if len(members) < max(_FEWEST_MASKS, 0.9 * sum(name in each.classes for each in others)):
         return None

@@ -1,13 +1,15 @@
 """The few places in a case that are most worth a look."""
 
 import heapq
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.measures.region import Box, box_around, box_shape, flat_positions, widened
+from monai_unc.measures.boxes import Box, box_around, box_shape, flat_positions, widened
+from monai_unc.parallel import parallel_map
 from monai_unc.policy.error_map import ClassErrors
 from monai_unc.policy.voxel_inputs import MaskOnScan, local_mean
 from monai_unc.runs.records import RegionKind
@@ -48,7 +50,8 @@ def find_regions(mask: MaskOnScan, classes: Iterable[ClassErrors], flagged: Coll
 
     worst = heapq.nlargest(2 * MOST_REGIONS, classes, key=worth)
     largest = max(_LARGEST * sum(sizes), 1) if any(sizes) else np.inf
-    found = [region for errors in worst for region in _of_class(mask, errors, largest)]
+    by_class = parallel_map(lambda errors: list(_of_class(mask, errors, largest)), worst, mask.classes.shape)
+    found = itertools.chain(*by_class)
     regions: list[SuspectRegion] = []
     for region in sorted(found, key=lambda each: (each.class_name not in flagged, -each.importance)):
         # What one class may have too much, its neighbour may lack.

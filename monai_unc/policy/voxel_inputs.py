@@ -10,12 +10,13 @@ from functools import cached_property
 
 import nibabel as nib
 import numpy as np
+import torch
 from scipy import ndimage
 from scipy.special import logit
 
+from monai_unc.measures.boxes import Box, box_around, box_shape, enclosing, recropped, widened
 from monai_unc.measures.class_masks import ClassMasks
 from monai_unc.measures.mask_measures import MaskMeasures
-from monai_unc.measures.region import Box, box_around, box_shape, enclosing, recropped, widened
 from monai_unc.policy.error_model import VOXEL_INPUTS
 from monai_unc.policy.prior import Prior, shape_prior
 from monai_unc.policy.stored import Evidence
@@ -141,4 +142,5 @@ def _box_of(prior: Prior, mask: MaskOnScan) -> Box | None:
 
 def _on_box(values: np.ndarray, prior: Prior, mask: MaskOnScan, box: Box) -> np.ndarray:
     from_box = nib.affines.from_matvec(np.eye(3), [side.start for side in box])
-    return regrid(values, np.linalg.inv(prior.to_mm) @ mask.to_mm @ from_box, box_shape(box))
+    to_prior = np.linalg.inv(prior.to_mm) @ mask.to_mm @ from_box
+    return regrid(torch.tensor(values, dtype=torch.float), to_prior, box_shape(box)).numpy()

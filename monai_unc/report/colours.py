@@ -27,6 +27,6 @@ def scale() -> np.ndarray:
     return (255 * colours).round().astype(np.uint8)
 
 
-def colour(shares: np.ndarray) -> np.ndarray:
-    """Of a map's values as shares of its top."""
-    return scale()[np.clip(shares * LEVELS, 0, LEVELS - 1).astype(np.intp)]
+def levels(values: np.ndarray, top: float) -> np.ndarray:
+    """Return the step of the `scale` that each of a map's values has, as uint8."""
+    return np.minimum(values * np.float32(LEVELS / top), LEVELS - 1).astype(np.uint8, order="C")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import math
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ SHARP, SMALL = 512, 224
 _CONTOURS: dict[str, Any] = {
     "corner_mask": False,
     "quad_as_tri": False,
-    "line_type": LineType.Separate,
+    "line_type": LineType.ChunkCombinedOffset,
     "fill_type": FillType.OuterCode,
     "z_interp": ZInterp.Linear,
 }
@@ -115,11 +116,12 @@ def layers(pixels: np.ndarray | None, maps: dict[str, np.ndarray], side: int) ->
 
 def _map_picture(values: np.ndarray, top: float, side: int) -> str:
     """A large map is shrunk by its maxima, so that no small spot of doubt is averaged away."""
+    levels = colours.levels(values, top)
     if (factor := max(values.shape) / side) > 1:
         size = [max(round(each / factor), 1) for each in values.shape[::-1]]
-        widened = Image.fromarray(ndimage.maximum_filter(values, 2 * math.ceil(factor / 2) + 1))
-        values = np.asarray(widened.resize((size[0], size[1]), Image.Resampling.NEAREST))
-    return _encode(colours.colour(values / top), side, lossless=True, quality=20, method=1)
+        widened = Image.fromarray(ndimage.maximum_filter(levels, 2 * math.ceil(factor / 2) + 1))
+        levels = np.asarray(widened.resize((size[0], size[1]), Image.Resampling.NEAREST))
+    return _encode(colours.scale().take(levels, axis=0), side, lossless=True, quality=20, method=1)
 
 
 def rectangle(mask: np.ndarray) -> Rectangle | None:
@@ -131,14 +133,18 @@ def outlines(mask: np.ndarray) -> list[list[int]]:
     """Of ``(height, width)``, as `Outlines` holds them for one class. The centre of voxel 0 lies at 1."""
     if not (box := rectangle(mask)):
         return []
-    loops = []
     left, top, right, bottom = box
     padded = np.zeros((bottom - top + 2, right - left + 2))
     padded[1:-1, 1:-1] = mask[top:bottom, left:right]
     rows, columns = np.indices(padded.shape, float)
-    for line in SerialContourGenerator(columns, rows, padded, np.zeros(padded.shape, bool), **_CONTOURS).lines(0.5):
-        points = np.rint(2 * np.asarray(line) + (2 * left - 1, 2 * top - 1)).astype(int)
-        steps = points[1:] - points[:-1]
-        corners = points[1:-1][(steps[1:] != steps[:-1]).any(axis=1)]
-        loops.append([*points[0].tolist(), *(corners - np.concatenate([points[:1], corners[:-1]])).ravel().tolist()])
-    return loops
+    traced: Any = SerialContourGenerator(columns, rows, padded, np.zeros(padded.shape, bool), **_CONTOURS).lines(0.5)
+    (points,), (starts,) = traced  # of all loops, each of which ends with its first point
+    points = np.rint(2 * points + (2 * left - 1, 2 * top - 1)).astype(int)
+    is_corner = np.ones(len(points), bool)
+    is_corner[1:-1] = np.diff(points, 2, axis=0).any(axis=1)
+    is_corner[starts[:-1]], is_corner[starts[1:] - 1] = True, False
+    corners, starts = points[is_corner], np.append(0, is_corner.cumsum())[starts]
+    steps = np.diff(corners, axis=0, prepend=0)
+    steps[starts[:-1]] = corners[starts[:-1]]
+    numbers = steps.ravel().tolist()
+    return [numbers[start:end] for start, end in itertools.pairwise((2 * starts).tolist())]

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import nibabel as nib
 import numpy as np
 
 from monai_unc.measures.class_masks import is_among
+from monai_unc.parallel import parallel_map
 from monai_unc.report import images
 from monai_unc.report.budget import CASES_BUDGET, size_of
 from monai_unc.report.images import SHARP, SMALL, Outlines, Plane, RegionMark, Slice, SliceImages
@@ -86,7 +88,7 @@ def _outlines(shown: np.ndarray, classes: Sequence[Sequence[int]]) -> Outlines:
     if shown.ndim == 3:
         return [images.outlines(each > 0) for each in np.moveaxis(shown, -1, 0)]
     shown = np.ascontiguousarray(shown)
-    present = set(np.unique(shown).tolist())
+    present = set(np.unique(shown[shown > 0]).tolist())
     return [images.outlines(is_among(shown, each)) if present.intersection(each) else [] for each in classes]
 
 
@@ -162,9 +164,16 @@ def cut_slices(
                 with_mask=int(held.sum()),
             )
         )
-    for rank, indices in enumerate(itertools.zip_longest(*orders)):
-        for turn, plane, index in zip(turnings, planes, indices, strict=True):
-            if index is not None and (rank < FIRST_SLICES or budget > 0):
-                plane.slices.append(cut(turn, index, rank))
-                budget -= size_of(plane.slices[-1])
+    wanted = [
+        (plane, turn, index, rank)
+        for rank, indices in enumerate(itertools.zip_longest(*orders))
+        for turn, plane, index in zip(turnings, planes, indices, strict=True)
+        if index is not None
+    ]
+    with closing(parallel_map(lambda place: cut(*place[1:]), wanted, geometry.shape)) as drawn:
+        for plane, _, _, rank in wanted:
+            if rank >= FIRST_SLICES and budget <= 0:
+                break
+            plane.slices.append(next(drawn))
+            budget -= size_of(plane.slices[-1])
     return SliceImages(window=window.name if window else earlier.window if earlier else None, planes=planes)

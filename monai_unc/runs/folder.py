@@ -3,7 +3,8 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files.write import WriteError, write_text, writing
+from monai_unc.parallel import parallel_map
 from monai_unc.runs import unrecorded
 from monai_unc.runs.columns import shown_columns
 from monai_unc.runs.decisions import Decisions, corrected_mask_id
@@ -189,14 +191,29 @@ class RunFolder(RunLayout):
         with self.writing(path) as staged:
             record.save(staged)
 
-    def save_volumes(self, case: str, volumes: Mapping[str, np.ndarray], geometry: Geometry, origin: str) -> None:
-        """A mask that someone has corrected stays in its place. ``origin`` is from `mask_origin`."""
-        corrected = self.corrected_masks(case)
+    def save_volumes(
+        self,
+        case: str,
+        volumes: Mapping[str, np.ndarray],
+        geometry: Geometry,
+        origin: str,
+        others: Mapping[Path, Callable[[Path], None]] | None = None,
+    ) -> None:
+        """Compress a case's volumes side by side, and put them in place in order. A corrected mask stays.
+
+        Args:
+            origin: from `mask_origin`.
+            others: more files of the case, each with the function that writes it.
+        """
+        corrected, ledger = self.corrected_masks(case), self.ledger(case)
+        writers: dict[Path, Callable[[Path], None]] = dict(others or {})
         for (kind, voxels), ending in itertools.product(volumes.items(), geometry.output_endings):
             if (path := self.volume_file(case, kind, ending)) not in corrected:
-                with self.writing(path) as staged:
-                    write_volume(staged, voxels, geometry)
-        self.ledger(case).update(mask_of=origin)
+                writers[path] = partial(write_volume, voxels=voxels, geometry=geometry)
+        with ExitStack() as placing:
+            staged = {path: placing.enter_context(ledger.writing(path)) for path in reversed(writers)}
+            list(parallel_map(lambda path: writers[path](staged[path]), writers, geometry.shape))
+        ledger.update(mask_of=origin)
 
     def describe_files_in_the_way(self) -> list[str]:
         """Return a sentence about the files that were moved, and one about a table that could not be replaced."""

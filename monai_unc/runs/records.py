@@ -228,6 +228,7 @@ class CaseRecord(Record):
     samples: int = 0
     probed_only: float = 0.0
     adapted_rate: float | None = None
+    compiled: bool = False
     orientation: str | None = None
     reoriented_to: str | None = None
     spacing: list[float] | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files.write import whole_file
-from monai_unc.measures.region import Box, box_shape, flat_positions
+from monai_unc.measures.boxes import Box, moved_index, whole_grid
 
 SAVED_FORMAT = 2
 #: The saved statistics leave out the rim of the scan, and the voxels of a class, where no map exceeds this.
@@ -45,7 +45,7 @@ class SavedMaps:
 
     def in_scan(self, voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Flat positions within the box as those of the whole scan."""
-        return flat_positions(np.unravel_index(voxels, box_shape(self.box)), self.box, shape)
+        return moved_index(voxels.astype(np.intp), self.box, whole_grid(shape))
 
 
 def write_saved(path: Path, saved: SavedMaps, features: Mapping[str, np.ndarray]) -> None:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from monai.utils import ensure_tuple_rep
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -45,6 +44,10 @@ def _reads_each_map_once(network: nn.Module) -> bool:
     """If so, maps can be overwritten instead of copied. A hook might keep one."""
     hooked = any(each._forward_hooks or each._forward_pre_hooks for each in network.modules())
     return type(network).__name__ in _NNUNETS and not hooked
+
+
+def _for_each_axis(setting: int | Sequence[int], dims: int) -> tuple[int, ...]:
+    return (setting,) * dims if isinstance(setting, int) else tuple(setting)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -128,7 +131,7 @@ class CpuKernels(TorchFunctionMode):
     ) -> Tensor | None:
         if not is_plain(input) or isinstance(padding, str) or groups != 1 or input.shape[1] != weight.shape[1]:
             return None
-        padding, stride, dilation = (ensure_tuple_rep(each, input.ndim - 2) for each in (padding, stride, dilation))
+        padding, stride, dilation = (_for_each_axis(each, input.ndim - 2) for each in (padding, stride, dilation))
         is_lasting = id(weight) in self._parameters
 
         def convolve(part: Tensor, first: int, bias: Tensor | None) -> Tensor:
@@ -180,14 +183,14 @@ def _upsample(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Tensor | None:
-    """A transposed convolution whose kernel is its stride is one matrix product."""
+    """A transposed convolution whose kernel is its stride is a pointwise convolution, whose channels become voxels."""
     kernel = tuple(weight.shape[2:])
-    settings = [ensure_tuple_rep(each, 3) for each in (stride, padding, output_padding, dilation)]
+    settings = [_for_each_axis(each, 3) for each in (stride, padding, output_padding, dilation)]
     if not is_plain(input) or groups != 1 or settings != [kernel, (0, 0, 0), (0, 0, 0), (1, 1, 1)]:
         return None
     sizes = input.shape[2:]
-    blocks = input[0].flatten(1).T @ weight.movedim(1, -1).flatten(1)
-    if bias is not None:
-        blocks += bias.repeat(weight[0, 0].numel())
-    woven = blocks.view(*sizes, *kernel[:2], -1).permute(0, 3, 1, 4, 2, 5)
+    pointwise = _channels_last(weight.movedim(1, -1).flatten(1).T[..., None, None, None])
+    offsets = None if bias is None else bias.repeat(weight[0, 0].numel())
+    blocks = torch.mkldnn_convolution(_channels_last(input), pointwise, offsets, [0] * 3, [1] * 3, [1] * 3, 1)
+    woven = blocks.movedim(1, -1).reshape(*sizes, *kernel[:2], -1).permute(0, 3, 1, 4, 2, 5)
     return woven.reshape(1, *(size * step for size, step in zip(sizes, kernel, strict=True)), -1).movedim(-1, 1)

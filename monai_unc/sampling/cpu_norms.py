@@ -3,6 +3,8 @@
 With ``in_place`` the input may be overwritten.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,7 @@ def group_norm(
     rows = _Rows(input, in_place)
 
     def group_means(parts: Tensor) -> Tensor:
-        sums = parts.sum(dim=0).view(rows.width, num_groups, -1).sum(dim=(0, 2))
+        sums = parts.sum(dim=1).sum(dim=0).view(rows.width, num_groups, -1).sum(dim=(0, 2))
         return (sums * (num_groups / input.numel()))[:, None].expand(-1, input.shape[1] // num_groups).flatten()
 
     centred = rows.less(group_means(rows.values))
@@ -71,21 +73,25 @@ def batch_norm(
 
 def _folded_squares(rows: Tensor) -> Tensor:
     """Fewer rows with the same sums of squares. Writing all the squares out would take several times as long."""
-    first, *others = rows.split(max(len(rows) // 8, 2**16 // rows.shape[1], 1))
+    first, *others = rows.split(max(rows.shape[1] // 8, 2**16 // rows[:, 0].numel(), 1), dim=1)
     total = first * first
     for part in others:
-        total[: len(part)].addcmul_(part, part)
+        total[:, : part.shape[1]].addcmul_(part, part)
     return total
 
 
 class _Rows:
-    """A channels-last map as rows of whole lines of voxels, which keep the vector units busy if channels are few."""
+    """A channels-last map as rows of whole lines of voxels, which keep the vector units busy if channels are few.
+
+    ``values`` is ``(blocks, rows, line)``. Torch gives each thread whole blocks, so a thread keeps working on the part
+    of the map that is in its own core's cache.
+    """
 
     def __init__(self, features: Tensor, in_place: bool) -> None:
         self._in_place = in_place
         last = features.movedim(1, -1)
         self._shape, self.width = last.shape, last.shape[-2]
-        self.values = last.reshape(-1, self.width * last.shape[-1])
+        self.values = last.reshape(math.gcd(math.prod(last.shape[:-2]), 32), -1, self.width * last.shape[-1])
 
     def along(self, per_channel: Tensor) -> Tensor:
         return per_channel.expand(self.width, -1).flatten()

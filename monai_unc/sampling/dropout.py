@@ -1,18 +1,22 @@
-"""Signal and frequency dropout (Zeevi et al. 2025). Neither rescales by ``1 / (1 - rate)``."""
+"""Signal and frequency dropout (Zeevi et al. 2025). Neither rescales by ``1 / (1 - rate)``.
+
+Masks are drawn where the features are, by hashing each element's number with a key. Unlike torch's generators, that
+gives the same mask on a CPU and on every GPU, and leaves the program's own random state alone.
+"""
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.sampling.device_masks import dropped_on, half_spectrum_gains
 
-#: Elements transformed at once on a CPU, so that a chunk and its spectrum stay in cache.
-CPU_CHUNK = 2**21
+#: Elements that are transformed at once. On a CPU, a chunk and its spectrum then stay in the cache.
+CPU_CHUNK, GPU_CHUNK = 2**19, 2**25
+#: The two rounds of Chris Wellons's hash ``lowbias32``: a shift, and a multiplier as a signed number.
+_ROUNDS = (16, 0x7FEB352D), (15, 0x846CA68B - 2**32)
 
 
 def check_rate(rate: float) -> float:
@@ -21,33 +25,29 @@ def check_rate(rate: float) -> float:
     return rate
 
 
-def draw_dropped(size: int, rate: float, rng: np.random.Generator) -> np.ndarray:
-    """The sorted positions that a Bernoulli mask of ``size`` elements drops.
+class _Draws:
+    """A stream of independent numbers that are uniform over all of int32. It is the same however it is cut up."""
 
-    The gaps between them are geometric, so this takes ``rate * size`` draws instead of ``size``.
-    """
-    if check_rate(rate) == 0:
-        return np.empty(0, np.int64)
-    parts, last = [], -1
-    while last < size:
-        expected = (size - last) * rate
-        gaps = rng.standard_exponential(int(expected + 4 * math.sqrt(expected)) + 1)
-        gaps /= -math.log1p(-rate)
-        positions = np.minimum(gaps, size + 1, out=gaps).astype(np.int64)
-        positions += 1
-        positions[0] += last
-        parts.append(np.cumsum(positions, out=positions))
-        last = int(positions[-1])
-    dropped = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return dropped[: np.searchsorted(dropped, size)]
+    def __init__(self, rng: np.random.Generator, device: torch.device) -> None:
+        self._keys, self._device = rng.integers(-(2**31), 2**31, len(_ROUNDS)).tolist(), device
+        self._taken = 0
+
+    def take(self, shape: Sequence[int]) -> Tensor:
+        bits = torch.arange(math.prod(shape), dtype=torch.int32, device=self._device).add_(self._taken % 2**31)
+        self._taken += len(bits)
+        for key, (shift, multiplier) in zip(self._keys, _ROUNDS, strict=True):
+            bits.add_(key).bitwise_xor_((bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(multiplier)
+        return bits.view(*shape)
+
+
+def _quantile(share: float) -> int:
+    """The value that this share of the draws lies below."""
+    return min(round(share * 2**32), 2**32 - 1) - 2**31
 
 
 def signal_dropout(features: Tensor, rate: float, rng: np.random.Generator) -> Tensor:
     """Zero each element with probability ``rate``."""
-    if not features.is_cpu:
-        return features.masked_fill(dropped_on(features.device, features.shape, check_rate(rate), rng), 0)
-    dropped = torch.from_numpy(draw_dropped(features.numel(), rate, rng))
-    return features.flatten().index_fill(0, dropped, 0).view(features.shape)
+    return features.masked_fill(_Draws(rng, features.device).take(features.shape) < _quantile(check_rate(rate)), 0)
 
 
 def frequency_dropout(
@@ -61,9 +61,8 @@ def frequency_dropout(
 ) -> Tensor:
     """Drop each frequency of the full spectrum over ``axes`` with probability ``rate``, and keep the real part.
 
-    Taking the real part averages a frequency's mask with its mirror's. So the mask is drawn over the full
-    spectrum, and each dropped frequency takes 1/2 from its own gain and 1/2 from its mirror's, wherever those
-    lie in the half spectrum of a real FFT. The result equals the complex version's for the same mask.
+    Taking the real part averages a frequency's mask with its mirror's. So a real FFT is enough, with a gain of 0, 1/2
+    or 1 for each frequency of its half spectrum.
 
     Args:
         features: any shape and floating type; transformed in float32.
@@ -76,70 +75,36 @@ def frequency_dropout(
     last = tuple(range(-len(axes), 0))
     moved = features.movedim(tuple(axes), last)
     shape = tuple(moved.shape[-len(axes) :])
-    maps = moved.reshape(-1, *shape)
-    if maps.is_cpu:
-        result = _filtered_on_host(maps, draw_dropped(maps.numel(), rate, rng), preserve_dc, preserve_energy)
-    else:
-        gains = half_spectrum_gains(dropped_on(maps.device, maps.shape, rate, rng), preserve_dc=preserve_dc)
-        result = _restored(torch.fft.rfftn(maps.float(), dim=last) * gains, maps.float(), preserve_energy)
-    return result.to(maps.dtype).view(moved.shape).movedim(last, tuple(axes))
+    maps, draws, filtered = moved.reshape(-1, *shape), _Draws(rng, features.device), []
+    for chunk in maps.split(max((CPU_CHUNK if maps.is_cpu else GPU_CHUNK) // math.prod(shape), 1)):
+        chunk = chunk.to(torch.float, memory_format=torch.contiguous_format)
+        spectrum = torch.fft.rfftn(chunk, dim=last)
+        gains = _gains(draws.take(spectrum.shape), rate, shape[-1])
+        if preserve_dc:
+            gains.flatten(1)[:, 0] = 1
+        result = torch.fft.irfftn(spectrum * gains, s=shape, dim=last)
+        if preserve_energy:
+            before, after = (torch.linalg.vector_norm(side, dim=last, keepdim=True) for side in (chunk, result))
+            result = result * (before / after.clamp_min(1e-12))
+        filtered.append(result.to(maps.dtype))
+    joined = filtered[0] if len(filtered) == 1 else torch.cat(filtered)
+    return joined.view(moved.shape).movedim(last, tuple(axes))
 
 
-def _filtered_on_host(maps: Tensor, dropped: np.ndarray, preserve_dc: bool, preserve_energy: bool) -> Tensor:
-    """Touches only the ``dropped`` positions of the spectra, and a few maps at a time."""
-    shape, size = tuple(maps.shape[1:]), maps[0].numel()
-    step, result = max(CPU_CHUNK // size, 1), _empty_like(maps)
-    for start in range(0, len(maps), step):
-        chunk = maps[start : start + step].float()
-        first, end = np.searchsorted(dropped, [start * size, (start + len(chunk)) * size])
-        halved = torch.from_numpy(_in_half_spectrum(dropped[first:end] - start * size, shape, preserve_dc=preserve_dc))
-        spectrum = torch.fft.rfftn(chunk, dim=tuple(range(1, maps.ndim))).contiguous()
-        flat = spectrum.view(-1)
-        flat.scatter_add_(0, halved, flat.gather(0, halved) * -0.5)
-        result[start : start + step] = _restored(spectrum, chunk, preserve_energy)
-    return result
+def _gains(draws: Tensor, rate: float, width: int) -> Tensor:
+    """Turn draws on half spectra ``(maps, ..., width // 2 + 1)`` into gains: a mask averaged with its mirror's.
 
-
-def _restored(spectrum: Tensor, maps: Tensor, preserve_energy: bool) -> Tensor:
-    """From the filtered spectrum of ``(maps, *shape)``."""
-    axes = tuple(range(1, maps.ndim))
-    filtered = torch.fft.irfftn(spectrum, s=maps.shape[1:], dim=axes)
-    if not preserve_energy:
-        return filtered
-    before, after = (torch.linalg.vector_norm(each, dim=axes, keepdim=True) for each in (maps, filtered))
-    return filtered * (before / after.clamp_min(1e-12))
-
-
-def _empty_like(maps: Tensor) -> Tensor:
-    """NumPy asks for huge pages, which makes the first write to a large array three times as fast."""
-    return torch.from_numpy(np.empty(maps.nbytes, np.uint8)).view(maps.dtype).view(maps.shape)
-
-
-def _in_half_spectrum(positions: np.ndarray, shape: tuple[int, ...], *, preserve_dc: bool) -> np.ndarray:
-    """For dropped ``positions`` in ``(maps, *shape)``, the places in the maps' half spectra that each lose 1/2."""
-    first, second, half = _places(shape)
-    row = positions // len(first)
-    frequency = positions - row * len(first)
-    if preserve_dc and not frequency.all():
-        row, frequency = row[frequency > 0], frequency[frequency > 0]
-    row *= half
-    other = second.take(frequency)
-    both = np.flatnonzero(other < half)
-    return np.concatenate([row + first.take(frequency), row[both] + other[both]])
-
-
-@lru_cache(maxsize=32)
-def _places(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, int]:
-    """Where each frequency and its mirror lie in the half spectrum, and that spectrum's size.
-
-    One of the two is always there. The second points past the end, except in the planes that hold both.
+    Most mirrors lie in the other half, so one draw decides whether both, one or none of the two are dropped. The first
+    plane, and for an even width the last, hold their own mirrors.
     """
-    half_shape = (*shape[:-1], shape[-1] // 2 + 1)
-    half = math.prod(half_shape)
-    own = np.full(shape, half, np.int32)
-    own[..., : half_shape[-1]] = np.arange(half).reshape(half_shape)
-    mirror = np.roll(np.flip(own), 1, axis=tuple(range(len(shape))))
-    return np.minimum(own, mirror).ravel(), np.maximum(own, mirror).ravel(), half
+    not_both, neither = (draws >= _quantile(share) for share in (rate**2, 1 - (1 - rate) ** 2))
+    halves = not_both.view(torch.uint8) + neither.view(torch.uint8)
+    planes = slice(None, None, max(width // 2, 1)) if width % 2 == 0 else slice(1)
+    kept = mirrored = (draws[..., planes] >= _quantile(rate)).view(torch.uint8)
+    if others := tuple(range(1, draws.ndim - 1)):
+        mirrored = kept.flip(others).roll((1,) * len(others), others)
+    halves[..., planes] = kept + mirrored
+    return halves.float().mul_(0.5)
 
 
 class SignalDropout(nn.Module):

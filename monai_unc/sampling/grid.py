@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from monai.data import MetaTensor
 from torch import Tensor
 
 #: Slices count as thick above this ratio of largest to smallest spacing.
@@ -32,15 +31,15 @@ class Grid:
     def of(
         cls,
         image: Tensor,
+        affine: np.ndarray | None = None,
         *,
         slice_axis: int | None = None,
         mirror_axes: tuple[int, ...] | None = None,
         image_channels: int | None = None,
     ) -> "Grid":
-        """The grid of ``(C, *spatial)``. A tensor without an affine has a spacing of 1."""
+        """The grid of ``(C, *spatial)``, whose affine gives its spacing in mm. Without one, the spacing is 1."""
         dims = image.ndim - 1
-        affine = np.asarray(image.affine.cpu()) if isinstance(image, MetaTensor) else np.eye(dims + 1)
-        columns = affine[:-1, :dims]
+        columns = np.eye(dims) if affine is None else affine[:-1, :dims]
         spacing = np.linalg.norm(columns, axis=0)
         planar = slice_axis is not None
         if dims == 3 and slice_axis is None:

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.statistics import Activation
+from monai_unc.sampling.augmentations import as_axes
 from monai_unc.sampling.inferer_result import InfererResult
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.sampler import sample
+from monai_unc.sampling.sampler import Sampler
 from monai_unc.sampling.schedule import rate_is_untried
-from monai_unc.sampling.tta import as_axes
+from monai_unc.sampling.tta import affine_of
 
 
 def monai_predictor(
@@ -78,7 +79,8 @@ class UncertaintyInferer(Inferer):
         predictor = monai_predictor(network, self.windows, self.activation, self.mirror_axes)
         predictor, images = replace(predictor, cpu_kernels=self.cpu_kernels), _images(batch)
         recipe = self.recipe.model_copy(update={"adapt_rate": True} if rate_is_untried(network, self._settings) else {})
-        return InfererResult.of(batch, images, [sample(image, predictor, recipe) for image in images])
+        samplers = (Sampler(image.as_subclass(Tensor), predictor, affine_of(image)) for image in images)
+        return InfererResult.of(batch, images, [sampler.sample(recipe) for sampler in samplers])
 
 
 def _as_batch(inputs: Any) -> Tensor:

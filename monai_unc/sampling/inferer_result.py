@@ -28,9 +28,9 @@ class _Case:
     def __deepcopy__(self, _memo: Any) -> "_Case":
         return self  # MONAI copies a tensor's attributes at every step
 
-    def located(self, found: Tensor | np.ndarray) -> Tensor:
+    def located(self, found: Tensor) -> Tensor:
         """On the image's device, and with its metadata and history if it has any."""
-        values = torch.as_tensor(found).to(self.image.device)
+        values = found.to(self.image.device)
         if not isinstance(self.image, MetaTensor):
             return values
         located = MetaTensor(values).copy_meta_from(self.image)
@@ -99,7 +99,7 @@ class InfererResult(MetaTensor):
         case = self._case()
         found = {name: case.prediction.mask if name == "mask" else case.prediction.map(name) for name in names}
         shape = case.image.shape[1:]
-        return {name: case.located(values.reshape(-1, *shape).astype(np.float32)) for name, values in found.items()}
+        return {name: case.located(values.reshape(-1, *shape).float()) for name, values in found.items()}
 
     def scores(self) -> Scores:
         return self._case().prediction.scores()

@@ -1,10 +1,12 @@
 """What sampling one image gives."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.maps import CLASS_MAPS, SAMPLE_MAPS, error_probability
@@ -14,54 +16,56 @@ from monai_unc.measures.summary import Scores, summarise
 
 @dataclass(frozen=True)
 class Prediction:
-    """The statistics lie on the grid of the image that went in, and are on the host.
+    """The statistics lie on the grid of the image that went in, and on its device.
 
     Attributes:
         output: what the sampler's ``deliver`` made of the unperturbed output. By default that is the output itself,
             ``(C, *spatial)``: logits, unless the model blends probabilities.
         classes: one for each output channel.
         spacing: voxel size in mm.
+        is_sparse: the image is large, so tiny probabilities were taken for 0.
+        features: pooled from the encoder, if its stages are known.
         probed_only: the share of voxels that were judged by the probing samples alone.
         sites: the shape of the features at each site that fired.
         rate: of the dropout, as it was used.
         seconds_per_sample: not counting the unperturbed passes.
-        features: pooled from the encoder, if its stages are known.
     """
 
     output: Any
     classes: list[ClassStatistics]
     activation: Activation
     spacing: tuple[float, ...]
-    probed_only: float
-    sites: dict[str, tuple[int, ...]]
-    rate: float
-    seconds_per_sample: float
+    is_sparse: bool
     features: dict[str, np.ndarray]
+    probed_only: float = 0.0
+    sites: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    rate: float = 0.0
+    seconds_per_sample: float = 0.0
 
     @property
     def samples(self) -> int:
-        return len(self.classes[0].masks)
+        return len(self.classes[0].overlaps)
 
     @property
     def foreground(self) -> range:
         return foreground_channels(len(self.classes), self.activation)
 
     @property
-    def mask(self) -> np.ndarray:
+    def mask(self) -> Tensor:
         """The network's own mask: labels ``(*spatial)`` for softmax, booleans ``(C, *spatial)`` for sigmoid."""
         if self.activation == "sigmoid":
-            return np.stack([each.region.whole(each.predicted) for each in self.classes])
-        labels = np.zeros(self.classes[0].region.shape, np.int64)
-        for label, each in enumerate(self.classes):
-            labels.ravel()[each.region.places] += label * each.predicted
+            return torch.stack([channel.voxels.whole(channel.predicted) for channel in self.classes])
+        labels = self.classes[0].predicted.new_zeros(self.classes[0].voxels.shape, dtype=torch.long)
+        for label, channel in enumerate(self.classes):
+            labels.view(-1)[channel.voxels.index[channel.predicted]] = label
         return labels
 
-    def map(self, name: str) -> np.ndarray:
+    def map(self, name: str) -> Tensor:
         """``uncertainty``, ``error_probability``, ``entropy``, ``mutual_information`` or ``range`` as
         ``(*spatial)``; ``mean`` or ``std`` as ``(C, *spatial)``."""
         if name in CLASS_MAPS:
-            return np.stack(
-                [each.region.whole(getattr(each, name), each.rest * (name == "mean")) for each in self.classes]
+            return torch.stack(
+                [each.voxels.whole(getattr(each, name), each.rest * (name == "mean")) for each in self.classes]
             )
         maps = {"error_probability": error_probability, **SAMPLE_MAPS}
         if name not in maps:
@@ -74,8 +78,8 @@ class Prediction:
         return self.without(*unused, *["entropy", "entropy_term"] * ("mutual_information" not in maps))
 
     def without(self, *fields: str) -> "Prediction":
-        """With these statistics and the samples' masks left empty."""
-        nothing: dict[str, Any] = {**dict.fromkeys(fields, np.empty(0)), "masks": np.empty((self.samples, 0), np.uint8)}
+        """With these statistics left empty, to free their memory."""
+        nothing: dict[str, Any] = dict.fromkeys(fields, torch.empty(0))
         return replace(self, classes=[replace(each, **nothing) for each in self.classes])
 
     def scores(self) -> Scores:

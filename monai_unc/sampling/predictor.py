@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from monai.inferers import SimpleInferer
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
@@ -19,6 +20,10 @@ class Member(NamedTuple):
 
     fold: int
     mirror: tuple[int, ...] = ()
+
+
+def _whole_image(inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
+    return network(inputs)
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,12 @@ class Predictor:
         image_channels: how many leading input channels are intensities, if the rest are prompts.
         autocast: run the networks in half precision on CUDA.
         cpu_kernels: allow `CpuKernels`, which change the output, and so the mask, by rounding.
+        is_compiled: the networks come from `compiled_and_proved`.
     """
 
     networks: tuple[nn.Module, ...]
     activation: Activation
-    windows: Callable[..., Any] = field(default_factory=SimpleInferer)
+    windows: Callable[..., Any] = _whole_image
     channels: int | None = None
     blend: Literal["logits", "probabilities"] = "logits"
     mirror_axes: tuple[int, ...] | None = None
@@ -50,17 +56,24 @@ class Predictor:
     image_channels: int | None = None
     autocast: bool = False
     cpu_kernels: bool = True
+    is_compiled: bool = False
 
     @property
     def uses_cpu_kernels(self) -> bool:
         """Whether they are allowed and really apply to these networks, where those are now."""
         return self.cpu_kernels and all(kernels_apply_to(network) for network in self.networks)
 
-    def grid(self, image: Tensor) -> Grid:
+    @property
+    def device(self) -> torch.device:
+        """Where the networks are."""
+        weight = next(self.networks[0].parameters(), None)
+        return torch.device("cpu") if weight is None else weight.device
+
+    def grid(self, image: Tensor, affine: np.ndarray | None = None) -> Grid:
         if self.mirror_axes and max(self.mirror_axes) >= image.ndim - 1:
             raise UncertaintyError(f"mirror_axes is {list(self.mirror_axes)}, but the image is {image.ndim - 1}D.")
         return Grid.of(
-            image, slice_axis=self.slice_axis, mirror_axes=self.mirror_axes, image_channels=self.image_channels
+            image, affine, slice_axis=self.slice_axis, mirror_axes=self.mirror_axes, image_channels=self.image_channels
         )
 
     def window_axes(self, axes: Sequence[int]) -> tuple[int, ...]:

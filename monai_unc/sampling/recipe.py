@@ -1,6 +1,5 @@
 """The settings that decide how samples are drawn."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
@@ -8,15 +7,14 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, field_validator, model_validator
 
 from monai_unc.errors import UncertaintyError, explain
+from monai_unc.sampling.augmentations import AUGMENTATIONS, Augmentation, Flip, Rotate, Scale
 from monai_unc.sampling.settings import RecipeSettings
 from monai_unc.sampling.sites import Site, as_sites
-from monai_unc.sampling.tta import TRANSFORMS, TTAFlip, TTARotate, TTAScale, TTATransform
-from monai_unc.sampling.tta_dictionary import TTATransformd
 
-_PRESETS: dict[str, tuple[type[TTATransform], ...]] = {
-    "light": (TTARotate, TTAScale),  # for two thirds of the samples; see `schedule`
-    "full": (TTAFlip, TTARotate, TTAScale),
-    "flip": (TTAFlip,),
+_PRESETS: dict[str, tuple[type[Augmentation], ...]] = {
+    "light": (Rotate, Scale),  # for two thirds of the samples; see `schedule`
+    "full": (Flip, Rotate, Scale),
+    "flip": (Flip,),
     "none": (),
 }
 
@@ -56,7 +54,7 @@ class Recipe(RecipeSettings):
             raise UncertaintyError(f"views is {self.views}, but cannot exceed samples, which is {self.samples}.")
         return self
 
-    def transforms(self) -> list[TTATransform]:
+    def transforms(self) -> list[Augmentation]:
         if isinstance(self.tta, str):
             return [kind() for kind in _PRESETS[self.tta]]
         return [_build(each) for each in self.tta]
@@ -88,22 +86,22 @@ def _name_or_site(site: Any) -> str | Site:
     return built.module if built == Site(built.module) else built
 
 
-def _build(transform: Any) -> TTATransform:
-    if isinstance(transform, TTATransformd):
-        transform = transform.transform
-    if type(transform) in TRANSFORMS.values():
-        return transform
-    settings = dict(transform) if isinstance(transform, Mapping) else {}
-    kind = TRANSFORMS.get(str(settings.pop("_target_", "")).removeprefix("monai_unc."))
-    if kind is None:
-        raise UncertaintyError(f"tta holds {transform!r}, but takes only {', '.join(TRANSFORMS)}.")
-    valid = inspect.signature(kind).parameters
-    if unknown := settings.keys() - valid.keys():
-        raise UncertaintyError(f"{kind.__name__} has no setting {min(unknown)!r}; it takes {', '.join(valid)}.")
-    return kind(**settings)
+def _build(transform: Any) -> Augmentation:
+    """From one of our MONAI transforms in either form, or from its description in a config."""
+    array_form = getattr(transform, "transform", transform)
+    if isinstance(array_form, Augmentation):
+        name, settings = type(array_form).__name__, asdict(array_form)
+    else:
+        settings = dict(transform) if isinstance(transform, Mapping) else {}
+        name = str(settings.pop("_target_", "")).removeprefix("monai_unc.")
+    if name not in AUGMENTATIONS:
+        raise UncertaintyError(f"tta holds {transform!r}, but takes only {', '.join(AUGMENTATIONS)}.")
+    valid = [field.name for field in fields(AUGMENTATIONS[name])]
+    if unknown := settings.keys() - set(valid):
+        raise UncertaintyError(f"{name} has no setting {min(unknown)!r}; it takes {', '.join(valid)}.")
+    return AUGMENTATIONS[name](**settings)
 
 
-def _describe(transform: TTATransform) -> dict[str, Any]:
-    settings = {name: getattr(transform, name) for name in inspect.signature(type(transform)).parameters}
-    as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
-    return {"_target_": f"monai_unc.{type(transform).__name__}", **as_json}
+def _describe(augmentation: Augmentation) -> dict[str, Any]:
+    as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(augmentation).items()}
+    return {"_target_": f"monai_unc.TTA{type(augmentation).__name__}", **as_json}

@@ -4,305 +4,210 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
-from monai.data import MetaTensor
-from torch import Tensor, nn
+from torch import Tensor
 
 from monai_unc.measures.statistics import ClassStatistics
-from monai_unc.sampling import sweep
-from monai_unc.sampling.accumulator import Accumulator, Reading, accumulator_for
-from monai_unc.sampling.allocator import keeping_the_peak_low
+from monai_unc.sampling.allocator import release_freed_memory
+from monai_unc.sampling.baseline import Baseline, Deliver, EarlySamples, predict
 from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.discovery import Watcher
-from monai_unc.sampling.pooling import EncoderPool
+from monai_unc.sampling.draws import Draws, UprightReplays
 from monai_unc.sampling.prediction import Prediction
-from monai_unc.sampling.predictor import Member, Predictor, logits_of
+from monai_unc.sampling.predictor import Member, Predictor
+from monai_unc.sampling.probabilities import Probabilities
 from monai_unc.sampling.recipe import Recipe
 from monai_unc.sampling.replay import Replays, Room
-from monai_unc.sampling.replay_proof import ReplayProof
-from monai_unc.sampling.schedule import Draw, check_recipe, dropout_wrapper, fft_axes, sample_count, schedule
+from monai_unc.sampling.schedule import Draw, check_recipe, sample_count, schedule
 from monai_unc.sampling.settings import MAX_SAMPLES
-from monai_unc.sampling.sites import Site
+from monai_unc.sampling.slabs import whole
+from monai_unc.sampling.statistics import Statistics
 from monai_unc.sampling.strength import suitable_rate
-from monai_unc.sampling.sweep import Listener, NetworkPass, Sweeper, finite, plain_pass, predicting, whole
 from monai_unc.sampling.view import View
+from monai_unc.sampling.window_runner import WindowRunner, without_gradients
 
-#: Bytes of output that the draws of one sweep may hold at once.
+#: Bytes of output that the samples of one sweep may hold at once.
 DRAW_BUDGET = 2**28
 _TRIAL = Draw(MAX_SAMPLES, Member(0))
 
-#: Makes something of the unperturbed output, which it gets as slabs ``(C, rows, *rest)``. It may change them.
-Deliver = Callable[[Iterator[Tensor]], Any]
+#: Is called after each sample with the number done and the number in all.
+Progress = Callable[[int, int], None]
 
 
-@dataclass(frozen=True)
-class _Unperturbed:
-    output: Any
-    channels: int
-    probabilities: Reading
-    features: dict[str, np.ndarray]
-    watcher: Watcher
+class Sampler:
+    """Predicts and samples one ``(C, *spatial)`` image. It serves one thread.
 
-
-@dataclass
-class ImageCache:
-    """What several calls of `sample` on one image and model need only once. It serves one thread.
-
-    Attributes:
-        sweeper: has the private copy that made the rest.
-        unperturbed: by whether the recipe probes, which decides the form of the probabilities.
-        replays: of the untransformed image up to the first of ``sites``, such as SAM's embedding.
-    """
-
-    sweeper: Sweeper | None = None
-    unperturbed: dict[bool, _Unperturbed] = field(default_factory=dict)
-    sites: tuple[Site, ...] = ()
-    replays: dict[Member, Replays] = field(default_factory=dict)
-    room: Room = field(default_factory=Room)
-
-
-@keeping_the_peak_low()
-def sample(
-    image: Tensor,
-    predictor: Predictor,
-    recipe: Recipe,
-    progress: Callable[[int, int], None] | None = None,
-    *,
-    shared: ImageCache | None = None,
-    deliver: Deliver | None = None,
-) -> Prediction:
-    """Predict and sample one ``(C, *spatial)`` image.
-
-    Outputs are blended on the image's device, and windows go to the network's.
+    Windows go to the network's device, and everything else happens on the image's.
 
     Args:
-        progress: called after each sample with the number done and the number in all.
-        shared: pass the same one to each call on this image.
-        deliver: gives the result's ``output``.
+        affine: gives the image's spacing in mm, which is otherwise 1.
+        deliver: makes each prediction's ``output``. By default that is the unperturbed output itself.
+        many_recipes: keep what a later recipe can reuse. The baseline is kept in any case.
     """
-    check_recipe(predictor, recipe)
-    with predicting(predictor) as own:
-        cache = shared or ImageCache()
-        cache.sweeper = cache.sweeper or Sweeper(own)
-        sampling = _Sampling(image, predictor.networks, cache, recipe, progress, comes_back=shared is not None)
-        return sampling.run(deliver or (lambda slabs: whole(slabs, image.shape[1]).clone()))
-
-
-class _Sampling:
-    """One call of `sample`. ``originals`` are the user's networks, of which the cache's sweeper has copies."""
 
     def __init__(
         self,
         image: Tensor,
-        originals: Sequence[nn.Module],
-        cache: ImageCache,
-        recipe: Recipe,
-        progress: Callable[[int, int], None] | None,
+        predictor: Predictor,
+        affine: np.ndarray | None = None,
         *,
-        comes_back: bool,
+        deliver: Deliver | None = None,
+        many_recipes: bool = False,
     ) -> None:
-        assert cache.sweeper is not None
-        self._sweeper, self._predictor = cache.sweeper, cache.sweeper.predictor
-        self._originals, self._cache, self._comes_back = originals, cache, comes_back
-        self._recipe, self._progress = recipe, progress
-        self._grid = self._predictor.grid(image)
-        self._image = (image.as_tensor() if isinstance(image, MetaTensor) else image).float()
-        self._channels = self._predictor.channels or 0
-        axes = self._predictor.window_axes(fft_axes(self._predictor, recipe, self._grid))
-        self._wrappers = [dropout_wrapper(network, recipe, axes) for network in self._predictor.networks]
-        self._views = list(schedule(self._predictor, recipe, self._grid))
-        self._proofs: dict[tuple[type, ...], ReplayProof] = {}
-        self._accumulator: Accumulator | None = None
-        self._seconds_in_draws = 0.0
+        self._image, self._grid = image.float(), predictor.grid(image, affine)
+        self._runner = WindowRunner(predictor)
+        self._predictor = self._runner.predictor
+        self._deliver = deliver or (lambda slabs: whole(slabs, image.shape[1]).clone())
+        self._watcher = Watcher(self._predictor.networks[0])
+        self._upright = UprightReplays(lasting=many_recipes)
+        self._upright_view = View(np.eye(image.ndim - 1))
+        #: By whether the recipe probes, which decides the form of the probabilities.
+        self._baselines: dict[bool, Baseline] = {}
 
-    def run(self, deliver: Deliver) -> Prediction:
-        cache, recipe, probing = self._cache, self._recipe, self._recipe.probe > 0
-        if probing not in cache.unperturbed:
-            cache.unperturbed[probing] = self._unperturbed(deliver)
-        unperturbed = cache.unperturbed[probing]
-        self._channels = unperturbed.channels
-        self._statistics.set_baseline(unperturbed.probabilities)
-        for wrapper in (each for each in self._wrappers if each.needs_watching):
-            wrapper.use(unperturbed.watcher.blocks())
-        if recipe.adapt_rate and recipe.dropout in ("frequency", "signal"):
-            self._use_rate(suitable_rate(recipe.rate, partial(self._trial_draw, unperturbed.probabilities)))
-        start = time.perf_counter() - self._seconds_in_draws  # some were drawn beside the mask
-        for view, draws in self._views:
-            self._sample_view(view, draws)
-        statistics = self._statistics
-        classes = statistics.classes()
-        return Prediction(
-            output=unperturbed.output,
-            classes=classes,
-            activation=self._predictor.activation,
-            spacing=self._grid.spacing,
-            probed_only=1 - statistics.share_in_doubt if 0 < recipe.probe < statistics.count else 0.0,
-            sites=self._wrappers[0].fired,
-            rate=self._wrappers[0].rate,
+    @without_gradients()
+    def sample(self, recipe: Recipe, progress: Progress | None = None) -> Prediction:
+        """Return the model's own output together with the statistics of this recipe's samples."""
+        check_recipe(self._predictor, recipe)
+        views = list(schedule(self._predictor, recipe, self._grid))
+        draws = Draws(self._runner, recipe, self._grid, self._upright)
+        baseline, early = self._baseline(recipe, draws, views[0][1] if views[0][0].is_identity else [])
+        self._settle_dropout(recipe, draws, baseline)
+        start, drawn_early = time.perf_counter() - draws.seconds, set(early)
+        statistics = Statistics(baseline.probabilities, self._grid.spacing)
+        for view, planned in views:
+            remaining = [draw for draw in planned if draw not in drawn_early]
+            done = (early.pop(draw) for draw in planned if draw in drawn_early)
+            for sample in itertools.chain(done, self._samples(view, remaining, recipe, draws, statistics)):
+                statistics.update(sample, view)
+                del sample  # before the next is drawn
+                if baseline.probabilities.is_sparse:
+                    release_freed_memory()  # growing statistics leave gaps in the heap
+                if progress:
+                    progress(statistics.count, sample_count(self._predictor, recipe))
+        skipped = 1 - float(statistics.in_doubt().float().mean()) if 0 < recipe.probe < statistics.count else 0.0
+        return self._prediction(
+            baseline,
+            statistics,
+            probed_only=skipped,
+            sites=draws.first.fired,
+            rate=draws.first.rate,
             seconds_per_sample=(time.perf_counter() - start) / statistics.count,
-            features=unperturbed.features,
         )
 
-    @property
-    def _statistics(self) -> Accumulator:
-        """Exists once the number of channels is known."""
-        self._accumulator = self._accumulator or self._new_accumulator()
-        return self._accumulator
+    @without_gradients()
+    def unperturbed(self) -> Prediction:
+        """Return the model's own output, which also stands as its only sample."""
+        baseline = predict(self._runner, self._image, self._deliver)
+        statistics = Statistics(baseline.probabilities, self._grid.spacing)
+        statistics.update(baseline.probabilities, self._upright_view)
+        return self._prediction(baseline, statistics)
 
-    def _new_accumulator(self) -> Accumulator:
-        shape, probing = tuple(self._image.shape[1:]), self._recipe.probe > 0
-        return accumulator_for(self._channels, shape, self._grid.spacing, self._predictor, probing=probing)
+    def _prediction(self, baseline: Baseline, statistics: Statistics, **of_the_samples: Any) -> Prediction:
+        return Prediction(
+            output=baseline.output,
+            classes=statistics.classes(),
+            activation=self._predictor.activation,
+            spacing=self._grid.spacing,
+            is_sparse=baseline.probabilities.is_sparse,
+            features=baseline.features,
+            **of_the_samples,
+        )
 
-    @property
-    def _at_once(self) -> int:
-        return max(DRAW_BUDGET // (4 * self._channels * math.prod(self._image.shape[1:])), 1)
+    def _baseline(
+        self, recipe: Recipe, draws: Draws, upright: Sequence[Draw]
+    ) -> tuple[Baseline, dict[Draw, Probabilities]]:
+        """Predict the image if that has not been done, and return the ``upright`` samples that were drawn beside it."""
+        if (probing := recipe.probe > 0) in self._baselines:
+            return self._baselines[probing], {}
+        self._upright.by_member = {}  # the mask takes nothing from a sample's pass
+        chosen, early = {}, {}
+        for member in () if self._runner.is_large(self._image) else self._predictor.members():
+            if planned := [draw for draw in upright if draw.member == member]:
+                chosen[member] = planned if recipe.reuses_members else self._early_draws(planned, recipe, draws)
+                replays = draws.upright_replays(member, again=len(chosen[member]) < len(planned))
+                early[member] = EarlySamples(None if recipe.reuses_members else draws.passes(chosen[member]), replays)
+        unknown = self._upright.lasting and not known_blocks(self._runner.originals[0])
+        watcher = self._watcher if draws.first.needs_watching or unknown else None
+        baseline = predict(self._runner, self._image, self._deliver, early=early, watcher=watcher, probing=probing)
+        self._baselines[probing] = baseline
+        pairs = (zip(chosen[member], baseline.early_samples.pop(member), strict=True) for member in chosen)
+        return baseline, dict(itertools.chain(*pairs))
 
-    def _read(self, reading: Reading, slab: Tensor, *, with_mass: bool = False) -> None:
-        self._channels = len(slab)
-        self._statistics.read(reading, slab, with_mass=with_mass)
+    def _early_draws(self, planned: Sequence[Draw], recipe: Recipe, draws: Draws) -> list[Draw]:
+        """Select those of a member's samples that can reuse its unperturbed pass and that fit into memory."""
+        if not (self._predictor.channels and draws.can_replay) or recipe.adapt_rate:
+            return []
+        room = max(self._at_once(self._predictor.channels) // len(self._predictor.members()), 1)
+        return [draw for draw in planned if not 0 < recipe.probe <= draw.number][:room]
 
-    def _add(self, reading: Reading, view: View | None = None, *, probed: bool = False) -> None:
-        self._statistics.add(reading, view, probed=probed)
-        if self._progress:
-            self._progress(self._statistics.count, sample_count(self._predictor, self._recipe))
+    def _at_once(self, channels: int) -> int:
+        return max(DRAW_BUDGET // (4 * channels * math.prod(self._image.shape[1:])), 1)
 
-    def _unperturbed(self, deliver: Deliver) -> _Unperturbed:
-        self._cache.replays = {}  # the mask takes nothing from a sample's pass
-        pool, reading = EncoderPool(self._predictor.networks[0]), Reading([])
-        watcher = Watcher(self._predictor.networks[0])
-        watches = self._wrappers[0].needs_watching or (self._comes_back and not known_blocks(self._originals[0]))
-        listeners: list[Listener] = [pool.listening, *[watcher.listening] * watches]
-        large = self._sweeper.is_large(self._image)
+    def _settle_dropout(self, recipe: Recipe, draws: Draws, baseline: Baseline) -> None:
+        """Choose the sites and the rate for a network whose architecture is not known."""
+        if draws.first.needs_watching:
+            draws.use_blocks(self._watcher.blocks())
+        if recipe.adapt_rate and recipe.dropout in ("frequency", "signal"):
+            draws.use_rate(suitable_rate(recipe.rate, partial(self._trial, draws, baseline.probabilities)))
 
-        def slabs() -> Iterator[Tensor]:
-            for slab in self._sweeper.own_output(self._image, listeners) if large else [self._mean(listeners)]:
-                self._read(reading, slab, with_mass=True)
-                yield slab
+    def _trial(self, draws: Draws, baseline: Probabilities, rate: float) -> list[ClassStatistics]:
+        """Return the foreground classes' statistics of one draw at this rate, without TTA."""
+        draws.use_rate(rate)
+        statistics = Statistics(baseline, self._grid.spacing)
+        (sample,) = self._sweep(self._image, [_TRIAL], draws, probing=baseline.is_sparse)
+        statistics.update(sample, self._upright_view)
+        return [channel for channel in statistics.classes() if not channel.rest]
 
-        output = deliver(slabs())
-        return _Unperturbed(output, self._channels, reading, pool.features(), watcher)
-
-    def _mean(self, listeners: Sequence[Listener]) -> Tensor:
-        """The model's own output, a member at a time. The samples of the untransformed image ride along with their
-        member, so that they share its passes up to the first site, and are then taken off the schedule."""
-        members, total = self._predictor.members(), None
-        draws = self._views[0][1] if self._views[0][0].is_identity else []
-        for member in members:
-            own = [draw for draw in draws if draw.member == member]
-            riders = own if self._recipe.reuses_members else self._riders(own)
-            runs: list[NetworkPass] = [partial(plain_pass, listeners=listeners if total is None else ())]
-            runs += [] if self._recipe.reuses_members else [self._dropout_pass(draw) for draw in riders]
-            replays = self._replays(member, again=len(riders) < len(own)) if own and self._can_replay else None
-            readings, start = [Reading([]) for _ in riders], 0
-            for slab in self._sweeper.slabs(self._image, self._sweeper.passes(member, runs, replays), len(runs)):
-                for reading, output in zip(readings, slab[len(slab) - len(riders) :], strict=True):
-                    self._read(reading, output)
-                total, start = self._summed(total, slab, start, alone=len(members) == 1), start + slab.shape[2]
-            for draw, reading in zip(riders, readings, strict=True):
-                self._add(reading)
-                draws.remove(draw)
-        assert total is not None
-        return finite(total.div_(len(members)) if len(members) > 1 else total)
-
-    def _summed(self, total: Tensor | None, slab: Tensor, start: int, *, alone: bool) -> Tensor:
-        output, shape = slab[0], self._image.shape[1:]
-        if alone and output.shape[1:] == shape:
-            return output
-        total = sweep.zeros_like(output, shape) if total is None else total
-        total[:, start : start + output.shape[1]] += output
-        return total
-
-    def _riders(self, draws: Sequence[Draw]) -> list[Draw]:
-        """As many as fit, if the output's size is known. Probing keeps its later samples for later."""
-        early = [draw for draw in draws if not 0 < self._recipe.probe <= draw.number]
-        return early[: self._at_once] if self._channels and self._can_replay and not self._recipe.adapt_rate else []
-
-    @property
-    def _can_replay(self) -> bool:
-        return not (self._recipe.reuses_members or self._wrappers[0].needs_watching)
-
-    def _use_rate(self, rate: float) -> None:
-        for wrapper in self._wrappers:
-            wrapper.rate = rate
-
-    def _trial_draw(self, baseline: Reading, rate: float) -> list[ClassStatistics]:
-        """The foreground classes under dropout alone."""
-        self._use_rate(rate)
-        trial, reading = self._new_accumulator(), Reading([])
-        trial.set_baseline(baseline)
-        for slab in self._sweeper.slabs(self._image, self._sweeper.passes(Member(0), [self._dropout_pass(_TRIAL)]), 1):
-            trial.read(reading, slab[0])
-        del slab
-        trial.add(reading)
-        return [each for each in trial.classes() if not each.rest]
-
-    def _sample_view(self, view: View, draws: Sequence[Draw]) -> None:
-        if not draws:
+    def _samples(
+        self, view: View, planned: Sequence[Draw], recipe: Recipe, draws: Draws, statistics: Statistics
+    ) -> Iterator[Probabilities]:
+        """Yield the samples that share one view, as it shows them."""
+        if not planned:
             return
-        shown = view.apply(self._image, self._grid.spacing)
-        transformed = not view.is_identity
-        batches = list(self._batches(draws))
-        replays: dict[Member, Replays] = {}
+        shown, probing = view.apply(self._image, self._grid.spacing), recipe.probe > 0
+        batches = list(_batches(planned, recipe.probe, self._at_once(statistics.channels)))
+        replays: dict[Member, Replays | None] = {}
         room = Room()
-        for place, (member, batch) in enumerate(batches):
-            again = any(member == other for other, _ in batches[place + 1 :])
-            if transformed and member not in replays and (again or len(batch) > 1):
-                replays[member] = self._new_replays(member, room if again else None)
-            elif not transformed and self._can_replay:
-                replays[member] = self._replays(member, again=again)
-            probed = 0 < self._recipe.probe <= self._statistics.count
-            passes = self._sweeper.passes(member, [self._dropout_pass(draw) for draw in batch], replays.get(member))
-            passes = self._sweeper.halved(passes) if self._sweeper.is_large(shown) else passes
-            readings = [Reading([]) for _ in batch]
-            needed = self._statistics.needed(view) if probed else None
-            for slab in self._sweeper.slabs(shown, passes, len(batch), needed):
-                for index, reading in enumerate(readings):
-                    self._read(reading, slab[index])
-            del slab  # before the statistics grow
-            while readings:
-                self._add(readings.pop(0), view if transformed else None, probed=probed)
+        for place, batch in enumerate(batches):
+            member = batch[0].member
+            again = any(later[0].member == member for later in batches[place + 1 :])
+            if view.is_identity:
+                replays[member] = draws.upright_replays(member, again=again)
+            elif member not in replays and (again or len(batch) > 1):
+                replays[member] = draws.new_replays(member, room if again else None)
+            probed = probing and recipe.probe <= statistics.count
+            needed = view.needed_for(statistics.in_doubt(), self._grid.spacing) if probed else None
+            samples = self._sweep(shown, batch, draws, replays.get(member), needed, probing=probing)
+            while samples:
+                yield samples.pop(0)
 
-    def _batches(self, draws: Sequence[Draw]) -> Iterator[tuple[Member, list[Draw]]]:
-        """A batch has one member, and the probing samples come first."""
-        members = dict.fromkeys(sorted(draw.member for draw in draws))
-        for probing, member in itertools.product((True, False), members):
-            own = [draw for draw in draws if draw.member == member and (draw.number < self._recipe.probe) == probing]
-            yield from ((member, own[start : start + self._at_once]) for start in range(0, len(own), self._at_once))
+    def _sweep(
+        self,
+        image: Tensor,
+        batch: Sequence[Draw],
+        draws: Draws,
+        replays: Replays | None = None,
+        needed: Tensor | None = None,
+        *,
+        probing: bool,
+    ) -> list[Probabilities]:
+        """Draw samples of one member in one sweep over the windows, or over those that hold a ``needed`` voxel."""
+        passes = self._runner.passes(batch[0].member, draws.passes(batch), replays)
+        if self._runner.is_large(image):
+            passes = self._runner.halved(passes)
+        samples = [Probabilities(self._predictor, image.shape[1:], probing=probing, within=needed) for _ in batch]
+        for slab in self._runner.slabs(image, passes, len(batch), needed):
+            for sample, output in zip(samples, slab, strict=True):
+                sample.append(output)
+        return samples
 
-    def _dropout_pass(self, draw: Draw) -> NetworkPass:
-        if self._recipe.reuses_members:
-            return plain_pass
-        wrapper = self._wrappers[draw.member.fold]
-        precision = self._sweeper.in_bfloat16 if self._recipe.precision == "bfloat16" else nullcontext
 
-        def run(number: int, network: nn.Module, window: Tensor) -> Tensor:
-            start = time.perf_counter()
-            with precision():  # the window is copied, because a network may change its input
-                output = wrapper.draw(network, (draw.number, number), partial(network, window.clone()))
-            self._seconds_in_draws += time.perf_counter() - start
-            return logits_of(output)
-
-        return run
-
-    def _replays(self, member: Member, *, again: bool) -> Replays:
-        """For the untransformed image. Beside TTA's whole passes, keeping recordings would save too little."""
-        cache, keep = self._cache, again and not self._recipe.transforms()
-        if cache.sites != self._wrappers[0].sites:
-            cache.sites, cache.replays, cache.room = self._wrappers[0].sites, {}, Room()
-        if member not in cache.replays:
-            cache.replays[member] = self._new_replays(member, cache.room if keep or self._comes_back else None)
-        return cache.replays[member]
-
-    def _new_replays(self, member: Member, room: Room | None) -> Replays:
-        """Folds of one architecture share a proof."""
-        network, original = self._predictor.networks[member.fold], self._originals[member.fold]
-        sites = [site.module for site in self._wrappers[member.fold].sites]
-        kinds = tuple(map(type, original.modules()))
-        if kinds not in self._proofs:
-            self._proofs[kinds] = ReplayProof(original, sites)
-        return Replays(network, sites, self._proofs[kinds].for_copy_of(original), room)
+def _batches(planned: Sequence[Draw], probe: int, size: int) -> Iterator[list[Draw]]:
+    """Split samples into batches of one member each. The first ``probe`` samples come first."""
+    members = sorted({draw.member for draw in planned})
+    for probing, member in itertools.product((True, False), members):
+        batch = [draw for draw in planned if draw.member == member and (draw.number < probe) == probing]
+        yield from (batch[start : start + size] for start in range(0, len(batch), size))

@@ -45,7 +45,7 @@ def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple
         views = [(upright, draws[:unmoved])]
         for number, share in enumerate(_shares(draws[unmoved:], recipe.views)):
             view = drawn(number // 2)
-            views.append((View(np.linalg.inv(view.matrix)) if number % 2 else view, share))
+            views.append((view.inverse() if number % 2 else view, share))
         yield from reversed(views) if recipe.probe else views  # moved views find more doubt, so they do the probing
     else:
         draws = [Draw(n, Member(n % folds)) for n in range(recipe.samples)]

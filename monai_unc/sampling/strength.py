@@ -20,9 +20,9 @@ _LEAST_DOUBT = 0.02
 
 def effect(classes: Sequence[ClassStatistics]) -> float | None:
     """From the statistics of one draw. None if the model finds nothing."""
-    voxels = sum(np.count_nonzero(each.predicted) for each in classes)
-    change = sum(np.abs(each.mean - each.baseline).sum(dtype=np.float64) for each in classes)
-    doubt = sum(np.minimum(each.baseline, 1 - each.baseline).sum(dtype=np.float64) for each in classes)
+    voxels = sum(int(each.predicted.sum()) for each in classes)
+    change = sum(float((each.mean - each.baseline).abs().sum()) for each in classes)
+    doubt = sum(float(each.baseline.minimum(1 - each.baseline).sum()) for each in classes)
     return float(change / max(doubt, _LEAST_DOUBT * voxels)) if voxels else None
 
 

@@ -1,18 +1,19 @@
 """A `Scan` from an image that the caller has already loaded."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
 import torch
-from monai.data import MetaTensor
-from monai.utils import MetaKeys, SpaceKeys
 
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.scans import itk, mgh, nifti_geometry
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from monai_unc.scans.voxel_block import channels_first, check_shape
+
+if TYPE_CHECKING:  # MONAI takes seconds to import
+    from monai.data import MetaTensor
 
 _MOST_COLOURS = 4
 
@@ -24,8 +25,8 @@ def scan_from_image(image: object) -> Scan:
     if isinstance(image, sitk.Image):
         grid = itk.image_geometry(image)
         return Scan(itk.image_voxels(image, grid), grid)
-    if isinstance(image, MetaTensor):
-        return _from_monai(image)
+    if isinstance(image, torch.Tensor) and hasattr(image, "affine"):
+        return _from_monai(cast("MetaTensor", image))
     raise UncertaintyError(
         f"The image is of type {type(image).__name__}, which has no known orientation; "
         "pass a nibabel NIfTI or MGH image, a SimpleITK image or a MONAI MetaTensor."
@@ -40,7 +41,7 @@ def _from_nibabel(image: Any) -> Scan:
     return Scan(channels_first(image.dataobj).copy("K"), grid, notes)
 
 
-def _from_monai(image: MetaTensor) -> Scan:
+def _from_monai(image: "MetaTensor") -> Scan:
     if image.pending_operations:
         raise UncertaintyError("The MetaTensor has lazy transforms pending; apply them first, with ApplyPending.")
     if image.is_complex():
@@ -55,16 +56,16 @@ def _from_monai(image: MetaTensor) -> Scan:
     affine, size = np.eye(4), len(stated) - 1
     affine[:size, [*range(size), 3]] = stated[:size]
     affine[:3] *= nifti_geometry.MM_PER_UNIT.get(int(image.meta.get("xyzt_units", 0)) % 8, 1.0)  # MONAI does not
-    if image.meta.get(MetaKeys.SPACE) == SpaceKeys.LPS:
+    if image.meta.get("space") == "LPS":
         affine = LPS_TO_RAS @ affine
     return Scan(voxels, Geometry.from_affine(shape, affine))
 
 
-def _with_channel_axis(image: MetaTensor) -> torch.Tensor:
+def _with_channel_axis(image: "MetaTensor") -> torch.Tensor:
     """A MetaTensor does not say whether `EnsureChannelFirst` has run, so go by the shape that it was loaded with."""
     voxels = image.as_tensor()
-    loaded = tuple(int(size) for size in np.ravel(image.meta.get(MetaKeys.SPATIAL_SHAPE, ())))
-    if image.meta.get(MetaKeys.ORIGINAL_CHANNEL_DIM) == -1 and voxels.shape[:-1] == loaded != voxels.shape[1:]:
+    loaded = tuple(int(size) for size in np.ravel(image.meta.get("spatial_shape", ())))
+    if image.meta.get("original_channel_dim") == -1 and voxels.shape[:-1] == loaded != voxels.shape[1:]:
         return voxels.movedim(-1, 0)
     if voxels.ndim == 3 and voxels.shape != loaded:
         is_flat = len(loaded) == 2 or image.affine.shape[-1] == 3 or len(voxels) <= _MOST_COLOURS

@@ -1,13 +1,20 @@
-"""Taking a map from one voxel grid to another by geometry alone."""
+"""Taking a map from one voxel grid to another by geometry alone, on the map's own device."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage
+import torch
+from torch import Tensor
+
+from monai_unc.measures.boxes import tiles
+from monai_unc.measures.interpolation import affine_positions, interpolate_at
+
+#: Voxels of an oblique grid that are resampled at once. Their positions take three times the memory of the result.
+_TILE_VOXELS = 2**21
 
 
-def regrid(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int], fill: float = 0.0) -> np.ndarray:
-    """Resample a 3D map linearly, once.
+def regrid(values: Tensor, to_source: np.ndarray, shape: Sequence[int], fill: float = 0.0) -> Tensor:
+    """Resample a float32 3D map linearly, once. The result is a new tensor.
 
     Args:
         to_source: the 4 x 4 matrix from an index of the new grid to an index of ``values``.
@@ -20,40 +27,41 @@ def regrid(values: np.ndarray, to_source: np.ndarray, shape: Sequence[int], fill
     stray = linear.copy()
     stray[order, range(3)] = 0
     if len(set(order)) == 3 and (np.abs(stray) @ shape).max() < 1e-3:
-        return _along_axes(values.transpose(order), steps, offset[order], shape, fill)
-    result = ndimage.affine_transform(values, linear, offset, shape, np.float32, order=1, mode="nearest")
-    indices = np.ogrid[tuple(slice(size) for size in shape)]
-    for row, start, size in zip(linear, offset, values.shape, strict=True):
-        position = sum((step * index).astype(np.float32) for step, index in zip(row, indices, strict=True))
-        result[np.abs(position + float(start - (size - 1) / 2)) >= _reach(size, np.abs(row).sum())] = fill
+        return _along_axes(values.permute(order.tolist()), steps, offset[order], shape, fill)
+    result = values.new_empty(tuple(shape))
+    for box in tiles(shape, _TILE_VOXELS):
+        positions = affine_positions(linear, offset, box, values.device)
+        result[box] = interpolate_at(values[None], positions)[0]
+        for along, row, size in zip(positions, linear, values.shape, strict=True):
+            result[box].masked_fill_((along - (size - 1) / 2).abs() >= _reach(size, np.abs(row).sum()), fill)
     return result
 
 
 def _reach(size: int, step: float) -> float:
     """How far from the source's centre a voxel ``step`` wide may lie and still overlap it."""
-    return (size + step) / 2 - 1e-3
+    return float(size + step) / 2 - 1e-3
 
 
-def _along_axes(
-    values: np.ndarray, steps: np.ndarray, starts: np.ndarray, shape: Sequence[int], fill: float
-) -> np.ndarray:
+def _along_axes(values: Tensor, steps: np.ndarray, starts: np.ndarray, shape: Sequence[int], fill: float) -> Tensor:
     """The usual case, where the grids' axes are parallel. It is many times faster, and exact for a crop or flip."""
     box = []
     for axis, size in enumerate(values.shape):
         positions = np.round(starts[axis] + steps[axis] * np.arange(shape[axis]), 4)
-        reach = _reach(size, abs(steps[axis]))
-        inside = np.flatnonzero(np.abs(positions - (size - 1) / 2) < reach)
+        inside = np.flatnonzero(np.abs(positions - (size - 1) / 2) < _reach(size, abs(steps[axis])))
         box.append(slice(inside[0], inside[-1] + 1) if len(inside) else slice(0))
-        below, weights = np.divmod(positions[inside].clip(0, size - 1), 1)
-        lower = values.take(below.astype(int), axis)
-        if weights.any():
-            rise = values.take(below.astype(int) + 1, axis, mode="clip")
-            rise -= lower
-            rise *= weights.astype(np.float32).reshape([-1 if each == axis else 1 for each in range(3)])
-            lower += rise
-        values = lower
+        values = _interpolate_along(values, axis, positions[inside].clip(0, size - 1))
     if values.shape == tuple(shape):
         return values
-    result = np.full(shape, fill, np.float32)
+    result = values.new_full(tuple(shape), fill)
     result[tuple(box)] = values
     return result
+
+
+def _interpolate_along(values: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    whole, fractions = np.divmod(positions, 1)
+    below = torch.from_numpy(whole).to(values.device, torch.long)
+    result = values.index_select(axis, below)
+    if not fractions.any():
+        return result
+    weights = torch.from_numpy(fractions).to(values).view([-1 if other == axis else 1 for other in range(3)])
+    return result.lerp_(values.index_select(axis, (below + 1).clamp_(max=values.shape[axis] - 1)), weights)

@@ -46,5 +46,5 @@ def test_the_default_samples_cover_every_fold_and_mirror_and_their_views_cancel_
     assert (upright.is_identity, len(shared), len(moved), len(set(members))) == (True, 4, 8, 12)
     assert (len({each.fold for each in members}), len({each.mirror for each in members})) == (5, 8)
     for (first, _), (second, _) in zip(moved[::2], moved[1::2], strict=True):
-        assert not first.is_exact
+        assert not np.allclose(np.abs(first.matrix), np.eye(3))
         np.testing.assert_allclose(first.then(second).matrix, np.eye(3), atol=1e-12)

@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from monai_unc import load
 from monai_unc.calibration import damage, rehearsal
-from monai_unc.core.one_pass import one_pass
+from monai_unc.core.model import Model
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.names import Case
 from monai_unc.scans.read import read_image
@@ -104,7 +104,7 @@ def test_copies_that_met_a_passing_error_are_rehearsed_the_next_time(
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(rehearsal, "one_pass", fail)
+        patch.setattr(Model, "one_pass", fail)
         assert "There is no rehearsal" in cli("calibrate", cohort / "out", "-o", tmp_path)
     assert f"on {rehearsal.COPIES} damaged copies" in cli("calibrate", cohort / "out", "-o", tmp_path, *options)
 
@@ -185,9 +185,9 @@ def test_a_policy_is_small_plain_data_without_names(policy, cohort):
 
 def test_one_pass_gives_what_a_run_gives(tmp_path):
     model, (path,) = load(v2_folder(tmp_path, folds=(0, 1)), samples=2), write_case(tmp_path / "scans")
-    result, found = model(path), one_pass(model, read_image(path), Case("scan", (path,)))
-    assert np.array_equal(found.mask, result.mask)
-    np.testing.assert_allclose(found.error[result.saved.box], result.saved.maps["one_pass"], atol=1e-3)
+    result, (mask, error) = model(path), model.one_pass(read_image(path), Case("scan", (path,)))
+    assert np.array_equal(mask, result.mask)
+    np.testing.assert_allclose(error[result.saved.box], result.saved.maps["one_pass"], atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", damage.IN_PLACE + damage.MOVING, ids=lambda each: each.__name__)

@@ -1,7 +1,7 @@
 """Every family under CUDA's rules for devices, simulated on a CPU; and on a real GPU where there is one."""
 
-import runpy
-from contextlib import contextmanager, nullcontext
+import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,34 +10,20 @@ from monai.inferers import SlidingWindowInferer
 
 from monai_unc import UncertaintyInferer, load
 from monai_unc.core.devices import choose_device
-from monai_unc.sampling import accumulator, replay
-from monai_unc.sampling.device_masks import dropped_on, half_spectrum_gains
+from monai_unc.core.on_scan import PredictionOnScan
+from monai_unc.sampling import replay
 from tests.models.hosts import host, step
 from tests.models.nnunet_folders import v1_folder, v1_plans, v1_stage, v2_folder, write_case
 from tests.models.tiny_sam import tiny_sam
-from tests.support import SHARED, needs_shared, save, small_dynunet, smooth_noise
+from tests.simulated_gpu import simulated_gpu
+from tests.support import save, small_dynunet, smooth_noise, treat_every_image_as_large
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Disabling autocast")
 
 
-@pytest.fixture
-def simulated(monkeypatch):
-    """Gives a context, which yields the counter of waits for the device and refuses operations that mix devices."""
-    for name in ("device_count", "get_device_name", "empty_cache"):
-        monkeypatch.setattr(torch.cuda, name, getattr(torch.cuda, name))  # so that they are put back
-    tool = runpy.run_path(SHARED.parent / "tools" / "fake_cuda.py")
-
-    @contextmanager
-    def rules():
-        tool["WAITS"].clear()
-        with tool["install"]():
-            yield tool["WAITS"]
-        assert not tool["MIXED"]
-
-    return rules
-
-
-@pytest.fixture(params=[pytest.param("simulated", marks=needs_shared), pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request):
-    return request.getfixturevalue("simulated") if request.param == "simulated" else nullcontext
+    return simulated_gpu if request.param == "simulated" else nullcontext
 
 
 def nnunet_v2(root):
@@ -62,44 +48,84 @@ def medsam(root):
     return root / "sam.pth", save(root / "scan.nii.gz", smooth_noise((24, 20, 3)), np.eye(4)), settings
 
 
+@pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
 @pytest.mark.parametrize("family", [nnunet_v2, nnunet_v1, pinned_bundle, medsam])
-def test_every_family_gives_its_mask_and_like_maps_on_a_gpu(family, gpu, tmp_path):
+def test_every_family_gives_the_same_result_on_a_gpu(family, is_large, gpu, tmp_path, monkeypatch):
+    if is_large:
+        treat_every_image_as_large(monkeypatch, in_slabs=True)
     model, scan, settings = family(tmp_path)
-    on_cpu = load(model, device="cpu", samples=8, **settings)(scan)
+    settings |= {"samples": 6, "maps": "mean,entropy", "probe": 4 * is_large}
+    on_cpu = load(model, device="cpu", **settings)(scan)
     with gpu():
-        on_gpu = load(model, device="cuda", samples=8, maps="mean,entropy", **settings)(scan)
+        on_gpu = load(model, device="cuda", **settings)(scan)
         on_gpu.save(tmp_path / "out")
+    bound = 0.002 if gpu is simulated_gpu else 0.05  # a real GPU computes in half precision
     assert np.mean(on_gpu.mask != on_cpu.mask) < 0.005
-    assert 1 / 2 < on_gpu.maps["uncertainty"].mean() / on_cpu.maps["uncertainty"].mean() < 2  # the draws differ
+    assert on_cpu.maps["uncertainty"].max() > 0
+    np.testing.assert_allclose(on_gpu.maps["uncertainty"], on_cpu.maps["uncertainty"], atol=bound)
 
 
-@needs_shared
-@pytest.mark.parametrize(("dense_voxels", "most"), [(2**20, 0), (0, 1)], ids=["small", "large"])
 @pytest.mark.parametrize("settings", [{}, {"recipe": "papers", "dropout": "signal"}], ids=["default", "papers"])
-def test_a_sample_waits_for_the_device_at_most_once(simulated, tmp_path, monkeypatch, dense_voxels, most, settings):
-    monkeypatch.setattr(accumulator, "DENSE_VOXELS", dense_voxels)
+def test_a_sample_copies_nothing_to_the_host_and_a_small_one_never_waits(tmp_path, monkeypatch, settings):
     model, scan = v2_folder(tmp_path), write_case(tmp_path)
-    totals = []
-    for samples in (4, 8):
-        with simulated() as waits:
-            load(model, device="cuda", samples=samples, **settings)(scan)
-        totals.append(waits.total())
-    assert totals[1] - totals[0] <= 4 * most
+
+    def cost_of_four_samples():
+        costs = []
+        for samples in (4, 8):
+            with simulated_gpu() as device:
+                result = load(model, device="cuda", samples=samples, **settings)(scan)
+            costs.append((device.waits, device.bytes_to_host / result.mask.size))
+        return np.subtract(costs[1], costs[0])
+
+    assert cost_of_four_samples()[0] == 0
+    treat_every_image_as_large(monkeypatch)
+    assert cost_of_four_samples()[1] < 1  # one sample's probabilities are about ten bytes for each voxel
 
 
-@needs_shared
-def test_a_gpu_that_runs_out_of_memory_late_gives_the_same_result(simulated, tmp_path, monkeypatch):
-    model, scan, finish = v2_folder(tmp_path), write_case(tmp_path), accumulator.DenseAccumulator.classes
+def test_a_gpu_that_runs_out_of_memory_late_gives_the_same_result(tmp_path, monkeypatch):
+    model, scan, finish = v2_folder(tmp_path), write_case(tmp_path), PredictionOnScan.saved
 
     def fails_once(self):
-        monkeypatch.setattr(accumulator.DenseAccumulator, "classes", finish)
+        monkeypatch.setattr(PredictionOnScan, "saved", finish)
         raise torch.OutOfMemoryError
 
-    with simulated():
+    with simulated_gpu():
         loaded = load(model, device="cuda", samples=2)
         usual = loaded(scan)
-        monkeypatch.setattr(accumulator.DenseAccumulator, "classes", fails_once)
+        monkeypatch.setattr(PredictionOnScan, "saved", fails_once)
         assert loaded(scan).scores == pytest.approx(usual.scores, abs=1e-5)
+    assert PredictionOnScan.saved is finish
+
+
+def test_a_call_leaves_no_thread_behind(gpu, tmp_path):
+    before = set(threading.enumerate())
+    with gpu():
+        load(v2_folder(tmp_path), device="cuda", samples=2)(write_case(tmp_path)).save(tmp_path / "out")
+    assert set(threading.enumerate()) <= before
+
+
+def test_check_tune_and_the_rehearsal_work_on_a_gpu(gpu, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("monai_unc.calibration.rehearsal.COPIES", 3)
+    model, out, labels = v2_folder(tmp_path, mirror=(0,)), tmp_path / "out", tmp_path / "labels"
+    for number in range(10):
+        save(tmp_path / "scans" / f"s{number}.nii.gz", smooth_noise((16, 16, 8), number) * 20 + 100)
+        save(labels / f"s{number}.nii.gz", np.digitize(smooth_noise((16, 16, 8), number), [0, 1]).astype("u1"))
+    with gpu():
+        assert "sample" in cli("check", model, tmp_path / "scans" / "s0.nii.gz", "--samples", 2)
+        cli(
+            "tune",
+            model,
+            tmp_path / "scans" / "s0.nii.gz",
+            "--labels",
+            labels,
+            "-o",
+            tmp_path / "tuned",
+            "--samples",
+            2,
+        )
+        cli("run", model, tmp_path / "scans", "-o", out, "--samples", 2)
+        printed = cli("calibrate", out, "--labels", labels, "--false-alarm", 0.5, "-o", tmp_path / "policy.json")
+    assert "it has 3 of the" in printed  # copies on which the model failed would not count
 
 
 def test_an_inferer_that_names_a_gpu_follows_the_image_and_stays_as_it_is():
@@ -120,22 +146,3 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
 def test_recordings_of_all_folds_share_half_a_gigabyte_of_a_gpu():
     room = replay.Room()
     assert sum(room.take(2**26, torch.device("cuda")) for _ in range(50)) == 8
-
-
-@pytest.mark.parametrize("rate", [0.001, 0.12, 0.5, 0.9])
-def test_masks_drawn_on_a_device_are_independent_draws_at_the_rate(rate):
-    size, rng = 2**20, np.random.default_rng(0)
-    first, second = (dropped_on(torch.device("cpu"), (size,), rate, rng).double() for _ in range(2))
-    assert first.mean() == pytest.approx(rate, abs=4 * (rate * (1 - rate) / size) ** 0.5)
-    for other in (second, *(first.roll(lag) for lag in (1, 2, 64, 4096))):
-        assert abs(np.corrcoef(first, other)[0, 1]) < 0.005
-
-
-@pytest.mark.parametrize("shape", [(6, 7), (4, 5, 8)])
-def test_the_gains_of_a_device_mask_give_the_complex_transforms_real_part(shape):
-    maps, axes = torch.randn(3, *shape), tuple(range(1, len(shape) + 1))
-    dropped = dropped_on(maps.device, maps.shape, 0.4, np.random.default_rng(1))
-    gains = half_spectrum_gains(dropped, preserve_dc=True)
-    dropped.flatten(1)[:, 0] = False
-    expected = torch.fft.ifftn(torch.fft.fftn(maps, dim=axes) * ~dropped, dim=axes).real
-    torch.testing.assert_close(torch.fft.irfftn(torch.fft.rfftn(maps, dim=axes) * gains, shape, axes), expected)

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from monai_unc import load
-from monai_unc.sampling import accumulator, sweep
 from tests.core.test_devices import medsam, nnunet_v1, nnunet_v2
 from tests.models.hosts import host
-from tests.support import save, smooth_noise
+from tests.support import save, smooth_noise, treat_every_image_as_large
 
 
 def bundle(root):
@@ -37,8 +36,7 @@ def arrays_left_in_cycles(call):
 @pytest.mark.parametrize("family", [nnunet_v2, nnunet_v1, bundle, medsam])
 def test_a_scan_leaves_no_array_for_the_collector(family, is_large, tmp_path, monkeypatch):
     if is_large:
-        monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
-        monkeypatch.setattr(sweep, "WHOLE_OUTPUT_BYTES", 0)
+        treat_every_image_as_large(monkeypatch, in_slabs=True)
     model, scan, settings = family(tmp_path)
     loaded = load(model, device="cpu", samples=3, **settings)
     assert arrays_left_in_cycles(lambda: loaded(scan).save(tmp_path / "out")) == []

@@ -8,9 +8,9 @@ from bs4 import BeautifulSoup
 from benchmarks.phantom import organs_model, organs_scan
 from monai_unc import UncertaintyError, load
 from monai_unc.core import memory_need
-from monai_unc.measures.region import CERTAIN
 from monai_unc.runs.saved import read_maps
-from monai_unc.sampling import accumulator
+from monai_unc.sampling import probabilities
+from monai_unc.sampling.probabilities import TOLERANCE
 from tests.support import record, save, table
 
 SHAPE, CLASSES = (40, 40, 32), 100
@@ -28,12 +28,12 @@ def scan(model):
 
 def test_each_class_on_its_own_voxels_gives_the_dense_result(model, scan, monkeypatch):
     dense = load(model, samples=4, maps="mean,std")(scan)
-    monkeypatch.setattr(accumulator, "DENSE_VALUES", 0)
+    monkeypatch.setattr(probabilities, "SMALL_VALUES", 0)
     sparse = load(model, samples=4, maps="mean,std")(scan)
     assert len(np.unique(dense.mask)) > 80
     np.testing.assert_array_equal(sparse.mask, dense.mask)
     for name, values in dense.maps.items():
-        np.testing.assert_allclose(sparse.maps[name], values, atol=CERTAIN, err_msg=name)
+        np.testing.assert_allclose(sparse.maps[name], values, atol=TOLERANCE, err_msg=name)
     assert sparse.scores == pytest.approx(dense.scores, abs=2e-3)
     assert sum(len(each.voxels) for each in sparse.saved.classes) < 0.15 * CLASSES * np.prod(SHAPE)
 
@@ -80,7 +80,7 @@ def test_a_case_that_cannot_fit_fails_before_its_first_pass_with_the_figure(mode
 
 
 def test_doubt_in_too_many_classes_fails_with_the_figure(model, scan, monkeypatch):
-    monkeypatch.setattr(accumulator, "DENSE_VALUES", 0)
-    monkeypatch.setattr(accumulator, "available_bytes", lambda: 1e5)
+    monkeypatch.setattr(probabilities, "SMALL_VALUES", 0)
+    monkeypatch.setattr(probabilities, "available_bytes", lambda: 1e5)
     with pytest.raises(UncertaintyError, match="so many classes in doubt that it needs about"):
         load(model, samples=2)(scan)

@@ -4,11 +4,15 @@ import torch
 from scipy import ndimage
 
 from monai_unc import UncertaintyInferer
-from monai_unc.measures.features import image_features
+from monai_unc.measures import features as measured
 from tests.support import small_dynunet
 
 IMAGE = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(1, 64, 200)), (0, 0.6, 0), mode="wrap")
 FINEST_BAND, JAGGED_SPECTRUM, UNEVEN_STEPS = 4, 5, 6
+
+
+def image_features(image, axes):
+    return measured.image_features(torch.from_numpy(image), axes)
 
 
 def change(altered):

@@ -32,8 +32,8 @@ def test_streamed_maps_equal_those_of_the_stacked_samples(activation, sparse, bo
     for name, compute in SAMPLE_MAPS.items():
         np.testing.assert_allclose(compute(classes, activation), expected[name], atol=bound, err_msg=name)
     for own, mean, std in zip(classes, expected["mean"], expected["std"], strict=True):
-        np.testing.assert_allclose(own.region.whole(own.mean, own.rest), mean, atol=min(bound, 1e-3))
-        np.testing.assert_allclose(own.region.whole(own.std), std, atol=min(bound, 1e-3))
+        np.testing.assert_allclose(own.voxels.whole(own.mean, own.rest), mean, atol=min(bound, 1e-3))
+        np.testing.assert_allclose(own.voxels.whole(own.std), std, atol=min(bound, 1e-3))
 
 
 def test_a_small_spread_near_one_is_not_lost():
@@ -42,8 +42,8 @@ def test_a_small_spread_near_one_is_not_lost():
 
 
 def test_error_probability_follows_the_delivered_mask():
-    mean = np.array([[0.2, 0.1], [0.7, 0.6], [0.1, 0.3]], np.float32)
-    mask = np.array([[1, 0], [0, 1], [0, 0]], bool)  # postprocessing removed the first voxel
-    assert class_error(mean, mask, "softmax").max(0) == pytest.approx([0.8, 0.4])
+    mean = torch.tensor([[0.2, 0.1], [0.7, 0.6], [0.1, 0.3]])
+    mask = torch.tensor([[1, 0], [0, 1], [0, 0]]).bool()  # postprocessing removed the first voxel
+    assert class_error(mean, mask, "softmax").amax(0).tolist() == pytest.approx([0.8, 0.4])
     mean[2, 1] = 0.45
-    assert class_error(mean[1:], mask[1:], "sigmoid").max(0) == pytest.approx([0.7, 0.45])
+    assert class_error(mean[1:], mask[1:], "sigmoid").amax(0).tolist() == pytest.approx([0.7, 0.45])

@@ -12,9 +12,8 @@ from nnunetv2.utilities.label_handling.label_handling import determine_num_input
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from monai_unc import find_cases
-from monai_unc.sampling.sweep import own_output
 from monai_unc.scans.read import read_scan
-from tests.support import oblique_affine, save, smooth_noise
+from tests.support import oblique_affine, own_output, save, smooth_noise
 
 
 def write_case(folder, channels=1, border=True):
@@ -29,8 +28,7 @@ def unperturbed(model, path):
     """A model's own output on the network's grid."""
     (case,) = find_cases(path)
     prepared = model.prepare(read_scan(case.files, model.needs), case)
-    with torch.no_grad():
-        return own_output(prepared.predictor, prepared.image.as_tensor())
+    return own_output(prepared.predictor, prepared.image)
 
 
 def configuration(patch, spacing, *, channels=1, residual=False, old=False):

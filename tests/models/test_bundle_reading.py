@@ -14,11 +14,10 @@ from PIL import Image
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.bundle.folder import open_bundle
 from monai_unc.runs.names import Case
-from monai_unc.sampling.sweep import own_output
 from monai_unc.scans.read import read_scan
 from monai_unc.scans.regrid import regrid
 from tests.models.hosts import ARGMAX, INVERT, convolution, host, own_prediction, random_host, step
-from tests.support import oblique_affine, record, save, smooth_noise, volume
+from tests.support import oblique_affine, own_output, record, save, smooth_noise, volume
 
 CPU = torch.device("cpu")
 AFFINE = oblique_affine([-1.0, 1.5, 2.0])[:, [1, 2, 0, 3]]
@@ -35,9 +34,9 @@ def mask_of(bundle, *files, **settings):
     """Also checks that maps, which come back by geometry alone, would lie on that mask."""
     prepared = prepare(bundle, *files, **settings)
     with torch.no_grad():
-        logits = own_output(prepared.predictor, prepared.image.as_tensor())
+        logits = own_output(prepared.predictor, prepared.image)
     mask = prepared.deliver(logits)
-    back = regrid(np.atleast_3d((logits[1] - logits[0]).numpy()), prepared.from_scan, mask.shape, 0) > 0
+    back = regrid(torch.atleast_3d(logits[1] - logits[0]), prepared.from_scan, mask.shape, 0).numpy() > 0
     assert 0.02 < mask.mean() < 0.98
     assert (back == mask).mean() > 0.9
     return mask
@@ -108,7 +107,9 @@ def test_itk_readers_options_without_itk(tmp_path, scans, reverse, ras):
     prepared = prepare(bundle, scans[0])
     np.testing.assert_allclose(prepared.image, expected, atol=1e-3)
     true_spacing = nib.affines.voxel_sizes(AFFINE @ np.linalg.inv(prepared.from_scan))
-    np.testing.assert_allclose(prepared.image.pixdim, true_spacing, rtol=1e-4)
+    np.testing.assert_allclose(
+        np.linalg.norm(prepared.affine[:3, :3], axis=0)[: prepared.image.ndim - 1], true_spacing, rtol=1e-4
+    )
     mask_of(bundle, scans[0])
 
 

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg
 
 from monai_unc import load
-from monai_unc.measures.region import CERTAIN
 from monai_unc.models.nnunet import labelling
-from monai_unc.sampling import accumulator, sampler, sweep
+from monai_unc.models.nnunet.resampling import resample
+from monai_unc.sampling.draws import Draws
+from monai_unc.sampling.probabilities import TOLERANCE
 from tests.models.nnunet_folders import configuration, v2_folder, write_case
-from tests.support import smooth_noise
+from tests.support import smooth_noise, treat_every_image_as_large
 
 sizes = st.tuples(*[st.integers(1, 11)] * 3)
 
@@ -27,6 +28,19 @@ def test_labels_from_slabs_are_those_of_nnunets_own_resampling(shape, new_shape,
     slabs = torch.from_numpy(logits).split(rows, dim=1)
     np.testing.assert_array_equal(labelling.resized_labels(slabs, shape, new_shape, thick, regions), expected)
     np.testing.assert_array_equal(labelling.labels_by_channel(resized, regions), expected)
+
+
+@given(
+    sizes, sizes, st.integers(0, 2), st.sampled_from([None, 0, 1, 2]), st.sampled_from([(3, 0), (1, 0), (3, 1), (5, 3)])
+)
+def test_an_image_is_resampled_as_by_nnunet(shape, new_shape, long_axis, thick, orders):
+    shape, new_shape = ([*sides] for sides in (shape, new_shape))
+    shape[long_axis] *= 20  # so that the matrix has several blocks
+    new_shape[long_axis] *= 19
+    image = np.random.default_rng(0).normal(100, 50, (2, *shape)).astype(np.float32)
+    expected = resample_data_or_seg(image, new_shape, False, thick, orders[0], thick is not None, orders[1])
+    found = resample(torch.from_numpy(image), new_shape, order=orders[0], thick_axis=thick, thick_order=orders[1])
+    np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
 def test_a_class_that_wins_only_between_two_voxels_is_found():
@@ -45,13 +59,12 @@ def case(request, tmp_path_factory):
 def test_shared_passes_our_kernels_and_slabs_give_what_plain_passes_give(case, settings, monkeypatch):
     folder, scan = case
     fast = load(folder, maps="mean", **settings)(scan)
-    monkeypatch.setattr(sampler._Sampling, "_can_replay", False)
+    monkeypatch.setattr(Draws, "can_replay", False)
     plain = load(folder, maps="mean", cpu_kernels=False, **settings)(scan)
-    monkeypatch.setattr(sweep, "WHOLE_OUTPUT_BYTES", 0)
-    monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
+    treat_every_image_as_large(monkeypatch, in_slabs=True)
     large = load(folder, maps="mean", **settings)(scan)
     assert fast.maps["uncertainty"].max() > 0.05
-    for other, bound in ((plain, 1e-4), (large, 2 * CERTAIN)):
+    for other, bound in ((plain, 1e-4), (large, 2 * TOLERANCE)):
         assert np.count_nonzero(other.mask != fast.mask) <= 1
         assert other.scores == pytest.approx(fast.scores, abs=2e-3)
         for name in ("mean", "uncertainty"):

@@ -111,7 +111,7 @@ def test_a_coordinate_ramp_comes_back_where_it_was(tmp_path, orientation):
     ramp = np.pad(np.tensordot([1.0, 2.0, 3.0], np.indices((20, 22, 18)), 1) + 1, [(3, 0), (0, 2), (1, 4)])
     path = save(tmp_path / "ramp.nii.gz", ramp, np.diag([-1.0, 1.3, 1.5, 1])[[1, 2, 0, 3]])
     prepared = model.prepare(read_scan([path], model.needs), find_cases(path)[0])
-    back = regrid(prepared.image.numpy()[0], prepared.from_scan, ramp.shape)
+    back = regrid(prepared.image[0], prepared.from_scan, ramp.shape).numpy()
     np.testing.assert_allclose(back[8:-5, 5:-7, 6:-9], ramp[8:-5, 5:-7, 6:-9], atol=0.01)
     assert np.array_equal(back > 0, ramp > 0)
 

@@ -7,6 +7,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -139,7 +140,8 @@ def test_the_prior_finds_an_absent_class_beside_its_neighbour_in_any_axis_order(
     true, mask = (np.asarray(each.dataobj) for each in turned)
     upright = nib.affines.from_matvec(turned[0].affine[:3, :3])
     prior = shape_prior("a", measured(mask, upright), others)
-    chance = regrid(prior.on_mask, np.linalg.inv(prior.to_mm) @ on_scan(mask, upright).to_mm, mask.shape)
+    to_prior = np.linalg.inv(prior.to_mm) @ on_scan(mask, upright).to_mm
+    chance = regrid(torch.tensor(prior.on_mask).float(), to_prior, mask.shape).numpy()
     assert dice(chance > 0.5, true == 1) > 0.85
 
 

@@ -85,8 +85,8 @@ def test_a_rate_that_is_far_too_weak_or_strong_is_brought_within_bounds(share, d
     result = UncertaintyInferer(samples=2, tta="none")(IMAGE, weighted(share))
     assert np.sign(result.rate - 0.08) == direction
     own = result.classes[1]
-    change = (np.abs(own.minimum - own.baseline) + np.abs(own.maximum - own.baseline)).sum() / 2
-    assert strength.WEAKEST / 2 < change / np.minimum(own.baseline, 1 - own.baseline).sum() < 2 * strength.STRONGEST
+    change = ((own.minimum - own.baseline).abs() + (own.maximum - own.baseline).abs()).sum() / 2
+    assert strength.WEAKEST / 2 < change / own.baseline.minimum(1 - own.baseline).sum() < 2 * strength.STRONGEST
     assert UncertaintyInferer(samples=2, tta="none", rate=0.08)(IMAGE, weighted(share)).rate == 0.08
 
 

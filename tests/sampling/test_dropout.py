@@ -23,13 +23,17 @@ def plain(features, keep, axes, preserve_dc=True):
     st.integers(0, 99),
 )
 def test_the_fast_layer_equals_the_plain_one_under_the_same_mask(shape, chosen, rate, preserve_dc, seed):
+    """An impulse shows the mask, averaged with its mirror's. Taking the plain layer's real part does the same."""
     axes = sorted({2 + axis % len(shape) for axis in chosen})
-    last = list(range(-len(axes), 0))
     features = torch.randn(2, 3, *shape, generator=torch.Generator().manual_seed(seed))
-    keep = torch.ones(features.numel())
-    keep[dropout.draw_dropped(features.numel(), rate, np.random.default_rng(seed))] = 0
-    keep = keep.view(features.movedim(axes, last).shape).movedim(last, axes)
-    fast = FrequencyDropout(rate, axes=axes, preserve_dc=preserve_dc, seed=seed)(features)
+    impulse = torch.zeros_like(features)
+    impulse[tuple(0 if axis in axes else slice(None) for axis in range(impulse.ndim))] = 1
+    response, fast = (
+        FrequencyDropout(rate, axes=axes, preserve_dc=preserve_dc, seed=seed)(image) for image in (impulse, features)
+    )
+    gains = torch.fft.fftn(response, dim=axes)
+    keep = (gains.real * 2).round().clip(0, 2) / 2
+    torch.testing.assert_close(gains, keep.cfloat(), atol=1e-5, rtol=0)
     torch.testing.assert_close(fast, plain(features, keep, axes, preserve_dc), atol=1e-5, rtol=0)
 
 
@@ -48,13 +52,13 @@ def test_gains_are_distributed_as_the_plain_layers(shape):
     assert shares[0][:, *[0] * len(shape)].tolist() == [0, 0, 1]
 
 
-def test_the_sparse_draw_is_bernoulli():
-    rng = np.random.default_rng(0)
-    masks = np.zeros((20000, 6))
-    for mask in masks:
-        mask[dropout.draw_dropped(6, 0.2, rng)] = 1
-    np.testing.assert_allclose(masks.mean(axis=0), 0.2, atol=0.01)
-    np.testing.assert_allclose(np.corrcoef(masks.T), np.eye(6), atol=0.03)
+@pytest.mark.parametrize("rate", [0.001, 0.12, 0.5, 0.9])
+def test_masks_are_independent_draws_at_the_rate(rate):
+    size, layer = 2**20, SignalDropout(rate, seed=0)
+    first, second = (1 - layer(torch.ones(size)).double() for _ in range(2))
+    assert first.mean() == pytest.approx(rate, abs=4 * (rate * (1 - rate) / size) ** 0.5)
+    for other in (second, *(first.roll(lag) for lag in (1, 2, 64, 4096, 2**16))):
+        assert abs(np.corrcoef(first, other)[0, 1]) < 0.005
 
 
 def test_chunks_do_not_change_the_result(monkeypatch):

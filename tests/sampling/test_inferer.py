@@ -93,10 +93,10 @@ def test_samples_take_the_folds_in_turn_and_flips_reuse_the_masks_passes():
     folds = (Threshold(level=-1.0), Threshold(level=1.0))
     predictor = Predictor(folds, "softmax", mirror_axes=(0, 2), averages_mirrors=True)
     spread = (torch.sigmoid(4 * IMAGE + 4) - torch.sigmoid(4 * IMAGE - 4))[0, 0] / 2
-    flips = sampler.sample(IMAGE[0], predictor, Recipe(dropout="none", tta="flip"))
+    flips = sampler.Sampler(IMAGE[0], predictor).sample(Recipe(dropout="none", tta="flip"))
     assert flips.samples == 8
-    for result in (flips, sampler.sample(IMAGE[0], predictor, Recipe(samples=6, dropout="none", tta="none"))):
-        torch.testing.assert_close(torch.from_numpy(result.map("uncertainty")), spread)
+    for result in (flips, sampler.Sampler(IMAGE[0], predictor).sample(Recipe(samples=6, dropout="none", tta="none"))):
+        torch.testing.assert_close(result.map("uncertainty"), spread)
         torch.testing.assert_close(result.output[1], 4 * IMAGE[0, 0])
 
 

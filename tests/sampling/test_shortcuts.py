@@ -10,11 +10,20 @@ from monai.networks import nets
 from torch.nn.utils import parametrizations, prune
 
 from monai_unc import UncertaintyInferer
-from monai_unc.measures.region import CERTAIN
-from monai_unc.sampling import accumulator, sampler, view
+from monai_unc.sampling import sampler
 from monai_unc.sampling.predictor import Predictor
+from monai_unc.sampling.probabilities import TOLERANCE
 from tests.models.hosts import QUICK, host, step
-from tests.support import Threshold, oblique_affine, record, save, small_dynunet, smooth_noise, volume
+from tests.support import (
+    Threshold,
+    oblique_affine,
+    record,
+    save,
+    small_dynunet,
+    smooth_noise,
+    treat_every_image_as_large,
+    volume,
+)
 
 MAPS = ("uncertainty", "error_probability", "mean", "std", "range", "entropy", "mutual_information")
 
@@ -96,13 +105,12 @@ def test_statistics_on_possible_foreground_equal_those_on_all(monkeypatch, activ
     network.conv.bias.data[0] = -20.0 * (activation == "sigmoid")
     common = {"activation": activation, "samples": 12, "dropout": "none", "mirror_axes": (0, 1)}
     everywhere = UncertaintyInferer(16, **common | settings | {"probe": 0})(two_balls(), network)
-    monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
-    monkeypatch.setattr(view, "_CHUNK", 999)
+    treat_every_image_as_large(monkeypatch)
     sparse = UncertaintyInferer(16, **common | settings)(two_balls(), network)
-    assert len(sparse.classes[1].region) < len(everywhere.classes[1].region) / 10
+    assert len(sparse.classes[1].voxels) < len(everywhere.classes[1].voxels) / 10
     assert torch.equal(sparse.mask, everywhere.mask)
     for name in MAPS:
-        bound = 0.01 if "probe" in settings or name in ("entropy", "mutual_information") else CERTAIN
+        bound = 0.01 if "probe" in settings or name in ("entropy", "mutual_information") else TOLERANCE
         torch.testing.assert_close(sparse.map(name), everywhere.map(name), atol=bound, rtol=0)
     assert sparse.scores().case == pytest.approx(everywhere.scores().case, abs=1e-4)
     assert (sparse.probed_only > 0.9) == ("probe" in settings)
@@ -119,7 +127,7 @@ def test_skipped_windows_do_not_change_the_draws_of_the_others(monkeypatch):
     every, probing = (UncertaintyInferer(probe=probe, **settings)(two_balls(), Threshold(gain=9.0)) for probe in (0, 5))
     assert probing.probed_only > 0.5
     own = probing.classes[1]
-    np.testing.assert_allclose(own.std, every.map("std")[1].flatten()[own.region.index], atol=CERTAIN)
+    np.testing.assert_allclose(own.std, every.map("std")[1].flatten()[own.voxels.index], atol=TOLERANCE)
 
 
 def test_a_large_scans_files_equal_those_of_the_dense_path(cli, tmp_path, monkeypatch):
@@ -129,10 +137,12 @@ def test_a_large_scans_files_equal_those_of_the_dense_path(cli, tmp_path, monkey
     )
     options = [*QUICK, "--dropout", "none", "--maps", "mean"]
     cli("run", bundle, scan, "-o", tmp_path / "dense", *options)
-    monkeypatch.setattr(accumulator, "DENSE_VOXELS", 0)
+    treat_every_image_as_large(monkeypatch)
     cli("run", bundle, scan, "-o", tmp_path / "sparse", *options)
     for kind in ("seg", "uncertainty", "error_probability", "mean"):
-        np.testing.assert_allclose(*(volume(tmp_path / out, "scan", kind) for out in ("dense", "sparse")), atol=CERTAIN)
+        np.testing.assert_allclose(
+            *(volume(tmp_path / out, "scan", kind) for out in ("dense", "sparse")), atol=TOLERANCE
+        )
     assert record(tmp_path / "sparse", "scan")["scores"] == pytest.approx(
         record(tmp_path / "dense", "scan")["scores"], abs=1e-4
     )

@@ -10,10 +10,9 @@ from torch import nn
 
 from monai_unc import DropoutWrapper, Recipe, UncertaintyError, UncertaintyInferer
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.sampler import sample
-from monai_unc.sampling.sweep import Sweeper, predicting
+from monai_unc.sampling.sampler import Sampler
 from tests.sampling.stateful import WAYS, Stateful, Stateless
-from tests.support import small_dynunet
+from tests.support import own_output, small_dynunet
 
 IMAGES = torch.randn(3, 1, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -41,7 +40,7 @@ def test_sampling_from_threads_while_the_user_trains():
     volumes, usual = torch.randn(3, 1, 8, 8, 2), network(IMAGES[0])
 
     def run(number):
-        return sample(volumes[number], predictor, Recipe(samples=4, views=2, seed=number)).map("std")
+        return Sampler(volumes[number], predictor).sample(Recipe(samples=4, views=2, seed=number)).map("std")
 
     def train():
         while not done.is_set():
@@ -71,8 +70,7 @@ def test_nothing_is_touched_even_during_a_pass_and_the_users_hooks_still_run():
     before = state()
     UncertaintyInferer(inferer=windows, samples=2, tta="none")(torch.randn(1, 1, 8, 8, 2), network)
     DropoutWrapper(network)(IMAGES[0])
-    with predicting(Predictor((network,), "softmax")) as own:
-        (output,) = Sweeper(own).own_output(IMAGES[0, 0])
+    output = own_output(Predictor((network,), "softmax"), IMAGES[0, 0])
     assert seen and all(each == before for each in [*seen, state()])
     torch.testing.assert_close(output, network.eval()(IMAGES[0])[0], atol=1e-4, rtol=0)
 

@@ -25,7 +25,7 @@ def ramps(shape, spacing):
 @given(st.integers(0, 999), st.sampled_from([(1.0, 2.5), (0.8, 1.0, 2.0), (0.5, 4.0, 0.6)]))
 def test_a_view_is_scipys_affine_transform_in_physical_space(seed, spacing):
     image = on_grid(smooth_noise((13, 10, 9)[: len(spacing)])[None], spacing)
-    rng, grid = np.random.default_rng(seed), Grid.of(image, mirror_axes=(0, 1))
+    rng, grid = np.random.default_rng(seed), Grid.of(image, image.affine.numpy(), mirror_axes=(0, 1))
     view = unc.TTAFlip().draw(rng, grid).then(unc.TTARotate(30).draw(rng, grid)).then(unc.TTAScale().draw(rng, grid))
     matrix = np.diag(1 / np.array(spacing)) @ np.linalg.inv(view.matrix) @ np.diag(spacing)
     centre = (np.array(image.shape[1:]) - 1) / 2

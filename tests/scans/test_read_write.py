@@ -5,6 +5,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -112,7 +113,7 @@ def test_regridding_is_linear_interpolation_with_nothing_outside(order, seed, ti
     points = nib.affines.apply_affine(matrix, np.moveaxis(np.indices((8, 8, 8)), 0, -1))
     expected = ndimage.map_coordinates(values, np.moveaxis(points, -1, 0), order=1, mode="nearest")
     beyond = (np.maximum(-points, points - values.shape + 1) - 0.5 - np.abs(linear).sum(axis=1) / 2).max(axis=-1)
-    result = regrid(values, matrix, (8, 8, 8), fill=9)
+    result = regrid(torch.from_numpy(values), matrix, (8, 8, 8), fill=9).numpy()
     np.testing.assert_allclose(result[beyond < -0.01], expected[beyond < -0.01], atol=1e-3)
     assert (result[beyond > 0] == 9).all()
 

@@ -21,6 +21,7 @@ from monai_unc.models.bundle.loading import Loading
 from monai_unc.models.bundle.scripts import TURN, Scripts
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.per_thread import replaced, silenced
+from monai_unc.resources import inference_config
 
 PARTS = ("network", "preprocessing", "inferer", "postprocessing")
 _STAND_IN = {
@@ -31,11 +32,6 @@ _STAND_IN = {
     "inferer": "@inferer",
     "val_handlers": "@handlers",
 }
-
-
-def inference_config(folder: Path) -> Path | None:
-    configs = (folder / "configs" / f"inference.{ending}" for ending in ("json", "yaml", "yml"))
-    return next((path for path in configs if path.is_file()), None)
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import ModelRecord, hash_json
 from monai_unc.sampling.inferer import monai_predictor
-from monai_unc.sampling.sweep import unpinned
+from monai_unc.sampling.window_runner import unpinned
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
@@ -105,7 +105,10 @@ class Bundle(Segmenter):
                 )
             return mask if dims == 3 else mask[..., None]
 
-        return Prepared(source.network_input, source.from_scan, self.predictor, self.classes, deliver)
+        image = source.network_input
+        return Prepared(
+            image.as_tensor(), np.asarray(image.affine), source.from_scan, self.predictor, self.classes, deliver
+        )
 
 
 def load_bundle(

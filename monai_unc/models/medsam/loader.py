@@ -12,8 +12,8 @@ from monai_unc.files.extras import require
 from monai_unc.models.medsam.boxes import open_boxes
 from monai_unc.models.medsam.intensity import check_window
 from monai_unc.models.segmenter import Segmenter
+from monai_unc.sampling.augmentations import bounded
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.tta import bounded
 from monai_unc.scans.scan import InputRequirements
 
 

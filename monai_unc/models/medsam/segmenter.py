@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
@@ -76,9 +75,7 @@ class MedSam(Segmenter):
         prompts, owners = _draw_boxes(boxes, classes, slices.start, pixels.shape[1:])
         to_drawn = np.array([[0, 0, 1, 0], [0, 1, 0, 0], [1, 0, 0, slices.start], [0, 0, 0, 1.0]])
         to_scan = np.linalg.inv(grid.from_scan) @ to_drawn
-        image = MetaTensor(
-            np.concatenate([pixels, prompts]), affine=torch.from_numpy(geometry.upright_affine @ to_scan)
-        )
+        image = torch.from_numpy(np.concatenate([pixels, prompts]))
         predictor = replace(
             self.predictor,
             networks=(BoxPrompted(self.sam, self.pixels, self.box_jitter, owners),),
@@ -88,13 +85,13 @@ class MedSam(Segmenter):
 
         def deliver(logits: Tensor) -> np.ndarray:
             """Where classes overlap, the most probable one wins."""
-            best, winner = logits.cpu().max(dim=0)
+            best, winner = (part.cpu() for part in logits.max(dim=0))
             labels = np.array([each.labels[0] for each in classes], np.uint16)
             mask = np.zeros(grid.shape, np.uint16)
             mask[..., slices] = np.where(best.numpy() > 0, labels[winner.numpy()], 0).T
             return np.ascontiguousarray(grid.as_scan(mask))
 
-        return Prepared(image, np.linalg.inv(to_scan), predictor, classes, deliver)
+        return Prepared(image, geometry.upright_affine @ to_scan, np.linalg.inv(to_scan), predictor, classes, deliver)
 
 
 def _draw_boxes(

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import nibabel as nib
 import numpy as np
-import torch
-from monai.data import MetaTensor
 
 from monai_unc.cases.reading import case_geometry
 from monai_unc.errors import UncertaintyError
+from monai_unc.measures.boxes import Box
 from monai_unc.runs.names import Case
 from monai_unc.scans.scan import Geometry
 
@@ -77,18 +76,17 @@ class Axes:
     def back(self, mask: np.ndarray) -> np.ndarray:
         return np.flip(mask.transpose(np.argsort(self.order)), self.flipped)
 
-    def place(self, data: np.ndarray, box: Sequence[Sequence[int]]) -> tuple[MetaTensor, np.ndarray]:
-        """Give geometry to an array that was cropped to ``box`` (start, stop) and resized between its outer edges.
+    def place(self, shape: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
+        """Locate an array that was cropped to ``box`` and then resized to ``shape`` between its outer edges.
 
         Returns:
-            The array with its true affine, and the matrix from the scan's indices to the array's.
+            The array's affine, and the matrix from the scan's indices to the array's.
         """
         to_scan = np.diag([0.0, 0.0, 0.0, 1.0])
-        for own, (axis, (start, stop)) in enumerate(zip(self.order, box, strict=True)):
-            step = (stop - start) / data.shape[own + 1]
-            first = start + (step - 1) / 2
+        for own, (axis, side) in enumerate(zip(self.order, box, strict=True)):
+            step = (side.stop - side.start) / shape[own]
+            first = side.start + (step - 1) / 2
             if axis in self.flipped:
                 step, first = -step, self.geometry.shape[axis] - 1 - first
             to_scan[axis, [own, 3]] = step, first
-        image = MetaTensor(torch.from_numpy(data), affine=torch.from_numpy(self.geometry.upright_affine @ to_scan))
-        return image, np.linalg.inv(to_scan)
+        return self.geometry.upright_affine @ to_scan, np.linalg.inv(to_scan)

@@ -6,8 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
+from scipy import ndimage
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.measures.boxes import Box, whole_grid
+from monai_unc.measures.voxel_set import bounding_box
 from monai_unc.models.nnunet.axes import STORED, Axes, refuse_mixed_orders
 from monai_unc.models.nnunet.channels import refuse_other_order
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
@@ -16,7 +20,8 @@ from monai_unc.models.nnunet.units import TrainedSpacing
 from monai_unc.models.nnunet.windows import DEFAULT_STEP
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.runs.names import Case
-from monai_unc.sampling.sweep import Sweeper, predicting
+from monai_unc.sampling.baseline import predict
+from monai_unc.sampling.window_runner import WindowRunner, without_gradients
 from monai_unc.scans.limits import check_voxels
 from monai_unc.scans.scan import Scan
 
@@ -106,8 +111,8 @@ class NnUNet(Segmenter):
         if self.previous is None:
             return None
         prepared = self.previous.preprocess(replace(scan, notes=[]), case)
-        with predicting(prepared.predictor) as own:
-            return prepared.mask_of(Sweeper(own).own_output(prepared.image.as_tensor()))[None]
+        with without_gradients():
+            return predict(WindowRunner(prepared.predictor), prepared.image, prepared.mask_of).output[None]
 
 
 def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
@@ -123,7 +128,17 @@ def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
     return target
 
 
-def uncropped(labels: np.ndarray, axes: Axes, box: Sequence[Sequence[int]]) -> np.ndarray:
+def nonzero_box(data: np.ndarray) -> Box:
+    """Return the box to which nnU-Net crops ``(C, z, y, x)``."""
+    return bounding_box(torch.from_numpy((data != 0).any(axis=0))) or whole_grid(data.shape[1:])
+
+
+def within_the_body(data: np.ndarray) -> np.ndarray:
+    """Return nnU-Net's mask for normalisation, ``(1, z, y, x)``: 0 within the image, -1 in the zeros around it."""
+    return ndimage.binary_fill_holes((data != 0).any(axis=0)).astype(np.int8)[None] - 1
+
+
+def uncropped(labels: np.ndarray, axes: Axes, box: Box) -> np.ndarray:
     """Labels of the cropped scan on the whole one, both in nnU-Net's axis order."""
     sizes = np.take(axes.geometry.shape, axes.order)
-    return np.pad(labels, [(start, size - stop) for (start, stop), size in zip(box, sizes, strict=True)])
+    return np.pad(labels, [(side.start, size - side.stop) for side, size in zip(box, sizes, strict=True)])

@@ -12,23 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-#: Values of the output that are worked on at once.
-_CHUNK = 2**22
+from monai_unc.sampling.probabilities import values_at_once
 
 
 class _Steps(NamedTuple):
     """For each new voxel along one axis: the two old ones that it lies between, and the weight of the second."""
 
-    below: np.ndarray
-    above: np.ndarray
-    weight: np.ndarray
+    below: Tensor
+    above: Tensor
+    weight: Tensor
 
     @classmethod
     def of(cls, old: int, new: int, *, nearest: bool) -> "_Steps":
         positions = (old / new * (np.arange(new) + 0.5) - 0.5).clip(0, old - 1)
-        below = np.floor(positions + 0.5 * nearest).astype(np.intp)
+        below = np.floor(positions + 0.5 * nearest).astype(np.int64)
         weight = np.zeros(new) if nearest else positions - below
-        return cls(below, below + (weight > 0), weight.astype(np.float32))
+        return cls(*map(torch.from_numpy, (below, below + (weight > 0), weight.astype(np.float32))))
+
+    def to(self, device: torch.device) -> "_Steps":
+        return _Steps(*(part.to(device) for part in self))
 
 
 def resized_labels(
@@ -40,56 +42,59 @@ def resized_labels(
 ) -> np.ndarray:
     """For nnU-Net's usual resampling, which is linear but for the nearest slice along a thick axis.
 
+    The work is done on the slabs' device.
+
     Args:
         slabs: of the output, ``(C, rows, ...)``, which has ``shape`` in all.
         regions: for sigmoid logits, the label that each channel paints over the earlier ones. Else the argmax counts.
     """
     rows, *others = (_Steps.of(shape[axis], new_shape[axis], nearest=axis == nearest_axis) for axis in range(3))
-    labels, end, last = np.zeros(new_shape, np.uint16), 0, None
+    parts, end, last = [], 0, None
     for slab in slabs:
-        for chunk in slab.cpu().split(max(_CHUNK // slab[:, 0].numel(), 1), dim=1):
-            own = slice(*np.searchsorted(rows.above, [end, end + chunk.shape[1]]))
+        others = [steps.to(slab.device) for steps in others]
+        dtype = torch.uint8 if max(regions or [len(slab) - 1]) < 2**8 else torch.int32
+        for chunk in slab.split(max(values_at_once(slab.device) // slab[:, 0].numel(), 1), dim=1):
+            ready = slice(*np.searchsorted(rows.above, [end, end + chunk.shape[1]]))
             end += chunk.shape[1]
             if tuple(shape) == tuple(new_shape):
-                labels[own] = _labels(chunk, regions)
+                parts.append(_labels(chunk, regions).to(dtype))
                 continue
             values = chunk.movedim(0, -1)
             values = values.contiguous() if last is None else torch.cat([last, values])
             first, last = end - len(values), values[-1:].clone()
-            steps = _Steps(rows.below[own] - first, rows.above[own] - first, rows.weight[own])
-            labels[own] = _interpolated(values, [steps, *others], regions)
-    return labels
+            steps = _Steps(rows.below[ready] - first, rows.above[ready] - first, rows.weight[ready]).to(slab.device)
+            parts.append(_interpolated(values, [steps, *others], regions).to(dtype))
+    return torch.cat(parts).cpu().numpy()
 
 
-def _labels(values: Tensor, regions: Sequence[int] | None) -> np.ndarray:
+def _labels(values: Tensor, regions: Sequence[int] | None) -> Tensor:
     if regions is None:
-        return values.max(dim=0).indices.numpy()
-    labels = np.zeros(values.shape[1:], np.int64)
-    for channel, label in zip(values.numpy(), regions, strict=True):
-        labels[channel > 0] = label
+        return values.max(dim=0).indices.int()
+    labels = values.new_zeros(values.shape[1:], dtype=torch.int32)
+    for channel, label in zip(values, regions, strict=True):
+        labels.masked_fill_(channel > 0, label)
     return labels
 
 
-def _interpolated(values: Tensor, steps: Sequence[_Steps], regions: Sequence[int] | None) -> np.ndarray:
+def _interpolated(values: Tensor, steps: Sequence[_Steps], regions: Sequence[int] | None) -> Tensor:
     """From ``(i, j, k, C)``. Where all corners have the same largest channel, so has every point between them."""
-    labels = _labels(values.movedim(-1, 0), None).astype(np.int32)
+    labels = _labels(values.movedim(-1, 0), None)
     if regions is not None:
-        labels[:] = -1
-    for axis, each in enumerate(steps):
-        below = labels.take(each.below, axis)
-        labels = np.where(below == labels.take(each.above, axis), below, -1)
-    table, undecided = values.flatten(0, 2), np.flatnonzero(labels < 0)
-    for part in np.array_split(undecided, len(undecided) * table.shape[1] // _CHUNK + 1):
+        labels.fill_(-1)
+    for axis, along in enumerate(steps):
+        below = labels.index_select(axis, along.below)
+        labels = below.masked_fill_(below != labels.index_select(axis, along.above), -1)
+    table = values.flatten(0, 2)
+    for voxels in (labels < 0).nonzero().split(max(values_at_once(values.device) // max(table.shape[1], 8), 1)):
         sides = [
-            [(each.below[index], 1 - each.weight[index]), (each.above[index], each.weight[index])]
-            for each, index in zip(steps, np.unravel_index(part, labels.shape), strict=True)
+            [(along.below[index], 1 - along.weight[index]), (along.above[index], along.weight[index])]
+            for along, index in zip(steps, voxels.T, strict=True)
         ]
-        mixed = table.new_zeros(len(part), table.shape[1])
+        mixed = table.new_zeros(len(voxels), table.shape[1])
         for (i, first), (j, second), (k, third) in itertools.product(*sides):
-            if (weight := first * second * third).any():
-                corner = torch.from_numpy((i * values.shape[1] + j) * values.shape[2] + k)
-                mixed.addcmul_(table.index_select(0, corner), torch.from_numpy(weight)[:, None])
-        labels.flat[part] = _labels(mixed.T, regions)
+            corner = (i * values.shape[1] + j) * values.shape[2] + k
+            mixed.addcmul_(table.index_select(0, corner), (first * second * third)[:, None])
+        labels[*voxels.T] = _labels(mixed.T, regions)
     return labels
 
 

@@ -1,4 +1,4 @@
-"""nnU-Net v1, without its package. Cropping and resampling did not change, so those are v2's functions."""
+"""nnU-Net v1, without its package. Cropping and resampling did not change, so those are as in v2."""
 
 import math
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from batchgenerators.augmentations.utils import resize_segmentation
-from nnunetv2.preprocessing.cropping.cropping import crop_to_nonzero
 from nnunetv2.preprocessing.resampling.default_resampling import (
     determine_do_sep_z_and_axis,
     resample_data_or_seg_to_shape,
@@ -15,20 +15,22 @@ from nnunetv2.preprocessing.resampling.default_resampling import (
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.measures.boxes import box_shape
 from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, target_spacing, uncropped
+from monai_unc.models.nnunet.base import NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
 from monai_unc.models.nnunet.channels import listed_names
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_checkpoints, first_stage
 from monai_unc.models.nnunet.intensities import TrainedRange
 from monai_unc.models.nnunet.labelling import resized_labels
+from monai_unc.models.nnunet.resampling import resample
 from monai_unc.models.nnunet.trainers import V1_TRAINERS
 from monai_unc.models.nnunet.units import TrainedSpacing
 from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
 from monai_unc.models.nnunet.v1_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import Prepared, numbered_classes
-from monai_unc.models.weights import load_checkpoint, load_pickle, load_weights
+from monai_unc.models.weights import build_with_weights, load_checkpoint, load_pickle
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import hash_json
 from monai_unc.sampling.predictor import Predictor
@@ -41,30 +43,34 @@ class NnUNetV1(NnUNet):
     rules: list[Rule]
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
-        plans = self.plans
+        plans, device = self.plans, self.predictor.device
         axes = Axes.of(scan.geometry, self.orientation, plans.transpose)
         spacing, target = axes.spacing, target_spacing(axes, plans.spacing)
-        data, inside, box = crop_to_nonzero(axes.forward(scan.data))
-        crop, cropped_shape = tuple(slice(*side) for side in box), data.shape[1:]
-        shape = np.round(np.divide(spacing, target) * cropped_shape).astype(int)
+        data = axes.forward(scan.data)
+        box = nonzero_box(data)
+        data, cropped_shape = data[:, *box], box_shape(box)
+        shape = np.round(np.divide(spacing, target) * cropped_shape).astype(int).tolist()
         # Unlike v2, v1 resamples first and normalises afterwards.
-        data = resample_data_or_seg_to_shape(data, shape, spacing, target, force_separate_z=None)
-        if any(each.masked for each in plans.channels):
-            inside = resample_data_or_seg_to_shape(inside, shape, spacing, target, True, 1, force_separate_z=None)
-        channels = [each.apply(channel, inside[0] >= 0) for each, channel in zip(plans.channels, data, strict=True)]
+        _, thick = determine_do_sep_z_and_axis(None, spacing, target)
+        resized, inside = resample(torch.tensor(data, device=device), shape, thick_axis=thick), None
+        if any(channel.masked for channel in plans.channels):
+            body = resample_data_or_seg_to_shape(within_the_body(data), shape, spacing, target, True, 1, 0, None)
+            inside = torch.from_numpy(body[0] >= 0).to(device)
+        channels = [scheme.apply(channel, inside) for scheme, channel in zip(plans.channels, resized, strict=True)]
         if (coarse := self.previous_mask(scan, case)) is not None:
             # v1 trains on a cropped mask but predicts from an uncropped one, which is shifted. This follows training.
-            coarse = resize_segmentation(axes.forward(coarse)[0][crop], tuple(shape), order=1)
-            channels += [coarse == label for label in range(1, plans.classes)]
+            coarse = resize_segmentation(axes.forward(coarse)[0][box], tuple(shape), order=1)
+            channels += [torch.from_numpy(coarse == label).to(resized) for label in range(1, plans.classes)]
         # On the way back, v1 looks for the thick axis in the target spacing as if that were not transposed.
         _, thick = determine_do_sep_z_and_axis(None, spacing, np.take(target, plans.transpose))
-        image, from_scan = axes.place(np.stack(channels, dtype=np.float32), box)
 
         def deliver(slabs: Iterable[Tensor]) -> np.ndarray:
-            mask = uncropped(resized_labels(slabs, image.shape[1:], cropped_shape, thick), axes, box)
+            mask = uncropped(resized_labels(slabs, shape, cropped_shape, thick), axes, box)
             return axes.back(keep_largest(mask, self.rules, math.prod(spacing)))
 
-        return Prepared(image, from_scan, self.predictor, self.classes, deliver, takes_slabs=True)
+        return Prepared(
+            torch.stack(channels), *axes.place(shape, box), self.predictor, self.classes, deliver, takes_slabs=True
+        )
 
 
 def load_v1(folder: Path, choices: Choices) -> NnUNet:
@@ -79,7 +85,7 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         checkpoint = load_checkpoint(path)
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise UncertaintyError(f"{path} is not an nnU-Net v1 checkpoint.")
-        networks.append(load_weights(plans.build_network(), checkpoint["state_dict"], path).to(choices.device))
+        networks.append(build_with_weights(plans.build_network, checkpoint["state_dict"], path).to(choices.device))
     previous = None
     if plans.cascade:
         own = folder.resolve()

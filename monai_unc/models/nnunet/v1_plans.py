@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.models.nnunet.v1_network import UNetV1
@@ -20,18 +21,20 @@ class Normalisation:
     mean: float = 0.0
     std: float = 1.0
 
-    def apply(self, channel: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    def apply(self, channel: Tensor, inside: Tensor | None) -> Tensor:
+        """``inside`` says where the image is, and is needed if the scheme is ``masked``."""
+        inside = inside if self.masked else None
         if self.scheme == "noNorm":
             return channel
         if self.scheme == "CT":
             result = (channel.clip(*self.clip) - self.mean) / self.std
         elif self.scheme == "CT2":
             between = channel[(channel > self.clip[0]) & (channel < self.clip[1])]
-            result = (channel.clip(*self.clip) - between.mean()) / between.std()
+            result = (channel.clip(*self.clip) - between.mean()) / between.std(correction=0)
         else:
-            values = channel[inside] if self.masked else channel
-            result = (channel - values.mean()) / (values.std() + 1e-8)
-        return result * inside if self.masked else result
+            values = channel if inside is None else channel[inside]
+            result = (channel - values.mean()) / (values.std(correction=0) + 1e-8)
+        return result if inside is None else result * inside
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,39 @@
-"""nnU-Net v2. Preprocessing, networks and resampling are nnU-Net's own; reading and the windows are ours."""
+"""nnU-Net v2. Its plans, networks and normalisation are nnU-Net's own; reading, resampling and the windows are ours."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from nnunetv2.configuration import ANISO_THRESHOLD
-from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+from nnunetv2.preprocessing.normalization import default_normalization_schemes
 from nnunetv2.preprocessing.resampling.default_resampling import (
+    compute_new_shape,
     determine_do_sep_z_and_axis,
     resample_data_or_seg_to_shape,
 )
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.measures.boxes import box_shape
 from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, target_spacing, uncropped
+from monai_unc.models.nnunet.base import NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
 from monai_unc.models.nnunet.choices import Choices
 from monai_unc.models.nnunet.folds import V2_CHECKPOINTS, check_alike, find_checkpoints, first_stage
 from monai_unc.models.nnunet.labelling import labels_by_channel, resized_labels
+from monai_unc.models.nnunet.resampling import resample
 from monai_unc.models.nnunet.trainers import V2_TRAINERS
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import OutputClass, Prepared, numbered_classes
-from monai_unc.models.weights import load_checkpoint, load_weights
+from monai_unc.models.weights import build_with_weights, load_checkpoint
 from monai_unc.runs.names import Case
 from monai_unc.runs.records import hash_json
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.sweep import whole
+from monai_unc.sampling.slabs import whole
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
@@ -36,49 +42,68 @@ class NnUNetV2(NnUNet):
     plans: Plans
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
-        manager, configuration, labels = self.plans.manager, self.plans.configuration, self.plans.labels
-        axes = Axes.of(scan.geometry, self.orientation)  # nnU-Net transposes by itself
-        transposed = Axes.of(scan.geometry, self.orientation, manager.transpose_forward)
-        target = target_spacing(transposed, configuration.spacing)
-        coarse = self.previous_mask(scan, case)
-        data, coarse, properties = DefaultPreprocessor(verbose=False).run_case_npy(
-            axes.forward(scan.data),
-            None if coarse is None else axes.forward(coarse).astype(np.int16),
-            {"spacing": axes.spacing},
-            manager,
-            configuration,
-            self.plans.dataset,
-        )
-        if not labels.has_regions:
-            scan.notes += [
-                f"{each.name} is {each.labels[0]} in the mask, as in nnU-Net's own, though dataset.json says {value}."
-                for each, value in zip(self.classes, labels.all_labels, strict=True)
-                if each.labels != (value,)
-            ]
+        configuration, labels, device = self.plans.configuration, self.plans.labels, self.predictor.device
+        axes = Axes.of(scan.geometry, self.orientation, self.plans.manager.transpose_forward)
+        spacing, target = axes.spacing, target_spacing(axes, configuration.spacing)
+        data = axes.forward(scan.data)
+        box = nonzero_box(data)
+        data, cropped_shape = data[:, *box].astype(np.float32), box_shape(box)
+        shape = compute_new_shape(cropped_shape, spacing, target).tolist()
+        body = within_the_body(data) if self.previous or any(configuration.use_mask_for_norm) else None
+        if (coarse := self.previous_mask(scan, case)) is not None:
+            coarse = axes.forward(coarse)[:, *box].astype(np.int16)
+            body = np.where(coarse > 0, coarse, np.asarray(body))
+        self._normalise(data, None if body is None else body[0])
+        if usual := _usual_resampling(configuration.resampling_fn_data, spacing, target):
+            image = resample(torch.from_numpy(data).to(device), shape, **usual)
+        else:
+            image = torch.as_tensor(configuration.resampling_fn_data(data, shape, spacing, target)).to(device).float()
         if self.previous:
-            data = np.concatenate([data, *(coarse == label for label in labels.foreground_labels)])
-
-        box, shape = properties["bbox_used_for_cropping"], properties["shape_after_cropping_and_before_resampling"]
-
-        image, from_scan = transposed.place(np.asarray(data, np.float32), box)
+            coarse = np.asarray(configuration.resampling_fn_seg(body, shape, spacing, target))
+            prompts = np.concatenate([coarse == label for label in labels.foreground_labels])
+            image = torch.cat([image, torch.from_numpy(prompts).to(image)])
+        scan.notes += self._notes_on_renumbering()
         regions = labels.regions_class_order if labels.has_regions else None
 
         def deliver(slabs: Iterable[Tensor]) -> np.ndarray:
             resize = configuration.resampling_fn_probabilities
-            settings = {"order": 3, "order_z": 0, "force_separate_z": False} | resize.keywords
-            if resize.func is resample_data_or_seg_to_shape and (settings["order"], settings["order_z"]) == (1, 0):
-                threshold = settings.get("separate_z_anisotropy_threshold", ANISO_THRESHOLD)
-                _, thick = determine_do_sep_z_and_axis(
-                    settings["force_separate_z"], target, transposed.spacing, threshold
-                )
-                cropped = resized_labels(slabs, image.shape[1:], shape, thick, regions)
+            back = _usual_resampling(resize, target, spacing)
+            if back and (back["order"], back["thick_order"]) == (1, 0):
+                cropped = resized_labels(slabs, shape, cropped_shape, back["thick_axis"], regions)
             else:
-                logits = whole(slabs, image.shape[1]).cpu()
-                channels = (np.asarray(resize(each[None], shape, target, transposed.spacing))[0] for each in logits)
+                logits = whole(slabs, shape[0]).cpu()
+                channels = (np.asarray(resize(channel[None], cropped_shape, target, spacing))[0] for channel in logits)
                 cropped = labels_by_channel(channels, regions)
-            return transposed.back(uncropped(cropped, transposed, box))
+            return axes.back(uncropped(cropped, axes, box))
 
-        return Prepared(image, from_scan, self.predictor, self.classes, deliver, takes_slabs=True)
+        return Prepared(image, *axes.place(shape, box), self.predictor, self.classes, deliver, takes_slabs=True)
+
+    def _normalise(self, data: np.ndarray, body: np.ndarray | None) -> None:
+        """Normalise each channel in place. ``body`` is negative outside the image, if any channel asks for that."""
+        configuration = self.plans.configuration
+        intensities = self.plans.manager.foreground_intensity_properties_per_channel
+        for number, channel in enumerate(data):
+            scheme = getattr(default_normalization_schemes, configuration.normalization_schemes[number])
+            data[number] = scheme(configuration.use_mask_for_norm[number], intensities[str(number)]).run(channel, body)
+
+    def _notes_on_renumbering(self) -> list[str]:
+        if self.plans.labels.has_regions:
+            return []
+        return [
+            f"{found.name} is {found.labels[0]} in the mask, as in nnU-Net's own, though dataset.json says {value}."
+            for found, value in zip(self.classes, self.plans.labels.all_labels, strict=True)
+            if found.labels != (value,)
+        ]
+
+
+def _usual_resampling(function: Any, spacing: Sequence[float], target: Sequence[float]) -> dict[str, Any] | None:
+    """Return the arguments with which `resample` does what this function of the plans does. None if it cannot."""
+    settings = {"order": 3, "order_z": 0, "force_separate_z": False} | function.keywords
+    if function.func is not resample_data_or_seg_to_shape or settings.get("is_seg") or not settings["order"]:
+        return None
+    threshold = settings.get("separate_z_anisotropy_threshold", ANISO_THRESHOLD)
+    _, thick = determine_do_sep_z_and_axis(settings["force_separate_z"], spacing, target, threshold)
+    return {"order": settings["order"], "thick_axis": thick, "thick_order": settings["order_z"]}
 
 
 def _classes(plans: Plans) -> tuple[OutputClass, ...]:
@@ -107,8 +132,8 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
         plans = Plans.read(folder, checkpoint["init_args"]["configuration"])
         trained[fold] = plans.configuration.configuration, mirror_axes
         check_alike(folder, trained)
-        network = plans.build_network(checkpoint["trainer_name"])
-        networks.append(load_weights(network, checkpoint["network_weights"], path).to(choices.device))
+        build = partial(plans.build_network, checkpoint["trainer_name"])
+        networks.append(build_with_weights(build, checkpoint["network_weights"], path).to(choices.device))
     previous = None
     if stage := plans.configuration.previous_stage_name:
         own = folder.resolve()

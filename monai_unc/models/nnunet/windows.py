@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from monai.inferers import Inferer
 from torch import Tensor
 from torch.nn.functional import pad
 
-from monai_unc.sampling.sweep import whole, zeros_like
+from monai_unc.sampling.slabs import whole, zeros_like
 
 #: nnU-Net's own default: each window overlaps the next by at least half.
 DEFAULT_STEP = 0.5
@@ -18,7 +17,7 @@ DEFAULT_STEP = 0.5
 _ALL = (slice(None), slice(None))  # batch and channel
 
 
-class EvenWindowInferer(Inferer):
+class EvenWindowInferer:
     """Windows spread evenly, and blended with Gaussian weights.
 
     Args:
@@ -50,7 +49,7 @@ class EvenWindowInferer(Inferer):
         shape = inputs.shape[2:]
         lacking = [max(patch - size, 0) for patch, size in zip(self.patch, shape, strict=True)]
         if any(lacking):
-            inputs = pad(inputs, [side for each in reversed(lacking) for side in (each // 2, each - each // 2)])
+            inputs = _fitted(inputs, lacking)
         unpadded = (*_ALL, *(slice(each // 2, each // 2 + size) for each, size in zip(lacking, shape, strict=True)))
         if inputs.shape[2:] == self.patch:
             yield network(inputs)[unpadded]
@@ -80,10 +79,26 @@ class EvenWindowInferer(Inferer):
                 _move_up(total, done)
                 _move_up(weight, done)
 
+    def count(self, shape: Sequence[int]) -> int:
+        """How many windows an image of this spatial shape has."""
+        slices, sides = shape[: -len(self.patch)], zip(shape[-len(self.patch) :], self.patch, strict=True)
+        return math.prod(slices) * math.prod(len(self._windows(max(size, patch), patch)) for size, patch in sides)
+
+    def middle(self, image: Tensor) -> Tensor:
+        """Return the window ``(1, C, *patch)`` in the middle of ``(C, *spatial)``, padded with zeros if need be."""
+        if image.ndim - 1 > len(self.patch):
+            image = image[:, image.shape[1] // 2]
+        return _fitted(image, [patch - size for patch, size in zip(self.patch, image.shape[1:], strict=True)])[None]
+
     def _windows(self, size: int, patch: int) -> list[slice]:
         count = math.ceil((size - patch) / (patch * self.step)) + 1
         stride = (size - patch) / max(count - 1, 1)
         return [slice(start, start + patch) for start in np.round(stride * np.arange(count)).astype(int).tolist()]
+
+
+def _fitted(image: Tensor, lacking: Sequence[int]) -> Tensor:
+    """Pad the last axes by so many zeros, half on each side. A negative number crops."""
+    return pad(image, [side for count in reversed(lacking) for side in (count // 2, count - count // 2)])
 
 
 def _move_up(values: Tensor, rows: int) -> None:

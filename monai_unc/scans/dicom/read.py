@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import torch
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.scans.dicom.completeness import is_stated_whole, shortfalls
@@ -99,5 +100,5 @@ def read_series(
 
 def _resampled(voxels: np.ndarray, own: Geometry, wanted: Geometry) -> tuple[np.ndarray, np.ndarray]:
     """The voxels on the wanted grid, and where on it they reach."""
-    result = regrid(voxels, np.linalg.inv(own.affine) @ wanted.affine, wanted.shape, np.nan)
+    result = regrid(torch.from_numpy(voxels), np.linalg.inv(own.affine) @ wanted.affine, wanted.shape, np.nan).numpy()
     return np.nan_to_num(result), np.isfinite(result)

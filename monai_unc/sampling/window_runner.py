@@ -1,21 +1,21 @@
-"""A sweep takes the networks once over all windows of an image, and blends one or more outputs."""
+"""Running the networks over all windows of an image, and blending one or more outputs. One such run is a sweep."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from monai.inferers import SlidingWindowInferer
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.measures.interpolation import MANY_CHANNELS
 from monai_unc.measures.statistics import activated
 from monai_unc.sampling.cpu_kernels import CpuKernels
-from monai_unc.sampling.predictor import Member, Predictor, logits_of, not_finite
+from monai_unc.sampling.predictor import Member, Predictor, logits_of
 from monai_unc.sampling.private_copy import evaluation_copy, private_copy
 from monai_unc.sampling.replay import Replays
 
@@ -28,24 +28,21 @@ Listener = Callable[[], AbstractContextManager[object]]
 
 #: An output of up to so many bytes may be held whole.
 WHOLE_OUTPUT_BYTES = 2**31
-#: From this many channels on, an output is faster to work on with each voxel's values side by side.
-_MANY_CHANNELS = 16
 
 
 @contextmanager
-def predicting(predictor: Predictor) -> Iterator[Predictor]:
-    """Yields the predictor to use: a private copy in eval mode, without gradients. The given one is not touched."""
-    with torch.inference_mode(False), torch.no_grad():  # replay needs the version counters that inference mode drops
-        networks = tuple(evaluation_copy(network) for network in predictor.networks)
-        yield replace(predictor, networks=networks, windows=unpinned(predictor.windows))
+def without_gradients() -> Iterator[None]:
+    """Inference mode would do too, but it drops the version counters that replay needs."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def unpinned(inferer: Callable[..., Any]) -> Callable[..., Any]:
-    """A private copy that works where the image is, whatever GPU it names. One that blends on the host still does."""
-    own = private_copy(inferer)
-    if isinstance(own, SlidingWindowInferer):
-        own.sw_device, own.device = None, "cpu" if str(own.device) == "cpu" else None
-    return own
+    """Copy an inferer so that it works where the image is, whatever GPU it names. It may still blend on the host."""
+    copy: Any = private_copy(inferer)
+    if hasattr(copy, "sw_device") and hasattr(copy, "device"):  # MONAI's sliding windows
+        copy.sw_device, copy.device = None, "cpu" if str(copy.device) == "cpu" else None
+    return copy
 
 
 def plain_pass(_number: int, network: nn.Module, window: Tensor, listeners: Sequence[Listener] = ()) -> Tensor:
@@ -56,33 +53,19 @@ def plain_pass(_number: int, network: nn.Module, window: Tensor, listeners: Sequ
         return logits_of(network(window.clone()))
 
 
-def whole(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
-    """Slabs along ``dim`` as one tensor. A single slab is not copied."""
-    result, start = torch.empty(0), 0
-    for slab in slabs:
-        if slab.shape[dim] == rows:
-            result = slab
-            continue
-        if not start:
-            result = slab.new_empty(*slab.shape[:dim], rows, *slab.shape[dim + 1 :])
-        result.narrow(dim, start, slab.shape[dim]).copy_(slab)
-        start += slab.shape[dim]
-    return result
+class WindowRunner:
+    """Serves one case. Use it within `without_gradients`.
 
+    Attributes:
+        predictor: has private copies of the networks in eval mode, so that the ``originals`` are never touched.
+    """
 
-def zeros_like(output: Tensor, shape: Sequence[int]) -> Tensor:
-    """``(C, *shape)``, channels-last if ``output`` is."""
-    if output.stride(0) == 1:
-        return output.new_zeros(*shape, len(output)).movedim(-1, 0)
-    return output.new_zeros(len(output), *shape)
-
-
-class Sweeper:
-    """Serves one case. The predictor must come from `predicting`."""
-
+    @without_gradients()
     def __init__(self, predictor: Predictor) -> None:
-        self.predictor = predictor
-        self._kernels = CpuKernels(predictor.networks) if predictor.uses_cpu_kernels else None
+        self.originals = predictor.networks
+        networks = tuple(evaluation_copy(network) for network in predictor.networks)
+        self.predictor = replace(predictor, networks=networks, windows=unpinned(predictor.windows))
+        self._kernels = CpuKernels(networks) if self.predictor.uses_cpu_kernels else None
 
     def passes(self, member: Member, runs: Sequence[NetworkPass], replays: Replays | None = None) -> WindowPasses:
         """Windows are mirrored one by one, as in nnU-Net."""
@@ -93,8 +76,7 @@ class Sweeper:
             shown = window.flip(dims) if dims else window
             shown = shown if weight is None else shown.to(weight.device)
             calls = [partial(run, number) for run in runs]
-            if replays or len(calls) > 1:  # a network may reuse a buffer for its output
-                calls = [partial(_copied, call) for call in calls]
+            calls[:-1] = [partial(_copied, call) for call in calls[:-1]]  # a network may reuse its output's buffer
             with self._computing(shown, share_skips=len(calls) > 1):
                 found = replays.run(calls, shown, number) if replays else [call(network, shown) for call in calls]
             for place, each in enumerate(found):
@@ -104,6 +86,19 @@ class Sweeper:
             return found
 
         return outputs
+
+    def mean_of(self, members: Mapping[Member, NetworkPass]) -> WindowPasses:
+        """Average these members' outputs, window by window."""
+        first, *others = (self.passes(member, [run]) for member, run in members.items())
+
+        def mean(window: Tensor, number: int) -> list[Tensor]:
+            (total,) = first(window, number)
+            total = total.clone() if others else total
+            for passes in others:
+                total += passes(window, number)[0]
+            return [total.div_(len(members)) if others else total]
+
+        return mean
 
     def halved(self, passes: WindowPasses) -> WindowPasses:
         """Gives the outputs in half precision, which halves the memory that blends them. Not for the mask.
@@ -159,19 +154,14 @@ class Sweeper:
         windows = self.predictor.windows
         if not hasattr(windows, "slabs"):
             yield self._checked(windows(inputs, predict), image.shape[1:], count).to(image.device)
-        elif not image.is_cpu and count * self.output_bytes(image) <= WHOLE_OUTPUT_BYTES:  # to wait for it only once
-            yield self._checked(whole(windows.slabs(inputs, predict), image.shape[1], dim=2), image.shape[1:], count)
         else:
             for slab in windows.slabs(inputs, predict):
                 yield self._checked(slab, (slab.shape[2], *image.shape[2:]), count)
 
     def is_large(self, image: Tensor) -> bool:
         """Whether its output is too large to be held whole, and need not be."""
-        return self.output_bytes(image) > WHOLE_OUTPUT_BYTES and hasattr(self.predictor.windows, "slabs")
-
-    def output_bytes(self, image: Tensor) -> int:
-        """0 if the predictor does not know its channels."""
-        return 4 * (self.predictor.channels or 0) * math.prod(image.shape[1:])
+        output_bytes = 4 * (self.predictor.channels or 0) * math.prod(image.shape[1:])
+        return output_bytes > WHOLE_OUTPUT_BYTES and hasattr(self.predictor.windows, "slabs")
 
     def _checked(self, result: Tensor, shape: Sequence[int], count: int) -> Tensor:
         if result.shape[2:] != tuple(shape):
@@ -183,33 +173,6 @@ class Sweeper:
             raise UncertaintyError("The network has one output channel, so its activation must be sigmoid.")
         return result[0].unflatten(0, (count, -1))
 
-    def own_output(self, image: Tensor, listeners: Sequence[Listener] = ()) -> Iterator[Tensor]:
-        """The model's own output in one sweep, as slabs ``(C, rows, *rest)``. The listeners see its first member."""
-        first, *others = self.predictor.members()
-        members = [self.passes(first, [partial(plain_pass, listeners=listeners)])]
-        members += [self.passes(member, [plain_pass]) for member in others]
-
-        def mean(window: Tensor, number: int) -> list[Tensor]:
-            (total,) = members[0](window, number)
-            total = total.clone() if others else total
-            for passes in members[1:]:
-                total += passes(window, number)[0]
-            return [total.div_(len(members)) if others else total]
-
-        return (finite(slab[0]) for slab in self.slabs(image, mean, 1))
-
-
-def own_output(predictor: Predictor, image: Tensor) -> Tensor:
-    """The model's own output ``(C, *spatial)``, whole."""
-    with predicting(predictor) as own:
-        return whole(Sweeper(own).own_output(image), image.shape[1])
-
-
-def finite(output: Tensor) -> Tensor:
-    if not output.sum().isfinite():
-        raise not_finite()
-    return output
-
 
 def _copied(call: Callable[[nn.Module, Tensor], Tensor], network: nn.Module, window: Tensor) -> Tensor:
     return call(network, window).clone()
@@ -217,6 +180,6 @@ def _copied(call: Callable[[nn.Module, Tensor], Tensor], network: nn.Module, win
 
 def _side_by_side(outputs: Sequence[Tensor]) -> Tensor:
     """Outputs ``(1, C, *spatial)`` as the channels of one."""
-    if outputs[0].shape[1] < _MANY_CHANNELS:
+    if outputs[0].shape[1] < MANY_CHANNELS:
         outputs = [each.contiguous() for each in outputs]
     return outputs[0] if len(outputs) == 1 else torch.cat(tuple(outputs), dim=1)

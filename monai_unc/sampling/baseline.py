@@ -1,0 +1,111 @@
+"""The model's own prediction: the mean of its unperturbed passes, from which the mask comes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from monai_unc.sampling.discovery import Watcher
+from monai_unc.sampling.pooling import EncoderPool
+from monai_unc.sampling.predictor import Member, not_finite
+from monai_unc.sampling.probabilities import Probabilities
+from monai_unc.sampling.replay import Replays
+from monai_unc.sampling.slabs import zeros_like
+from monai_unc.sampling.window_runner import Listener, NetworkPass, WindowRunner, plain_pass
+
+#: Makes something of the unperturbed output, which it gets as slabs ``(C, rows, *rest)``. It may change them.
+Deliver = Callable[[Iterator[Tensor]], Any]
+
+
+@dataclass(frozen=True)
+class EarlySamples:
+    """Samples of the untransformed image that are drawn beside one member's unperturbed pass, to reuse its work.
+
+    Attributes:
+        passes: one for each sample. None stands for the unperturbed pass itself.
+        replays: lets them skip the layers upstream of the first dropout site.
+    """
+
+    passes: Sequence[NetworkPass] | None
+    replays: Replays | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """
+    Attributes:
+        output: what ``deliver`` made of the output.
+        features: pooled from the encoder, if its stages are known.
+        early_samples: the probabilities of each member's `EarlySamples`.
+    """
+
+    output: Any
+    probabilities: Probabilities
+    features: dict[str, np.ndarray]
+    early_samples: dict[Member, list[Probabilities]]
+
+
+def predict(
+    runner: WindowRunner,
+    image: Tensor,
+    deliver: Deliver,
+    *,
+    early: Mapping[Member, EarlySamples] | None = None,
+    watcher: Watcher | None = None,
+    probing: bool = False,
+) -> Baseline:
+    """Run every fold and mirror of the model on ``(C, *spatial)``.
+
+    Args:
+        early: only for an output that may be held whole. They change nothing of the baseline.
+        watcher: sees the first pass.
+        probing: as for `Probabilities`.
+    """
+    predictor, early = runner.predictor, early or {}
+    new_probabilities = partial(Probabilities, predictor, image.shape[1:], probing=probing)
+    pool, probabilities, members = EncoderPool(predictor.networks[0]), new_probabilities(), predictor.members()
+    listeners: list[Listener] = [pool.listening, watcher.listening] if watcher else [pool.listening]
+    plain = {member: partial(plain_pass, listeners=listeners if member == members[0] else ()) for member in members}
+    samples: dict[Member, list[Probabilities]] = {}
+
+    def of_member(member: Member) -> Iterator[Tensor]:
+        extra = early.get(member, EarlySamples(()))
+        passes: list[NetworkPass] = [plain[member], *(extra.passes or ())]
+        samples[member] = [new_probabilities() for _ in (passes if extra.passes is None else extra.passes)]
+        for slab in runner.slabs(image, runner.passes(member, passes, extra.replays), len(passes)):
+            for sample, output in zip(samples[member], slab if extra.passes is None else slab[1:], strict=True):
+                sample.append(output)
+            yield slab[0]
+
+    def recorded(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
+        for slab in slabs:
+            if not slab.sum().isfinite():
+                raise not_finite()
+            probabilities.append(slab)
+            yield slab
+
+    slabs: Iterator[Tensor]
+    if runner.is_large(image):  # all members take each window in turn, so that no output is held whole
+        slabs = (slab[0] for slab in runner.slabs(image, runner.mean_of(plain), 1))
+    elif len(members) == 1:
+        slabs = of_member(members[0])
+    else:
+        slabs = _mean([of_member(member) for member in members], image.shape[1:])
+    output = deliver(recorded(slabs))
+    return Baseline(output, probabilities, pool.features(), samples)
+
+
+def _mean(outputs: Sequence[Iterator[Tensor]], shape: Sequence[int]) -> Iterator[Tensor]:
+    """Yield the mean of several outputs as a single slab. They are worked out one after the other."""
+    total = None
+    for slabs in outputs:
+        start = 0
+        for slab in slabs:
+            total = zeros_like(slab, shape) if total is None else total
+            total[:, start : start + slab.shape[1]] += slab
+            start += slab.shape[1]
+    assert total is not None
+    yield total.div_(len(outputs))

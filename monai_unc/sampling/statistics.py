@@ -1,0 +1,163 @@
+"""The running statistics of one image's samples, on their device.
+
+The image is cut into tiles. A sample is written out one tile at a time, where its view is undone. Each tile keeps
+statistics only for its entries: the pairs of a class and a voxel that some pass has found possible.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monai_unc.measures.boxes import Box, box_shape, moved_index, tiles, whole_grid
+from monai_unc.measures.statistics import ClassStatistics, RunningStatistics, background_probability, hard_masks
+from monai_unc.measures.voxel_set import VoxelSet
+from monai_unc.sampling.predictor import not_finite
+from monai_unc.sampling.probabilities import Probabilities, values_at_once
+from monai_unc.sampling.view import View
+
+
+class Statistics:
+    """
+    Args:
+        baseline: the unperturbed probabilities. They stand in where a view has moved voxels out of sight.
+        spacing: the voxel size in mm.
+    """
+
+    def __init__(self, baseline: Probabilities, spacing: Sequence[float]) -> None:
+        self.count, self.channels = 0, len(baseline.rest)
+        self._baseline, self._spacing, self._shape = baseline, spacing, baseline.shape
+        self._mass = baseline.mass.clone()  # of all passes; it is finite only if each of them was
+        tile_voxels = values_at_once(baseline.rest.device) // self.channels
+        self._tiles = [_Tile(box, baseline) for box in tiles(self._shape, tile_voxels)]
+
+    def update(self, sample: Probabilities, view: View) -> None:
+        """Add a sample, given as this view shows it."""
+        for tile in self._tiles:
+            tile.update(self._undone(sample, view, tile.box))
+        self._mass += sample.mass
+        self.count += 1
+
+    def _undone(self, sample: Probabilities, view: View, box: Box) -> Tensor | None:
+        """Return the sample on a box of the untransformed image, or None if it is certain background there."""
+        placed = view.place(box, self._shape, self._spacing)
+        shown = sample.crop(placed.source)
+        found = None if shown is None else placed.undo(shown)
+        if not placed.leaves_the_image or (found is None and self._baseline.crop(box) is None):
+            return found
+        found = sample.background(box) if found is None else found
+        return torch.where(placed.in_view(found.device), found, self._baseline.dense(box))
+
+    def in_doubt(self) -> Tensor:
+        """Boolean ``(*spatial)``: the voxels that some pass has not found to be certain background."""
+        result = torch.zeros(math.prod(self._shape), dtype=torch.bool, device=self._mass.device)
+        for tile in self._tiles:
+            result[tile.voxels()] = True
+        return result.view(self._shape)
+
+    def classes(self) -> list[ClassStatistics]:
+        """Return the statistics of each output channel. This uses the tiles up, so no update may follow."""
+        if not self._mass.isfinite().all():
+            raise not_finite()
+        by_tile, sizes = zip(*(tile.result() for tile in self._tiles), strict=True)
+        classes: list[dict[str, Tensor]] = [{} for _ in self._mass]
+        for name in list(by_tile[0]):  # one field at a time, so that only one is ever held twice
+            parts = [fields.pop(name).split(counts, dim=-1) for fields, counts in zip(by_tile, sizes, strict=True)]
+            for fields, pieces in zip(classes, zip(*parts, strict=True), strict=True):
+                fields[name] = torch.cat(pieces, dim=-1)
+        return [
+            ClassStatistics(
+                voxels=VoxelSet(self._shape, fields.pop("voxels")),
+                rest=background_probability(channel, self._baseline.activation),
+                overlaps=_overlaps(fields.pop("masks"), self.count),
+                entropy=fields.pop("entropy", fields["entropy_term"]),
+                mass=mass,
+                **fields,
+            )
+            for channel, (fields, mass) in enumerate(zip(classes, self._baseline.mass.tolist(), strict=True))
+        ]
+
+
+class _Tile:
+    """The statistics of one box. An entry's key is its flat position in ``(C, *box)``."""
+
+    def __init__(self, box: Box, baseline: Probabilities) -> None:
+        self.box, self._baseline = box, baseline
+        self._size, device = math.prod(box_shape(box)), baseline.rest.device
+        self._keys = torch.zeros(0, dtype=torch.int32, device=device)
+        self._running = RunningStatistics(baseline.activation, device, compact=baseline.is_sparse)
+        #: ``(bytes, entries)``, with a bit for each sample: whether its mask has that class in that voxel.
+        self._masks = torch.zeros(0, 0, dtype=torch.uint8, device=device)
+        if not baseline.is_sparse:
+            self._extend(torch.arange(len(baseline.rest) * self._size, device=device))
+        elif (probabilities := baseline.crop(box)) is not None:
+            self._cover(probabilities)
+
+    def _cover(self, probabilities: Tensor) -> None:
+        """Add an entry wherever ``(C, *box)`` differs from certain background."""
+        possible = self._baseline.possible(probabilities).flatten()
+        possible[self._keys] = False
+        self._extend(possible.nonzero()[:, 0])
+
+    def _extend(self, keys: Tensor) -> None:
+        if len(keys):
+            self._keys = torch.cat([self._keys, keys.int()])
+            self._running.extend(self._baseline.rest[0] * (keys < self._size))
+            self._masks = torch.cat([self._masks, self._masks.new_zeros(len(self._masks), len(keys))], dim=1)
+
+    def update(self, probabilities: Tensor | None) -> None:
+        """Add a sample ``(C, *box)``. None stands for certain background."""
+        byte, bit = divmod(self._running.count, 8)
+        if not bit:
+            self._masks = torch.cat([self._masks, self._masks.new_zeros(1, len(self._keys))])
+        if probabilities is not None and len(self._keys) < probabilities.numel():
+            self._cover(probabilities)
+        values, mask = self._at_entries(probabilities)
+        self._masks[byte] |= mask.to(torch.uint8) << bit
+        self._running.update(values)
+
+    def _at_entries(self, probabilities: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return each entry's probability, and whether the mask of these probabilities has it."""
+        if probabilities is None:
+            values = self._baseline.rest[0] * (self._keys < self._size)
+            return values, values > 0
+        if not self._baseline.is_sparse:  # the entries are all values, in their own order
+            return probabilities.flatten(), hard_masks(probabilities, self._baseline.activation).flatten()
+        channels, voxels = self._channels_and_voxels()
+        table = probabilities.flatten(1)
+        values = table[channels, voxels]
+        if self._baseline.activation == "sigmoid":
+            return values, values > 0.5
+        return values, table.max(dim=0).indices.index_select(0, voxels) == channels
+
+    def _channels_and_voxels(self) -> tuple[Tensor, Tensor]:
+        channels = self._keys.div(self._size, rounding_mode="trunc")
+        return channels, self._keys - channels * self._size
+
+    def voxels(self) -> Tensor:
+        """Return each entry's flat position in the image."""
+        return moved_index(self._channels_and_voxels()[1], self.box, whole_grid(self._baseline.shape))
+
+    def result(self) -> tuple[dict[str, Tensor], list[int]]:
+        """Return the fields of the entries, sorted by channel, and how many entries each channel has."""
+        baseline, predicted = self._at_entries(self._baseline.crop(self.box))
+        fields = self._running.result() | {"baseline": baseline, "predicted": predicted}
+        fields |= {"voxels": self.voxels(), "masks": self._masks}
+        channels, _ = self._channels_and_voxels()
+        if self._baseline.is_sparse:
+            order = channels.short().argsort(stable=True)
+            fields = {name: values[..., order] for name, values in fields.items()}
+        del self._keys, self._masks
+        return fields, channels.bincount(minlength=len(self._baseline.rest)).tolist()
+
+
+def _overlaps(masks: Tensor, samples: int) -> np.ndarray:
+    """Count the voxels that each two samples' masks share, from their bits ``(bytes, V)``."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=masks.device)[:, None]
+    total = torch.zeros(samples, samples, dtype=torch.double, device=masks.device)
+    for part in masks[:, masks.any(dim=0).bool()].split(values_at_once(masks.device) // samples, dim=1):
+        bits = ((part[:, None] >> shifts) & 1).flatten(0, 1)[:samples].double()
+        total += bits @ bits.T
+    return total.long().cpu().numpy()
