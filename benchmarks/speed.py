@@ -17,8 +17,9 @@ from benchmarks.timing import BIN, Measure, alternate, call, command, print_rows
 from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load, load_medsam, load_nnunet
 from monai_unc.core.devices import choose_device
 from monai_unc.models.segmenter import Prepared, Segmenter
+from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.sampler import sample
+from monai_unc.sampling.sampler import Sampler
 from monai_unc.sampling.settings import PAPERS
 from monai_unc.scans.read import read_scan
 
@@ -28,6 +29,11 @@ ROWS = ("layer", "decoder", "tta", "call", "sam", "probe", "samples", "voxels", 
 def prepare(model: Segmenter, path: Path) -> Prepared:
     (case,) = find_cases(path)
     return model.prepare(read_scan(case.files, model.needs), case)
+
+
+def sample(prepared: Prepared, recipe: Recipe) -> Prediction:
+    image = prepared.image.to(prepared.predictor.device)
+    return Sampler(image, prepared.predictor, prepared.affine).sample(recipe)
 
 
 class Rows:
@@ -41,12 +47,12 @@ class Rows:
     def hippocampus(self) -> tuple[torch.Tensor, Predictor]:
         """The baselines make no mask from eight mirrors, so here ours is one pass too."""
         prepared = prepare(load_nnunet(self.data / NNUNET, device=self.device), held_out(self.data)[0])
-        return prepared.image.as_tensor().to(self.device), replace(prepared.predictor, averages_mirrors=False)
+        return prepared.image.to(self.device), replace(prepared.predictor, averages_mirrors=False)
 
     def against(self, name: str, recipe: Recipe, baseline: Callable[..., torch.Tensor]) -> str:
         image, predictor = self.hippocampus
         sides = [
-            call(lambda: sample(image, predictor, recipe)),
+            call(lambda: Sampler(image, predictor).sample(recipe)),
             call(lambda: baseline(image, predictor.networks[0], 30)),
         ]
         ours, theirs = alternate(sides, 2 * self.repeats + 1)
@@ -66,7 +72,7 @@ class Rows:
     def call(self) -> str:
         path, model = held_out(self.data)[0], load(self.data / NNUNET)
         prepared = prepare(model.segmenter, path)
-        sides = [call(lambda: model.sample(prepared, model.recipe).scores()), call(lambda: model(path))]
+        sides = [call(lambda: sample(prepared, model.recipe).scores()), call(lambda: model(path))]
         passes, whole = alternate(sides, 2 * self.repeats + 1)
         return versus("passes and statistics", passes, "a whole call", whole)
 
@@ -74,9 +80,9 @@ class Rows:
         slices = self.data / "msd_liver_slices"
         model = load_medsam("facebook/sam-vit-base", boxes=slices / "labels", device=self.device)
         prepared = prepare(model, min((slices / "images").iterdir()))
-        wrapper, window = DropoutWrapper(prepared.predictor.networks[0]), prepared.image.as_tensor()[None, :, 0]
+        wrapper, window = DropoutWrapper(prepared.predictor.networks[0]), prepared.image[None, :, 0]
         sides = [
-            lambda: sample(prepared.image, prepared.predictor, Recipe(samples=30, tta="none")),
+            lambda: sample(prepared, Recipe(samples=30, tta="none")),
             lambda: wrapper(window.to(self.device)),
         ]
         with torch.no_grad():
@@ -89,16 +95,12 @@ class Rows:
         results = {}
 
         def side(probe: int) -> Measure:
-            return call(
-                lambda: results.update(
-                    {probe: sample(prepared.image, prepared.predictor, Recipe(**PAPERS, probe=probe))}
-                )
-            )
+            return call(lambda: results.update({probe: sample(prepared, Recipe(**PAPERS, probe=probe))}))
 
         probing, every = alternate([side(2), side(0)], 1)
         touched = []
         prepared.predictor.windows(
-            torch.from_numpy(results[0].mask > 0)[None, None].float(), lambda box: touched.append(box.any()) or box
+            (results[0].mask > 0)[None, None].float(), lambda box: touched.append(box.any()) or box
         )
         gap = max(
             abs(results[2].map(name) - results[0].map(name)).max() for name in ("uncertainty", "error_probability")

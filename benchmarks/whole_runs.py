@@ -10,34 +10,44 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+from scipy import ndimage
 
+from benchmarks import full_width
 from benchmarks.hippocampus_sets import NNUNET, held_out
-from benchmarks.phantom import organs_model, organs_scan
-from benchmarks.timing import BIN, Cost, Measure, alternate, command, print_rows, versus
+from benchmarks.phantom import organs_model, organs_scan, phantom_model
+from benchmarks.timing import BIN, Cost, Measure, alternate, call, command, print_rows, versus
+from monai_unc import load
 from monai_unc.core.devices import choose_device
-from tests.models.nnunet_folders import configuration, v2_folder
+from tests.models.nnunet_folders import v2_folder
+from tests.simulated_gpu import simulated_gpu
 
-ROWS = ("hippocampus", "ranks", "prostate", "meshnet", "classes", "large", "large_unsure", "busy", "bfloat16")
+ROWS = (
+    "hippocampus",
+    "prostate",
+    "thin_liver",
+    "simulated",
+    "meshnet",
+    "classes",
+    "large",
+    "large_unsure",
+    "busy",
+    "bfloat16",
+)
 
 
 def full_width_prostate(root: Path) -> Path:
     """The widths and kernels that nnU-Net plans for the prostate, with a window for the cropped scans."""
     if existing := list(root.glob("*/plans.json")):
         return existing[0].parent
-    stage = configuration([20, 160, 160], [3.6, 0.625, 0.625], channels=2)
-    stage |= {"normalization_schemes": ["ZScoreNormalization"] * 2, "use_mask_for_norm": [False] * 2}
-    stage["architecture"]["arch_kwargs"] |= {
-        "n_stages": 6,
-        "features_per_stage": [32, 64, 128, 256, 320, 320],
+    stages = {
         "kernel_sizes": [[1, 3, 3]] * 2 + [[3, 3, 3]] * 4,
         "strides": [[1, 1, 1], [1, 2, 2], [1, 2, 2], [2, 2, 2], [2, 2, 2], [1, 2, 2]],
-        "n_conv_per_stage": [2] * 6,
-        "n_conv_per_stage_decoder": [2] * 5,
     }
+    stage = full_width.full_width_stage([20, 160, 160], [3.6, 0.625, 0.625], ["ZScoreNormalization"] * 2, stages)
     return v2_folder(root, configurations={"3d_fullres": stage}, channels=2, folds=range(5), mirror=(0, 1, 2))
 
 
-def _differing(first: Path, second: Path) -> str:
+def differing(first: Path, second: Path) -> str:
     one, other = (np.asanyarray(nib.load(each).dataobj) for each in (first, second))
     return f"{np.count_nonzero(one != other)} of {np.count_nonzero(other)} mask voxels differ"
 
@@ -53,7 +63,8 @@ class Rows:
 
     def upstream(self, model: Path, scans: Path, *folds: object) -> Measure:
         options = ["-i", scans, "-o", self.work / "upstream", "-m", model, "-f", *folds, "-device", self.device.type]
-        return command(BIN / "nnUNetv2_predict_from_modelfolder", *options, "-npp", 1, "-nps", 1)
+        workers = ["-npp", 1, "-nps", 1] if self.device.type == "cpu" else []  # more would compete with the network
+        return command(BIN / "nnUNetv2_predict_from_modelfolder", *options, *workers)
 
     def hippocampi(self, count: int) -> Path:
         scans = self.work / f"hippocampi_{count}"
@@ -68,12 +79,30 @@ class Rows:
         theirs, ours = alternate(sides, self.repeats)
         return versus("nnU-Net", theirs, "ours", ours)
 
-    def ranks(self) -> str:
-        """A small network keeps a second core busy better as a second process."""
-        model, scans = self.data / NNUNET, self.hippocampi(40)
-        two = self.run("ranks", model, scans, program=(BIN / "torchrun", "--nproc-per-node", 2, "-m", "monai_unc"))
-        theirs, ours = alternate([self.upstream(model, scans, "all"), two], self.repeats)
-        return versus("nnU-Net", theirs, "two ranks", ours)
+    def thin_ct(self) -> tuple[Path, Path]:
+        """A thin network that tells tissues apart by their intensity, and a real CT at the size of a liver scan."""
+        return phantom_model(self.work / "thin_ct", 128, (2, 4, 4), 1), full_width.liver(self.data, self.work).scans
+
+    def thin_liver(self) -> str:
+        model, scans = self.thin_ct()
+        theirs, ours = alternate([self.upstream(model, scans, 0), self.run("thin_liver", model, scans)], 1)
+        masks = self.work / "thin_liver" / "ct" / "ct_seg.nii.gz", self.work / "upstream" / "ct.nii.gz"
+        stored = sum(path.stat().st_size for path in masks[0].parent.iterdir())
+        return f"{versus('nnU-Net', theirs, 'ours', ours)}; {differing(*masks)}; {stored / 1e6:.0f} MB of results"
+
+    def simulated(self) -> str:
+        """What the host would still do beside a GPU, with the results saved."""
+        folder, scans = self.thin_ct()
+        voxels = nib.load(scans / "ct_0000.nii.gz").get_fdata()
+        cubic = call(lambda: ndimage.zoom(voxels, np.divide((500, 500, 192), voxels.shape), mode="nearest"))()
+        shutil.rmtree(self.work / "simulated", ignore_errors=True)
+        with simulated_gpu() as gpu:
+            model = load(folder, device="cuda")
+            whole = call(lambda: model(scans / "ct_0000.nii.gz").save(self.work / "simulated"))()
+        return (
+            f"the host takes {whole.seconds - gpu.device_seconds:.1f} s, and SciPy's cubic resampling "
+            f"{cubic.seconds:.1f} s; {gpu.bytes_to_host / voxels.size:.1f} bytes to the host for each voxel"
+        )
 
     def prostate(self) -> str:
         """The first two scans that fit into one window."""
@@ -88,7 +117,7 @@ class Rows:
         theirs, ours = alternate([self.upstream(model, scans, *range(5)), self.run("prostate", model, scans)], 1)
         case = names[0].partition(".")[0]
         masks = self.work / "prostate" / case / f"{case}_seg.nii.gz", self.work / "upstream" / names[0]
-        return f"{versus('nnU-Net', theirs, 'ours', ours)}; {_differing(*masks)}"
+        return f"{versus('nnU-Net', theirs, 'ours', ours)}; {differing(*masks)}"
 
     def meshnet(self) -> str:
         bundle, scans = self.data / "meshnet_104" / "bundle", self.data / "meshnet_104" / "scans"
@@ -97,7 +126,7 @@ class Rows:
         own = command(sys.executable, "-m", "monai.bundle", "run", "--config_file", config, *places)
         theirs, ours = alternate([own, self.run("meshnet", bundle, scans)], 1)
         masks = next(self.work.glob("meshnet/*/*_seg.nii.gz")), next(self.work.glob("meshnet_own/*/*.nii.gz"))
-        return f"{versus('its own run', theirs, 'ours', ours)}; {_differing(*masks)}"
+        return f"{versus('its own run', theirs, 'ours', ours)}; {differing(*masks)}"
 
     def organs(self, shape: tuple[int, int, int], classes: int, gap: int = 2) -> Measure:
         scan = organs_scan(self.work / f"organs_{classes}_{shape[0]}.nii.gz", shape, classes)

@@ -18,7 +18,6 @@ from monai_unc import Segmenter, load
 from monai_unc.runs.names import Case
 from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
-from monai_unc.sampling.sweep import own_output
 from monai_unc.scans.read import read_scan
 
 RATE = 0.1

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from monai_unc.batch.busy import sparing_a_busy_machine
-from monai_unc.batch.overlap import overlapped
+from monai_unc.batch.overlap import overlapped, two_at_once
 from monai_unc.batch.ranks import Ranks, joined_ranks
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model, failure_sentence
@@ -190,22 +192,23 @@ class Batch:
     def run_todo(self) -> Generator[Case, None, None]:
         """Run this rank's cases, and yield each once its files are written. Close the iterator within `running`.
 
-        Beside a GPU, the host reads the next case and stores the last. On a CPU that would only slow the network down.
+        Beside a GPU, the host reads the next case and stores the last. On a CPU that would only slow the network down,
+        but a very small network uses the cores better on two cases at once.
         """
-        if self.model.device.type == "cpu":
-            for case in self.todo:
-                self.run_case(case)
-                yield case
-        else:
-            with self._working():
+        with self._working():
+            if self.model.device.type == "cuda":
                 yield from overlapped(self.todo, self._read, self._predict, self._store)
+            elif self.model.segmenter.is_tiny and min(torch.get_num_threads(), len(self.todo)) > 1:
+                yield from two_at_once(self.todo, self._read_and_predict, self._store)
+            else:
+                for case in self.todo:
+                    self.run_case(case)
+                    yield case
 
     def run_case(self, case: Case) -> None:
         """Whatever goes wrong in the model stays with this case, as a record with status ``failed``."""
         with self._working():
-            job = self._read(case)
-            self._predict(job)
-            self._store(job)
+            self._store(self._read_and_predict(case))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -230,6 +233,11 @@ class Batch:
         if job.scans:
             with job.step():
                 job.result = self.model.predict(job.source, job.scans.pop, self._count_sample)
+
+    def _read_and_predict(self, case: Case) -> _Job:
+        job = self._read(case)
+        self._predict(job)
+        return job
 
     def _store(self, job: _Job) -> None:
         name = job.source.case.name

@@ -1,8 +1,11 @@
-"""Keeping the device busy: the next case is read and the last one stored while the network runs."""
+"""Keeping the machine busy with several cases at once. Their results are still stored one by one, in order."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+import torch
 
 _Item = TypeVar("_Item")
 _Job = TypeVar("_Job")
@@ -36,3 +39,23 @@ def overlapped(
         assert storing is not None
         storing.result()
     yield items[-1]
+
+
+def two_at_once(
+    items: Sequence[_Item], work: Callable[[_Item], _Job], store: Callable[[_Job], None]
+) -> Iterator[_Item]:
+    """Work on two items at once, each with half of torch's threads. Yield each once the caller's thread stored it.
+
+    However this ends, the work that has begun ends first.
+    """
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(2, "work", torch.set_num_threads, (threads // 2,)) as pool:
+            working = deque(pool.submit(work, item) for item in items[:2])
+            for number, item in enumerate(items):
+                job = working.popleft().result()
+                working.extend(pool.submit(work, later) for later in items[number + 2 : number + 3])
+                store(job)
+                yield item
+    finally:
+        torch.set_num_threads(threads)  # the workers have also set the number for every later thread

@@ -47,7 +47,15 @@ def _quantile(share: float) -> int:
 
 def signal_dropout(features: Tensor, rate: float, rng: np.random.Generator) -> Tensor:
     """Zero each element with probability ``rate``."""
-    return features.masked_fill(_Draws(rng, features.device).take(features.shape) < _quantile(check_rate(rate)), 0)
+    draws, limit = _Draws(rng, features.device), _quantile(check_rate(rate))
+    dropped = torch.empty(features.shape, dtype=torch.bool, device=features.device)
+    for part in dropped.view(-1).split(_chunk_size(features)):
+        torch.lt(draws.take(part.shape), limit, out=part)
+    return features.masked_fill(dropped, 0)
+
+
+def _chunk_size(features: Tensor) -> int:
+    return CPU_CHUNK if features.is_cpu else GPU_CHUNK
 
 
 def frequency_dropout(
@@ -75,20 +83,20 @@ def frequency_dropout(
     last = tuple(range(-len(axes), 0))
     moved = features.movedim(tuple(axes), last)
     shape = tuple(moved.shape[-len(axes) :])
-    maps, draws, filtered = moved.reshape(-1, *shape), _Draws(rng, features.device), []
-    for chunk in maps.split(max((CPU_CHUNK if maps.is_cpu else GPU_CHUNK) // math.prod(shape), 1)):
-        chunk = chunk.to(torch.float, memory_format=torch.contiguous_format)
+    maps, draws = moved.reshape(-1, *shape), _Draws(rng, features.device)
+    result, step = maps.new_empty(maps.shape), max(_chunk_size(maps) // math.prod(shape), 1)
+    for start in range(0, len(maps), step):
+        chunk = maps[start : start + step].to(torch.float, memory_format=torch.contiguous_format)
         spectrum = torch.fft.rfftn(chunk, dim=last)
         gains = _gains(draws.take(spectrum.shape), rate, shape[-1])
         if preserve_dc:
             gains.flatten(1)[:, 0] = 1
-        result = torch.fft.irfftn(spectrum * gains, s=shape, dim=last)
+        filtered = torch.fft.irfftn(spectrum * gains, s=shape, dim=last)
         if preserve_energy:
-            before, after = (torch.linalg.vector_norm(side, dim=last, keepdim=True) for side in (chunk, result))
-            result = result * (before / after.clamp_min(1e-12))
-        filtered.append(result.to(maps.dtype))
-    joined = filtered[0] if len(filtered) == 1 else torch.cat(filtered)
-    return joined.view(moved.shape).movedim(last, tuple(axes))
+            before, after = (torch.linalg.vector_norm(side, dim=last, keepdim=True) for side in (chunk, filtered))
+            filtered = filtered * (before / after.clamp_min(1e-12))
+        result[start : start + step] = filtered
+    return result.view(moved.shape).movedim(last, tuple(axes))
 
 
 def _gains(draws: Tensor, rate: float, width: int) -> Tensor:

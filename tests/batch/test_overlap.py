@@ -1,10 +1,12 @@
-"""Beside a GPU, the next case is read and the last one stored while the network runs."""
+"""Several cases at once: beside a GPU, and for a tiny network on a CPU."""
 
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from monai_unc.batch.overlap import overlapped
 from monai_unc.batch.run import run_batch
@@ -13,6 +15,7 @@ from monai_unc.core.result import Result
 from monai_unc.files.write import WriteError
 from tests.batch.test_processes import contents, write_scans
 from tests.models.hosts import host
+from tests.models.nnunet_folders import v2_folder
 from tests.processes import forked
 from tests.simulated_gpu import simulated_gpu
 from tests.support import table
@@ -51,6 +54,22 @@ def test_the_files_are_those_of_one_case_after_another(run, scans, tmp_path):
     assert serial.keys() == overlapping.keys()
     assert all(overlapping[name] == content for name, content in serial.items() if name.name.endswith("seg.nii.gz"))
     assert [row["status"] for row in table(tmp_path / "on_gpu").values()].count("ok") == 3
+
+
+def test_a_tiny_nnunet_takes_two_cases_at_once_on_a_cpu_with_the_same_results(cli, tmp_path, monkeypatch):
+    model, scans, before = v2_folder(tmp_path), write_scans(tmp_path / "scans", 4), torch.get_num_threads()
+    meeting, predict = threading.Barrier(2, timeout=30), Model.predict
+    try:
+        torch.set_num_threads(1)
+        cli("run", model, scans, "-o", tmp_path / "one", "--samples", 2)
+        torch.set_num_threads(2)
+        monkeypatch.setattr(Model, "predict", lambda *arguments: (meeting.wait(), predict(*arguments))[1])
+        cli("run", model, scans, "-o", tmp_path / "two", "--samples", 2)
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    assert contents(tmp_path / "two") == contents(tmp_path / "one")
 
 
 def test_a_full_disk_ends_the_run_and_blames_no_case(run, out, monkeypatch):

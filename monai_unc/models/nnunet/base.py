@@ -1,5 +1,6 @@
 """What nnU-Net v1 and v2 share."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -61,6 +62,12 @@ class NnUNet(Segmenter):
     @property
     def follows_stored_order(self) -> bool:
         return self.orientation is None
+
+    @property
+    def is_tiny(self) -> bool:
+        """nnU-Net plans a 3D window under the size of 50³ voxels only for scans that are no larger."""
+        patch = getattr(self.predictor.windows, "patch", ())
+        return len(patch) == 3 and math.prod(patch) < 50**3
 
     def check_axis_orders(self, cases: Sequence[Case], earlier: Mapping[str, str]) -> None:
         if self.orientation is None:

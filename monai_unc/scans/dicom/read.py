@@ -100,5 +100,6 @@ def read_series(
 
 def _resampled(voxels: np.ndarray, own: Geometry, wanted: Geometry) -> tuple[np.ndarray, np.ndarray]:
     """The voxels on the wanted grid, and where on it they reach."""
-    result = regrid(torch.from_numpy(voxels), np.linalg.inv(own.affine) @ wanted.affine, wanted.shape, np.nan).numpy()
+    to_own = np.linalg.inv(own.affine) @ wanted.affine
+    result = regrid(torch.from_numpy(voxels.copy()), to_own, wanted.shape, np.nan).numpy()
     return np.nan_to_num(result), np.isfinite(result)
