@@ -18,6 +18,7 @@ from monai_unc import Segmenter, load
 from monai_unc.runs.names import Case
 from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
+from monai_unc.sampling.sampler import Sampler
 from monai_unc.scans.read import read_scan
 
 RATE = 0.1
@@ -35,7 +36,7 @@ def _features(segmenter: Segmenter, case: Case) -> torch.Tensor:
 
     first = network.get_submodule(known_blocks(network).encoder[0].module)
     with first.register_forward_hook(keep):
-        own_output(prepared.predictor, prepared.image.as_tensor().float())
+        Sampler(prepared.image, prepared.predictor).unperturbed()
     return seen[0] if seen[0].ndim == 4 else seen[0][:, :, seen[0].shape[2] // 2]
 
 
