@@ -27,7 +27,7 @@ _HOMES = {
     "core.result": ["Result"],
     "models.segmenter": ["Segmenter"],
     "engine.evaluator": ["UncertaintyEvaluator"],
-    "batch.savers": ["CaseSaver", "ReportSaver", "ScoreTableSaver"],
+    "batch.writer": ["CaseSaver", "ReportSaver", "ScoreTableSaver"],
     "batch.progress": ["SamplingProgress"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}

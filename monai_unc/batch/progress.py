@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from monai_unc.batch.loop import Batch, Observer
+from monai_unc.batch.loop import Batch
+from monai_unc.batch.writer import Observer, RunWriter
 from monai_unc.core.result import Result
 from monai_unc.policy.drift import drift_warning
 from monai_unc.policy.wording import percent
@@ -21,6 +22,7 @@ class SamplingProgress(Observer):
     """A line for each finished case on standard error and, on a terminal, a bar with cases, samples and time left."""
 
     def batch_started(self, batch: Batch) -> None:
+        self.batch = batch
         self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.done, self.total = 0, len(batch.todo)
         self.said: set[LeftOut] = set()
@@ -65,23 +67,23 @@ class SamplingProgress(Observer):
             self.console.print(f"Left out {line}")
         self.said = set(batch.left_out)
 
-    def results_ready(self, batch: Batch) -> None:
-        self._say_left_out(batch)
+    def results_ready(self, writer: RunWriter) -> None:
+        self._say_left_out(self.batch)
 
-    def export_failed(self, batch: Batch, record: CaseRecord) -> None:
+    def export_failed(self, record: CaseRecord) -> None:
         self.console.print(f"{record.case}: {' '.join(record.export_notes.values())}")
 
-    def result_withdrawn(self, batch: Batch, withdrawal: Withdrawal) -> None:
+    def result_withdrawn(self, withdrawal: Withdrawal) -> None:
         self.console.print(str(withdrawal))
 
     def sample_done(self, done: int, total: int) -> None:
         description = f"case {self.done + 1}/{self.total}, sample {done}/{total}"
         self.bar.update(self.task, completed=self.done + done / total, description=description)
 
-    def case_done(self, batch: Batch, record: CaseRecord, result: Result | None) -> None:
+    def case_done(self, writer: RunWriter, record: CaseRecord, result: Result | None) -> None:
         self.done += 1
         self.bar.update(self.task, completed=self.done)
-        count = self.done if batch.watched else f"{self.done}/{self.total}"
+        count = self.done if self.batch.watched else f"{self.done}/{self.total}"
         line = [f"[{count}] {record.case}: {', '.join(_outcome(record))}, {record.seconds:.1f} s."]
         if record.review and record.reasons:
             line.append(record.reasons[0])
@@ -91,7 +93,8 @@ class SamplingProgress(Observer):
                 self.console.print(f"  {note}")
             self.noted.add(note)
 
-    def batch_ended(self, batch: Batch, *, finished: bool) -> None:
+    def batch_ended(self, *, finished: bool) -> None:
+        batch = self.batch
         if not self.bar.disable:
             self.bar.stop()
         for line in batch.folder.describe_files_in_the_way():

@@ -7,8 +7,8 @@ from typing import Any
 
 from monai_unc.batch.loop import Batch
 from monai_unc.batch.progress import SamplingProgress
-from monai_unc.batch.savers import CaseSaver, ReportSaver, ScoreTableSaver
 from monai_unc.batch.watch import Watch
+from monai_unc.batch.writer import CaseSaver, ReportSaver, ScoreTableSaver
 from monai_unc.cases.find import find_cases
 from monai_unc.cases.inbox import Inbox
 from monai_unc.core.loading import load_with_bundle

@@ -5,12 +5,12 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from monai_unc.batch.busy import sparing_a_busy_machine
-from monai_unc.batch.loop import Batch, Observer
+from monai_unc.batch.loop import Batch
+from monai_unc.batch.writer import Observer, RunWriter
 from monai_unc.cases.inbox import Inbox
 from monai_unc.cases.truth import case_of
 from monai_unc.core.inputs import ScanSource
@@ -21,29 +21,31 @@ from monai_unc.runs.folder import hash_input
 from monai_unc.runs.known_names import under_known_names
 from monai_unc.runs.layout import REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord, LeftOut, mask_origin
-from monai_unc.runs.resume import MOST_ATTEMPTS, deaths, is_complete, refuse_users_files, still_the_run
+from monai_unc.runs.records import CaseRecord, LeftOut
+from monai_unc.runs.resume import MOST_ATTEMPTS, deaths, is_complete, refuse_users_files
 from monai_unc.runs.signals import handling
 from monai_unc.runs.withdrawal import make_room
-from monai_unc.sampling.allocator import keep_freed_memory, release_freed_memory
+from monai_unc.sampling.allocator import release_freed_memory
 
 _LOOK_EVERY_SECONDS = 0.2
 #: While scans keep coming, the table and the page wait for a pause, but no longer than this.
 _STALEST_SECONDS = 60
-#: How long to wait for another command, such as ``report``, that has the folder.
-_PATIENCE_SECONDS = 3600
 
 
 class _Interrupted(BaseException):
     """Not an `Exception`, which would count as the case's failure."""
 
 
-class Watch(Batch):
-    """It holds the output folder only while it writes, so that a review can be kept with the run meanwhile."""
+class Watch(Observer):
+    """Feeds a `Batch` with the cases that arrive, and observes it to learn their results.
+
+    The output folder is locked only while something is written, so that a review can be kept with the run meanwhile.
+    """
 
     def __init__(self, model: Model, inbox: Inbox, output: Path, observers: Sequence[Observer], **flags: Any) -> None:
-        self.inbox, self.watched, self.stop = inbox, inbox.root, threading.Event()
-        super().__init__(model, [], output, observers, **flags)
+        self.model, self.inbox, self.stop = model, inbox, threading.Event()
+        self._batch = Batch(model, [], output, [*observers, self], watched=inbox.root, **flags)
+        self._writer, self.folder = self._batch.writer, self._batch.folder
         self._retries = bool(flags.get("retry"))
         #: The records without their bulk; the cases that wait; and for each name the change that was last dealt with.
         self._known: dict[str, CaseRecord] = {}
@@ -57,56 +59,36 @@ class Watch(Batch):
         #: When the folder was first seen to have changed, if its cases have not been sorted out since.
         self._news_since: float | None = None
 
-    @property
-    def size(self) -> int:
-        return max(len(self._known), len(self.inbox.cases))
-
     def run(self) -> None:
-        """Until SIGINT or SIGTERM, which end the running case at its next sample, or until ``stop`` is set."""
-        self._start = time.perf_counter()
-        keep_freed_memory()
-        with handling((signal.SIGINT, signal.SIGTERM), lambda _: self.stop.set()), sparing_a_busy_machine():
-            with ExitStack() as held:
-                self.plan, self._exports = self._claim_folder(held)
-                self._announce_start()
-                # A watched folder has no end to wait for, so `report` may open it from now on.
-                self.folder.save(
-                    self.folder.path / RUN_FILE, self.folder.run_record().model_copy(update={"seconds": 0})
-                )
-                self._export_the_rest()
+        """Run until SIGINT or SIGTERM, which end the running case at its next sample, or until ``stop`` is set."""
+        with handling((signal.SIGINT, signal.SIGTERM), lambda _: self.stop.set()), self._batch.running():
+            with self._writer.holding_the_folder():
                 for record in self.folder.records():
                     self._remember(record)
-            finished = False
-            try:
-                while not self.stop.is_set():
-                    with suppress(_Interrupted):
-                        self._step()
-                self._write_summaries()
-                finished = True
-            finally:
-                for observer in self.observers:
-                    observer.batch_ended(self, finished=finished)
-
-    @contextmanager
-    def _holding_the_folder(self) -> Iterator[None]:
-        """Lock the folder, and take up what another command, such as ``report --export``, has changed meanwhile."""
-        with self.folder.locked(_PATIENCE_SECONDS):
-            self._record = still_the_run(self.folder, self._record) or self._record
-            self._exports = self._record.exports
-            yield
-
-    def _step(self) -> None:
-        self._look()
-        if self._news_since is not None:
-            self._news_since = None
-            self._sort_out()
-        is_overdue = self._stale_since is not None and time.monotonic() > self._stale_since + _STALEST_SECONDS
-        if (case := self._ready()) and not is_overdue:
-            self._take(case)
-        elif self._stale_since is not None:
+            for case in self._arrivals():
+                with suppress(_Interrupted):
+                    self._batch.run_case(case)
+                release_freed_memory()
             self._write_summaries()
-        else:
-            time.sleep(_LOOK_EVERY_SECONDS / 2)
+
+    def _arrivals(self) -> Iterator[Case]:
+        """Yield each case that is complete and has room in the folder. In the pauses, write the table and the page."""
+        while not self.stop.is_set():
+            self._look()
+            if self._news_since is not None:
+                self._news_since = None
+                self._sort_out()
+            is_overdue = self._stale_since is not None and time.monotonic() > self._stale_since + _STALEST_SECONDS
+            self._writer.page_size = max(len(self._known), len(self.inbox.cases))
+            if (case := self._ready()) and not is_overdue:
+                if self._admit(case):
+                    yield case
+                    self._next_look = 0
+            elif self._stale_since is not None:
+                with suppress(_Interrupted):
+                    self._write_summaries()
+            else:
+                time.sleep(_LOOK_EVERY_SECONDS / 2)
 
     def _look(self) -> None:
         """A large folder is looked at less often, so that looking takes at most a fifth of the time."""
@@ -137,8 +119,8 @@ class Watch(Batch):
         for name in self._known.keys() - {case.name for case in named}:
             if self._known[name].status == "failed" and self._known[name].source in left_out:  # it was half a mask
                 self._withdraw(name)
-        if (now := [*self.inbox.left_out, *self._without_room]) != self.left_out:
-            self.left_out = now
+        if (now := [*self.inbox.left_out, *self._without_room]) != self._batch.left_out:
+            self._batch.left_out = now
             self._mark_stale()
 
     def _hash_of(self, case: Case) -> str | None:
@@ -147,9 +129,6 @@ class Watch(Batch):
         if self._hashes.get(case.files, (None, None))[0] != changed:
             self._hashes[case.files] = changed, hash_input(case)
         return self._hashes[case.files][1]
-
-    def _origin_of(self, case: Case) -> str:
-        return mask_origin(hash_input(case), self.model.segmenter.hash_prompts(case), self.model.provenance)
 
     def _still_holds(self, case: Case) -> bool:
         """A result also stands while its scan is being deleted file by file."""
@@ -160,52 +139,54 @@ class Watch(Batch):
         if (case.problem or set(case.all_files) < set(before)) and not all(path.exists() for path in before):
             return True
         try:
-            return is_complete(self.folder, case, record, self.model.segmenter.hash_prompts(case), self._record.maps)
+            return is_complete(
+                self.folder, case, record, self.model.segmenter.hash_prompts(case), self._writer.run.maps
+            )
         except UncertaintyError:  # it has just gone
             return True
 
     def _withdraw(self, name: str, successor: Case | None = None) -> None:
         if self._known.pop(name, None):
-            with self._holding_the_folder():
-                self._make_room(name, self._origin_of(successor) if successor else None)
+            with self._writer.holding_the_folder():
+                self._make_room(name, self.model.mask_origin(ScanSource.of_case(successor)) if successor else None)
             self._mark_stale()
 
     def _make_room(self, name: str, origin: str | None) -> None:
         if withdrawal := make_room(self.folder, name, origin):
-            self._announce(withdrawal)
+            self._writer.note_withdrawal(withdrawal)
 
-    def _take(self, case: Case) -> None:
+    def _admit(self, case: Case) -> bool:
+        """Make room for a case and return True, or record why it cannot be run."""
         self._dealt_with[case.name] = self._waiting.pop(case)
         segmenter, source = self.model.segmenter, ScanSource.of_case(case)
-        with self._holding_the_folder():
+        with self._writer.holding_the_folder():
             try:
-                refuse_users_files(self.folder, self._record, [case])
+                refuse_users_files(self.folder, self._writer.run, [case])
             except UncertaintyError as error:
                 self._without_room.append(LeftOut.of(case.files[0], f"scans with no room, as {error}"))
-                self.left_out = [*self.inbox.left_out, *self._without_room]
-                return self._mark_stale()
+                self._batch.left_out = [*self.inbox.left_out, *self._without_room]
+                self._mark_stale()
+                return False
             try:
                 segmenter.check_batch([case])
                 if self.model.axis_order is None:
-                    orders = {each.orientation: name for name, each in self._known.items() if each.orientation}
+                    orders = {known.orientation: name for name, known in self._known.items() if known.orientation}
                     segmenter.check_axis_orders([case], orders)
             except UncertaintyError as error:
-                return self._report(self.model.failure(source, str(error)))
-            origin = mask_origin(source.sha256, segmenter.hash_prompts(case), self.model.provenance)
+                self._writer.add(self.model.failure(source, str(error)))
+                return False
+            origin = self.model.mask_origin(source)
             if deaths(self.folder, case.name, origin) >= MOST_ATTEMPTS and not self._retries:
-                return self._report(self._killed(case))
+                self._writer.add(self._batch.record_of_a_crash(case))
+                return False
             self._make_room(case.name, origin)
-        self.run_case(case)
-        release_freed_memory()
-        self._next_look = 0
+            return True
 
-    def _count_sample(self, done: int, total: int) -> None:
+    def sample_done(self, done: int, total: int) -> None:
         if self.stop.is_set():
             raise _Interrupted
-        super()._count_sample(done, total)
 
-    def _report(self, record: CaseRecord, result: Result | None = None) -> None:
-        super()._report(record, result)
+    def case_done(self, writer: RunWriter, record: CaseRecord, result: Result | None) -> None:
         self._remember(record)
 
     def _remember(self, record: CaseRecord) -> None:
@@ -216,8 +197,8 @@ class Watch(Batch):
     def _mark_stale(self) -> None:
         self._stale_since = self._stale_since or time.monotonic()
 
-    def may_go_on(self) -> None:
-        """A scan that is ready, or may be, comes before the page."""
+    def page_progress(self) -> None:
+        """Postpone the page if a new scan is waiting, or may be."""
         if not self.stop.is_set() and time.monotonic() < (self._stale_since or 0) + _STALEST_SECONDS:
             self._look()
             if self._ready() or time.monotonic() >= (self._news_since or math.inf) + self.inbox.settle:
@@ -226,11 +207,11 @@ class Watch(Batch):
     def _write_summaries(self) -> None:
         if self._stale_since is None:
             return
-        with self._holding_the_folder():
-            self._record = self._record.model_copy(update={"left_out": self.left_out})
+        with self._writer.holding_the_folder():
+            self._writer.run = self._writer.run.model_copy(update={"left_out": self._batch.left_out})
             if self._known:
-                self._summarise()
+                self._writer.summarise()
             else:
                 self.folder.remove(TABLE_FILE, REPORT_FILE)
-                self.folder.save(self.folder.path / RUN_FILE, self._record.model_copy(update={"cases": {}}))
+                self.folder.save(self.folder.path / RUN_FILE, self._writer.run.model_copy(update={"cases": {}}))
         self._stale_since = None

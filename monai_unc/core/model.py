@@ -34,7 +34,7 @@ from monai_unc.policy.judge import flagged, judge
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case, printable
-from monai_unc.runs.records import CaseRecord, ModelSource, Provenance
+from monai_unc.runs.records import CaseRecord, ModelSource, Provenance, mask_origin
 from monai_unc.sampling.compiling import Compiler
 from monai_unc.sampling.memory import is_out_of_memory
 from monai_unc.sampling.recipe import Recipe
@@ -217,6 +217,10 @@ class Model:
             return on_scan.mask, on_scan.one_pass_error()
 
         return self.work_on(prepared, None).run(mask_and_error)
+
+    def mask_origin(self, source: ScanSource) -> str:
+        """Return the hash of what this scan's mask is made from: the scan, its prompts and the weights."""
+        return mask_origin(source.sha256, self.segmenter.hash_prompts(source.case), self.provenance)
 
     def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
         """The record of a case that has no result."""

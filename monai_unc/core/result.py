@@ -2,29 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from monai_unc.errors import UncertaintyError
-from monai_unc.export.cases import choose_exports, export_case
-from monai_unc.policy.folders import check_room_for, keep_copy
 from monai_unc.policy.stored import Policy
-from monai_unc.report.case import NoPictures, drawing, save_pictures
-from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord, ModelSource, RunRecord
-from monai_unc.runs.resume import admit, mask_in_the_way
-from monai_unc.runs.saved import SavedMaps, write_saved
+from monai_unc.runs.records import CaseRecord, ModelSource
+from monai_unc.runs.saved import SavedMaps
 from monai_unc.scans.scan import Geometry, Scan
-
-#: How long `Result.save` waits for another writer of the same folder.
-_PATIENCE_SECONDS = 120
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -117,40 +105,7 @@ class Result:
         Returns:
             The case's own folder. ``monai-unc report`` adds the table and the page for all cases.
         """
-        folder, record = RunFolder(Path(output)), self.record
-        maps = [name for name in self.volumes if name not in ("seg", CALIBRATED_MAP)]
-        run = RunRecord(
-            **dict(record.provenance),
-            maps=maps,
-            model_source=self.model_source,
-            policy_sha256=record.policy_sha256,
-            exports=choose_exports(export),
-        )
-        with folder.locked(_PATIENCE_SECONDS):
-            if self.policy:
-                check_room_for(self.policy, folder)
-            if refusal := mask_in_the_way(folder, self.case.name, self.volumes["seg"], record.mask_origin):
-                raise UncertaintyError(refusal)
-            admit(folder, run, self.case, record)
-            if self.policy:
-                keep_copy(self.policy, folder)
-            self.write_files(folder)
-            self.draw_pictures(folder)
-            export_case(folder, record, folder.run_record().exports)
-        return folder.path / self.case.name
+        from monai_unc.batch.writer import save_result  # it lies above this module, as it also draws and exports
 
-    def write_files(self, folder: RunFolder) -> None:
-        """Into a folder that is locked and has room for them: the maps, mask and statistics, and last the JSON."""
-        name = self.case.name
-        try:
-            statistics = {folder.saved_file(name): partial(write_saved, saved=self.saved, features=self.features)}
-            folder.save_volumes(name, self.volumes, self.geometry, self.record.mask_origin, statistics)
-            folder.save(folder.record_file(name), self.record)
-        except BaseException:
-            folder.clear(name)
-            raise
-
-    def draw_pictures(self, folder: RunFolder, cases: int = 1) -> None:
-        """The more ``cases`` share the page, the fewer slices are worth drawing."""
-        with suppress(NoPictures), drawing():  # the report tries again, and says what is missing
-            save_pictures(folder, self.record, self.scan or self.case, self.geometry, self.volumes, cases=cases)
+        save_result(self, Path(output), export)
+        return Path(output) / self.case.name

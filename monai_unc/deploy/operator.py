@@ -10,7 +10,7 @@ from typing import Any
 from monai.deploy.core import ConditionType, Fragment, Operator, OperatorSpec
 
 from monai_unc.batch.loop import Batch
-from monai_unc.batch.savers import CaseSaver, ReportSaver, ScoreTableSaver
+from monai_unc.batch.writer import CaseSaver, ReportSaver, ScoreTableSaver
 from monai_unc.cases.find import Cases
 from monai_unc.cases.series import files_around, named_case
 from monai_unc.core.model import Model

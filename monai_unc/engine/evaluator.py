@@ -11,7 +11,8 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator
 
-from monai_unc.batch.loop import Batch, Observer
+from monai_unc.batch.loop import Batch
+from monai_unc.batch.writer import Observer
 from monai_unc.core.model import Model
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.segmenter import Segmenter, switch

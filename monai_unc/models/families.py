@@ -16,7 +16,9 @@ from pydantic_core import to_jsonable_python
 from torch import nn
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.files.text import read_json
 from monai_unc.models.medsam.loader import is_sam_checkpoint, load_medsam
+from monai_unc.models.nnunet.decathlon import load_decathlon
 from monai_unc.models.nnunet.folder import is_nnunet_model, load_nnunet, not_a_model
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.resources import BUNDLES, inference_config
@@ -24,11 +26,13 @@ from monai_unc.runs.names import printable
 from monai_unc.runs.records import ModelSource
 
 AnyModel = str | os.PathLike[str] | Segmenter | nn.Module
+#: A function that opens a model, and the settings that a user may pass to it.
+_Loader = tuple[Callable[..., Segmenter], Collection[str]]
 
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """The config of one of our bundles may also hold ``settings`` for the run, and the ``observers`` of its batch."""
+    """A copy of one of our bundles may also hold ``settings`` for the run, and the ``observers`` of its batch."""
 
     segmenter: Segmenter
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -49,16 +53,53 @@ def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any
         return _by_loader(partial(load_nnunet, path, device=device), settings, subject)
     if is_sam_checkpoint(path) and not inference_config(path):
         return _by_loader(partial(load_medsam, path, device=device), settings, subject)
+    if not inference_config(path) and str(model) in _OUR_BUNDLES:
+        load, valid = _OUR_BUNDLES[str(model)](BUNDLES / path)
+        _refuse_others(settings, valid, subject)
+        return OpenedModel(load(**settings, device=device))
+    if (config_file := inference_config(path)) is None:
+        if path.exists():
+            raise UncertaintyError(not_a_model(path if path.is_dir() else path.parent))
+        names = ", ".join(_OUR_BUNDLES)
+        raise UncertaintyError(f"The model {model} is neither a file, a folder nor one of our bundles: {names}.")
     from monai_unc.models.bundle.folder import open_bundle, read_config
-    from monai_unc.models.bundle.own import is_own_config, own_evaluator, settings_of
+    from monai_unc.models.bundle.own import evaluator_of_copy, is_own_config, settings_of
 
-    folder, config_file = _bundle(str(model))
-    config = read_config(config_file)
-    if not is_own_config(config):
-        return _by_loader(partial(open_bundle, folder, device=device), settings, subject)
+    if not is_own_config(config := read_config(config_file)):
+        return _by_loader(partial(open_bundle, path, device=device), settings, subject)
     _refuse_others(settings, settings_of(config), subject)
-    evaluator = own_evaluator(folder, config, {**settings, "device": device})
+    evaluator = evaluator_of_copy(path, config, {**settings, "device": device})
     return OpenedModel(evaluator.segmenter, evaluator.settings, evaluator.observers)
+
+
+def _with_configs_arguments(load: Callable[..., Segmenter], folder: Path) -> _Loader:
+    """Bind a loader to the arguments that the bundle's config gives it. Those that are also ids are the settings."""
+    config = read_json(folder / "configs" / "inference.json")
+    arguments = {name: value for name, value in config["segmenter"].items() if name not in ("_target_", "device")}
+    defaults = {name: config[name] for name in arguments if name in config}
+    return partial(load, **arguments | defaults), defaults
+
+
+def _load_any_nnunet(model_dir: str | os.PathLike[str] | None, **settings: Any) -> Segmenter:
+    if model_dir is None:
+        raise UncertaintyError("model_dir is not set; pass --model_dir.")
+    return load_nnunet(model_dir, **settings)
+
+
+def _embedded(folder: Path) -> _Loader:
+    from monai_unc.models.bundle.own import load_embedded
+
+    return partial(load_embedded, folder), ()
+
+
+#: By name, what makes each of our bundles' loaders from its folder.
+_OUR_BUNDLES: dict[str, Callable[[Path], _Loader]] = {
+    "hippocampus": _embedded,
+    "medsam": partial(_with_configs_arguments, load_medsam),
+    "msd_liver": partial(_with_configs_arguments, load_decathlon),
+    "msd_prostate": partial(_with_configs_arguments, load_decathlon),
+    "nnunet": partial(_with_configs_arguments, _load_any_nnunet),
+}
 
 
 def model_source(model: AnyModel, settings: Mapping[str, Any]) -> ModelSource | None:
@@ -80,18 +121,6 @@ def model_source(model: AnyModel, settings: Mapping[str, Any]) -> ModelSource | 
 
 def _holds_a_model(path: Path) -> bool:
     return is_nnunet_model(path) or is_sam_checkpoint(path) or bool(inference_config(path))
-
-
-def _bundle(model: str) -> tuple[Path, Path]:
-    """A bundle's folder and config file, from its path or the name of one of ours."""
-    ours = {each.name: each for each in sorted(BUNDLES.iterdir()) if inference_config(each)}
-    path = Path(model)
-    for folder in (path, ours.get(model, path)):
-        if config := inference_config(folder):
-            return folder, config
-    if path.exists():
-        raise UncertaintyError(not_a_model(path if path.is_dir() else path.parent))
-    raise UncertaintyError(f"The model {model} is neither a file, a folder nor one of our bundles: {', '.join(ours)}.")
 
 
 def _by_loader(loader: Callable[..., Segmenter], settings: Mapping[str, Any], subject: str) -> OpenedModel:

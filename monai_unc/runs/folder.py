@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -33,6 +33,7 @@ from monai_unc.runs.ledger import Entries, Ledger, Owner, read_entries
 from monai_unc.runs.names import Case, printable
 from monai_unc.runs.paths import for_sharing
 from monai_unc.runs.records import CaseRecord, DamagedRecord, Record, RunRecord, examples, hash_files
+from monai_unc.runs.saved import SavedMaps, write_saved
 from monai_unc.runs.table import still_says, table_text
 from monai_unc.scans.compressed import unpacked_size
 from monai_unc.scans.formats import with_data_file
@@ -191,29 +192,31 @@ class RunFolder(RunLayout):
         with self.writing(path) as staged:
             record.save(staged)
 
-    def save_volumes(
+    def add(
         self,
-        case: str,
+        record: CaseRecord,
         volumes: Mapping[str, np.ndarray],
         geometry: Geometry,
-        origin: str,
-        others: Mapping[Path, Callable[[Path], None]] | None = None,
+        saved: SavedMaps,
+        features: Mapping[str, np.ndarray],
     ) -> None:
-        """Compress a case's volumes side by side, and put them in place in order. A corrected mask stays.
+        """Write a case into the locked folder: its maps, mask and statistics, and last its JSON.
 
-        Args:
-            origin: from `mask_origin`.
-            others: more files of the case, each with the function that writes it.
+        A mask that someone has corrected stays in its place. If writing fails, nothing of the case is left.
         """
-        corrected, ledger = self.corrected_masks(case), self.ledger(case)
-        writers: dict[Path, Callable[[Path], None]] = dict(others or {})
+        case, corrected = record.case, self.corrected_masks(record.case)
+        writers: dict[Path, Callable[[Path], None]] = {}
         for (kind, voxels), ending in itertools.product(volumes.items(), geometry.output_endings):
             if (path := self.volume_file(case, kind, ending)) not in corrected:
                 writers[path] = partial(write_volume, voxels=voxels, geometry=geometry)
-        with ExitStack() as placing:
-            staged = {path: placing.enter_context(ledger.writing(path)) for path in reversed(writers)}
-            list(parallel_map(lambda path: writers[path](staged[path]), writers, geometry.shape))
-        ledger.update(mask_of=origin)
+        writers[self.saved_file(case)] = partial(write_saved, saved=saved, features=features)
+        writers[self.record_file(case)] = record.save
+        try:
+            with self.ledger(case).writing_together(list(writers), mask_of=record.mask_origin) as staged:
+                list(parallel_map(lambda path: writers[path](staged[path]), writers, geometry.shape))
+        except BaseException:
+            self.clear(case)
+            raise
 
     def describe_files_in_the_way(self) -> list[str]:
         """Return a sentence about the files that were moved, and one about a table that could not be replaced."""

@@ -79,30 +79,50 @@ class Ledger:
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
         """Gives a hidden path to write to. That file then takes the place of ``path``."""
-        staged = _staged(path)
+        with self.writing_together([path]) as staged:
+            yield staged[path]
+
+    @contextmanager
+    def writing_together(self, paths: Sequence[Path], **changes: object) -> Iterator[dict[Path, Path]]:
+        """Give a hidden path to write each file to. Those files then take their places, in the given order.
+
+        Args:
+            changes: other fields of the ledger to set, before the first file appears.
+        """
+        staged = {path: _staged(path) for path in paths}
         try:
             yield staged
-            with writing(path):
-                self._place(staged, path)
+            self._place(staged, changes)
         except UncertaintyError as error:
-            raise type(error)(str(error).replace(str(staged), str(path))) from None
+            message = str(error)
+            for path, hidden in staged.items():
+                message = message.replace(str(hidden), str(path))
+            raise type(error)(message) from None
         finally:
-            if staged.parent.is_dir():
-                staged.unlink(missing_ok=True)
+            if self.folder.is_dir():
+                for hidden in staged.values():
+                    hidden.unlink(missing_ok=True)
 
-    def _place(self, staged: Path, path: Path) -> None:
-        digest, owner, files = hash_files([staged]), self.owner(path), self.entries.files
-        before = hash_files([path])
-        if digest == before and owner is not Owner.SHARED:
-            return
-        if owner is Owner.USER:
-            raise in_the_way(path)
-        if owner is Owner.SHARED and digest != before:
-            self.set_aside(path)
-        self.update(files=files | {path.name: [digest, *[before] * (owner is Owner.US)]})
-        staged.replace(path)
-        if owner is Owner.US:
-            self.update(files=files | {path.name: [digest]})
+    def _place(self, staged: dict[Path, Path], changes: dict[str, object]) -> None:
+        """Record the new files' hashes beside those of the files that they replace, and then put them in place."""
+        hashes: dict[Path, list[str | None]] = {}
+        for path, hidden in staged.items():
+            with writing(path):
+                digest, owner, before = hash_files([hidden]), self.owner(path), hash_files([path])
+                if digest == before and owner is not Owner.SHARED:
+                    continue
+                if owner is Owner.USER:
+                    raise in_the_way(path)
+                if owner is Owner.SHARED and digest != before:
+                    self.set_aside(path)
+            hashes[path] = [digest, before] if owner is Owner.US else [digest]
+        if hashes or changes:
+            self.update(files=self.entries.files | {path.name: both for path, both in hashes.items()}, **changes)
+        for path in hashes:
+            with writing(path):
+                staged[path].replace(path)
+        if any(len(both) > 1 for both in hashes.values()):
+            self.update(files=self.entries.files | {path.name: both[:1] for path, both in hashes.items()})
 
     def remove(self, *paths: Path) -> None:
         """Delete those that are ours, set aside those that were changed, and leave the user's own."""

@@ -173,8 +173,8 @@ def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
     return earlier
 
 
-def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> None:
-    """Make room in the locked folder for one more case, without reading the others. The folder stays finished."""
+def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> RunRecord:
+    """Make room in the locked folder for one more case, without reading the others, and return the run's new record."""
     earlier = still_the_run(folder, run)
     known = CaseRecord.load_if_whole(folder.record_file(case.name))
     if known and known.status != "failed" and known.input_sha256 != record.input_sha256:
@@ -187,8 +187,10 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
         "cases": before.cases | {case.name: record.status},
         "exports": sorted({*before.exports, *run.exports}),
     }
-    folder.save(folder.path / RUN_FILE, before.model_copy(update=totals))
+    run = before.model_copy(update=totals)
+    folder.save(folder.path / RUN_FILE, run)
     make_room(folder, case.name, record.mask_origin)
+    return run
 
 
 def mask_in_the_way(folder: RunFolder, case: str, voxels: np.ndarray, origin: str) -> str | None:

@@ -82,7 +82,7 @@ def test_a_scan_that_resampling_would_blow_up_is_refused(run, scans):
 
 def test_a_full_disk_stops_the_batch_and_leaves_no_half_case(run, scans, monkeypatch):
     def fsync(_):
-        if (scans / "out" / "b" / "b_error_probability.nii.gz").exists():
+        if any((scans / "out" / "b").glob("*b_error_probability.nii.gz")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)

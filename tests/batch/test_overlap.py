@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from monai_unc import CaseSaver
 from monai_unc.batch.overlap import overlapped
 from monai_unc.batch.run import run_batch
 from monai_unc.core.model import Model
-from monai_unc.core.result import Result
 from monai_unc.files.write import WriteError
 from tests.batch.test_processes import contents, write_scans
 from tests.models.hosts import host
@@ -78,7 +78,7 @@ def test_a_full_disk_ends_the_run_and_blames_no_case(run, out, monkeypatch):
 
     with simulated_gpu():
         with monkeypatch.context() as patch:
-            patch.setattr(Result, "write_files", full)
+            patch.setattr(CaseSaver, "case_done", full)
             assert "no space left" in run(code=2)
         assert "died" not in run("--resume")
     assert list(table(out)) == ["a", "b", "c"]

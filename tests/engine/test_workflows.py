@@ -13,6 +13,8 @@ from monai_unc import load
 from monai_unc.errors import root_cause
 from monai_unc.models.segmenter import hash_weights
 from monai_unc.resources import BUNDLES
+from tests.models.nnunet_folders import v2_folder, write_case
+from tests.models.tiny_sam import tiny_sam
 from tests.support import ROOT, record, save, smooth_noise
 
 
@@ -72,3 +74,24 @@ def test_loading_one_of_our_bundles_prints_nothing():
     code = "import monai_unc; monai_unc.load('hippocampus')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.parametrize("name", ["hippocampus", "nnunet", "msd_liver", "msd_prostate", "medsam"])
+def test_a_bundles_name_gives_the_model_that_its_config_describes(name, tmp_path):
+    settings = {}
+    if name == "medsam":
+        torch.save(tiny_sam().state_dict(), tmp_path / "sam.pth")
+        settings = {"checkpoint": str(tmp_path / "sam.pth"), "preprocess": "sam"}
+    elif name != "hippocampus":
+        channels = {"msd_prostate": ["T2", "ADC"]}.get(name, ["CT"])
+        folder = v2_folder(tmp_path, channels=len(channels), dataset={"channel_names": dict(enumerate(channels))})
+        settings = {"model_dir": str(folder), "window_step": 0.7}
+    assert load(name, **settings).provenance == load(BUNDLES / name, **settings).provenance
+
+
+def test_an_nnunet_runs_without_importing_monai(tmp_path):
+    words = ["run", "msd_liver", write_case(tmp_path)[0], "-o", tmp_path / "out", "--samples", 2, "--model-dir"]
+    words += [v2_folder(tmp_path, dataset={"channel_names": {0: "CT"}})]
+    code = "import sys; from monai_unc.cli import app; app(standalone_mode=False); print('monai' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, *map(str, words)], capture_output=True, text=True, check=True)
+    assert (done.stdout, record(tmp_path / "out", "scan")["status"]) == ("False\n", "ok")

@@ -1,16 +1,34 @@
-"""Opening one of our own bundles, or someone's copy of one, whose config says how its model is built."""
+"""Opening our embedded bundle, and someone's copy of one of our bundles.
+
+A copy may have been edited in any way: its settings, its handlers, or how it loads its weights. So its whole config is
+evaluated as MONAI would do it.
+"""
 
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
 from monai.bundle import ConfigParser
 
-from monai_unc.models.bundle.folder import bundle_metadata, opening
+from monai_unc.models.bundle.folder import bundle_metadata, opening, read_config, same_random_state
 from monai_unc.models.bundle.loader import Bundle
 from monai_unc.models.bundle.loading import Loading
 from monai_unc.models.bundle.scripts import Scripts
+from monai_unc.models.weights import load_file
+
+
+def load_embedded(folder: Path, *, device: torch.device) -> Bundle:
+    """Build the ``segmenter`` of the embedded bundle's config, with the weights beside it."""
+    config = read_config(folder / "configs" / "inference.json")
+    parser = ConfigParser({"_meta_": bundle_metadata(folder), **config, "imports": [], "network": "@network_def"})
+    with same_random_state():
+        bundle = parser.get_parsed_content("segmenter")
+    network = bundle.predictor.networks[0]
+    load_file(network, folder / "models" / "model.pt")
+    network.to(device)
+    return bundle
 
 
 def is_own_config(config: Mapping[str, Any]) -> bool:
@@ -23,7 +41,7 @@ def settings_of(config: Mapping[str, Any]) -> Collection[str]:
     return [name for name in plain if f"@{name}" in str(config.get("segmenter")) and name != "_meta_"]
 
 
-def own_evaluator(folder: Path, config: dict[str, Any], settings: Mapping[str, Any]) -> Any:
+def evaluator_of_copy(folder: Path, config: dict[str, Any], settings: Mapping[str, Any]) -> Any:
     """The config's evaluator, without cases and with its weights loaded.
 
     The settings enter as finished values, so a path that holds ``$``, ``@`` or ``#`` is never parsed.
