@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from monai_unc.measures.boxes import Box, box_shape
+from monai_unc.sampling.allocator import release_freed_memory
 from monai_unc.sampling.memory import available_bytes, lacks_memory
 from monai_unc.sampling.predictor import Predictor
 
@@ -18,6 +19,7 @@ TOLERANCE = 1e-3
 ABSENT = 0.4 * TOLERANCE
 #: What the statistics and their temporaries take for each class that is possible in a voxel.
 _BYTES_PER_ENTRY = 64
+_STEPS_PER_RELEASE = 8
 
 
 def values_at_once(device: torch.device) -> int:
@@ -92,6 +94,8 @@ class Probabilities:
         self._values.append(probabilities.movedim(0, -1).take(kept))
         self._keys.append(kept.add_(self._rows * possible[0].numel()))
         self._entries += len(kept)
+        if len(self._keys) % _STEPS_PER_RELEASE == 0 and kept.is_cpu:
+            release_freed_memory()  # the kept pieces stop the heap from reusing the temporaries between them
         if (needed := self._entries * _BYTES_PER_ENTRY) > self._room:
             expected = needed * self.shape[0] / (self._rows + len(possible))
             raise lacks_memory("the model leaves so many classes in doubt that it needs about", expected, self._room)
