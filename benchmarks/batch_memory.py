@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.resources import DEMO_SCANS
+from monai_unc.files import DEMO_SCANS
 
 
 def main() -> None:

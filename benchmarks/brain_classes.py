@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.common import run, written
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import auroc, spearman
-from monai_unc.measures.summary import SCORES, higher_is_better
+from monai_unc.measures.scores import SCORES, higher_is_better
 
 #: FreeSurfer's label for each of the network's foreground channels.
 LABELS = [

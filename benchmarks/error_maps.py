@@ -20,18 +20,17 @@ from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.tasks import Measured, Task, calibrated
 from monai_unc.calibration import rehearsal
-from monai_unc.calibration.learning import FEWEST_COPIES, Rehearsal, learn_where_masks_err
+from monai_unc.calibration.rehearsal import FEWEST_COPIES, Rehearsal, learn_where_masks_err
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
-from monai_unc.evaluation.metrics import average_precision, mean, uce
-from monai_unc.evaluation.voxels import MARGIN
+from monai_unc.evaluation.metrics import MARGIN, average_precision, mean, uce
 from monai_unc.measures.boxes import recropped
 from monai_unc.policy.built_in import BUILT_IN
-from monai_unc.policy.regions import SuspectRegion
-from monai_unc.policy.saved_masks import judged_from_disk
+from monai_unc.policy.locate import SuspectRegion
+from monai_unc.policy.saved_cases import judged_from_disk
 from monai_unc.policy.stored import Policy
+from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.saved import read_maps
 
 Figures = dict[tuple[str, str], float]

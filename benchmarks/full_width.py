@@ -14,7 +14,7 @@ import torch
 from torch.nn.functional import cross_entropy, interpolate, pad
 
 from monai_unc import find_cases, load_nnunet
-from monai_unc.core.devices import choose_device
+from monai_unc.core.scan_work import choose_device
 from monai_unc.scans.read import read_scan
 from tests.models.nnunet_folders import configuration, v2_folder
 

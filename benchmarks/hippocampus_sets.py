@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.resources import MANIFESTS
+from monai_unc.files import MANIFESTS
 
 CROP = (36, 50, 36)
 NNUNET = "nnunet_hippocampus/nnUNetTrainer__nnUNetPlans__3d_fullres"

@@ -20,8 +20,8 @@ from monai_unc.evaluation.evaluate import evaluate
 from monai_unc.evaluation.metrics import auroc
 from monai_unc.policy.judge import flagged
 from monai_unc.policy.stored import Policy
+from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import CaseRecord
 from monai_unc.runs.saved import read_features
 
 SPLITS = 200

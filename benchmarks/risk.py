@@ -25,11 +25,11 @@ from monai_unc.evaluation.metrics import auroc, mean, spearman
 from monai_unc.policy import risk, rule
 from monai_unc.policy.built_in import Weights
 from monai_unc.policy.judge import flagged
-from monai_unc.policy.saved_masks import flagged_from_disk
+from monai_unc.policy.saved_cases import flagged_from_disk
 from monai_unc.policy.stored import Policy
+from monai_unc.records.results import CaseRecord
 from monai_unc.report.worklist import most_doubtful_first
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import CaseRecord
 from scripts.fit_built_in import Rows, fit, rows_of
 
 SPLITS, FEWER_SPLITS = 30, 5

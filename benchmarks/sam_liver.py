@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.common import dice, listing, run, written
 from monai_unc.cases.labels import Labels
-from monai_unc.runs.names import Case
+from monai_unc.scans.case import Case
 from monai_unc.scans.read import read_geometry
 
 LIVER = 5  # in TotalSegmentator's labels

@@ -15,12 +15,12 @@ from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.phantom import phantom_model, phantom_scan
 from benchmarks.timing import BIN, Measure, alternate, call, command, print_rows, versus
 from monai_unc import DropoutWrapper, FrequencyDropout, Recipe, find_cases, load, load_medsam, load_nnunet
-from monai_unc.core.devices import choose_device
+from monai_unc.core.scan_work import choose_device
 from monai_unc.models.segmenter import Prepared, Segmenter
+from monai_unc.records.settings import PAPERS
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.sampler import Sampler
-from monai_unc.sampling.settings import PAPERS
 from monai_unc.scans.read import read_scan
 
 ROWS = ("layer", "decoder", "tta", "call", "sam", "probe", "samples", "voxels", "help", "ct")

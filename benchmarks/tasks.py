@@ -21,7 +21,7 @@ from monai_unc.cases.truth import patient_of
 from monai_unc.policy.built_in import Weights
 from monai_unc.policy.judge import flagged
 from monai_unc.policy.stored import Policy, Reference
-from monai_unc.runs.records import CaseRecord
+from monai_unc.records.results import CaseRecord
 
 CALIBRATION_PATIENTS = 20
 #: A mask is bad if a class has a lower Dice.

@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks.common import run
 from benchmarks.hippocampus_sets import held_out
 from monai_unc.calibration.calibrate import calibrate
-from monai_unc.calibration.learning import Rehearsal
-from monai_unc.resources import BUNDLES
+from monai_unc.calibration.rehearsal import Rehearsal
+from monai_unc.files import BUNDLES
 
 
 def main() -> None:

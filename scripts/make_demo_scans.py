@@ -13,7 +13,7 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.resources import DEMO_SCANS
+from monai_unc.files import DEMO_SCANS
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry, Scan
 from monai_unc.scans.write import write_volume

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
+from monai_unc import downloads
 from monai_unc.calibration import error_learning, rehearsal
 from monai_unc.cli import app
-from monai_unc.downloads import transfer
 from monai_unc.evaluation import metrics
 from monai_unc.report import charts
 from tests.cohorts import RECIPE, write_cohort
@@ -38,7 +38,7 @@ def no_downloads(monkeypatch, tmp_path):
     """No test reaches a publisher's server or the user's cache."""
     monkeypatch.setenv("MONAI_UNC_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("MONAI_UNC_MIRROR", (tmp_path / "nothing").as_uri())
-    monkeypatch.setattr(transfer, "WAITS", (0, 0))
+    monkeypatch.setattr(downloads, "WAITS", (0, 0))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,10 +14,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.probabilities import Probabilities
 from monai_unc.sampling.sampler import Sampler
-from monai_unc.sampling.statistics import Statistics
-from monai_unc.sampling.view import View
+from monai_unc.sampling.statistics import Probabilities, Statistics
+from monai_unc.sampling.views import View
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -145,7 +144,7 @@ def own_output(predictor, image):
 
 def treat_every_image_as_large(monkeypatch, *, in_slabs=False):
     """With tiles of a few thousand voxels, so that even a test's image has many."""
-    monkeypatch.setattr("monai_unc.sampling.probabilities.SMALL_VOXELS", 0)
+    monkeypatch.setattr("monai_unc.sampling.statistics.SMALL_VOXELS", 0)
     monkeypatch.setattr("monai_unc.sampling.statistics.values_at_once", lambda _device: 2**13)
     if in_slabs:
         monkeypatch.setattr("monai_unc.sampling.window_runner.WHOLE_OUTPUT_BYTES", 0)

@@ -8,13 +8,12 @@ from pydantic.fields import FieldInfo
 
 from monai_unc import Recipe, UncertaintyError
 from monai_unc.core.settings import read_recipe
-from monai_unc.measures.summary import SCORES, Score
-from monai_unc.policy.folders import check_policy_fits
-from monai_unc.policy.saved_masks import flagged_from_disk
+from monai_unc.measures.scores import SCORES, Score
+from monai_unc.policy.saved_cases import check_policy_fits, flagged_from_disk
 from monai_unc.policy.stored import Policy
+from monai_unc.records.settings import RecipeSettings
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_maps
-from monai_unc.sampling.settings import RecipeSettings
 from tests.stored_models import FAMILIES, dropout_with_the_stored_draws
 from tests.support import ROOT, record, table, volume
 
@@ -67,7 +66,7 @@ def test_a_stored_recipe_opens_whole():
 @pytest.mark.parametrize("release", ["v0.2.0", "v0.3.0"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family, release, monkeypatch):
-    monkeypatch.setattr("monai_unc.sampling.wrapper.frequency_dropout", dropout_with_the_stored_draws)
+    monkeypatch.setattr("monai_unc.sampling.dropout.frequency_dropout", dropout_with_the_stored_draws)
     stored = STORED / release / family
     out = shutil.copytree(stored / "run", tmp_path / "out")
     shutil.rmtree(out / "scan10")

@@ -17,8 +17,8 @@ from benchmarks.papers.measure import measure
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.papers.tasks import Task, build
 from monai_unc.evaluation.metrics import mean, spearman
+from monai_unc.records.settings import PAPERS
 from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.settings import PAPERS
 from monai_unc.sampling.tta import TTAFlip, TTAGamma, TTANoise, TTARotate, TTAScale
 
 VARIATIONS: dict[str, dict[str, Any]] = {

@@ -9,7 +9,7 @@ from benchmarks.papers.command import Bench
 from benchmarks.papers.tasks import Task
 from monai_unc import find_cases, load
 from monai_unc.cases.labels import Labels
-from monai_unc.evaluation.trials import Figures, Trials
+from monai_unc.evaluation.tune import Figures, Trials
 from monai_unc.sampling.recipe import Recipe
 
 #: Each figure, with a value for each scan.

@@ -15,10 +15,10 @@ from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.tables import interval, paired, write_rows
 from benchmarks.papers.tasks import liver
 from monai_unc import Segmenter, load
-from monai_unc.runs.names import Case
-from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
 from monai_unc.sampling.sampler import Sampler
+from monai_unc.sampling.sites import known_blocks
+from monai_unc.scans.case import Case
 from monai_unc.scans.read import read_scan
 
 RATE = 0.1

@@ -10,7 +10,7 @@ from benchmarks.papers.command import Bench
 from benchmarks.papers.data import Pair
 from benchmarks.papers.skin_unet import UNetTraining, train_unet
 from benchmarks.papers.small_nnunet import SmallPlan, train_nnunet
-from monai_unc.resources import MANIFESTS
+from monai_unc.files import MANIFESTS
 
 _PROSTATE = SmallPlan(
     spacing=(4.0, 1.28, 1.28),

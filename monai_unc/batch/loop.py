@@ -9,22 +9,20 @@ from pathlib import Path
 
 import torch
 
-from monai_unc.batch.busy import sparing_a_busy_machine
-from monai_unc.batch.overlap import overlapped, two_at_once
-from monai_unc.batch.ranks import Ranks, joined_ranks
+from monai_unc.batch.concurrency import Ranks, joined_ranks, overlapped, two_at_once
 from monai_unc.batch.writer import Observer, RunWriter
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.result import Result
-from monai_unc.errors import CasesFailed, UncertaintyError
+from monai_unc.errors import CasesFailed, UncertaintyError, examples
 from monai_unc.export.cases import choose_exports
-from monai_unc.policy.folders import add_missing_risks, check_room_for, flag_folder
-from monai_unc.runs.columns import split_columns
-from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord, RunRecord, examples
+from monai_unc.machine import keep_freed_memory, sparing_a_busy_machine
+from monai_unc.policy.saved_cases import add_missing_risks, check_room_for, flag_folder
+from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.resume import Plan, attempt, begin
-from monai_unc.runs.signals import exiting_on_request
-from monai_unc.sampling.allocator import keep_freed_memory
+from monai_unc.runs.table import split_columns
+from monai_unc.runs.withdrawal import exiting_on_request
+from monai_unc.scans.case import Case
 from monai_unc.scans.scan import Scan
 
 _KILLED = (

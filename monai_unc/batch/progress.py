@@ -9,13 +9,14 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from monai_unc.batch.loop import Batch
 from monai_unc.batch.writer import Observer, RunWriter
 from monai_unc.core.result import Result
-from monai_unc.policy.drift import drift_warning
+from monai_unc.errors import examples
+from monai_unc.files import printable
+from monai_unc.policy.saved_cases import drift_warning
 from monai_unc.policy.wording import percent
+from monai_unc.records.results import CaseRecord, LeftOut, describe_left_out
 from monai_unc.runs.layout import REPORT_FILE
-from monai_unc.runs.names import printable
-from monai_unc.runs.records import CaseRecord, LeftOut, describe_left_out, examples
 from monai_unc.runs.withdrawal import Withdrawal
-from monai_unc.sampling.schedule import sample_count
+from monai_unc.sampling.recipe import sample_count
 
 
 class SamplingProgress(Observer):

@@ -1,4 +1,4 @@
-"""What ``monai-unc run`` does."""
+"""What ``monai-unc run`` and ``monai-unc demo`` do."""
 
 import os
 from collections.abc import Sequence
@@ -7,14 +7,16 @@ from typing import Any
 
 from monai_unc.batch.loop import Batch
 from monai_unc.batch.progress import SamplingProgress
-from monai_unc.batch.watch import Watch
+from monai_unc.batch.watch import Inbox, Watch
 from monai_unc.batch.writer import CaseSaver, ReportSaver, ScoreTableSaver
 from monai_unc.cases.find import find_cases
-from monai_unc.cases.inbox import Inbox
-from monai_unc.core.loading import load_with_bundle
+from monai_unc.core.model import load_with_bundle
 from monai_unc.errors import UncertaintyError
 from monai_unc.export.cases import choose_exports
+from monai_unc.files import BUNDLES, DEMO_SCANS
 from monai_unc.models.families import AnyModel
+from monai_unc.records.results import CaseRecord
+from monai_unc.runs.folder import RunFolder
 
 
 def run_batch(
@@ -52,3 +54,15 @@ def run_batch(
         Watch(loaded, cases, output, observers, **flags).run()
     else:
         Batch(loaded, cases, output, observers, **flags).run()
+
+
+def run_demo(output: Path) -> list[CaseRecord]:
+    """Replaces an earlier demo's results, and nobody else's."""
+    folder = RunFolder(output)
+    names = {case.name for case in find_cases(DEMO_SCANS)}
+    earlier = filter(None, (CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()))
+    if any(each.case not in names or Path(each.source).parent.name != DEMO_SCANS.name for each in earlier):
+        raise UncertaintyError(f"{output} holds results that are not the demo's; choose another folder.")
+    policy = BUNDLES / "hippocampus" / "policy.json"
+    run_batch(BUNDLES / "hippocampus", DEMO_SCANS, output, policy=policy, overwrite=True)
+    return list(folder.records())

@@ -1,31 +1,94 @@
 """``run --watch``: a batch without an end, which takes each scan of a folder once it is complete."""
 
 import math
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from monai_unc.batch.loop import Batch
 from monai_unc.batch.writer import Observer, RunWriter
-from monai_unc.cases.inbox import Inbox
+from monai_unc.cases.find import search_folder
 from monai_unc.cases.truth import case_of
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model
 from monai_unc.core.result import Result
 from monai_unc.errors import UncertaintyError
-from monai_unc.runs.folder import hash_input
-from monai_unc.runs.known_names import under_known_names
-from monai_unc.runs.layout import REPORT_FILE, RUN_FILE, TABLE_FILE
-from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord, LeftOut
-from monai_unc.runs.resume import MOST_ATTEMPTS, deaths, is_complete, refuse_users_files
-from monai_unc.runs.signals import handling
-from monai_unc.runs.withdrawal import make_room
-from monai_unc.sampling.allocator import release_freed_memory
+from monai_unc.machine import release_freed_memory
+from monai_unc.records.results import CaseRecord, LeftOut
+from monai_unc.runs.layout import REPORT_FILE, RUN_FILE, TABLE_FILE, name_cases
+from monai_unc.runs.resume import MOST_ATTEMPTS, deaths, is_complete, refuse_users_files, under_known_names
+from monai_unc.runs.withdrawal import handling, make_room
+from monai_unc.scans import formats
+from monai_unc.scans.case import Case, hash_input
+
+
+class Inbox:
+    """Neither a file nor a DICOM series says that it is complete. It is taken to be once it has stopped changing.
+
+    Args:
+        settle: for how many seconds that is.
+
+    Attributes:
+        cases: each with the time of its last change, by `monotonic`.
+    """
+
+    def __init__(self, root: Path, output: Path, series: Sequence[str], settle: float) -> None:
+        if not root.is_dir() or root.resolve() == output.resolve():
+            raise UncertaintyError(
+                f"--watch needs a folder of scans that is not the output folder, and {root} is none."
+            )
+        self.root, self.settle = Path(os.path.abspath(root)), settle  # noqa: PTH100 - as `find_cases` does
+        self.cases: dict[Case, float] = {}
+        self.left_out: list[LeftOut] = []
+        self._output, self._series = output.resolve(), series
+        self._stamps: dict[str, tuple[int, int]] = {}
+        self._changed: dict[str, float] = {}
+
+    def look(self) -> bool:
+        """Whether anything has changed since the last look. Only then are the cases found anew."""
+        stamps, now = self._stamps_now(), monotonic()
+        if stamps == self._stamps:
+            return False
+        changed = {
+            path: self._changed[path] if self._stamps.get(path) == stamp else now for path, stamp in stamps.items()
+        }
+        try:
+            found, left_out = search_folder(self.root, self._series, is_inbox=True)
+        except UncertaintyError:
+            if self._stamps_now() == stamps:
+                raise
+            return False  # a folder went away under our hands
+        self._stamps, self._changed = stamps, changed
+        self.left_out = [each for each in left_out if not Path(each.source).resolve().is_relative_to(self._output)]
+        self.cases = {
+            case: max(changed.get(str(path), now) for path in self._files_of(case)) for case in name_cases(found)
+        }
+        return True
+
+    @staticmethod
+    def _files_of(case: Case) -> Sequence[Path]:
+        return case.all_files if case.series else [part for path in case.files for part in formats.with_data_file(path)]
+
+    def _stamps_now(self) -> dict[str, tuple[int, int]]:
+        """Size and time of change, which a copy cannot set back as it can the time of modification."""
+        stamps, seen = {}, {self._output}
+        for folder, folders, names in os.walk(self.root, followlinks=True):
+            if (real := Path(folder).resolve()) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            for path in (f"{folder}{os.sep}{name}" for name in names):
+                with suppress(OSError):
+                    status = os.stat(path)  # noqa: PTH116 - a Path for each file would take most of the time
+                    stamps[path] = status.st_size, max(status.st_ctime_ns, status.st_mtime_ns)
+        return stamps
+
 
 _LOOK_EVERY_SECONDS = 0.2
 #: While scans keep coming, the table and the page wait for a pause, but no longer than this.

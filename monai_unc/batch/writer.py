@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from monai_unc.core.result import Result
 from monai_unc.errors import UncertaintyError
 from monai_unc.export.cases import choose_exports, export_case
-from monai_unc.policy.folders import check_room_for, keep_copy
-from monai_unc.report.case import NoPictures, drawing, save_pictures
+from monai_unc.policy.saved_cases import check_room_for, keep_copy
+from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.report.page import write_report
+from monai_unc.report.pictures import NoPictures, drawing, save_pictures
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP, RUN_FILE
-from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.runs.resume import admit, mask_in_the_way, still_the_run
 from monai_unc.runs.withdrawal import EXPORT_WITHDRAWN, Withdrawal
 

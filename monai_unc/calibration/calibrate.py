@@ -9,18 +9,17 @@ import numpy as np
 
 from monai_unc.calibration import cohort, defaults
 from monai_unc.calibration.cohort import SavedCase
-from monai_unc.calibration.learning import NoRehearsal, Rehearsal, learn_where_masks_err
 from monai_unc.calibration.reading_plan import ReadingPlan, fit_risk, patients_needed
+from monai_unc.calibration.rehearsal import NoRehearsal, Rehearsal, learn_where_masks_err
 from monai_unc.cases.labels import Labels
-from monai_unc.errors import UncertaintyError
-from monai_unc.measures.summary import SCORES
+from monai_unc.errors import UncertaintyError, examples
+from monai_unc.measures.scores import SCORES
 from monai_unc.policy.built_in import BUILT_IN, Weights, holds_for
-from monai_unc.policy.earlier import explained
-from monai_unc.policy.min_dice import lowered_min_dice, read_min_dice
-from monai_unc.policy.rule import patients_of
+from monai_unc.policy.plain_rule import explained
+from monai_unc.policy.risk import lowered_min_dice, read_min_dice
+from monai_unc.policy.rule import FEWEST_LABELLED, patients_of
 from monai_unc.policy.stored import FEATURES, MIN_DICE, Policy, Reference
-from monai_unc.policy.verdict import FEWEST_LABELLED
-from monai_unc.runs.records import RunRecord, examples
+from monai_unc.records.results import RunRecord
 
 #: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
 PREDICTIVE = 0.1

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth, case_of, patient_of
+from monai_unc.cases.truth import LabelTally, Truth, case_of, patient_of
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.summary import SCORES
+from monai_unc.measures.scores import SCORES
 from monai_unc.policy.checks import best_matches
-from monai_unc.policy.earlier import predictors
-from monai_unc.policy.saved_masks import measure_saved_mask
+from monai_unc.policy.plain_rule import predictors
+from monai_unc.policy.rule import log_ratio
+from monai_unc.policy.saved_cases import measure_saved_mask
 from monai_unc.policy.stored import Evidence, Outcome, Reference, as_lists
-from monai_unc.policy.verdict import log_ratio
-from monai_unc.runs.comparison import differences
+from monai_unc.records.migration import differences
+from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.runs.saved import read_features
 
 

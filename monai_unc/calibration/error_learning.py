@@ -8,11 +8,10 @@ import numpy as np
 from sklearn.neural_network import MLPClassifier
 
 from monai_unc.cases.truth import Truth
-from monai_unc.measures.mask_measures import MaskMeasures
+from monai_unc.measures.shapes import MaskMeasures
 from monai_unc.per_thread import ignoring_warnings
-from monai_unc.policy.error_model import VOXEL_INPUTS, ErrorModel
-from monai_unc.policy.stored import Evidence
-from monai_unc.policy.voxel_inputs import MaskOnScan, class_inputs
+from monai_unc.policy.error_map import MaskOnScan, class_inputs
+from monai_unc.policy.stored import VOXEL_INPUTS, ErrorModel, Evidence
 
 #: What one mask contributes.
 _VOXELS, _CLASSES = 800, 4

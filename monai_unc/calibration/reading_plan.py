@@ -12,9 +12,8 @@ from scipy.special import expit
 from monai_unc.policy.built_in import Weights, as_dice
 from monai_unc.policy.checks import run_checks
 from monai_unc.policy.risk import Pool, Regression, allowed_misses, miss_threshold
-from monai_unc.policy.rule import ALWAYS_FLAGGED, patients_of, regression_of, volume_scale
+from monai_unc.policy.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, patients_of, regression_of, volume_scale
 from monai_unc.policy.stored import Reference, RiskModel
-from monai_unc.policy.verdict import COVERAGE, FEWEST_LABELLED
 from monai_unc.policy.wording import percent
 
 #: The mean size of a logistic error, in units of its scale.

@@ -8,10 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.errors import UncertaintyError
-from monai_unc.files.text import read_json
-from monai_unc.runs.names import printable
-from monai_unc.runs.records import examples
+from monai_unc.errors import UncertaintyError, examples
+from monai_unc.files import printable, read_json
 from monai_unc.scans.annotations import Annotation
 from monai_unc.scans.legends import Segment
 

@@ -12,16 +12,15 @@ import numpy as np
 
 from monai_unc.cases.label_matching import LabelScheme, SegmentMatcher, TrueMask
 from monai_unc.errors import UncertaintyError
+from monai_unc.files import hash_files
 from monai_unc.runs.folder import RunFolder, is_a_runs_mask
-from monai_unc.runs.layout import SET_ASIDE
+from monai_unc.runs.layout import SET_ASIDE, safe_name
 from monai_unc.runs.ledger import Owner
-from monai_unc.runs.names import Case, safe_name
-from monai_unc.runs.records import hash_files
 from monai_unc.scans import formats
 from monai_unc.scans.annotations import read_annotation
+from monai_unc.scans.case import Case
 from monai_unc.scans.legends import FolderLegends, Segment
-from monai_unc.scans.masks import MASK_WORDS, is_mask
-from monai_unc.scans.read import read_segments
+from monai_unc.scans.read import MASK_WORDS, is_mask, read_segments
 from monai_unc.scans.scan import Geometry
 
 _SUFFIXES = ("", *(f"{gap}{word}" for word in MASK_WORDS for gap in "_-."))

@@ -10,11 +10,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.runs.names import Case, Series
-from monai_unc.scans.dicom.completeness import is_stated_whole
+from monai_unc.scans.case import Case, Series
 from monai_unc.scans.dicom.header import DAMAGED, Header, is_dicom, quietly, read_header
-from monai_unc.scans.dicom.read import open_stack
-from monai_unc.scans.dicom.strays import find_strays
+from monai_unc.scans.dicom.read import is_stated_whole, open_stack
+from monai_unc.scans.dicom.stack import find_strays
 
 NOT_CHOSEN = "DICOM series that --series did not choose"
 #: By about here, the file meta information of a DICOM file has given its UID.

@@ -12,8 +12,8 @@ import openpyxl
 from bs4 import UnicodeDammit
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.runs.columns import column_name
-from monai_unc.runs.records import LeftOut
+from monai_unc.records.results import LeftOut
+from monai_unc.runs.table import column_name
 
 WORKBOOKS = (".xlsx", ".xlsm")
 ENDINGS = (".csv", ".tsv", ".txt", *WORKBOOKS)

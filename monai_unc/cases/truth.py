@@ -1,7 +1,8 @@
-"""A finished case's mask beside its reference labels."""
+"""A finished case's mask beside its reference labels, and refusing labels that cannot be the truth about it."""
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,11 +13,11 @@ import numpy as np
 from monai_unc.cases.label_matching import NAMES_FILE, LabelScheme, TrueMask
 from monai_unc.cases.labels import Labels
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.class_masks import ClassMasks
+from monai_unc.measures.boxes import ClassMasks
+from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILE
-from monai_unc.runs.names import Case, Series
-from monai_unc.runs.records import CaseRecord, RunRecord
+from monai_unc.scans.case import Case, Series
 from monai_unc.scans.read import UnreadableScan, read_image
 from monai_unc.scans.scan import Geometry
 
@@ -136,3 +137,63 @@ class Truth:
         """The flat positions where mask and labels disagree about the class."""
         predicted, true = self.predicted.voxels(name), self.true.voxels(name)
         return np.concatenate([predicted[~self.true.at(name, predicted)], true[~self.predicted.at(name, true)]])
+
+
+#: With a Dice under this for every class, labels and masks have nothing to do with each other.
+_UNRELATED = 0.05
+
+
+class LabelTally:
+    """Adds up, case by case, how each class of the masks overlaps each class of the labels."""
+
+    def __init__(self, source: Path) -> None:
+        self._source = source
+        self._cases = self._copies = 0
+        self._found_in: Counter[str] = Counter()
+        self._predicted: Counter[str] = Counter()
+        self._true: Counter[str] = Counter()
+        self._overlap: Counter[tuple[str, str]] = Counter()
+
+    def add(self, truth: Truth) -> None:
+        self._cases += 1
+        same = True
+        for name in truth.predicted.names:
+            voxels, true = truth.predicted.voxels(name), truth.true.count(name)
+            overlaps = truth.true.counts_at(voxels)
+            same &= len(voxels) == true == overlaps[name]
+            self._found_in[name] += bool(len(voxels))
+            self._predicted[name] += len(voxels)
+            self._true[name] += true
+            self._overlap.update({(name, other): count for other, count in overlaps.items()})
+        self._copies += same
+
+    def _dice(self, predicted: str, true: str) -> float:
+        return 2 * self._overlap[predicted, true] / max(self._predicted[predicted] + self._true[true], 1)
+
+    def refuse_copies(self) -> None:
+        if self._copies == self._cases and self._predicted.total():
+            raise UncertaintyError(
+                f"Every label image in {self._source} equals the model's own mask; give a folder of reference labels."
+            )
+
+    def refuse_misfits(self) -> None:
+        """Such labels would teach a policy that bad masks are usual."""
+        source, names = self._source, list(self._predicted)
+        if not self._true.total():
+            raise UncertaintyError(f"Every label image in {source} is all zero; were they exported empty?")
+        for name, other in itertools.permutations(names, 2):
+            if are_swapped(self._dice, name, other):
+                raise UncertaintyError(
+                    f"The model's {name} lies where the labels in {source} have {other}; "
+                    "number their classes as the model does."
+                )
+        for name in names:
+            if not self._true[name] and 2 * self._found_in[name] > self._cases:
+                raise UncertaintyError(
+                    f"No label image in {source} has {name}, which the model finds in most cases; "
+                    "give labels with every class, numbered as the model does."
+                )
+        if all(self._dice(name, name) < _UNRELATED for name in names):
+            raise UncertaintyError(
+                f"The labels in {source} hardly touch the model's masks; check that they belong to these scans."
+            )

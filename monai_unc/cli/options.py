@@ -1,4 +1,7 @@
-"""The options that ``run``, ``check`` and ``tune`` share. Each is named as its argument of `load`."""
+"""The options that several commands share, and help that names what to type.
+
+Each option is named as its argument of `load`.
+"""
 
 import functools
 import inspect
@@ -8,8 +11,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from monai_unc.sampling.settings import RecipeSettings
+from monai_unc.records.settings import RecipeSettings
 
 Model = Annotated[
     str,
@@ -142,3 +146,32 @@ def with_settings(command: Callable[..., None], without: str = "") -> Callable[.
     wrapper.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
     return wrapper
+
+
+def _without_types(parameters: list[Any]) -> list[Any]:
+    for each in parameters:
+        if each.param_type_name == "argument":
+            each.display_type_rich = lambda ctx: None
+        elif each.is_flag:
+            each.metavar = ""
+    return parameters
+
+
+class PlainGroup(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+
+class PlainCommand(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """What must be given, and then the rest."""
+        parameters: list[Any] = [each for each in self.params if not getattr(each, "hidden", False)]
+        arguments = [each for each in parameters if each.param_type_name == "argument"]
+        return [
+            *(each.metavar if each.required else f"[{each.metavar}]" for each in arguments),
+            *(f"{each.opts[-1]} {each.metavar}" for each in parameters if each.required and each not in arguments),
+            "[OPTIONS]",
+        ]

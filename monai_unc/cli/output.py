@@ -14,8 +14,7 @@ from monai_unc.errors import UncertaintyError, dimensions
 
 if TYPE_CHECKING:
     from monai_unc.core.check import Check
-    from monai_unc.runs.evaluation import Estimate, Evaluation
-    from monai_unc.runs.records import CaseRecord
+    from monai_unc.records.results import CaseRecord, Estimate, Evaluation
 
 
 @contextmanager

@@ -9,19 +9,16 @@ import numpy as np
 import torch
 from scipy import stats
 
-from monai_unc.cases.reading import read_case
-from monai_unc.core.measuring import measure
-from monai_unc.core.memory_need import check_memory
 from monai_unc.core.model import Model, failure_sentence
-from monai_unc.core.on_scan import PredictionOnScan
+from monai_unc.core.on_scan import PredictionOnScan, measure
+from monai_unc.core.scan_work import check_memory
 from monai_unc.errors import UncertaintyError
+from monai_unc.measures.interpolation import regrid
 from monai_unc.models.segmenter import Prepared
-from monai_unc.runs.names import Case
 from monai_unc.sampling.prediction import Prediction
-from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.recipe import Recipe, dropout_wrapper, fft_axes, sample_count
 from monai_unc.sampling.sampler import Sampler
-from monai_unc.sampling.schedule import dropout_wrapper, fft_axes, sample_count
-from monai_unc.scans.regrid import regrid
+from monai_unc.scans.case import Case, read_case
 from monai_unc.scans.scan import Scan
 
 TRIAL_SAMPLES = 4

@@ -1,22 +1,23 @@
-"""The things that a model can be called on, each as a named case."""
+"""What a model can be called on, each as a named case, and showing it a scan in another axis order."""
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import nibabel as nib
+import numpy as np
 from torch import Tensor
 
-from monai_unc.cases.channels import with_other_channels
-from monai_unc.cases.reading import read_case
+from monai_unc.cases.find import with_other_channels
 from monai_unc.cases.series import named_case, names_dicom
 from monai_unc.errors import UncertaintyError
-from monai_unc.runs.folder import hash_input
-from monai_unc.runs.names import Case, safe_name
+from monai_unc.models.segmenter import Prepared
+from monai_unc.runs.layout import safe_name
 from monai_unc.scans import formats
+from monai_unc.scans.case import Case, hash_input, read_case
 from monai_unc.scans.in_memory import scan_from_image
 from monai_unc.scans.read import fit_scan
 from monai_unc.scans.scan import InputRequirements, Scan
@@ -77,3 +78,25 @@ def _file_stem(image: Any) -> str | None:
     elif isinstance(image, nib.spatialimages.SpatialImage):
         file = image.get_filename()
     return formats.stem(Path(file)).removesuffix("_0000") if isinstance(file, str | os.PathLike) else None
+
+
+def prepared_as(order: str, scan: Scan, prepare: Callable[[Scan], Prepared]) -> Prepared:
+    """Prepare the scan as if it were stored in this order, such as ``RAS``. Results return to its own grid."""
+    stored, wanted = nib.io_orientation(scan.geometry.affine), nib.orientations.axcodes2ornt(tuple(order))
+    there, back = nib.orientations.ornt_transform(stored, wanted), nib.orientations.ornt_transform(wanted, stored)
+    to_stored, data = nib.orientations.inv_ornt_aff(there, scan.geometry.shape), _turned(scan.data, there)
+    spacing = tuple(np.take(scan.geometry.spacing, back[:, 0].astype(int)).tolist())
+    geometry = replace(scan.geometry, shape=data.shape[1:], affine=scan.geometry.affine @ to_stored, spacing=spacing)
+    prepared = prepare(Scan(np.ascontiguousarray(data), geometry, scan.notes))
+
+    def deliver(output: Any) -> np.ndarray:
+        return _turned(prepared.deliver(output), back)
+
+    return replace(prepared, from_scan=prepared.from_scan @ np.linalg.inv(to_stored), deliver=deliver)
+
+
+def _turned(voxels: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """``(i, j, k)`` or ``(C, i, j, k)``."""
+    if voxels.ndim == 3:
+        return nib.apply_orientation(voxels, change)
+    return np.moveaxis(nib.apply_orientation(np.moveaxis(voxels, 0, -1), change), -1, 0)

@@ -1,4 +1,4 @@
-"""A model with its recipe and policy. One call takes one scan to its result, in memory."""
+"""`load`, and the `Model` that it returns. One call takes one scan to its result, in memory."""
 
 import platform
 import re
@@ -14,32 +14,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_unc.core.devices import as_current
-from monai_unc.core.inputs import ScanSource
-from monai_unc.core.measuring import measure
-from monai_unc.core.memory_need import check_memory
-from monai_unc.core.on_scan import PredictionOnScan
-from monai_unc.core.reorienting import prepared_as
+from monai_unc.core.inputs import ScanSource, prepared_as
+from monai_unc.core.on_scan import PredictionOnScan, measure
 from monai_unc.core.result import Result
-from monai_unc.core.scan_work import ScanWork
+from monai_unc.core.scan_work import ScanWork, as_current, check_memory, choose_device
 from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run
 from monai_unc.errors import UncertaintyError, first_line, root_cause
-from monai_unc.measures.class_masks import ClassMasks
+from monai_unc.files import printable
+from monai_unc.machine import is_out_of_memory
+from monai_unc.measures.boxes import ClassMasks
 from monai_unc.measures.features import image_features
-from monai_unc.measures.summary import SCORES
+from monai_unc.measures.scores import SCORES
+from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_model
 from monai_unc.models.segmenter import Prepared, Segmenter, switch
-from monai_unc.policy.folders import check_policy_fits
-from monai_unc.policy.incomplete import series_findings
-from monai_unc.policy.judge import flagged, judge
+from monai_unc.policy.judge import flagged, judge, series_findings
+from monai_unc.policy.saved_cases import check_policy_fits
 from monai_unc.policy.stored import Policy
+from monai_unc.records.results import CaseRecord, ModelSource, Provenance, mask_origin
 from monai_unc.runs.layout import CALIBRATED_MAP
-from monai_unc.runs.names import Case, printable
-from monai_unc.runs.records import CaseRecord, ModelSource, Provenance, mask_origin
 from monai_unc.sampling.compiling import Compiler
-from monai_unc.sampling.memory import is_out_of_memory
-from monai_unc.sampling.recipe import Recipe
+from monai_unc.sampling.recipe import Recipe, check_recipe, check_variation, sample_count
 from monai_unc.sampling.sampler import Progress, Sampler
-from monai_unc.sampling.schedule import check_recipe, check_variation, sample_count
+from monai_unc.scans.case import Case
 from monai_unc.scans.read import UnreadableScan
 from monai_unc.scans.scan import Scan
 
@@ -271,3 +267,29 @@ def failure_sentence(case: Case, error: BaseException) -> str:
     if is_out_of_memory(cause):
         return f"{subject}: the scan ran out of memory."
     return f"{subject}: the model could not process this scan ({type(cause).__name__}: {first_line(cause)})."
+
+
+def load(model: AnyModel, *, device: str | torch.device | None = None, **settings: Any) -> Model:
+    """Open a model once, to call it on one scan after another.
+
+    Args:
+        model: what ``monai-unc run`` takes as ``MODEL``; or a `Segmenter`; or your own network, with its
+            ``preprocessing``, ``inferer`` and ``postprocessing`` among the settings.
+        device: by default CUDA where there is one. A model that is in memory already stays where it is.
+        settings: ``policy``, ``maps``, the recipe's and those of the model's family, all named as on the command
+            line. None counts as not set.
+    """
+    return load_with_bundle(model, device=device, **settings)[0]
+
+
+def load_with_bundle(
+    model: AnyModel, *, device: str | torch.device | None = None, resuming: Path | None = None, **settings: Any
+) -> tuple[Model, OpenedModel]:
+    """`load`, for a batch, which also heeds what the config of one of our bundles says about it."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    general = {name: given.pop(name) for name in MODEL_SETTINGS if name in given}
+    chosen = choose_device(device)
+    with as_current(chosen):
+        opened = open_model(model, chosen, given)
+    general = {**opened.settings, **general}
+    return Model(opened.segmenter, source=model_source(model, given), resuming=resuming, **general), opened

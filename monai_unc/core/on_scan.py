@@ -1,10 +1,13 @@
-"""A prediction's mask and maps, back on the grid of the scan.
+"""From a prediction on the device to the scores, maps and mask that a result keeps, on the grid of the scan.
 
 The work is done on the prediction's device, one class at a time and each on its own box. Only finished maps are copied.
 """
 
 import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
@@ -12,15 +15,15 @@ import torch
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.measures.boxes import Box, box_shape, enclosing, moved_index, whole_grid
-from monai_unc.measures.class_masks import ClassMasks
-from monai_unc.measures.maps import CLASS_MAPS, class_error
-from monai_unc.measures.voxel_set import bounding_box
+from monai_unc.measures.boxes import Box, ClassMasks, bounding_box, box_shape, enclosing, moved_index, whole_grid
+from monai_unc.measures.interpolation import regrid
+from monai_unc.measures.scores import ClassScores
+from monai_unc.measures.statistics import CLASS_MAPS, class_error
 from monai_unc.models.segmenter import Prepared, numbered_classes
+from monai_unc.records.results import ClassRecord, Membership
 from monai_unc.runs.layout import DEFAULT_MAPS
 from monai_unc.runs.saved import NEGLIGIBLE, SavedClass, SavedMaps
 from monai_unc.sampling.prediction import Prediction
-from monai_unc.scans.regrid import regrid
 from monai_unc.scans.scan import Geometry
 
 #: A large image's maps are rounded to so many steps from 0 to 1. The digits beyond are noise that does not compress.
@@ -180,3 +183,55 @@ def _in_file_order(volume: Tensor) -> np.ndarray:
 def _from_box(box: Box) -> np.ndarray:
     """From an index within a 2D or 3D box to the grid's."""
     return nib.affines.from_matvec(np.eye(3), [*(side.start for side in box), 0][:3])
+
+
+@dataclass(frozen=True)
+class Measured:
+    """
+    Attributes:
+        volumes: on the scan's grid, each map and last the mask (``seg``).
+        scores, classes: of the case, and of each foreground class by name.
+        features, samples, probed_only, rate, seconds_per_sample: as in `Prediction`.
+    """
+
+    volumes: dict[str, np.ndarray]
+    saved: SavedMaps
+    scores: dict[str, float | None]
+    classes: dict[str, ClassRecord]
+    features: dict[str, np.ndarray]
+    samples: int
+    probed_only: float
+    rate: float
+    seconds_per_sample: float
+
+
+def measure(prediction: Prediction, prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> Measured:
+    """Score a prediction and bring it to the scan's grid. Its statistics are freed on the way, so keep no reference."""
+    scores, prediction = prediction.scores(), prediction.only_for(maps)
+    on_scan = PredictionOnScan(prepared, prediction, geometry)
+    del prediction
+    volumes = {name: on_scan.map(name) for name in maps} | {"seg": on_scan.mask}
+    saved, prediction = on_scan.saved(), on_scan.prediction
+    return Measured(
+        volumes=volumes,
+        saved=saved,
+        scores=scores.case,
+        classes={on_scan.classes[n].name: _class_record(on_scan, n, found) for n, found in scores.classes.items()},
+        features=prediction.features,
+        samples=prediction.samples,
+        probed_only=prediction.probed_only,
+        rate=prediction.rate,
+        seconds_per_sample=prediction.seconds_per_sample,
+    )
+
+
+def _class_record(on_scan: PredictionOnScan, channel: int, scores: ClassScores) -> ClassRecord:
+    voxels = on_scan.class_masks.count(channel)
+    voxel_ml = on_scan.geometry.voxel_ml
+    return ClassRecord(
+        labels=list(on_scan.classes[channel].labels),
+        voxels=voxels,
+        volume_ml=None if voxel_ml is None else round(voxels * voxel_ml, 6),
+        membership=Membership(**scores.band._asdict()),
+        **cast(dict[str, Any], scores.scores),
+    )

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from monai_unc.policy.stored import Policy
-from monai_unc.runs.names import Case
-from monai_unc.runs.records import CaseRecord, ModelSource
+from monai_unc.records.results import CaseRecord, ModelSource
 from monai_unc.runs.saved import SavedMaps
+from monai_unc.scans.case import Case
 from monai_unc.scans.scan import Geometry, Scan
 
 

@@ -1,16 +1,70 @@
-"""One prepared scan's work on the model's device, which the host takes over if a GPU runs out of memory."""
+"""One scan's work on a device: choosing the device, refusing a scan that cannot fit, and falling back on the host."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 import torch
 
-from monai_unc.core.devices import as_current
+from monai_unc.errors import UncertaintyError
+from monai_unc.machine import available_bytes, lacks_memory
+from monai_unc.measures.statistics import CLASS_MAPS
 from monai_unc.models.segmenter import Prepared
 from monai_unc.sampling.baseline import Deliver
 from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.sampler import Sampler
+from monai_unc.sampling.window_runner import WHOLE_OUTPUT_BYTES
+from monai_unc.scans.scan import Geometry
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device. By default CUDA where there is one. Under ``torchrun``, ``cuda`` is this rank's own GPU."""
+    gpus = torch.cuda.device_count()
+    name = name or ("cuda" if gpus else "cpu")
+    valid = ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{index}" for index in range(gpus))]
+    if str(name) not in valid:
+        raise UncertaintyError(f"device is {str(name)!r}, but this machine has only {', '.join(valid)}.")
+    if str(name) == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}"
+        if name != "cuda:0":
+            torch.cuda.set_device(name)
+    return torch.device(name)
+
+
+@contextmanager
+def as_current(device: torch.device) -> Iterator[None]:
+    """Make it this thread's current GPU, so that a bare ``cuda`` in a model's own code does not mean GPU 0."""
+    with torch.cuda.device(device) if device.index else nullcontext():
+        yield
+
+
+def least_bytes(prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> int:
+    """The outputs and maps that must be held at one time. The network's own features come on top."""
+    predictor, shape = prepared.predictor, prepared.image.shape[1:]
+    channels = predictor.channels or len(prepared.classes) or _last_width(prepared)
+    output = 4 * channels * math.prod(shape)
+    if patch := getattr(predictor.windows, "patch", None):
+        rows = patch[0] if len(patch) == len(shape) else 1
+        blending = 4 * channels * (rows * math.prod(shape[1:]) + math.prod(patch))
+        sampling = blending + output * (output <= WHOLE_OUTPUT_BYTES)
+    else:
+        sampling = output
+    volumes = sum(channels if name in CLASS_MAPS else 1 for name in maps)
+    return max(sampling + 4 * math.prod(shape), 4 * (volumes + 1) * math.prod(geometry.shape))
+
+
+def _last_width(prepared: Prepared) -> int:
+    """The last convolution is nearly always the one that gives the classes."""
+    widths = [getattr(each, "out_channels", None) for each in prepared.predictor.networks[0].modules()]
+    return next((each for each in reversed(widths) if isinstance(each, int)), 1)
+
+
+def check_memory(prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> None:
+    if (needed := least_bytes(prepared, geometry, maps)) > (available := available_bytes()):
+        raise lacks_memory("the scan needs at least", needed, available)
+
 
 T = TypeVar("T")
 

@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.text import read_json
+from monai_unc.files import read_json
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.policy.stored import Policy
+from monai_unc.records.migration import migrated
+from monai_unc.records.results import FORMAT_VERSION, SEAL, CaseRecord, RunRecord
+from monai_unc.records.settings import MAX_SAMPLES, PAPERS
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DEFAULT_MAPS, OPTIONAL_MAPS, RUN_FILE
-from monai_unc.runs.migration import migrated
-from monai_unc.runs.records import FORMAT_VERSION, SEAL, CaseRecord, RunRecord
-from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.schedule import rate_is_untried
-from monai_unc.sampling.settings import MAX_SAMPLES, PAPERS
+from monai_unc.sampling.recipe import Recipe, rate_is_untried
 
 
 def choose_recipe(settings: Mapping[str, Any], segmenter: Segmenter, earlier: Mapping[str, Any] | None) -> Recipe:

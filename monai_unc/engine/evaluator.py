@@ -16,7 +16,7 @@ from monai_unc.batch.writer import Observer
 from monai_unc.core.model import Model
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.segmenter import Segmenter, switch
-from monai_unc.runs.names import Case
+from monai_unc.scans.case import Case
 
 #: The switches of `Batch`.
 BATCH_FLAGS = ("resume", "overwrite", "retry")

@@ -11,20 +11,33 @@ from types import TracebackType
 from typing import Any
 
 from fire.parser import DefaultParseValue
-from monai.bundle import ConfigParser, run
+from monai.bundle import ConfigParser, ConfigWorkflow, run
 from monai.utils import ensure_tuple
 
 from monai_unc.cases.find import find_cases
-from monai_unc.core.devices import choose_device as device
 from monai_unc.core.model import MODEL_SETTINGS
-from monai_unc.engine.context import config_value, current_workflow
+from monai_unc.core.scan_work import choose_device as device
 from monai_unc.engine.evaluator import BATCH_FLAGS, BATCH_LISTS, UncertaintyEvaluator
-from monai_unc.errors import UncertaintyError, as_refusal
-from monai_unc.models.bundle.own import settings_of
+from monai_unc.errors import UncertaintyError
+from monai_unc.models.bundle.folder import settings_of
+from monai_unc.models.bundle.loading import as_refusal, nearest_caller
 from monai_unc.models.families import model_source
 from monai_unc.models.segmenter import Segmenter
-from monai_unc.runs.names import Case
-from monai_unc.runs.records import ModelSource
+from monai_unc.records.results import ModelSource
+from monai_unc.scans.case import Case
+
+
+def current_workflow() -> ConfigWorkflow | None:
+    """None where the config is evaluated by a parser alone."""
+    workflow = nearest_caller(ConfigWorkflow)
+    return workflow if workflow and workflow.parser is nearest_caller(ConfigParser) else None
+
+
+def config_value(name: str) -> Any:
+    """The value of an id, which the config need not declare for it to be set. None if it is not."""
+    parser = nearest_caller(ConfigParser)
+    return parser.get_parsed_content(name) if parser is not None and name in parser else None
+
 
 #: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
 OVERLAY_PREFIX = "uncertainty#"

@@ -1,24 +1,23 @@
-"""A finished run, as arrays with one entry per case."""
+"""A finished run as arrays with one entry per case, and how well its flag tells bad masks from good ones."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
-from monai_unc.cases.label_checks import LabelTally
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth, patient_of
-from monai_unc.evaluation.voxels import CaseFigures, case_figures
-from monai_unc.measures.summary import higher_is_better
-from monai_unc.policy.folders import applied_policy, check_policy_fits
-from monai_unc.policy.min_dice import read_min_dice
-from monai_unc.policy.saved_masks import flagged_from_disk, judged_from_disk
+from monai_unc.cases.truth import LabelTally, Truth, patient_of
+from monai_unc.evaluation.metrics import CaseFigures, case_figures
+from monai_unc.measures.scores import higher_is_better
+from monai_unc.policy.risk import read_min_dice
+from monai_unc.policy.saved_cases import applied_policy, check_policy_fits, flagged_from_disk, judged_from_disk
 from monai_unc.policy.stored import MIN_DICE, Policy
+from monai_unc.records.results import CaseRecord, Estimate, Expected, RunRecord
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import CaseRecord, RunRecord
 from monai_unc.runs.saved import read_maps
 
 
@@ -108,3 +107,75 @@ class Cohort:
             key: np.array([row.get(key, 0.0 if is_dice[key] and not row else np.nan) for row in rows]) for key in keys
         }
         return figures, {name: np.sum([each[name] for each in bins], axis=0) for name in next(iter(bins), {})}
+
+
+def share(among: np.ndarray, counted: np.ndarray) -> Estimate:
+    """Count some of the chosen cases, and give their share with its exact (Clopper-Pearson) 95% interval."""
+    count, total = int(np.sum(among & counted)), int(np.sum(among))
+    if not total:
+        return Estimate(value=None, low=None, high=None, count=0, total=0)
+    low, high = stats.binomtest(count, total).proportion_ci()
+    return Estimate(value=count / total, low=low, high=high, count=count, total=total)
+
+
+def flag_figures(
+    records: Sequence[CaseRecord], figures: Mapping[str, np.ndarray], min_dice: Mapping[str, float]
+) -> tuple[dict[str, Estimate], dict[str, np.ndarray]]:
+    """Measure the flag against labels. A mask is bad if a class is under its ``min_dice``, or if the case failed.
+
+    Returns:
+        The shares of cases; and for each further figure a value for each case, which is NaN where it does not count.
+    """
+    classes = [
+        [(figures[f"dice/{name}"][at], min_dice[name], found.expected) for name, found in record.classes.items()]
+        for at, record in enumerate(records)
+    ]
+    bad_classes = [[(dice, lowest, known) for dice, lowest, known in case if dice < lowest] for case in classes]
+    worst = np.array([min((dice for dice, _, _ in case), default=0.0) for case in classes])
+    flagged = np.array([bool(record.review) for record in records])
+    bad = np.array([bool(wrong) or not case for case, wrong in zip(classes, bad_classes, strict=True)])
+    everyone = np.ones(len(records), bool)
+    shares = {
+        "bad masks flagged": share(bad, flagged),
+        "good masks flagged": share(~bad, flagged),
+        "share to review": share(everyone, flagged),
+        "bad masks among the unflagged": share(~flagged, bad),
+        "scans that pass with a bad mask": share(everyone, bad & ~flagged),
+    }
+    by_case = {
+        "worst Dice of flagged cases": np.where(flagged, worst, np.nan),
+        "worst Dice of unflagged cases": np.where(flagged, np.nan, worst),
+    }
+    for suffix, cases in {"": classes, " on bad classes": bad_classes}.items():
+        by_case[f"expected Dice: mean error{suffix}"] = np.array([_mean_error(case) for case in cases])
+    for name, cases in {"interval covers": classes, "interval covers bad classes": bad_classes}.items():
+        covered = [
+            known.dice_interval[0] <= dice <= known.dice_interval[1]
+            for case in cases
+            for dice, _, known in case
+            if known
+        ]
+        shares[name] = _share_of(covered)
+    shares["bad classes with an expected Dice"] = _share_of([bool(known) for case in bad_classes for *_, known in case])
+    return shares, by_case
+
+
+def _share_of(answers: Sequence[bool]) -> Estimate:
+    return share(np.ones(len(answers), bool), np.array(answers, bool))
+
+
+def _mean_error(classes: Sequence[tuple[float, float, Expected | None]]) -> float:
+    errors = [abs(known.dice - dice) for dice, _, known in classes if known]
+    return float(np.mean(errors)) if errors else np.nan
+
+
+def decision_figures(flagged: np.ndarray, decisions: np.ndarray) -> dict[str, Estimate]:
+    """Measure the flag against a reviewer's decision about each case."""
+    bad = decisions != "accept"
+    return {
+        "bad masks flagged": share(bad, flagged),
+        "rejected masks flagged": share(decisions == "reject", flagged),
+        "accepted masks flagged": share(~bad, flagged),
+        "flagged masks that were bad": share(flagged, bad),
+        "unflagged masks that were bad": share(~flagged, bad),
+    }

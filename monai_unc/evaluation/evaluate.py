@@ -11,14 +11,13 @@ from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import labelled_records
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
-from monai_unc.evaluation.cohort import Cohort
-from monai_unc.evaluation.flag import decision_figures, flag_figures
-from monai_unc.evaluation.voxels import MAPS
-from monai_unc.measures.summary import SCORES
+from monai_unc.evaluation.cohort import Cohort, decision_figures, flag_figures
+from monai_unc.evaluation.metrics import MAPS
+from monai_unc.files import printable
+from monai_unc.measures.scores import SCORES
 from monai_unc.policy.stored import Policy
-from monai_unc.runs.comparison import differences
-from monai_unc.runs.evaluation import Curve, Estimate, Evaluation, Table
-from monai_unc.runs.names import printable
+from monai_unc.records.migration import differences
+from monai_unc.records.results import Curve, Estimate, Evaluation, Table
 
 _ONE_PASS_SCORE, _VOLUME = "soft_dice", "volume"
 

@@ -5,16 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.export.dicom_fields import fit_character_set
-from monai_unc.export.dicom_source import Source, uid_of
-from monai_unc.export.segments import filled_classes, read_result, segments_of, unreadable_result
-from monai_unc.export.standing import Standing
-from monai_unc.files.extras import require
-from monai_unc.files.write import whole_file, writing
+from monai_unc.export.dicom_source import Source, fit_character_set, uid_of
+from monai_unc.export.segments import Standing, filled_classes, read_result, segments_of, unreadable_result
+from monai_unc.files import hash_files, require, whole_file, writing
+from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP, DICOM_FOLDER
 from monai_unc.runs.ledger import Ledger, Owner
-from monai_unc.runs.records import CaseRecord, hash_files
 from monai_unc.scans.dicom.header import quietly, read_dataset
 
 #: Part of every UID. Raise it when the same results come to be encoded differently, and stored runs are renewed.
@@ -118,17 +115,17 @@ class _Objects:
         return " The earlier objects cannot be brought up to date." if self._ledger.entries.files else ""
 
     def _encode(self, source: Source, name: str) -> Any:
-        from monai_unc.export import dicom_images, dicom_report, dicom_summary
+        from monai_unc.export import dicom_objects, dicom_summary
 
         uid = self._uids[name]
         if name in self._maps:
-            return dicom_images.parametric_map(source, uid, name, read_result(self._volumes[name])[0])
+            return dicom_objects.parametric_map(source, uid, name, read_result(self._volumes[name])[0])
         if name == "report":
             segmentation = read_dataset(self._path("seg"), stop_before_pixels=True)
-            return dicom_report.structured_report(source, uid, segmentation, self._standing, self._reasons)
+            return dicom_objects.structured_report(source, uid, segmentation, self._standing, self._reasons)
         segments = segments_of(self._folder, self._record, filled_classes(self._record))
         if name == "seg":
-            return dicom_images.segmentation(source, uid, segments, self._warning)
+            return dicom_objects.segmentation(source, uid, segments, self._warning)
         shown = self._maps[-1]
         values = read_result(self._volumes[shown])[0]
         picture = dicom_summary.draw_summary(source, self._standing, self._reasons, segments, shown, values)

@@ -9,11 +9,10 @@ from PIL import Image, ImageDraw
 from pydicom.uid import ExplicitVRLittleEndian
 from scipy import ndimage
 
-from monai_unc.export.dicom_images import MAPS
+from monai_unc.export.dicom_objects import MAPS
 from monai_unc.export.dicom_source import Source
-from monai_unc.export.segments import class_colour, filled_classes
-from monai_unc.export.standing import Standing
-from monai_unc.files.font import font
+from monai_unc.export.segments import Standing, class_colour, filled_classes
+from monai_unc.files import font
 from monai_unc.policy.wording import region_text
 from monai_unc.scans.dicom.header import read_dataset
 

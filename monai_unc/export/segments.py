@@ -1,15 +1,16 @@
-"""A case's classes as the segments that viewers show."""
+"""What every export shows of a case: its classes as segments, and whether the mask was flagged, reviewed or edited."""
 
 import colorsys
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.class_masks import ClassMasks, is_among
+from monai_unc.measures.boxes import ClassMasks, is_among
+from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import CaseRecord
 from monai_unc.scans.read import UnreadableScan, read_image
 
 
@@ -68,3 +69,60 @@ def label_names(record: CaseRecord) -> Iterator[tuple[int, int, str]]:
     classes = sorted(enumerate(record.class_labels.items()), key=lambda each: len(each[1][1]))
     for label in sorted({label for labels in record.class_labels.values() for label in labels} - {0}):
         yield next((label, number, name) for number, (name, labels) in classes if label in labels)
+
+
+class Standing(StrEnum):
+    """The values are short, because a viewer's list of series shows only a description's first words."""
+
+    NOT_FLAGGED = "Not flagged"
+    NOT_CALIBRATED = "Not calibrated"
+    REVIEW = "REVIEW"
+    TO_EDIT = "TO EDIT"
+    DISPUTED = "DISPUTED"
+    REJECTED = "REJECTED"
+    CORRECTED = "CORRECTED"
+
+    @property
+    def is_warning(self) -> bool:
+        return self not in (Standing.NOT_FLAGGED, Standing.NOT_CALIBRATED)
+
+    @property
+    def is_doubted(self) -> bool:
+        """Whether a reviewer found fault with the mask, which is still exported."""
+        return self in (Standing.TO_EDIT, Standing.DISPUTED)
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self in (Standing.REJECTED, Standing.CORRECTED)
+
+    @property
+    def meaning(self) -> str:
+        """A clause in lower case."""
+        return _MEANINGS[self]
+
+    @property
+    def headline(self) -> str:
+        return f"{self}: {self.meaning}."
+
+
+_MEANINGS = {
+    Standing.NOT_FLAGGED: "the checks found no reason to doubt the mask",
+    Standing.NOT_CALIBRATED: "no policy has judged the mask",
+    Standing.REVIEW: "a person should look at the mask",
+    Standing.TO_EDIT: "a reviewer has marked the mask to edit",
+    Standing.DISPUTED: "the reviewers disagree about the mask",
+    Standing.REJECTED: "the mask was rejected",
+    Standing.CORRECTED: "the mask was corrected after the run",
+}
+_BY_DECISION = {"reject": Standing.REJECTED, "edit": Standing.TO_EDIT, "disputed": Standing.DISPUTED}
+_BY_FLAG = {True: Standing.REVIEW, False: Standing.NOT_FLAGGED, None: Standing.NOT_CALIBRATED}
+
+
+def standing_of(folder: RunFolder, record: CaseRecord) -> Standing:
+    """Find the standing of a case that has not failed. Accepting a mask does not change it."""
+    if folder.corrected_masks(record.case):
+        return Standing.CORRECTED
+    review = folder.decisions().by_case([record]).get(record.case)
+    if review and review.decision in _BY_DECISION:
+        return _BY_DECISION[review.decision]
+    return _BY_FLAG[record.review]

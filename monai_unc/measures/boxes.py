@@ -1,11 +1,18 @@
-"""Boxes of a voxel grid. A box has one slice for each axis, so it indexes an array or a tensor."""
+"""Parts of a voxel grid: boxes, sets of voxels, and each class's part of a mask.
+
+A box has one slice for each axis, so it indexes an array or a tensor.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
+import torch
+from scipy import ndimage
 from torch import Tensor
 
 Box = tuple[slice, ...]
@@ -79,3 +86,123 @@ def tiles(shape: Sequence[int], most_voxels: int) -> list[Box]:
         counts[sides.argmax()] += 1
     edges = [np.arange(count + 1) * size // count for size, count in zip(shape, counts, strict=True)]
     return list(itertools.product(*([slice(*pair) for pair in itertools.pairwise(along.tolist())] for along in edges)))
+
+
+@dataclass(frozen=True, eq=False)
+class VoxelSet:
+    """Some voxels of a grid, in any order. Values on them are ``(V,)``.
+
+    Attributes:
+        index: their flat positions in a grid of this ``shape``.
+    """
+
+    shape: tuple[int, ...]
+    index: Tensor
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @cached_property
+    def box(self) -> Box:
+        """Holds the voxels and, where the grid allows, one more on each side. For no voxels it is the grid's corner."""
+        if not len(self):
+            return whole_grid([1] * len(self.shape))
+        ends = torch.stack([torch.stack(along.aminmax()) for along in coordinates(self.index, self.shape)])
+        return widened(tuple(slice(low, high + 1) for low, high in ends.tolist()), [1] * len(self.shape), self.shape)
+
+    def in_box(self, values: Tensor, rest: float = 0) -> Tensor:
+        """Spread the values over a volume the size of `box`, which has ``rest`` in its other voxels."""
+        return _spread(values, self._index_in_box(), box_shape(self.box), rest)
+
+    def from_box(self, volume: np.ndarray) -> Tensor:
+        """Take these voxels' values from a volume the size of `box`."""
+        return torch.from_numpy(volume).to(self.index.device).flatten()[self._index_in_box()]
+
+    def whole(self, values: Tensor, rest: float = 0) -> Tensor:
+        """Spread the values over the whole grid."""
+        return _spread(values, self.index, self.shape, rest)
+
+    def _index_in_box(self) -> Tensor:
+        return moved_index(self.index, whole_grid(self.shape), self.box)
+
+
+def bounding_box(volume: Tensor) -> Box | None:
+    """Return the smallest box around the true voxels, or None if there are none."""
+    sides = []
+    for axis in range(volume.ndim):
+        held = np.flatnonzero(volume.any(dim=[other for other in range(volume.ndim) if other != axis]).cpu().numpy())
+        if not len(held):
+            return None
+        sides.append(slice(int(held[0]), int(held[-1]) + 1))
+    return tuple(sides)
+
+
+def _spread(values: Tensor, index: Tensor, shape: tuple[int, ...], rest: float) -> Tensor:
+    volume = values.new_full((math.prod(shape),), rest)
+    volume[index] = values
+    return volume.view(shape)
+
+
+_Name = TypeVar("_Name")
+
+
+class ClassMasks(Generic[_Name]):
+    """Voxels go by their flat position in the grid.
+
+    Args:
+        mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
+        classes: each class's labels, in the order of the channels.
+    """
+
+    def __init__(self, mask: np.ndarray, classes: Mapping[_Name, Sequence[int]]) -> None:
+        self.names = list(classes)
+        channelled = mask.ndim == 4
+        whole = (mask > 0).view(np.uint8) if channelled else mask[None]
+        self._volumes = np.ascontiguousarray(whole, np.min_scalar_type(int(whole.max())))
+        self._parts = {name: (n, [1]) if channelled else (0, classes[name]) for n, name in enumerate(classes)}
+        self.shape = self._volumes.shape[1:]
+        labels = [label for each in classes.values() for label in each]
+        self.are_exclusive = not channelled and len(set(labels)) == len(labels)
+
+    @cached_property
+    def _boxes(self) -> list[list[Box | None]]:
+        return [ndimage.find_objects(each) for each in self._volumes]
+
+    def box(self, name: _Name) -> Box | None:
+        """Holds the class, but for its label 0. None if the mask lacks it."""
+        channel, labels = self._parts[name]
+        boxes = [box for label, box in enumerate(self._boxes[channel], 1) if box and label in labels]
+        return enclosing(*boxes) if boxes else None
+
+    def within(self, name: _Name, box: Box) -> np.ndarray:
+        channel, labels = self._parts[name]
+        return is_among(self._volumes[channel][box], labels)
+
+    def at(self, name: _Name, voxels: np.ndarray) -> np.ndarray:
+        """Whether each of these voxels belongs to the class."""
+        channel, labels = self._parts[name]
+        return is_among(self._volumes[channel].ravel()[voxels], labels)
+
+    def voxels(self, name: _Name) -> np.ndarray:
+        box = self.box(name)
+        return flat_positions(np.nonzero(self.within(name, box)), box, self.shape) if box else np.empty(0, np.intp)
+
+    def count(self, name: _Name) -> int:
+        box = self.box(name)
+        return int(np.count_nonzero(self.within(name, box))) if box else 0
+
+    def counts_at(self, voxels: np.ndarray) -> dict[_Name, int]:
+        """How many of these voxels each class has."""
+        found = [dict(zip(*np.unique_counts(each.ravel()[voxels]), strict=True)) for each in self._volumes]
+        return {
+            name: int(sum(found[channel].get(label, 0) for label in labels))
+            for name, (channel, labels) in self._parts.items()
+        }
+
+    def any(self) -> np.ndarray:
+        """Where the mask has any class."""
+        return self._volumes.max(axis=0) > 0
+
+
+def is_among(values: np.ndarray, labels: Sequence[int]) -> np.ndarray:
+    return values == labels[0] if len(labels) == 1 else np.isin(values, labels)

@@ -16,14 +16,11 @@ from pydantic_core import to_jsonable_python
 from torch import nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.text import read_json
+from monai_unc.files import BUNDLES, inference_config, printable, read_json
 from monai_unc.models.medsam.loader import is_sam_checkpoint, load_medsam
-from monai_unc.models.nnunet.decathlon import load_decathlon
-from monai_unc.models.nnunet.folder import is_nnunet_model, load_nnunet, not_a_model
+from monai_unc.models.nnunet.loader import is_nnunet_model, load_decathlon, load_nnunet, not_a_model
 from monai_unc.models.segmenter import Segmenter
-from monai_unc.resources import BUNDLES, inference_config
-from monai_unc.runs.names import printable
-from monai_unc.runs.records import ModelSource
+from monai_unc.records.results import ModelSource
 
 AnyModel = str | os.PathLike[str] | Segmenter | nn.Module
 #: A function that opens a model, and the settings that a user may pass to it.
@@ -62,8 +59,7 @@ def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any
             raise UncertaintyError(not_a_model(path if path.is_dir() else path.parent))
         names = ", ".join(_OUR_BUNDLES)
         raise UncertaintyError(f"The model {model} is neither a file, a folder nor one of our bundles: {names}.")
-    from monai_unc.models.bundle.folder import open_bundle, read_config
-    from monai_unc.models.bundle.own import evaluator_of_copy, is_own_config, settings_of
+    from monai_unc.models.bundle.folder import evaluator_of_copy, is_own_config, open_bundle, read_config, settings_of
 
     if not is_own_config(config := read_config(config_file)):
         return _by_loader(partial(open_bundle, path, device=device), settings, subject)
@@ -87,7 +83,7 @@ def _load_any_nnunet(model_dir: str | os.PathLike[str] | None, **settings: Any) 
 
 
 def _embedded(folder: Path) -> _Loader:
-    from monai_unc.models.bundle.own import load_embedded
+    from monai_unc.models.bundle.folder import load_embedded
 
     return partial(load_embedded, folder), ()
 

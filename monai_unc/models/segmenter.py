@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.runs.names import Case
-from monai_unc.runs.records import LeftOut, ModelRecord
+from monai_unc.records.results import LeftOut, ModelRecord
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.slabs import whole
+from monai_unc.sampling.window_runner import whole
+from monai_unc.scans.case import Case
 from monai_unc.scans.scan import InputRequirements, Scan
 
 

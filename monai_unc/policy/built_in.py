@@ -12,8 +12,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from scipy.special import expit, logit
 
-from monai_unc.measures.summary import higher_is_better
-from monai_unc.sampling.settings import RecipeSettings
+from monai_unc.measures.scores import higher_is_better
+from monai_unc.records.settings import RecipeSettings
 
 #: The settings that decide the scale of the sampled scores. The estimate holds where these have their defaults.
 _SCALING_SETTINGS = ("samples", "views", "dropout", "placement", "rate", "tta", "sites", "fft_axes", "preserve_dc")

@@ -1,4 +1,8 @@
-"""How unusual a case is in each respect, for each class.
+"""How unusual a case is in each respect and for each class, against a pool of other cases.
+
+The pool is the calibration cases and the new case together, and every function here treats its members alike. So
+if the new case is exchangeable with the others, its rank is uniform whatever is fitted (full conformal prediction),
+and no calibration case has to be set aside for fitting.
 
 Each check gives a number of deviations: about 0 for a typical case, and rarely over 3 for an ordinary one. It is
 worked out on the pool of the calibration cases and the new case, and treats all of them alike. The pool also decides
@@ -6,16 +10,87 @@ how much a check can say: where a tenth of the masks are in pieces, being in pie
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from monai_unc.measures.mask_measures import ClassMeasures
-from monai_unc.policy import outliers
+from monai_unc.measures.scores import higher_is_better
+from monai_unc.measures.shapes import ClassMeasures
 from monai_unc.policy.stored import BEST_MATCHES, FEATURES, Evidence
-from monai_unc.runs.records import CaseRecord, Finding
+from monai_unc.records.results import CaseRecord, Finding
+
+#: The extremity of a score that could not be computed.
+UNDEFINED = 1e6
+
+#: Added to the diagonal of the standardised features' covariance, which has more features than cases.
+_RIDGE = 0.1
+
+
+def log_badness(name: str, values: Sequence[float | None] | np.ndarray) -> np.ndarray:
+    """A score on a log scale on which higher is worse. NaN where it is undefined."""
+    scores = np.array(values, dtype=float)
+    return np.log(np.maximum(1 - scores if higher_is_better(name) else scores, 0) + 1e-6)
+
+
+def _centre_and_spread(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    centre = np.median(values, axis=0)
+    centred = values - centre
+    spread = np.maximum(1.4826 * np.median(np.abs(centred), axis=0), 0.05 * centred.std(axis=0))
+    return centre, np.maximum(spread, 1e-9)
+
+
+def standardise(values: np.ndarray) -> np.ndarray:
+    """Along the first axis, by median and median deviation, which one wild case cannot inflate."""
+    centre, spread = _centre_and_spread(values)
+    return (values - centre) / spread
+
+
+def score_at(name: str, values: Sequence[float], extremity: float) -> float:
+    """The inverse of `score_extremity`: the score that lies so many robust deviations out."""
+    centre, spread = _centre_and_spread(log_badness(name, values))
+    score = float(np.exp(min(centre + extremity * spread, 50))) - 1e-6
+    return 1 - score if higher_is_better(name) else score
+
+
+def score_extremity(name: str, values: Sequence[float | None]) -> np.ndarray:
+    """In robust deviations. An undefined score counts as worse than any other."""
+    scaled = log_badness(name, values)
+    defined = np.isfinite(scaled)
+    result = np.full(len(scaled), UNDEFINED)
+    if defined.any():
+        result[defined] = standardise(scaled[defined])
+    return result
+
+
+def left_out_distances(features: np.ndarray, patients: Sequence[int | None] = ()) -> np.ndarray:
+    """The squared Mahalanobis distance of each row of ``(n, d)`` under the scatter of the other patients' rows.
+
+    Rows are standardised first. Leaving one out is a rank-one change, so a leverage h gives h / (1 - h). For the rows
+    of one patient, h is their block of the hat matrix.
+    """
+    rows = standardise(features)
+    vectors, lengths, _ = np.linalg.svd(rows, full_matrices=False)
+    shrinking = lengths**2 / (lengths**2 + _RIDGE * len(rows))
+    leverage = vectors**2 @ shrinking
+    distances = leverage / np.maximum(1 - leverage, 1e-12)
+    for patient in set(patients) - {None}:
+        own = np.array([number == patient for number in patients])
+        block = (vectors[own] * shrinking) @ vectors[own].T
+        distances[own] = np.linalg.solve((1 + 1e-12) * np.eye(len(block)) - block, block).diagonal()
+    return len(rows) * np.maximum(distances, 0)
+
+
+def feature_extremities(blocks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """For each block of features ``(n, d)``, the log distances in robust deviations."""
+    return {name: standardise(np.log(left_out_distances(block) + 1e-9)) for name, block in blocks.items()}
+
+
+def p_value(extremity: float, calibration: np.ndarray, always_flagged: int = 0) -> float:
+    """``always_flagged`` calibration cases count as more extreme than any."""
+    return (1 + always_flagged + int(np.sum(calibration >= extremity))) / (1 + always_flagged + len(calibration))
+
 
 #: The deviations of what has no scale: a class that is missing or new, or features that nothing can be compared with.
 CATEGORICAL = 12.0
@@ -76,7 +151,7 @@ def run_checks(others: Sequence[Evidence], case: Evidence, scores: Sequence[str]
         for score in (each for each in scores if each != FEATURES):
             values = np.array([each.class_scores.get(name, {}).get(score) for each in pool], dtype=float)
             values[[each is None for each in measures]] = np.nan
-            checks.append(Check("unstable", name, score, deviations(outliers.log_badness(score, values), 0.05), values))
+            checks.append(Check("unstable", name, score, deviations(log_badness(score, values), 0.05), values))
         checks += _of_the_mask(pool, name, measures)
         checks.append(_shape(others, case, name, is_member))
     return checks
@@ -94,7 +169,7 @@ def _of_the_image(pool: Sequence[Evidence]) -> Iterator[Check]:
                 alone[members] = CATEGORICAL
             elif length and len(members) >= _FEWEST:
                 rows = np.array([pool[number].features[block] for number in members], dtype=float)
-                apart = outliers.left_out_distances(rows, [pool[number].patient for number in members])
+                apart = left_out_distances(rows, [pool[number].patient for number in members])
                 distances[members] = deviations(np.log(apart + 1e-9), 0.1)
         yield Check("unfamiliar", None, block, distances, distances)
         yield Check("not_comparable", None, block, alone, np.full(len(pool), np.nan))

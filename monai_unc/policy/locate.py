@@ -1,21 +1,140 @@
-"""From a case's mask and saved maps to its calibrated error map and its regions."""
+"""From a case's mask and saved maps to its calibrated error map, and the few regions that are most worth a look."""
 
-from collections.abc import Iterator
+import heapq
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import nibabel as nib
 import numpy as np
+from scipy import ndimage
 
-from monai_unc.measures.boxes import box_around
-from monai_unc.measures.class_masks import ClassMasks
-from monai_unc.measures.mask_measures import MaskMeasures
-from monai_unc.policy.error_map import ClassErrors, by_samples, with_policy
-from monai_unc.policy.regions import SuspectRegion, find_regions
+from monai_unc.machine import parallel_map
+from monai_unc.measures.boxes import Box, ClassMasks, box_around, box_shape, flat_positions, widened
+from monai_unc.measures.shapes import MaskMeasures
+from monai_unc.policy.error_map import ClassErrors, MaskOnScan, by_samples, class_inputs, local_mean, with_policy
 from monai_unc.policy.stored import Policy
-from monai_unc.policy.voxel_inputs import MaskOnScan, class_inputs
-from monai_unc.runs.records import CaseRecord, RegionRecord
+from monai_unc.records.results import CaseRecord, RegionKind, RegionRecord
 from monai_unc.runs.saved import SavedMaps
 from monai_unc.scans.scan import Geometry
+
+MOST_REGIONS = 5
+#: A voxel is in doubt from the first chance on, and a part or piece is suspect from the second.
+_IN_DOUBT, _SUSPECT = 0.1, 0.35
+#: As shares of the side of a cube of the class's size: half the thickness from which doubt is more than an unsure
+#: border, and how far a stretch of border reaches.
+_THICK, _STRETCH = 0.06, 0.25
+#: No region is larger than this share of all classes together; a larger one shrinks to its likeliest part.
+_LARGEST = 0.3
+_CONNECTED = np.ones((3, 3, 3))
+
+
+@dataclass(frozen=True, eq=False)
+class SuspectRegion:
+    """
+    Attributes:
+        voxels: flat positions in the scan. ``centre`` is the one in the thick of the doubt.
+        importance: the wrong voxels to expect, over the root of the class's size, so that small classes count too.
+    """
+
+    kind: RegionKind
+    class_name: str
+    voxels: np.ndarray
+    centre: int
+    importance: float
+
+
+def find_regions(mask: MaskOnScan, classes: Iterable[ClassErrors], flagged: Collection[str]) -> list[SuspectRegion]:
+    """The most important first, and those of the ``flagged`` classes before the others."""
+    sizes = []
+
+    def worth(errors: ClassErrors) -> tuple[bool, float]:
+        sizes.append(errors.usual_voxels)
+        return errors.name in flagged, float(np.square(errors.chance).sum()) / _size(errors) ** 0.5
+
+    worst = heapq.nlargest(2 * MOST_REGIONS, classes, key=worth)
+    largest = max(_LARGEST * sum(sizes), 1) if any(sizes) else np.inf
+    by_class = parallel_map(lambda errors: list(_of_class(mask, errors, largest)), worst, mask.classes.shape)
+    found = itertools.chain(*by_class)
+    regions: list[SuspectRegion] = []
+    for region in sorted(found, key=lambda each: (each.class_name not in flagged, -each.importance)):
+        # What one class may have too much, its neighbour may lack.
+        if len(regions) < MOST_REGIONS and all(np.isin(region.voxels, each.voxels).mean() < 0.3 for each in regions):
+            regions.append(region)
+    return regions
+
+
+def _size(errors: ClassErrors) -> float:
+    return max(errors.usual_voxels, float(errors.chance.sum()), 1)
+
+
+def _of_class(mask: MaskOnScan, errors: ClassErrors, largest: float) -> Iterator[SuspectRegion]:
+    shape, size, kept = mask.classes.shape, _size(errors), errors.chance >= _IN_DOUBT
+    if not kept.any():
+        return
+    indices, thick = np.unravel_index(errors.voxels[kept], shape), mask.reach(size, _THICK)
+    box = widened(box_around(indices), thick + 1, shape)
+    chance = np.zeros(box_shape(box), np.float32)
+    chance[*(along - side.start for along, side in zip(indices, box, strict=True))] = errors.chance[kept]
+    inside, depth = mask.classes.within(errors.name, box), local_mean(chance, 2 * thick)
+
+    def region(kind: RegionKind, part: Box, own: np.ndarray) -> SuspectRegion:
+        own = _shrunk(own, depth[part], largest)
+        voxels = flat_positions(
+            tuple(at + side.start for at, side in zip(own.nonzero(), part, strict=True)), box, shape
+        )
+        weight = float(chance[part][own].sum()) / size**0.5 * (0.25 if kind == "border" else 1)
+        centre = (local_mean(chance[part] * own, thick) * depth[part])[own].argmax()
+        chance[part][own] = 0
+        return SuspectRegion(kind, errors.name, voxels, int(voxels[centre]), weight)
+
+    suspect = chance >= _SUSPECT
+    near_mask = ndimage.maximum_filter(inside, 2 * mask.axes + 1)
+    missing = _thick_parts(suspect & ~inside, thick) | _apart(suspect & ~inside, near_mask)
+    spurious = _thick_parts(suspect & inside, thick) | _doubtful_pieces(inside, chance) & (chance > 0)
+    parts: dict[RegionKind, np.ndarray] = {"missing": missing, "spurious": spurious}
+    for kind, voxels in parts.items():
+        yield from (region(kind, *each) for each in _heaviest_pieces(voxels, chance))
+    chance *= ndimage.maximum_filter(near_mask & ~ndimage.minimum_filter(inside, 2 * mask.axes + 1), 4 * thick + 1)
+    stretch = mask.reach(size, _STRETCH)
+    for _ in range(2):
+        if chance.any():
+            peak = np.unravel_index((local_mean(chance, stretch) * (chance > 0)).argmax(), chance.shape)
+            part = widened(tuple(slice(int(at), int(at) + 1) for at in peak), stretch, chance.shape)
+            yield region("border", part, chance[part] > 0)
+            chance[widened(part, stretch, chance.shape)] = 0
+
+
+def _thick_parts(voxels: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    return voxels & ndimage.maximum_filter(local_mean(voxels.view(np.uint8), reach) > 0.8, 2 * reach + 1)
+
+
+def _apart(voxels: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The pieces that have no voxel of ``other``."""
+    pieces, count = ndimage.label(voxels, _CONNECTED)
+    return voxels & (np.bincount(pieces[other], minlength=count + 1) == 0)[pieces]
+
+
+def _doubtful_pieces(inside: np.ndarray, chance: np.ndarray) -> np.ndarray:
+    """Those whose mean chance is over a quarter. The largest piece needs a half."""
+    pieces, count = ndimage.label(inside, _CONNECTED)
+    sizes, wrong = (np.bincount(pieces[inside], weights, count + 1) for weights in (None, chance[inside]))
+    return (wrong > np.where(sizes == sizes.max(), 0.5, 0.25) * sizes)[pieces]
+
+
+def _heaviest_pieces(voxels: np.ndarray, chance: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
+    pieces, count = ndimage.label(voxels, _CONNECTED)
+    weights, boxes = np.bincount(pieces[voxels], chance[voxels], count + 1)[1:], ndimage.find_objects(pieces)
+    return ((boxes[n], pieces[boxes[n]] == n + 1) for n in np.argsort(-weights, kind="stable")[:MOST_REGIONS])
+
+
+def _shrunk(voxels: np.ndarray, depth: np.ndarray, largest: float) -> np.ndarray:
+    if np.count_nonzero(voxels) <= largest:
+        return voxels
+    kept = np.zeros(voxels.shape, bool)
+    kept.ravel()[np.flatnonzero(voxels)[np.argsort(-depth[voxels], kind="stable")[: int(largest)]]] = True
+    pieces = ndimage.label(kept, _CONNECTED)[0]
+    return pieces == np.bincount(pieces[kept]).argmax()
 
 
 @dataclass(frozen=True, eq=False)

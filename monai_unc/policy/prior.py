@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import nibabel as nib
 import numpy as np
 
-from monai_unc.measures.mask_measures import ClassMeasures, MaskMeasures
+from monai_unc.measures.shapes import ClassMeasures, MaskMeasures
 
 #: A class has a regular shape if its masks overlap their own mean by this much. Lesions and vessels do not.
 REGULAR = 0.7

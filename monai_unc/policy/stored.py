@@ -1,20 +1,114 @@
-"""A policy: the calibration cases' evidence, as plain data."""
+"""A policy as plain data: the calibration cases' evidence, the error model, and the trees of format 2."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, PrivateAttr, field_validator
+from pydantic import BaseModel, Field, PrivateAttr, field_validator, model_validator
 from pydantic_core import to_json
+from scipy.special import expit
 
-from monai_unc.measures.mask_measures import MaskMeasures
-from monai_unc.measures.summary import SCORES
+from monai_unc.measures.scores import SCORES
+from monai_unc.measures.shapes import MaskMeasures
 from monai_unc.policy.built_in import Weights
-from monai_unc.policy.error_model import ErrorModel
-from monai_unc.policy.forecast import Forecast
-from monai_unc.runs.records import SEAL, CaseRecord, ModelRecord, Record
+from monai_unc.records.results import SEAL, CaseRecord, ModelRecord, Record
+
+#: What is known of a voxel for one class. `voxel_inputs` says what each is.
+VOXEL_INPUTS = (
+    *("inside", "doubt", "doubt_logit", "doubt_close", "doubt_around", "edge_close", "edge_around"),
+    *("against_prior", "against_place", "has_prior", "misfit", "size", "class_doubt", "usual_doubt"),
+)
+
+
+class ErrorModel(BaseModel):
+    """``hidden`` has a row for each of `VOXEL_INPUTS` and a last one of offsets. ``output`` ends in its offset too."""
+
+    hidden: list[list[float]]
+    output: list[float]
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if [len(row) + 1 for row in self.hidden] != [len(self.output)] * (len(VOXEL_INPUTS) + 1):
+            raise ValueError("error_model")
+        return self
+
+    def chance(self, rows: np.ndarray) -> np.ndarray:
+        """That the mask is wrong about the class, for each row of `VOXEL_INPUTS`."""
+        hidden, output = np.array(self.hidden, np.float32), np.array(self.output, np.float32)
+        return expit(np.maximum(rows @ hidden[:-1] + hidden[-1], 0) @ output[:-1] + output[-1])
+
+
+class Tree(BaseModel):
+    """Node 0 is the root. A node leads ``left`` if its ``input`` is at most its ``value``. A leaf has -1 there, and
+    its ``value`` is the answer."""
+
+    input: list[int]
+    value: list[float]
+    left: list[int]
+    right: list[int]
+
+    @model_validator(mode="after")
+    def _leads_downwards(self) -> Self:
+        rows = enumerate(zip(self.input, self.value, self.left, self.right, strict=True))
+        if not all(at < 0 or node < min(ends) <= max(ends) < len(self.input) for node, (at, _, *ends) in rows):
+            raise ValueError("tree")
+        return self
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        return [np.array(each) for each in (self.input, self.value, self.left, self.right)]
+
+    def predict(self, rows: np.ndarray) -> np.ndarray:
+        inputs, values, left, right = self._arrays
+        nodes = np.zeros(len(rows), int)
+        while (inner := inputs[nodes] >= 0).any():
+            goes_left = rows[np.arange(len(rows)), inputs[nodes]] <= values[nodes]
+            nodes = np.where(inner, np.where(goes_left, left[nodes], right[nodes]), nodes)
+        return values[nodes]
+
+
+def error_scale(estimate: np.ndarray | float) -> np.ndarray | float:
+    """The worse a mask is expected to be, the less is known of it."""
+    return 1.05 - estimate
+
+
+class Forecast(BaseModel):
+    """
+    Attributes:
+        target: ``dice`` against labels; or without labels the ``agreement`` with the undamaged scan's mask.
+        trees: their mean is a class's Dice as a share of its ``usual`` one.
+        tolerated: for each class, the lowest estimate that passes.
+        lowest, highest: of each of the trees' inputs in the rehearsal. Far beyond these, nothing is known.
+        dice_errors, volume_errors: the ends of the 90% intervals, in units of `error_scale`.
+        harmless, rehearsed: for each check of the image, the most deviations of a copy whose mask was still good,
+            and of any copy.
+        usual_losses: the largest estimated loss of each calibration case, made without knowing that patient.
+    """
+
+    target: Literal["dice", "agreement"]
+    copies: int
+    usual: dict[str, float]
+    tolerated: dict[str, float]
+    lowest: list[float]
+    highest: list[float]
+    dice_errors: tuple[float, float]
+    volume_errors: tuple[float, float]
+    harmless: dict[str, float]
+    rehearsed: dict[str, float]
+    usual_losses: list[float]
+    trees: list[Tree]
+
+    def shares(self, rows: np.ndarray) -> np.ndarray:
+        return np.mean([tree.predict(rows) for tree in self.trees], axis=0)
+
+    def has_seen(self, rows: np.ndarray) -> np.ndarray:
+        """For each row, whether all its inputs lie within, or near, what the rehearsal showed."""
+        low, high = np.array(self.lowest), np.array(self.highest)
+        margin = 0.25 * (high - low) + 0.05
+        return ((rows >= low - margin) & (rows <= high + margin)).all(axis=1)
+
 
 FEATURES = "feature_distance"
 #: A mask is bad if a class has a lower Dice, unless a policy says otherwise.

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from monai_unc.runs.records import Finding, RegionRecord, examples
+from monai_unc.errors import examples
+from monai_unc.records.results import Finding, RegionRecord
 
 _ASPECTS = {
     "encoder": "the way the network responds to it",

@@ -1,20 +1,73 @@
-"""The cohort's charts, as SVG images. They are dark on white for paper, and the page inverts them on a screen."""
+"""What the report says of the cohort as a whole, in sentences and in SVG charts."""
 
 import base64
 import io
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from monai_unc.measures.summary import higher_is_better
-from monai_unc.policy.scales import Scale
+from monai_unc.measures.scores import higher_is_better
+from monai_unc.policy.plain_rule import Scale
+from monai_unc.records.results import CaseRecord, Curve, Evaluation
+from monai_unc.report import worklist
 from monai_unc.report.worklist import SCORES
-from monai_unc.runs.evaluation import Curve
+from monai_unc.runs.table import without_folders
+
+MOST_GROUPS = 12
+NOT_GIVEN, OTHERS = "not given", "others"
+
+_YEAR = r"(?P<year>(?:19|20)\d\d)"
+_DATES = (
+    re.compile(rf"{_YEAR}[-/.]?(?P<month>0[1-9]|1[0-2])[-/.]?(?:0[1-9]|[12]\d|3[01])(?:[ T].*)?"),
+    re.compile(rf"\d\d?\.(?P<month>\d\d?)\.{_YEAR}(?: .*)?"),
+    re.compile(rf"\d\d?[-/]\d\d?[-/]{_YEAR}(?: .*)?"),  # the month may come first or second
+)
+
+
+def groupings(cases: Sequence[str], columns: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:
+    """For each such column, each case's group. A column with a value of its own for each case, such as a patient's
+    name, makes no groups, and so stays out of the page."""
+    headings = dict.fromkeys(heading for case in cases for heading in columns.get(case, {}))
+    cells = {
+        heading: [without_folders(columns.get(case, {}).get(heading, "")) for case in cases] for heading in headings
+    }
+    return {heading: groups for heading, values in cells.items() if (groups := _groups(values))}
+
+
+def _groups(values: list[str]) -> list[str] | None:
+    """Dates go by day, month or year, whichever first gives few enough groups."""
+    coarser: list[Callable[[str], str]] = [str, _month, _year]
+    for coarsen in coarser:
+        groups = [coarsen(each) or NOT_GIVEN for each in values]
+        given = [each for each in groups if each != NOT_GIVEN]
+        if 1 < len(set(groups)) <= MOST_GROUPS and len(set(given)) < len(given):
+            return groups
+    counts = Counter(filter(None, values))
+    if not MOST_GROUPS < len(counts) <= len(values) / 5:
+        return None
+    common = dict(counts.most_common(MOST_GROUPS - 1))
+    return [each if each in common else OTHERS if each else NOT_GIVEN for each in values]
+
+
+def _date(value: str) -> dict[str, str]:
+    return next((match.groupdict() for each in _DATES if (match := each.fullmatch(value))), {})
+
+
+def _month(value: str) -> str:
+    date = _date(value)
+    return f"{date['year']}-{int(date['month']):02}" if "month" in date else _year(value)
+
+
+def _year(value: str) -> str:
+    return _date(value).get("year", value)
+
 
 #: A point of the reliability diagram with fewer voxels than this is mostly chance.
 FEW = 100
@@ -113,3 +166,89 @@ def reliability(lines: Mapping[str, Curve]) -> str:
     below.minorticks_off()
     axes.legend(loc="best")
     return _svg(figure)
+
+
+WORST_SHOWN = 10
+
+_SCORE_LINES = {"fiu_od": "FIU-OD", "soft_dice": "One pass", "volume": "Volume alone"}
+_MAP_LINES = {
+    "uncertainty": "Uncertainty",
+    "error_probability": "Error probability",
+    "one_pass": "One pass",
+    "calibrated_error": "Calibrated error",
+}
+
+
+class Chart(NamedTuple):
+    title: str
+    caption: str
+    image: str
+
+
+def score_values(records: Sequence[CaseRecord]) -> dict[str, list[float]]:
+    """Each score that some case has, without the two that only restate the policy's others."""
+    names = [name for name in SCORES if name not in ("p_value", "extremity")]
+    with_a_mask = [record for record in records if record.status == "ok"]
+    values = {name: [value for each in with_a_mask if (value := each.scores.get(name)) is not None] for name in names}
+    return {name: found for name, found in values.items() if found}
+
+
+def estimated(records: Sequence[CaseRecord]) -> str:
+    """What the policy estimates of a structure."""
+    found = (worklist.estimate(each, worklist.worst_class(each)) for each in records)
+    return next((each.title for each in found if each), "expected Dice")
+
+
+def series(records: Sequence[CaseRecord], dice: Mapping[str, float]) -> list[dict[str, Any]]:
+    """What the grouped charts show: for each its title, the end that is bad, and each case's value."""
+    estimates = [worklist.estimate(each, worklist.worst_class(each)) for each in records]
+    found = [
+        ("Dice against the labels", True, [dice.get(each.case) for each in records]),
+        (f"The worst structure's {estimated(records)}", True, [each and each.value for each in estimates]),
+        *((SCORES[n][0], higher_is_better(n), [each.scores.get(n) for each in records]) for n in score_values(records)),
+    ]
+    return [
+        {"title": title, "bad": bad_end(higher), "values": values}
+        for title, higher, values in found
+        if any(each is not None for each in values)
+    ]
+
+
+def evaluation_charts(evaluation: Evaluation, policy_sha256: str | None) -> list[Chart]:
+    """A policy's curve is shown only if it is the one that flagged the cases."""
+    same = evaluation.policy_sha256 == policy_sha256
+    scores = _SCORE_LINES | ({"risk": "Risk", "extremity": "Policy"} if same else {})
+    maps = {name: title for name, title in _MAP_LINES.items() if same or name != "calibrated_error"}
+
+    def named(lines: Mapping[str, Curve], titles: Mapping[str, str]) -> dict[str, Curve]:
+        return {title: lines[key] for key, title in titles.items() if key in lines}
+
+    found, unfamiliar = [], [name for name in evaluation.curves if name.startswith("unfamiliar ")]
+    for name, lines in evaluation.curves.items():
+        if name == "reliability":
+            caption = (
+                "Voxels near the structure. On the diagonal, a map's value is the true chance of an error. Above it is "
+                f"the bad side: the map hides errors. A hollow point has under {FEW} voxels, "
+                "and shows their number."
+            )
+            found.append(Chart("Reliability", caption, reliability(named(lines, maps))))
+        elif name == "risk_coverage":
+            caption = "The error that remains if only the least doubtful cases are accepted. Higher is worse."
+            labels = "share of cases accepted", "their mean error, 1 \N{MINUS SIGN} Dice"
+            found.append(Chart("Risk and coverage", caption, curves(named(lines, scores), *labels, diagonal=False)))
+        else:
+            which = f" of run {unfamiliar.index(name) + 1} after --ood" if len(unfamiliar) > 1 else ""
+            caption = f"Against the unfamiliar scans{which}. Further from the top left is worse."
+            labels = "share of unfamiliar scans that pass", "share of these scans that pass"
+            found.append(Chart("ROC", caption, curves(named(lines, scores), *labels, diagonal=True)))
+    return found
+
+
+def dice_of(evaluation: Evaluation | None) -> dict[str, float]:
+    cases = evaluation.cases if evaluation else {}
+    return {case: dice for case, figures in cases.items() if (dice := figures.get("dice")) is not None}
+
+
+def worst_unflagged(records: Sequence[CaseRecord], dice: Mapping[str, float]) -> list[CaseRecord]:
+    passed = [each for each in records if not each.review and each.case in dice]
+    return sorted(passed, key=lambda each: dice[each.case])[:WORST_SHOWN]

@@ -1,19 +1,47 @@
-"""``<case>_views.json``: a case's slices as small images and outlines."""
+"""``<case>_views.json``: a case's slices as small coloured images and outlines, and how many fit into the page."""
 
 import base64
 import io
 import itertools
 import math
+from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
 from contourpy import FillType, LineType, SerialContourGenerator, ZInterp
+from matplotlib import colormaps
 from PIL import Image
 from pydantic import BaseModel, StringConstraints
 from scipy import ndimage
 
-from monai_unc.report import colours
-from monai_unc.runs.records import Record
+from monai_unc.records.results import Record
+
+#: The highest value of each map that is drawn. A standard deviation of probabilities cannot exceed 0.5.
+TOPS = {"uncertainty": 0.5, "calibrated_error": 1.0}
+#: Of the box around a region.
+MARK = "#ff7ad9"
+LEVELS = 20
+
+_OUTLINES = ("#4dd9ff", "#ffffff", "#2ee66b", "#6f8cff", "#b8b8b8")
+
+
+def outline_colour(number: int) -> str:
+    """Cool or neutral, so that no outline can be taken for uncertainty."""
+    return _OUTLINES[number % len(_OUTLINES)]
+
+
+@cache
+def scale() -> np.ndarray:
+    """Uint8 RGBA ``(LEVELS, 4)`` for equal steps from 0 to a map's top. The lowest step is clear."""
+    colours = colormaps["inferno"](np.linspace(0.4, 0.98, LEVELS))
+    colours[:, 3] = np.interp(np.arange(LEVELS), [0, 1, 8], [0, 0.25, 0.8])
+    return (255 * colours).round().astype(np.uint8)
+
+
+def levels(values: np.ndarray, top: float) -> np.ndarray:
+    """Return the step of the `scale` that each of a map's values has, as uint8."""
+    return np.minimum(values * np.float32(LEVELS / top), LEVELS - 1).astype(np.uint8, order="C")
+
 
 #: The longest side of a slice in pixels, and of the copy for a crowded page.
 SHARP, SMALL = 512, 224
@@ -110,18 +138,18 @@ def layers(pixels: np.ndarray | None, maps: dict[str, np.ndarray], side: int) ->
     quality = 90 if maps["uncertainty"].size < 128**2 else 70 if side == SHARP else 50
     return Layers(
         scan=None if pixels is None else _encode(pixels, side, quality=quality, method=2),
-        **{name: _map_picture(values, colours.TOPS[name], side) for name, values in maps.items()},
+        **{name: _map_picture(values, TOPS[name], side) for name, values in maps.items()},
     )
 
 
 def _map_picture(values: np.ndarray, top: float, side: int) -> str:
     """A large map is shrunk by its maxima, so that no small spot of doubt is averaged away."""
-    levels = colours.levels(values, top)
+    shades = levels(values, top)
     if (factor := max(values.shape) / side) > 1:
         size = [max(round(each / factor), 1) for each in values.shape[::-1]]
-        widened = Image.fromarray(ndimage.maximum_filter(levels, 2 * math.ceil(factor / 2) + 1))
-        levels = np.asarray(widened.resize((size[0], size[1]), Image.Resampling.NEAREST))
-    return _encode(colours.scale().take(levels, axis=0), side, lossless=True, quality=20, method=1)
+        widened = Image.fromarray(ndimage.maximum_filter(shades, 2 * math.ceil(factor / 2) + 1))
+        shades = np.asarray(widened.resize((size[0], size[1]), Image.Resampling.NEAREST))
+    return _encode(scale().take(shades, axis=0), side, lossless=True, quality=20, method=1)
 
 
 def rectangle(mask: np.ndarray) -> Rectangle | None:
@@ -148,3 +176,42 @@ def outlines(mask: np.ndarray) -> list[list[int]]:
     steps[starts[:-1]] = corners[starts[:-1]]
     numbers = steps.ravel().tolist()
     return [numbers[start:end] for start, end in itertools.pairwise((2 * starts).tolist())]
+
+
+#: Bytes that all cases share. With the worklist of 500 cases and the charts, the page stays under 50 MB.
+CASES_BUDGET = 46_000_000
+#: A flagged case gets this many times the room of another.
+FLAGGED_SHARE = 3
+#: Slices stay sharp if each plane can have this many.
+_ENOUGH = 5
+
+
+def size_of(shown: Slice) -> int:
+    return len(shown.model_dump_json(exclude={"small"}, exclude_none=True))
+
+
+def most_for_one_of(cases: int) -> float:
+    """The bytes that a page of so many cases might give to one, if that is flagged."""
+    return CASES_BUDGET * FLAGGED_SHARE / (FLAGGED_SHARE + cases - 1)
+
+
+def fitted(views: SliceImages, allowance: float, room: int) -> tuple[SliceImages, int]:
+    """The slices that are most worth showing, and their bytes.
+
+    Each plane's first slice may exceed the case's ``allowance``, but not the page's ``room``.
+    """
+    crowded = sum(size_of(each) for plane in views.planes for each in plane.slices[:_ENOUGH]) > allowance
+    kept: list[list[Slice]] = [[] for _ in views.planes]
+    used = 0
+    for rank in range(max((len(plane.slices) for plane in views.planes), default=0)):
+        for plane, slices in zip(views.planes, kept, strict=True):
+            if len(slices) == rank < len(plane.slices):
+                found = plane.slices[rank]
+                shown = found.model_copy(update={"layers": (crowded and found.small) or found.layers, "small": None})
+                if rank == 0 or used + size_of(shown) <= allowance:
+                    slices.append(shown)
+                    used += size_of(shown)
+    if used > room:
+        return views.model_copy(update={"planes": []}), 0
+    planes = [plane.model_copy(update={"slices": slices}) for plane, slices in zip(views.planes, kept, strict=True)]
+    return views.model_copy(update={"planes": planes}), used

@@ -9,22 +9,18 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_unc.cases.labels import Labels
-from monai_unc.files.write import whole_file
-from monai_unc.policy.drift import drift_warning
-from monai_unc.policy.folders import applied_policy
-from monai_unc.policy.scales import scales_of
-from monai_unc.report import charts, cohort, colours, worklist
-from monai_unc.report.budget import CASES_BUDGET, FLAGGED_SHARE, fitted
-from monai_unc.report.case import NoPictures, drawing, slices_of
-from monai_unc.report.facts import case_facts, entry_facts
-from monai_unc.report.groups import groupings
-from monai_unc.runs.columns import shown_columns
-from monai_unc.runs.evaluation import Evaluation
+from monai_unc.files import printable, whole_file
+from monai_unc.policy.plain_rule import scales_of
+from monai_unc.policy.saved_cases import applied_policy, drift_warning
+from monai_unc.records.results import CaseRecord, Evaluation, RunRecord
+from monai_unc.report import charts, images, worklist
+from monai_unc.report.charts import groupings
+from monai_unc.report.images import CASES_BUDGET, FLAGGED_SHARE, fitted
+from monai_unc.report.pictures import NoPictures, drawing, slices_of
+from monai_unc.report.worklist import case_facts, entry_facts
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
-from monai_unc.runs.names import printable
-from monai_unc.runs.paths import for_sharing, known_files, without_folders
-from monai_unc.runs.records import CaseRecord, RunRecord
+from monai_unc.runs.table import for_sharing, known_files, shown_columns, without_folders
 
 _MOST_VOLUME_COLUMNS = 4
 
@@ -39,7 +35,7 @@ def _cases(
 ) -> Iterator[dict[str, Any]]:
     """What the page's script shows of each case. One case's pictures are in memory at a time."""
     shares = [0 if each.status == "failed" else FLAGGED_SHARE if each.review else 1 for each in records]
-    facts, dice = [case_facts(each) for each in records], cohort.dice_of(evaluation)
+    facts, dice = [case_facts(each) for each in records], charts.dice_of(evaluation)
     source = evaluation and evaluation.labels
     labels = Labels(source) if source and Path(source).exists() else None
     room, waiting = CASES_BUDGET - len(json.dumps(facts)), sum(shares)
@@ -72,7 +68,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     log, corrections = folder.decisions(), folder.corrections(records)
     policy, evaluation = applied_policy(folder, run.policy_sha256), folder.evaluation()
     scales = scales_of(policy) if policy else {}
-    dice, values = cohort.dice_of(evaluation), cohort.score_values(records)
+    dice, values = charts.dice_of(evaluation), charts.score_values(records)
     if policy:
         among = {name: scales[name]._asdict() for name in policy.scores}
     else:
@@ -86,10 +82,10 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         "scores": worklist.SCORES,
         "flags": worklist.FLAGS,
         "decisions": worklist.DECISIONS,
-        "tops": colours.TOPS,
+        "tops": images.TOPS,
         "kept": [[entry_facts(entry) for entry in log.standing(record.mask_id)] for record in records],
         "groups": list(groups.values()),
-        "series": cohort.series(records, dice) if groups else [],
+        "series": charts.series(records, dice) if groups else [],
     }
     templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
@@ -100,17 +96,17 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         records=records,
         corrections=corrections,
         counts=Counter(map(worklist.flag, records)),
-        estimated=cohort.estimated(records),
+        estimated=charts.estimated(records),
         scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in with_a_mask)],
         classes=classes[:_MOST_VOLUME_COLUMNS],
         cases=_cases(folder, run, records, corrections, evaluation, may_go_on),
         shared=shared,
         groups=list(groups),
-        colours=colours,
+        colours=images,
         distributions=charts.distributions(values, scales) if values else None,
-        charts=cohort.evaluation_charts(evaluation, run.policy_sha256) if evaluation else [],
+        charts=charts.evaluation_charts(evaluation, run.policy_sha256) if evaluation else [],
         dice=dice,
-        worst=cohort.worst_unflagged(records, dice),
+        worst=charts.worst_unflagged(records, dice),
         worklist=worklist,
     )
     with folder.writing(folder.path / REPORT_FILE) as staged, whole_file(staged) as stream:

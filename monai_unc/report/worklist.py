@@ -1,16 +1,18 @@
-"""The cases in the order in which to review them, in a reader's words."""
+"""The cases in the order in which to review them, and what the page says of each in a reader's words."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from monai_unc.measures import summary
-from monai_unc.policy.wording import percent, sentences
-from monai_unc.runs.records import CaseRecord, ClassRecord
+from monai_unc.measures import scores
+from monai_unc.policy.wording import percent, region_text, sentences
+from monai_unc.records.decisions import Entry
+from monai_unc.records.results import CaseRecord, ClassRecord
+from monai_unc.report import images, worklist
 from monai_unc.runs.table import NOT_KNOWN
 
 _MEASURED = [
     (name, (score.title, f"{score.meaning} {'Lower' if score.higher_is_better else 'Higher'} is less certain."))
-    for name, score in summary.SCORES.items()
+    for name, score in scores.SCORES.items()
 ]
 #: Each score's title, and what it tells.
 SCORES = {
@@ -129,3 +131,40 @@ def volume(found: ClassRecord) -> tuple[float, str]:
     if found.volume_ml is None:
         return found.voxels, f"{found.voxels} px"
     return found.volume_ml, f"{found.volume_ml:.{2 if found.volume_ml < 10 else 1}f} mL"
+
+
+def case_facts(record: CaseRecord) -> dict[str, Any]:
+    """``classes`` is in the order of the outlines, and ``listed`` has their numbers with the worst first."""
+    numbers = {name: number for number, name in enumerate(record.classes)}
+    return {
+        "case": record.case,
+        "flag": worklist.flag(record),
+        "verdict": worklist.verdict(record),
+        "reasons": worklist.reasons(record),
+        "regions": [region_text(each) for each in record.regions],
+        "regionClasses": [numbers[each.class_name] for each in record.regions],
+        "scores": record.scores,
+        "classes": [_class_facts(record, name, number) for name, number in numbers.items()],
+        "listed": [numbers[name] for name in worklist.worst_first(record)],
+    }
+
+
+def entry_facts(entry: Entry) -> dict[str, Any]:
+    """Give an entry of the review in the form that the page's script uses, with its times in milliseconds."""
+    return {
+        "mask": entry.mask_id,
+        "reader": entry.reader_name,
+        "kind": "decision" if entry.decision else "note",
+        "value": entry.decision or entry.note,
+        "time": round(1000 * entry.earliest),
+        "until": round(1000 * entry.latest),
+        "when": entry.stated_time,
+        "replaces": bool(entry.reader),
+    }
+
+
+def _class_facts(record: CaseRecord, name: str, number: int) -> dict[str, Any]:
+    found = record.classes[name]
+    facts = [worklist.volume(found)[1], *worklist.class_estimates(record, name)]
+    band = {key: [round(value, 3) for value in values] for key, values in found.membership}
+    return {"name": name, "colour": images.outline_colour(number), "facts": ", ".join(facts), **band}

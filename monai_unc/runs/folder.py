@@ -11,13 +11,11 @@ from typing import TypeVar
 import numpy as np
 from filelock import FileLock, Timeout
 
-from monai_unc.errors import UncertaintyError
-from monai_unc.files.write import WriteError, write_text, writing
-from monai_unc.parallel import parallel_map
-from monai_unc.runs import unrecorded
-from monai_unc.runs.columns import shown_columns
-from monai_unc.runs.decisions import Decisions, corrected_mask_id
-from monai_unc.runs.evaluation import Evaluation
+from monai_unc.errors import UncertaintyError, examples
+from monai_unc.files import WriteError, hash_files, printable, write_text, writing
+from monai_unc.machine import parallel_map
+from monai_unc.records.decisions import Decisions, corrected_mask_id
+from monai_unc.records.results import CaseRecord, DamagedRecord, Evaluation, Record, RunRecord
 from monai_unc.runs.layout import (
     DECISIONS_FILE,
     DICOM_FOLDER,
@@ -29,25 +27,15 @@ from monai_unc.runs.layout import (
     TABLE_FILE,
     RunLayout,
 )
-from monai_unc.runs.ledger import Entries, Ledger, Owner, read_entries
-from monai_unc.runs.names import Case, printable
-from monai_unc.runs.paths import for_sharing
-from monai_unc.runs.records import CaseRecord, DamagedRecord, Record, RunRecord, examples, hash_files
+from monai_unc.runs.ledger import Entries, Ledger, Owner, case_entries, case_names, read_entries, run_entries
 from monai_unc.runs.saved import SavedMaps, write_saved
-from monai_unc.runs.table import still_says, table_text
-from monai_unc.scans.compressed import unpacked_size
-from monai_unc.scans.formats import with_data_file
+from monai_unc.runs.table import for_sharing, shown_columns, still_says, table_text
+from monai_unc.scans.binary import unpacked_size
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry
 from monai_unc.scans.write import write_volume
 
 _Stored = TypeVar("_Stored", bound=Record)
-
-
-def hash_input(case: Case) -> str | None:
-    if case.series:
-        return hash_files(case.all_files)
-    return hash_files(path for listed in case.files for path in with_data_file(listed))
 
 
 class RunFolder(RunLayout):
@@ -82,7 +70,7 @@ class RunFolder(RunLayout):
         """The names of the files that we wrote for a case, whatever has become of them."""
         if entries := read_entries(self.path, case):
             return list(entries.files)
-        return unrecorded.case_names(self, case, in_unrecorded_run=self._is_unrecorded())
+        return case_names(self, case, in_unrecorded_run=self._is_unrecorded())
 
     def written_files(self) -> list[Path]:
         own = [LEDGER_FILE, LOCK_FILE, *self.ledger().entries.files]
@@ -131,9 +119,9 @@ class RunFolder(RunLayout):
         folder = self.path if case is None else self.path / case
         entries = read_entries(self.path, case)
         if entries is None and case is not None:
-            entries = unrecorded.case_entries(self, case, in_unrecorded_run=self._is_unrecorded())
+            entries = case_entries(self, case, in_unrecorded_run=self._is_unrecorded())
         elif entries is None:
-            entries = unrecorded.run_entries(self) if self.holds_a_run() else Entries(files={})
+            entries = run_entries(self) if self.holds_a_run() else Entries(files={})
         return Ledger(folder, entries, self.path, self.set_aside)
 
     def _ledger_of(self, path: Path) -> Ledger:

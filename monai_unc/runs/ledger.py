@@ -7,11 +7,26 @@ from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from pathlib import Path
 
+import numpy as np
+
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.write import WriteError, partial_path, writing
-from monai_unc.runs.layout import LEDGER_FILE, SET_ASIDE
-from monai_unc.runs.names import safe_name
-from monai_unc.runs.records import Record, hash_files
+from monai_unc.files import WriteError, hash_files, partial_path, writing
+from monai_unc.measures.boxes import ClassMasks
+from monai_unc.records.results import CaseRecord, Record, RunRecord
+from monai_unc.runs.layout import (
+    CALIBRATED_MAP,
+    DEFAULT_MAPS,
+    LEDGER_FILE,
+    OPTIONAL_MAPS,
+    POLICY_FILE,
+    RUN_FILE,
+    RUN_FILES,
+    SET_ASIDE,
+    RunLayout,
+    safe_name,
+)
+from monai_unc.runs.saved import read_maps
+from monai_unc.scans.read import read_geometry, read_image
 
 
 class Owner(Enum):
@@ -167,3 +182,51 @@ def set_aside_together(root: Path, paths: Sequence[Path]) -> Path:
 
 def in_the_way(path: Path) -> UncertaintyError:
     return UncertaintyError(f"{path} exists and belongs to no run of ours; move it, or choose another output folder.")
+
+
+def run_entries(folder: RunLayout) -> Entries:
+    run = RunRecord.load_if_whole(folder.path / RUN_FILE)
+    names = [name for name in RUN_FILES if name != POLICY_FILE or (run and run.policy_sha256)]
+    return Entries(files={name: [] for name in names if (folder.path / name).exists()})
+
+
+def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list[str]:
+    """The files that a case's record accounts for. Without a record, the map that is written first shows that the
+    folder is a case's."""
+    record = CaseRecord.load_if_whole(folder.record_file(case))
+    if record and record.case == case and record.status == "failed":
+        return [folder.record_file(case).name]
+    if (record and record.case == case) or (in_unrecorded_run and folder.volume_file(case, DEFAULT_MAPS[0]).is_file()):
+        maps = (*DEFAULT_MAPS, *OPTIONAL_MAPS, CALIBRATED_MAP)
+        copies = folder.nrrd_copies(case, maps) if folder.volume_file(case, maps[0], ".nrrd").exists() else []
+        return [path.name for path in (*folder.case_files(case, maps), *copies) if path.exists()]
+    return []
+
+
+def case_entries(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> Entries:
+    files: dict[str, list[str]] = {name: [] for name in case_names(folder, case, in_unrecorded_run=in_unrecorded_run)}
+    record, mask = CaseRecord.load_if_whole(folder.record_file(case)), folder.mask_file(case)
+    if record is None or mask.name not in files:
+        return Entries(case=case, files=files)
+    likely = hash_files([mask]) if _fits_its_record(folder, record) else None
+    return Entries(case=case, files=files, mask_of=record.mask_origin, likely_mask=likely)
+
+
+def _fits_its_record(folder: RunLayout, record: CaseRecord) -> bool:
+    """The record counts each class's voxels, and the ``.npz`` has the mask wherever the model was sure."""
+    try:
+        mask = read_image(folder.mask_file(record.case))
+        saved = read_maps(folder.saved_file(record.case))
+        if not mask.geometry.matches(read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))):
+            return False
+    except UncertaintyError:
+        return False
+    masks = ClassMasks(mask.data[0] if len(mask.data) == 1 else mask.data, record.class_labels)
+    if [masks.count(name) for name in masks.names] != [each.voxels for each in record.classes.values()]:
+        return False
+    held, agreed = masks.any(), saved.maps["one_pass"] < 0.49
+    for name, own in zip(masks.names, saved.classes, strict=True):
+        stored = own.voxels[own.one_pass_mask]
+        if not np.array_equal(np.flatnonzero(masks.within(name, saved.box) & agreed), stored[agreed.ravel()[stored]]):
+            return False
+    return np.count_nonzero(held[saved.box]) == np.count_nonzero(held)

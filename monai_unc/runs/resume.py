@@ -1,28 +1,93 @@
 """Beginning a run in a folder that may hold an earlier one: what is refused, what is kept, and what is left to do."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.write import WriteError
-from monai_unc.runs.columns import with_columns
-from monai_unc.runs.comparison import differences
-from monai_unc.runs.folder import RunFolder, hash_input, is_whole_volume
-from monai_unc.runs.known_names import under_known_names
-from monai_unc.runs.layout import CALIBRATED_MAP, EVALUATION_FILE, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.files import WriteError, printable
+from monai_unc.records.migration import differences
+from monai_unc.records.results import CaseRecord, LeftOut, RunRecord, mask_origin
+from monai_unc.runs.folder import RunFolder, is_whole_volume
+from monai_unc.runs.layout import (
+    CALIBRATED_MAP,
+    EVALUATION_FILE,
+    POLICY_FILE,
+    REPORT_FILE,
+    RUN_FILE,
+    TABLE_FILE,
+    with_digest,
+)
 from monai_unc.runs.ledger import Owner, in_the_way
-from monai_unc.runs.names import Case, printable
-from monai_unc.runs.records import CaseRecord, LeftOut, RunRecord, mask_origin
 from monai_unc.runs.saved import is_whole_saved
-from monai_unc.runs.signals import exiting_on_request
-from monai_unc.runs.withdrawal import Withdrawal, make_room
+from monai_unc.runs.table import with_columns
+from monai_unc.runs.withdrawal import Withdrawal, exiting_on_request, make_room
 from monai_unc.scans import formats, nifti
+from monai_unc.scans.case import Case, hash_input
 from monai_unc.scans.read import read_image
+
+
+def under_known_names(
+    cases: Sequence[Case],
+    records: Mapping[str, CaseRecord],
+    *,
+    keeps_others: bool = False,
+    hash_of: Callable[[Case], str | None] = hash_input,
+) -> list[Case]:
+    """Give each case the name under which ``records`` know its scan, or else one that is free.
+
+    Args:
+        keeps_others: a new scan that has the name or the path of another's result gets a name of its own. Another DICOM
+            series always does.
+        hash_of: stands in for `hash_input`, so that a caller can remember the hashes.
+    """
+    by_files, by_series, moved = defaultdict(list), defaultdict(list), defaultdict(list)
+    for name, record in records.items():
+        by_files[record.series_sha256, *record.files].append(name)
+        by_series[record.series_sha256].append(name)
+        if record.input_sha256 and not os.path.lexists(record.source):
+            moved[Path(record.source).name].append(name)
+
+    def at_its_path(case: Case) -> list[str]:
+        names = by_files.get((case.identity, *map(printable, case.files)), [])
+        if case.identity or not names or (len(names) == 1 and not keeps_others):
+            return names
+        digest = hash_of(case)  # several scans have had this path, one after another
+        same = [name for name in names if records[name].input_sha256 == digest]
+        failed = [name for name in names if records[name].status == "failed"]
+        return same or failed or ([] if keeps_others else names)
+
+    def after_a_move(case: Case) -> list[str]:
+        names = moved.get(printable(case.files[0].name), [])
+        digest = hash_of(case) if names else None
+        return [name for name in names if records[name].input_sha256 == digest]
+
+    ways: list[Callable[[Case], list[str]]] = [
+        at_its_path,
+        lambda case: by_series.get(case.identity, []) if case.identity else [],
+        after_a_move,
+    ]
+    known = {case: case.name for case in cases if case.named_by_user}
+    taken = set(known.values())
+    for way in ways:
+        for case in cases:
+            if case not in known and (free := [name for name in way(case) if name not in taken]):
+                known[case] = case.name if case.name in free else free[0]
+                taken.add(known[case])
+    in_use, on_record = ({name.casefold() for name in each} for each in (taken, records))
+
+    def named(case: Case) -> Case:
+        name = case.name.casefold()
+        is_taken = name in in_use or (name in on_record and (keeps_others or case.series))
+        return with_digest(case, on_record) if is_taken else case
+
+    return [replace(case, name=known[case]) if case in known else named(case) for case in cases]
+
 
 #: One death may be a power cut or a time limit. After this many on the same case, the case is taken for the cause.
 MOST_ATTEMPTS = 2

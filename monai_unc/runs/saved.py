@@ -10,7 +10,7 @@ from zlib import error as ZlibError
 import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.files.write import whole_file
+from monai_unc.files import whole_file
 from monai_unc.measures.boxes import Box, moved_index, whole_grid
 
 SAVED_FORMAT = 2

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.text import read_json
-from monai_unc.files.write import write_text, writing
+from monai_unc.files import read_json, write_text, writing
+from monai_unc.records.results import SEAL
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import RUN_FILES
-from monai_unc.runs.records import SEAL
 
 
 def _sealed(text: str) -> str:

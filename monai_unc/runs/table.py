@@ -1,14 +1,123 @@
-"""``scores.csv``: one row per case."""
+"""``scores.csv``: one row per case, with the columns that the user asked to carry, and without any folder's name."""
 
 import csv
 import io
+import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
-from monai_unc.runs.decisions import Review
-from monai_unc.runs.paths import without_folders
-from monai_unc.runs.records import CaseRecord
+from monai_unc.errors import UncertaintyError
+from monai_unc.files import printable
+from monai_unc.records.decisions import Review
+from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.runs.layout import RunLayout
+from monai_unc.scans import formats
+from monai_unc.scans.case import Case
+
+#: Where a path begins at a root, a home or a drive.
+_ROOT = r"""(?<![\w.)\]])~?/(?=\S)|\b[A-Za-z]:[\\/]"""
+#: A folder within a path. Its name may hold spaces.
+_FOLDER = r"""[^\s\\/]+(?:(?<![:;.'")]) [^\s\\/]+)*[\\/]"""
+_FOLDERS = re.compile(rf"(?:{_ROOT}|\\\\)(?:{_FOLDER})+(?=\S)")
+_FILE = r"[^\s\\/]+\.[A-Za-z]"
+_FOLDERS_OF_A_RELATIVE_FILE = re.compile(rf"""(?:[^\s\\/'"(]+[\\/])+(?={_FILE})""")
+
+
+def without_folders(text: str, files: Iterable[str | Path] = ()) -> str:
+    """Replace each path by its file's name, and a folder's path by the words "its folder".
+
+    The folders of ``files`` and those that exist on this machine are found whatever their names hold.
+    """
+    if not re.search(r"[\\/]", text):
+        return text
+    folders = {folder for file in files for folder in PurePath(file).parents if folder.name}
+    folders |= set(_existing_folders(text))
+    tails = {PurePath(*folder.parts[start:]) for folder in folders for start in range(len(folder.parts))}
+    for folder in sorted(tails, key=lambda folder: (not folder.is_absolute(), -len(str(folder)), folder)):
+        start = rf"(?<![\w/\\])(?:\.\.?[\\/])*{re.escape(str(folder))}"
+        if folder.is_absolute():
+            text = re.sub(rf"{start}[\\/](?:{_FOLDER})*(?=\S)", "", text)
+            text = re.sub(rf"{start}[\\/]?(?![\w-]|\.\w)", "its folder", text)
+        else:  # only a file's ending tells this from words such as left/right
+            text = re.sub(rf"{start}[\\/](?:{_FOLDER})*(?={_FILE})", "", text)
+    return _FOLDERS_OF_A_RELATIVE_FILE.sub("", _FOLDERS.sub("", text))
+
+
+def _existing_folders(text: str) -> Iterator[PurePath]:
+    """Nothing in a sentence shows where a path ends, or whether its last part is a folder. The disk does."""
+    for root in re.finditer(_ROOT, text):
+        rest = text[root.start() :]
+        for end in re.finditer(r"\W|$", rest):
+            path = rest[: end.start()]
+            if PurePath(path).name and os.path.isdir(path):  # noqa: PTH112 - never raises
+                yield PurePath(path)
+
+
+def known_files(folder: RunLayout, run: RunRecord, record: CaseRecord) -> list[Path]:
+    """List files in each folder that a sentence about this case may name: the scan's, the output's and the model's."""
+    files = [Path(file) for series in record.series_files for file in series]
+    given = list(record.files) if not files else []
+    if source := run.model_source:
+        given += [path for path in (source.model, *source.settings.values()) if isinstance(path, str)]
+    for path in filter(Path.is_absolute, map(Path, given)):
+        is_file = formats.ending(path) or os.path.isfile(path)  # noqa: PTH113 - never raises
+        files.append(path if is_file else path / "any")
+    own_record = Path(printable(folder.record_file(record.case)))
+    return [*files, own_record, own_record.absolute()]
+
+
+def for_sharing(folder: RunLayout, run: RunRecord, record: CaseRecord) -> CaseRecord:
+    """Return the record with no folder's name in its reasons and notes."""
+    if not record.reasons and not record.notes:
+        return record
+    files = known_files(folder, run, record)
+    changes = {name: [without_folders(text, files) for text in getattr(record, name)] for name in ("reasons", "notes")}
+    return record.model_copy(update=changes)
+
+
+def column_name(heading: str) -> str:
+    """Bring a heading into the form in which ``Scan date`` and ``scan_date`` are the same."""
+    return re.sub(r"[\s_-]+", "_", heading.strip().lower())
+
+
+def split_columns(given: str | Sequence[str] | None) -> list[str] | None:
+    """Read ``--columns``. None means that it was not given, and an empty list that no column is wanted."""
+    if given is None:
+        return None
+    headings = map(str, given) if isinstance(given, list | tuple) else str(given).split(",")
+    return [heading.strip() for heading in headings if heading.strip()]
+
+
+def with_columns(run: RunRecord, cases: Sequence[Case], asked: Sequence[str] | None) -> RunRecord:
+    """Give the run these columns and no others, from the cases' list or, for unlisted cases, from its own record.
+
+    Args:
+        asked: headings. If None, the run keeps carrying those that were asked for before.
+    """
+    cells = run.columns | {case.name: case.columns for case in cases if case.columns is not None}
+    headings = {column_name(heading): heading for row in cells.values() for heading in row}
+    for heading in asked or ():
+        if column_name(heading) not in headings:
+            known = f"its other columns are {', '.join(headings.values())}" if headings else "it has no other columns"
+            raise UncertaintyError(f"--columns names {heading!r}, which is not in the list of cases; {known}.")
+    carried = run.carried_columns if asked is None else list(map(column_name, asked))
+    respelled = {
+        case: {headings[column_name(heading)]: cell for heading, cell in row.items()} for case, row in cells.items()
+    }
+    run = run.model_copy(update={"carried_columns": carried, "columns": respelled})
+    return run.model_copy(update={"columns": shown_columns(run)})
+
+
+def shown_columns(run: RunRecord) -> dict[str, dict[str, str]]:
+    """Give each case's cells in the columns that the user asked for."""
+    rows = {
+        case: {heading: cell for heading, cell in row.items() if column_name(heading) in run.carried_columns}
+        for case, row in run.columns.items()
+    }
+    return {case: row for case, row in rows.items() if row}
+
 
 NOT_KNOWN = "not known"
 _CORRECTED = "The mask was corrected after the run. The flag, volumes and scores are of the model's mask."

@@ -1,14 +1,17 @@
-"""Making room for a case's new result without losing the old one."""
+"""Making room for a case's new result without losing the old one, also when a signal ends the process."""
 
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_unc.files.write import writing
+from monai_unc.files import printable, writing
+from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DICOM_FOLDER, EVALUATION_FILE
 from monai_unc.runs.ledger import Owner, set_aside_together
-from monai_unc.runs.names import printable
-from monai_unc.runs.records import CaseRecord
 
 #: For the case's new result, so that the page and the table say it too.
 EXPORT_WITHDRAWN = (
@@ -81,3 +84,39 @@ def _set_evaluation_aside(folder: RunFolder) -> Path | None:
     if folder.owner(path) in (Owner.NOBODY, Owner.USER):
         return None
     return set_aside_together(folder.path, [path]) / EVALUATION_FILE
+
+
+#: Slurm, Kubernetes and torchrun send SIGTERM. LSF and Grid Engine warn of a limit with the last three.
+_NAMES = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[None]:
+    """Call ``handler`` for these signals, and put the earlier handlers back afterwards.
+
+    Python lets only the main thread handle signals, so in any other this does nothing.
+    """
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, lambda number, _frame: handler(number)))
+        yield
+
+
+@contextmanager
+def exiting_on_request() -> Iterator[None]:
+    """Turn a request to end into `SystemExit`, so that cleaning up still happens. The code is 128 plus the signal.
+
+    A signal that the program already handles or ignores is left alone.
+    """
+    is_exiting = False
+
+    def exit_once(number: int) -> None:
+        nonlocal is_exiting
+        if not is_exiting:  # a second signal must not cut the cleaning up short
+            is_exiting = True
+            raise SystemExit(128 + number)
+
+    numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+    with handling([number for number in numbers if signal.getsignal(number) == signal.SIG_DFL], exit_once):
+        yield

@@ -19,10 +19,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from monai_unc.per_thread import ignoring_warnings
-from monai_unc.sampling.blocks import known_blocks
 from monai_unc.sampling.predictor import Predictor, logits_of
-from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.schedule import dropout_wrapper
+from monai_unc.sampling.recipe import Recipe, dropout_wrapper
+from monai_unc.sampling.sites import known_blocks
 from monai_unc.sampling.window_runner import without_gradients
 
 #: Passes times a window's voxels times the network's first width. So much takes an H100 about 15 s uncompiled, of which

@@ -1,14 +1,17 @@
-"""Finding the encoder and decoder steps of an unknown network, by watching one forward pass.
+"""Dropout for an unknown network: finding its steps by watching one pass, and a rate that keeps the effect in bounds.
 
 The pass gives a tree of module calls. Large branches are opened until only steps are left: a few layers with weights
 that end in one feature map. A step that is finer than an earlier one belongs to the decoder. A network that never
 goes back up, such as a dilated stack or a plain transformer, has its later half taken as the decoder.
+
+The effect is how far one draw moves the foreground probabilities, over the doubt that the model has by itself: the
+sum of each probability's distance from 0 or 1. Both grow on a hard scan, so their ratio mostly describes the network.
 """
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -19,8 +22,8 @@ import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.sampling.blocks import Blocks, candidate_modules
-from monai_unc.sampling.sites import Site
+from monai_unc.measures.statistics import ClassStatistics
+from monai_unc.sampling.sites import Blocks, Site, candidate_modules
 
 #: A call with more than this share of the network's layers is not one step.
 _LARGEST_STEP = 1 / 3
@@ -174,3 +177,35 @@ def _token_grid(tokens: int, window: Sequence[int]) -> tuple[int, ...] | None:
 def _spread(steps: Sequence[_Step]) -> list[_Step]:
     places = np.linspace(0, len(steps) - 1, min(len(steps), _MOST_SITES)).round().astype(int)
     return [steps[place] for place in places]
+
+
+#: The known networks lie within these bounds on ordinary scans.
+WEAKEST, STRONGEST = 0.1, 0.5
+_LOWEST_RATE, _HIGHEST_RATE = 1e-4, 0.5
+_TRIALS = 3
+#: A model that is sure of nearly every voxel still counts as doubting this share of its mask.
+_LEAST_DOUBT = 0.02
+
+
+def effect(classes: Sequence[ClassStatistics]) -> float | None:
+    """From the statistics of one draw. None if the model finds nothing."""
+    voxels = sum(int(each.predicted.sum()) for each in classes)
+    change = sum(float((each.mean - each.baseline).abs().sum()) for each in classes)
+    doubt = sum(float(each.baseline.minimum(1 - each.baseline).sum()) for each in classes)
+    return float(change / max(doubt, _LEAST_DOUBT * voxels)) if voxels else None
+
+
+def suitable_rate(rate: float, draw: Callable[[float], Sequence[ClassStatistics]]) -> float:
+    """``rate`` itself if its effect is within bounds, and otherwise about the nearest rate whose effect is.
+
+    The effect grows with the root of the rate. Aiming at the bound keeps two like scans from getting unlike rates.
+    """
+    for _ in range(_TRIALS if rate else 0):
+        found = effect(draw(rate))
+        if found is None or WEAKEST <= found <= STRONGEST:
+            break
+        factor = (np.clip(found, WEAKEST, STRONGEST) / max(found, 1e-6)) ** 2
+        rate = float(np.clip(rate * factor, min(rate, _LOWEST_RATE), max(rate, _HIGHEST_RATE)))
+        if 1 / 4 < factor < 4 or rate in (_LOWEST_RATE, _HIGHEST_RATE):  # a short step needs no second look
+            break
+    return rate

@@ -1,17 +1,27 @@
-"""Signal and frequency dropout (Zeevi et al. 2025). Neither rescales by ``1 / (1 - rate)``.
+"""Signal and frequency dropout (Zeevi et al. 2025), and injecting them into a trained network for one call.
+
+Neither kind rescales by ``1 / (1 - rate)``.
 
 Masks are drawn where the features are, by hashing each element's number with a key. Unlike torch's generators, that
 gives the same mask on a CPU and on every GPU, and leaves the program's own random state alone.
 """
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.records.settings import Dropout, Placement
+from monai_unc.sampling.discovery import Watcher
+from monai_unc.sampling.private_copy import evaluation_copy
+from monai_unc.sampling.sites import Blocks, RandomInput, Site, as_sites, candidate_modules, known_blocks
 
 #: Elements that are transformed at once. On a CPU, a chunk and its spectrum then stay in the cache.
 CPU_CHUNK, GPU_CHUNK = 2**19, 2**25
@@ -158,3 +168,179 @@ class FrequencyDropout(nn.Module):
             preserve_dc=self.preserve_dc,
             preserve_energy=self.preserve_energy,
         )
+
+
+_CHANNEL_DROPOUT = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_counting = threading.Lock()
+
+
+class DropoutWrapper(nn.Module):
+    """Calls a network in eval mode with dropout after its blocks. Each call is a new draw.
+
+    Each call runs a private copy that shares the weights, so the network is never touched, and threads may share it.
+
+    Args:
+        network: a trained network.
+        dropout: ``frequency`` or ``signal`` is injected. ``native`` switches on the network's own dropout layers,
+            where they are and at their own rates.
+        placement: after the ``encoder`` blocks, the ``decoder`` blocks, or both (``global``).
+        rate: the probability of dropping.
+        sites: module names to use instead of ``placement``. Those of an unknown architecture are found by watching
+            one plain pass in the first call.
+        axes: the spatial axes that frequency dropout transforms, counted from 0; by default all.
+        preserve_dc, preserve_energy: see `frequency_dropout`.
+        seed: with the call's key and the site, decides each mask.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        dropout: Dropout = "frequency",
+        placement: Placement = "decoder",
+        rate: float = 0.08,
+        sites: Sequence[str | Site] | None = None,
+        axes: Sequence[int] | None = None,
+        preserve_dc: bool = True,
+        preserve_energy: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        for name, value, valid in (("dropout", dropout, Dropout), ("placement", placement, Placement)):
+            if value not in get_args(valid):
+                raise UncertaintyError(f"{name} is {value!r}, but must be one of {', '.join(get_args(valid))}.")
+        self.network = network
+        self.dropout = dropout
+        self.rate = check_rate(rate)
+        self.axes = axes
+        self.preserve_dc = preserve_dc
+        self.preserve_energy = preserve_energy
+        self.seed = seed
+        self.placement = placement
+        self.sites: tuple[Site, ...] = ()
+        blocks = known_blocks(network) if sites is None else None
+        #: The sites are not known before `use` gets the blocks that a `Watcher` has found.
+        self.needs_watching = dropout in ("frequency", "signal") and sites is None and blocks is None
+        if self.needs_watching:
+            self._check_module("")
+        else:
+            self._set_sites(self._choose_sites(blocks, sites))
+        #: The ``(B, C, *spatial)`` shape at each site that fired in the last call.
+        self.fired: dict[str, tuple[int, ...]] = {}
+        self._calls = 0
+
+    def use(self, blocks: Blocks) -> None:
+        self._set_sites(self._choose_sites(blocks, None))
+        self.needs_watching = False
+
+    def _set_sites(self, sites: tuple[Site, ...]) -> None:
+        random_inputs = [name for name, module in self.network.named_modules() if isinstance(module, RandomInput)]
+        self.sites = sites + as_sites(random_inputs)
+        for site in self.sites:
+            self._check_module(site.module)
+
+    def _choose_sites(self, blocks: Blocks | None, sites: Sequence[str | Site] | None) -> tuple[Site, ...]:
+        if self.dropout == "none":
+            return ()
+        if self.dropout == "native":
+            kinds = (nn.Dropout, *_CHANNEL_DROPOUT)
+            layers = [name for name, each in self.network.named_modules() if isinstance(each, kinds) and 0 < each.p < 1]
+            if not layers:
+                raise UncertaintyError("The network has no dropout layers of its own; use dropout frequency or signal.")
+            return as_sites(layers)
+        chosen = blocks.at(self.placement) if blocks else as_sites(sites or ())
+        if not chosen:
+            raise UncertaintyError(
+                f"The network has no site for placement {self.placement}; choose another or set `sites`."
+            )
+        return chosen
+
+    def _check_module(self, name: str) -> None:
+        module = self.network
+        for part in name.split(".") if name else ():  # TorchScript has no `get_submodule`
+            if not isinstance(inner := getattr(module, part, None), nn.Module):
+                raise UncertaintyError(
+                    f"The network has no module {name!r}; candidates are {candidate_modules(self.network)}."
+                )
+            module = inner
+        if isinstance(module, torch.jit.ScriptModule):
+            subject = f"Module {name!r}" if name else "The network"
+            raise UncertaintyError(
+                f"{subject} is TorchScript, which takes no dropout; use the Python network, or dropout none."
+            )
+
+    def forward(self, *inputs: Any, key: tuple[int, int] | None = None, **keywords: Any) -> Any:
+        """The network's output under one draw. The same ``key`` (sample, window) repeats a draw."""
+        if key is None:
+            with _counting:
+                key = (self._calls, 0)
+                self._calls += 1
+        own = evaluation_copy(self.network)
+        if self.needs_watching:
+            watcher = Watcher(own)
+            with torch.no_grad(), watcher.listening():
+                own(*(each.clone() if isinstance(each, Tensor) else each for each in inputs), **keywords)
+            self.use(watcher.blocks())
+        return self.draw(own, key, partial(own, *inputs, **keywords))
+
+    def draw(self, own: nn.Module, key: tuple[int, int], call: Callable[[], Any]) -> Any:
+        """What ``call`` returns while ``own``, a private copy of the network in eval mode, has this draw's hooks."""
+        fired: dict[str, tuple[int, ...]] = {}
+        with ExitStack() as stack:
+            for index, site in enumerate(self.sites):
+                rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*key, index)))
+                hook = partial(self._hook, site, rng, fired)
+                stack.enter_context(own.get_submodule(site.module).register_forward_hook(hook))
+            output = call()
+        self.fired = fired
+        silent = [site.module for site in self.sites if site.module not in fired]
+        # Networks often hold dropout layers that only training uses, such as those of extra heads.
+        if silent and not (self.dropout == "native" and fired):
+            raise UncertaintyError(f"The network never calls {', '.join(silent)}, so dropout there would do nothing.")
+        return output
+
+    def _hook(
+        self,
+        site: Site,
+        rng: np.random.Generator,
+        fired: dict[str, tuple[int, ...]],
+        module: Any,
+        _inputs: Any,
+        output: Any,
+    ) -> Any:
+        if site.first_call and site.module in fired:
+            return output
+        if isinstance(module, RandomInput):
+            fired[site.module] = (1, *output.shape)
+            return module.draw(output, rng)
+
+        def perturb(features: Tensor) -> Tensor:
+            fired[site.module] = tuple(features.shape)
+            if self.dropout == "native":
+                return _native_dropout(features, module, rng)
+            if self.dropout == "signal":
+                return signal_dropout(features, self.rate, rng)
+            return frequency_dropout(
+                features,
+                self.rate,
+                rng,
+                axes=self._tensor_axes(site, features),
+                preserve_dc=self.preserve_dc,
+                preserve_energy=self.preserve_energy,
+            )
+
+        return perturb(output) if self.dropout == "native" else site.perturb(output, perturb)
+
+    def _tensor_axes(self, site: Site, features: Tensor) -> list[int]:
+        spatial = range(features.ndim - 2)
+        if self.axes is not None and not set(self.axes) <= set(spatial):
+            raise UncertaintyError(f"Site {site.module} has spatial axes {list(spatial)}, not {list(self.axes)}.")
+        return [axis + 2 for axis in (spatial if self.axes is None else self.axes)]
+
+
+def _native_dropout(features: Tensor, layer: Any, rng: np.random.Generator) -> Tensor:
+    """What the layer does in training, but drawn from ``rng`` and not from torch's global generator."""
+    shape = features.shape
+    if isinstance(layer, _CHANNEL_DROPOUT):
+        shape = torch.Size([*shape[:2], *[1] * (features.ndim - 2)])
+    return features * signal_dropout(features.new_full(shape, 1 / (1 - layer.p)), layer.p, rng)

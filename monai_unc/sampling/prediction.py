@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.maps import CLASS_MAPS, SAMPLE_MAPS, error_probability
-from monai_unc.measures.statistics import Activation, ClassStatistics, foreground_channels
-from monai_unc.measures.summary import Scores, summarise
+from monai_unc.measures.scores import Scores, summarise
+from monai_unc.measures.statistics import (
+    CLASS_MAPS,
+    SAMPLE_MAPS,
+    Activation,
+    ClassStatistics,
+    error_probability,
+    foreground_channels,
+)
 
 
 @dataclass(frozen=True)

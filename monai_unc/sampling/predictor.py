@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.statistics import Activation, activated
 from monai_unc.sampling.cpu_kernels import kernels_apply_to
-from monai_unc.sampling.grid import Grid
+from monai_unc.sampling.views import Grid
 
 
 class Member(NamedTuple):

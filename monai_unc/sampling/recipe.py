@@ -1,15 +1,21 @@
-"""The settings that decide how samples are drawn."""
+"""The settings that decide how samples are drawn, and which view, fold and mirror each sample gets."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from pydantic import TypeAdapter, ValidationError, field_validator, model_validator
+from torch import nn
 
 from monai_unc.errors import UncertaintyError, explain
-from monai_unc.sampling.augmentations import AUGMENTATIONS, Augmentation, Flip, Rotate, Scale
-from monai_unc.sampling.settings import RecipeSettings
-from monai_unc.sampling.sites import Site, as_sites
+from monai_unc.records.settings import RecipeSettings
+from monai_unc.sampling.dropout import DropoutWrapper
+from monai_unc.sampling.predictor import Member, Predictor
+from monai_unc.sampling.sites import RandomInput, Site, as_sites, known_blocks
+from monai_unc.sampling.views import AUGMENTATIONS, Augmentation, Flip, Grid, Rotate, Scale, View
 
 _PRESETS: dict[str, tuple[type[Augmentation], ...]] = {
     "light": (Rotate, Scale),  # for two thirds of the samples; see `schedule`
@@ -105,3 +111,100 @@ def _build(transform: Any) -> Augmentation:
 def _describe(augmentation: Augmentation) -> dict[str, Any]:
     as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(augmentation).items()}
     return {"_target_": f"monai_unc.TTA{type(augmentation).__name__}", **as_json}
+
+
+class Draw(NamedTuple):
+    """One sample: its number, which decides its dropout, and the member that runs it."""
+
+    number: int
+    member: Member
+
+
+def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple[View, list[Draw]]]:
+    """Each view of the whole image, with the samples that share it."""
+    folds, upright = len(predictor.networks), View(np.eye(len(grid.spacing)))
+
+    def drawn(number: int) -> View:
+        rng = np.random.default_rng(np.random.SeedSequence(recipe.seed, spawn_key=(number,)))
+        return reduce(View.then, [each.draw(rng, grid) for each in recipe.transforms()], upright)
+
+    if recipe.reuses_members:
+        yield upright, [Draw(*each) for each in enumerate(predictor.members(mirrored=True))]
+    elif recipe.tta == "light":
+        # Few samples scatter less if their views cancel out. So the mirrors take turns, each followed by its opposite,
+        # and every other view is the inverse of the last.
+        allowed = predictor.mirrors()
+        mirrors = [each for pair in zip(allowed, reversed(allowed), strict=True) for each in pair]
+        draws = [Draw(n, Member(n % folds, mirrors[n % len(allowed)])) for n in range(recipe.samples)]
+        unmoved = max(recipe.samples // 3, 1)
+        views = [(upright, draws[:unmoved])]
+        for number, share in enumerate(_shares(draws[unmoved:], recipe.views)):
+            view = drawn(number // 2)
+            views.append((view.inverse() if number % 2 else view, share))
+        yield from reversed(views) if recipe.probe else views  # moved views find more doubt, so they do the probing
+    else:
+        draws = [Draw(n, Member(n % folds)) for n in range(recipe.samples)]
+        for number, share in enumerate(_shares(draws, recipe.views if recipe.transforms() else 1)):
+            yield drawn(number), share
+
+
+def _shares(draws: list[Draw], views: int | None) -> list[list[Draw]]:
+    count = min(views or len(draws), len(draws))
+    return [draws[number * len(draws) // count : (number + 1) * len(draws) // count] for number in range(count)]
+
+
+def rate_is_untried(network: nn.Module, settings: Mapping[str, Any]) -> bool:
+    """Whether dropout would go to sites that are found by watching, at a rate that nobody chose for them."""
+    injected = settings.get("dropout", "frequency") in ("frequency", "signal")
+    chosen = any(settings.get(name) is not None for name in ("rate", "sites", "adapt_rate"))
+    return injected and not chosen and known_blocks(network) is None
+
+
+def sample_count(predictor: Predictor, recipe: Recipe) -> int:
+    return len(predictor.members(mirrored=True)) if recipe.reuses_members else recipe.samples
+
+
+def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...]:
+    """The image's axes that frequency dropout transforms."""
+    if recipe.fft_axes == "all" and predictor.slice_axis is None:
+        return tuple(range(len(grid.spacing)))
+    return grid.plane if recipe.fft_axes == "in_plane" else grid.free_axes
+
+
+def dropout_wrapper(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
+    settings = {"dropout", "placement", "rate", "preserve_dc", "preserve_energy", "seed"}
+    return DropoutWrapper(network, sites=recipe.sites, axes=axes, **recipe.model_dump(include=settings))
+
+
+def check_recipe(predictor: Predictor, recipe: Recipe) -> None:
+    """Refuse a recipe that this model cannot follow, before any scan is read."""
+    if recipe.tta == "flip" and len(predictor.mirrors()) == 1:
+        cause = "mirror_axes is not set" if predictor.mirror_axes is None else "the model allows no mirroring"
+        raise UncertaintyError(f"tta is flip, but {cause}; use tta light, full or none.")
+    dropout_wrapper(predictor.networks[0], recipe, None)
+
+
+def check_variation(predictor: Predictor, recipe: Recipe) -> None:
+    """Refuse a recipe whose samples would leave out a fold, or be all alike and so make every mask look certain."""
+    folds = len(predictor.networks)
+    if sample_count(predictor, recipe) < folds:
+        raise UncertaintyError(
+            f"samples is {recipe.samples}, so some of the {folds} folds would never be sampled; use {folds} or more."
+        )
+    drops = recipe.dropout == "native" or (recipe.dropout != "none" and recipe.rate > 0)
+    draws_inputs = any(isinstance(each, RandomInput) for each in predictor.networks[0].modules())
+    if not (drops or draws_inputs or _samples_differ(predictor, recipe)):
+        raise UncertaintyError(
+            "With these settings nothing varies between samples, so every mask would look certain; "
+            "use dropout at a rate over 0, or tta full."
+        )
+
+
+def _samples_differ(predictor: Predictor, recipe: Recipe) -> bool:
+    image = torch.rand(1, 6, 6, 6, generator=torch.Generator().manual_seed(0))
+    grid = predictor.grid(image)
+    views = list(schedule(predictor, recipe, grid))
+    if len({draw.member for _, draws in views for draw in draws}) > 1:
+        return True
+    first, *others = (view.apply(image, grid.spacing) for view, _ in views)
+    return any(not torch.allclose(each, first, atol=1e-6) for each in others)

@@ -1,8 +1,8 @@
-"""A place in a network where dropout goes."""
+"""The places in a network where dropout goes, and finding the encoder and decoder steps of known architectures."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.records.settings import Placement
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,118 @@ def as_sites(sites: str | Sequence[str | Site]) -> tuple[Site, ...]:
     """Sites from module names, given as a list or separated by commas."""
     listed = sites.split(",") if isinstance(sites, str) else sites
     return tuple(site if isinstance(site, Site) else Site(str(site).strip()) for site in listed)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Every encoder step, bottleneck included, and every decoder step but the last, full-resolution one.
+
+    A network of your own can hold one of these as its ``dropout_blocks`` attribute.
+    """
+
+    encoder: tuple[Site, ...]
+    decoder: tuple[Site, ...]
+
+    def at(self, placement: Placement) -> tuple[Site, ...]:
+        return {"encoder": self.encoder, "decoder": self.decoder, "global": self.encoder + self.decoder}[placement]
+
+
+def _children(network: nn.Module, name: str) -> list[str]:
+    return [f"{name}.{child}" for child, _ in network.get_submodule(name).named_children()]
+
+
+def _staged(network: Any) -> Blocks:
+    return Blocks(as_sites(_children(network, "encoder.stages")), as_sites(_children(network, "decoder.stages")[:-1]))
+
+
+def _unet(network: Any) -> Blocks:
+    *levels, bottleneck = ("model" + ".1.submodule" * depth for depth in range(len(network.channels)))
+    encoder = [f"{level}.0" for level in levels]
+    return Blocks(as_sites([*encoder, bottleneck]), as_sites([f"{level}.2" for level in reversed(levels[1:])]))
+
+
+def _dynunet(network: Any) -> Blocks:
+    encoder = ["input_block", *_children(network, "downsamples"), "bottleneck"]
+    return Blocks(as_sites(encoder), as_sites(_children(network, "upsamples")[:-1]))
+
+
+def _segresnet(network: Any) -> Blocks:
+    return Blocks(as_sites(_children(network, "down_layers")), as_sites(_children(network, "up_layers")[:-1]))
+
+
+def _segresnet_ds(network: Any) -> Blocks:
+    """Its levels are dictionaries that are never called themselves."""
+    encoder, decoder = ([f"{n}.blocks" for n in _children(network, part)] for part in ("encoder.layers", "up_layers"))
+    return Blocks(as_sites(encoder), as_sites(decoder[:-1]))
+
+
+def _basic_unet(_network: Any) -> Blocks:
+    return Blocks(as_sites("conv_0,down_1,down_2,down_3,down_4"), as_sites("upcat_4,upcat_3,upcat_2"))
+
+
+def _attention_unet(network: Any) -> Blocks:
+    levels = ["model.1" + ".submodule.1" * depth for depth in range(len(network.channels) - 1)]
+    encoder = ["model.0", *(f"{level}.submodule.0" for level in levels[:-1]), f"{levels[-1]}.submodule"]
+    return Blocks(as_sites(encoder), as_sites(levels[:0:-1]))
+
+
+def _unetr(network: Any) -> Blocks:
+    encoder = tuple(Site(name, tokens=tuple(network.feat_size)) for name in _children(network, "vit.blocks"))
+    return Blocks(encoder, as_sites("decoder5,decoder4,decoder3"))
+
+
+def _swin_unetr(_network: Any) -> Blocks:
+    encoder = [*(f"swinViT.layers{stage}.0" for stage in range(1, 5)), "encoder10"]
+    return Blocks(as_sites(encoder), as_sites("decoder5,decoder4,decoder3,decoder2"))
+
+
+_FINDERS: dict[str, Callable[[Any], Blocks]] = {
+    "dynamic_network_architectures.PlainConvUNet": _staged,
+    "dynamic_network_architectures.ResidualEncoderUNet": _staged,
+    "monai.UNet": _unet,
+    "monai.DynUNet": _dynunet,
+    "monai.SegResNet": _segresnet,
+    "monai.SegResNetDS": _segresnet_ds,
+    "monai.BasicUNet": _basic_unet,
+    "monai.AttentionUnet": _attention_unet,
+    "monai.UNETR": _unetr,
+    "monai.SwinUNETR": _swin_unetr,
+}
+
+
+def _own_blocks(module: nn.Module) -> Blocks | None:
+    stated = getattr(module, "dropout_blocks", None)
+    if isinstance(stated, Blocks):
+        return stated
+    for kind in type(module).__mro__:
+        if finder := _FINDERS.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}"):
+            return finder(module)
+    return None
+
+
+def known_blocks(network: nn.Module) -> Blocks | None:
+    """The blocks of a known architecture, also where it sits alone inside a wrapper module."""
+    if blocks := _own_blocks(network):
+        return blocks
+    inner = [(name, blocks) for name, module in network.named_modules() if (blocks := _own_blocks(module))]
+    if len(inner) != 1:
+        return None
+    prefix, blocks = inner[0]
+    encoder, decoder = (
+        tuple(replace(site, module=f"{prefix}.{site.module}") for site in part)
+        for part in (blocks.encoder, blocks.decoder)
+    )
+    return Blocks(encoder, decoder)
+
+
+def candidate_modules(network: nn.Module, limit: int = 24) -> str:
+    """The outermost modules that hold weights and can be called, for an error message."""
+    found = [
+        name
+        for name, module in network.named_modules()
+        if name
+        and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        and any(weight.ndim > 1 for weight in module.parameters())
+    ]
+    outermost = set(sorted(found, key=lambda name: name.count("."))[:limit])
+    return ", ".join(name for name in found if name in outermost) or "none"

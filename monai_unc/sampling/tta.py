@@ -14,9 +14,7 @@ from monai.transforms import InvertibleTransform, MapTransform, Randomizable
 from monai.utils import TraceKeys, convert_to_tensor, ensure_tuple_rep
 from torch import Tensor
 
-from monai_unc.sampling.augmentations import Flip, Gamma, Noise, Rotate, Scale
-from monai_unc.sampling.grid import Grid
-from monai_unc.sampling.view import View
+from monai_unc.sampling.views import Flip, Gamma, Grid, Noise, Rotate, Scale, View
 
 
 def affine_of(image: Tensor) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,28 @@ from monai_unc.sampling.cpu_kernels import CpuKernels
 from monai_unc.sampling.predictor import Member, Predictor, logits_of
 from monai_unc.sampling.private_copy import evaluation_copy, private_copy
 from monai_unc.sampling.replay import Replays
+
+
+def whole(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
+    """Slabs along ``dim`` as one tensor. A single slab is not copied."""
+    result, start = torch.empty(0), 0
+    for slab in slabs:
+        if slab.shape[dim] == rows:
+            result = slab
+            continue
+        if not start:
+            result = slab.new_empty(*slab.shape[:dim], rows, *slab.shape[dim + 1 :])
+        result.narrow(dim, start, slab.shape[dim]).copy_(slab)
+        start += slab.shape[dim]
+    return result
+
+
+def zeros_like(output: Tensor, shape: Sequence[int]) -> Tensor:
+    """``(C, *shape)``, channels-last if ``output`` is."""
+    if output.stride(0) == 1:
+        return output.new_zeros(*shape, len(output)).movedim(-1, 0)
+    return output.new_zeros(len(output), *shape)
+
 
 #: Gives the outputs ``(1, C, *spatial)`` for one window, which comes with its number.
 WindowPasses = Callable[[Tensor, int], list[Tensor]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from monai_unc.scans import itk, mgh, nifti, picture, tiff
-from monai_unc.scans.compressed import first_bytes
+from monai_unc.scans.binary import first_bytes
 
 READERS: dict[str, ModuleType] = {
     ".nii.gz": nifti,

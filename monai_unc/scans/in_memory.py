@@ -8,9 +8,9 @@ import SimpleITK as sitk
 import torch
 
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.scans import itk, mgh, nifti_geometry
+from monai_unc.scans import itk, mgh, nifti
+from monai_unc.scans.binary import channels_first, check_shape
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
-from monai_unc.scans.voxel_block import channels_first, check_shape
 
 if TYPE_CHECKING:  # MONAI takes seconds to import
     from monai.data import MetaTensor
@@ -37,7 +37,7 @@ def _from_nibabel(image: Any) -> Scan:
     check_shape(image.shape)
     header = type(image)(image.dataobj, image.affine, image.header).header  # with the affine, as saving would set it
     is_mgh = isinstance(image, nib.MGHImage)
-    grid, notes = (mgh.header_geometry(header), []) if is_mgh else nifti_geometry.header_geometry(header)
+    grid, notes = (mgh.header_geometry(header), []) if is_mgh else nifti.header_geometry(header)
     return Scan(channels_first(image.dataobj).copy("K"), grid, notes)
 
 
@@ -55,7 +55,7 @@ def _from_monai(image: "MetaTensor") -> Scan:
         return Scan(voxels, Geometry.without_spacing(shape, (1, 1), is_picture=True))
     affine, size = np.eye(4), len(stated) - 1
     affine[:size, [*range(size), 3]] = stated[:size]
-    affine[:3] *= nifti_geometry.MM_PER_UNIT.get(int(image.meta.get("xyzt_units", 0)) % 8, 1.0)  # MONAI does not
+    affine[:3] *= nifti.MM_PER_UNIT.get(int(image.meta.get("xyzt_units", 0)) % 8, 1.0)  # MONAI does not
     if image.meta.get("space") == "LPS":
         affine = LPS_TO_RAS @ affine
     return Scan(voxels, Geometry.from_affine(shape, affine))

@@ -9,9 +9,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files.text import read_text
+from monai_unc.files import read_text
 from monai_unc.scans import formats, picture
-from monai_unc.scans.compressed import first_bytes
+from monai_unc.scans.binary import first_bytes
 
 Colour = tuple[int, ...]
 

@@ -7,9 +7,8 @@ import numpy as np
 from nibabel.freesurfer.mghformat import MGHHeader, header_dtype
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.scans.compressed import is_gzip, open_unpacked
+from monai_unc.scans.binary import VoxelBlock, is_gzip, open_unpacked
 from monai_unc.scans.scan import Geometry, Scan
-from monai_unc.scans.voxel_block import VoxelBlock
 
 
 def recognises(start: bytes) -> bool:

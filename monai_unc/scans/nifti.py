@@ -1,14 +1,122 @@
 """Reading NIfTI-1, NIfTI-2 and their ``.hdr``/``.img`` pairs."""
 
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
+import numpy as np
+from nibabel.affines import voxel_sizes
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.scans.compressed import first_bytes, is_gzip, open_unpacked
-from monai_unc.scans.nifti_geometry import header_geometry
-from monai_unc.scans.scan import Geometry, Scan
-from monai_unc.scans.voxel_block import VoxelBlock
+from monai_unc.scans.binary import VoxelBlock, first_bytes, is_gzip, open_unpacked
+from monai_unc.scans.scan import Geometry, Scan, check_affine, spans_space
+
+#: NIfTI's codes for metres and microns; the rest mean mm.
+MM_PER_UNIT = {1: 1000.0, 3: 0.001}
+_QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
+_GEOMETRY_FIELDS = (
+    *("qform_code", *_QUATERNION, "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z"),
+)
+_ROUNDING = 1e-3  # of a voxel size: up to here pixdim is the same number, and the one that nnU-Net takes
+_SLIGHTLY = 0.051  # up to here pixdim yields to the sform
+_SCANNER = 1
+
+
+def header_geometry(source: Any) -> tuple[Geometry, list[str]]:
+    """The grid, and notes on what had to be decided."""
+    stored = source.get_data_shape()
+    shape = tuple(int(size) for size in (*stored, 1)[:3])
+    header = nib.Nifti1Header() if max(stored) < 2**15 else nib.Nifti2Header()
+    for name in _GEOMETRY_FIELDS:
+        header[name] = source[name]
+    header["pixdim"][:4] = source["pixdim"][:4]
+    header["xyzt_units"] = unit = int(source["xyzt_units"]) % 8
+
+    mirrored = (source["pixdim"][1:4] < 0)[np.array(shape) > 1].any()
+    source = source.copy()
+    source["pixdim"][1:4] = np.abs(source["pixdim"][1:4])
+    quaternion = np.array([source[name] for name in _QUATERNION], float)
+    if 1 + 3e-7 < quaternion @ quaternion < 1.03:  # a half turn, rounded up; nibabel fails on it and ITK scales it
+        for name, part in zip(_QUATERNION, quaternion / np.linalg.norm(quaternion), strict=True):
+            source[name], header[name] = part, part * (1 + 6e-8)  # float32 must not round it below 1
+    qform, sform = _forms(source)
+    if qform is None:
+        header["qform_code"] = 0
+    if sform is None:
+        header["sform_code"] = 0
+        if mirrored:
+            raise UncertaintyError(
+                "a voxel size is negative and no sform says whether that mirrors the scan; correct the header."
+            )
+
+    pixdim = source["pixdim"][1:4].astype(float)
+    affine, notes = _choose(qform, sform, pixdim, axes=3 if shape[2] > 1 else 2, sform_code=int(source["sform_code"]))
+    mm = MM_PER_UNIT.get(unit, 1.0)
+    affine[:3] *= mm
+    lengths = voxel_sizes(affine)
+    spacing = np.where(np.isclose(pixdim * mm, lengths, rtol=_ROUNDING, atol=0), pixdim * mm, lengths)
+    return Geometry(shape, affine, tuple(spacing.tolist()), header, min(len(stored), 3)), notes
+
+
+def _forms(header: Any) -> tuple[Any, Any]:
+    """The qform and the sform, or None for one that is unset or holds no grid. At least one is there."""
+    if not (header["qform_code"] or header["sform_code"]):
+        raise UncertaintyError("the header has no orientation: qform_code and sform_code are both 0.")
+    try:
+        qform = header.get_qform() if header["qform_code"] else np.zeros((4, 4))
+    except ValueError:  # the quaternion is no rotation
+        qform = np.zeros((4, 4))
+    sform = header.get_sform() if header["sform_code"] else np.zeros((4, 4))
+    if not spans_space(qform):
+        check_affine(sform)
+        return None, sform
+    return qform, sform if spans_space(sform) else None
+
+
+def _choose(qform: Any, sform: Any, pixdim: np.ndarray, axes: int, sform_code: int) -> tuple[np.ndarray, list[str]]:
+    """The sform, unless it lacks the voxel size. The forms may differ by a rigid motion, as after registration."""
+    if sform is None:
+        return qform, []
+    if qform is not None:
+        _check_directions(qform, sform)
+    lengths = voxel_sizes(sform)
+    stated, in_sform = (" x ".join(f"{size:.4g}" for size in sizes[:axes]) for sizes in (pixdim, lengths))
+    if _same_sizes(sform, pixdim, axes, _SLIGHTLY):
+        if qform is None or _same_sizes(sform, pixdim, axes, 0.01):
+            return sform, []
+        return sform, [f"The voxel size was taken from the sform ({in_sform}), though the qform has {stated}."]
+    never_filled_in = pixdim == 1
+    if qform is None and (never_filled_in | np.isclose(pixdim, lengths, rtol=_SLIGHTLY))[:axes].all():
+        return sform, []
+    if np.allclose(lengths[:axes], 1, atol=_ROUNDING):
+        scaled = sform @ np.diag([*pixdim / lengths, 1])
+        note = f"The sform has no voxel size, so it was taken from pixdim ({stated})."
+        if qform is None:
+            return scaled, [note]
+        # MONAI takes the qform here. So does ITK, unless the sform is the scanner's.
+        if sform_code != _SCANNER or np.allclose(scaled, qform, atol=0.01 * pixdim.min()):
+            return qform, [note]
+    raise UncertaintyError(
+        f"the {'pixdim' if qform is None else 'qform'} and sform disagree about the voxel size "
+        f"({stated} against {in_sform}); correct the wrong one in the header."
+    )
+
+
+def _check_directions(qform: np.ndarray, sform: np.ndarray) -> None:
+    q_axes, s_axes = qform[:3, :3], sform[:3, :3]
+    if np.linalg.det(s_axes) * np.linalg.det(q_axes) < 0 or (np.sum(q_axes * s_axes, axis=0) < 0).sum() > 1:
+        codes = ["".join(map(str, nib.aff2axcodes(form))) for form in (qform, sform)]
+        raise UncertaintyError(
+            f"the qform ({codes[0]}) and sform ({codes[1]}) disagree about left and right, or another direction."
+        )
+
+
+def _same_sizes(sform: np.ndarray, pixdim: np.ndarray, axes: int, tolerance: float) -> bool:
+    """Under gantry tilt ``pixdim`` holds either the step between slices or their distance."""
+    same = np.isclose(pixdim, voxel_sizes(sform), rtol=tolerance, atol=0)
+    same_volume = np.isclose(abs(np.linalg.det(sform[:3, :3])) / pixdim.prod(), 1, rtol=tolerance)
+    return bool(same[:axes].all() or (same.sum() == 2 and same_volume))
 
 
 def recognises(start: bytes) -> bool:

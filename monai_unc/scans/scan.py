@@ -1,5 +1,6 @@
-"""A scan in memory, and the grid that its results are written on."""
+"""A scan in memory, the grid that its results are written on, and the limits on its size."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -7,7 +8,17 @@ from typing import Literal, NamedTuple
 import nibabel as nib
 import numpy as np
 
-from monai_unc.errors import UncertaintyError
+from monai_unc.errors import UncertaintyError, dimensions
+
+#: Voxels times channels, in a file and on the network's grid: four times a 512 x 512 x 2000 CT.
+MAX_VOXELS = 2**31
+
+
+def check_voxels(shape: Sequence[float], subject: str) -> None:
+    """``subject`` completes "... 30000 x 30000 x 30000 voxels"."""
+    if math.prod(float(size) for size in shape) > MAX_VOXELS:
+        raise UncertaintyError(f"{subject} {dimensions(shape)} voxels, more than the limit of {MAX_VOXELS:,}.")
+
 
 #: ITK's world axes point left, posterior and up; NIfTI's point right, anterior and up.
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])

@@ -11,8 +11,7 @@ import numpy as np
 import tifffile
 
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.scans.limits import check_voxels
-from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid, Scan
+from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid, Scan, check_voxels
 
 _MM_PER_RESOLUTION_UNIT = {tifffile.RESUNIT.INCH: 25.4, tifffile.RESUNIT.CENTIMETER: 10.0}
 

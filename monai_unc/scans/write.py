@@ -1,14 +1,51 @@
-"""Writing a mask or map on its scan's grid."""
+"""Writing a mask or map on its scan's grid, as NIfTI or NRRD.
+
+SimpleITK's writer takes no stream and cannot state a unit, so the header's few lines are written here.
+"""
 
 import gzip
+from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import nibabel as nib
 import numpy as np
 
-from monai_unc.files.write import whole_file
-from monai_unc.scans.nrrd_output import write_nrrd
-from monai_unc.scans.scan import Geometry
+from monai_unc.files import whole_file
+from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid
+
+_FLOATS = {"float32": "float", "float64": "double"}  # whole numbers have NumPy's names
+
+
+def write_nrrd(
+    stream: BinaryIO, voxels: np.ndarray, geometry: Geometry, segments: Mapping[str, str] | None = None
+) -> None:
+    """``voxels`` is ``(i, j, k)`` or ``(C, i, j, k)``.
+
+    Args:
+        segments: the fields of a Slicer segmentation. That is always 3D, and its channels are a list of layers.
+    """
+    grid, dims = geometry.itk or ItkGrid(LPS_TO_RAS @ geometry.affine), 3 if segments else geometry.dims
+    *axes, origin = (f"({','.join(map(repr, column))})" for column in grid.affine[:dims, [*range(dims), 3]].T.tolist())
+    channels = voxels.shape[:-3]
+    lines = [
+        "NRRD0004",
+        f"type: {_FLOATS.get(voxels.dtype.name, voxels.dtype.name)}",
+        f"dimension: {len(channels) + dims}",
+        "space: left-posterior-superior" if dims == 3 else "space dimension: 2",
+        "sizes: " + " ".join(map(str, channels + geometry.shape[:dims])),
+        "space directions: " + " ".join(["none"] * len(channels) + axes),
+        "kinds: " + " ".join(["list" if segments else "vector"] * len(channels) + ["domain"] * dims),
+        "space units: " + " ".join([f'"{grid.unit}"'] * dims),
+        f"space origin: {origin}",
+        "endian: little",
+        "encoding: gzip",
+        *(f"{key}:={value}" for key, value in (segments or {}).items()),
+    ]
+    stream.write("\n".join([*lines, "", ""]).encode())
+    with gzip.GzipFile("", "wb", compresslevel=1, fileobj=stream, mtime=0) as packed:
+        for plane in np.moveaxis(voxels, -1, 0):
+            packed.write(plane.astype(voxels.dtype.newbyteorder("<"), copy=False).tobytes("F"))
 
 
 def write_volume(path: Path, voxels: np.ndarray, geometry: Geometry) -> None:

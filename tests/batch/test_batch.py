@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from monai_unc.resources import BUNDLES
+from monai_unc.files import BUNDLES
 from monai_unc.runs.folder import RunFolder
 from tests.models.hosts import QUICK, host
 from tests.scans.forms import cut, damaged

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from monai_unc import CaseSaver
-from monai_unc.batch.overlap import overlapped
+from monai_unc.batch.concurrency import overlapped
 from monai_unc.batch.run import run_batch
 from monai_unc.core.model import Model
-from monai_unc.files.write import WriteError
+from monai_unc.files import WriteError
 from tests.batch.test_processes import contents, write_scans
 from tests.models.hosts import host
 from tests.models.nnunet_folders import v2_folder

@@ -6,7 +6,7 @@ import torch
 
 from monai_unc import Recipe
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.schedule import schedule
+from monai_unc.sampling.recipe import schedule
 from tests.models.hosts import host
 from tests.support import Threshold, record, save, smooth_noise
 

@@ -5,7 +5,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_unc.resources import BUNDLES, DEMO_SCANS
+from monai_unc.files import BUNDLES, DEMO_SCANS
 from tests.processes import bundle_run
 from tests.support import NNUNET, SHARED, dice, needs_shared, oblique_affine, record, save, volume
 

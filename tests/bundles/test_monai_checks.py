@@ -4,8 +4,8 @@ import pytest
 from monai.bundle import ConfigWorkflow, verify_metadata, verify_net_in_out
 from monai.utils import set_determinism
 
+from monai_unc.files import BUNDLES
 from monai_unc.models.weights import load_file
-from monai_unc.resources import BUNDLES
 from tests.models.nnunet_folders import v2_folder
 from tests.support import SHARED, needs_shared, save, smooth_noise
 

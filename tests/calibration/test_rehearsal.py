@@ -17,7 +17,7 @@ from monai_unc import load
 from monai_unc.calibration import damage, rehearsal
 from monai_unc.core.model import Model
 from monai_unc.policy.stored import Policy
-from monai_unc.runs.names import Case
+from monai_unc.scans.case import Case
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry
 from tests.cohorts import RECIPE, write_cohort

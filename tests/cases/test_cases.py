@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_unc import UncertaintyError, find_cases
-from monai_unc.runs.names import Case, name_cases
+from monai_unc.runs.layout import name_cases
+from monai_unc.scans.case import Case
 
 
 def touch(root, *names):

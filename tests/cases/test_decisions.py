@@ -15,10 +15,10 @@ import openpyxl
 import pytest
 
 from monai_unc import UncertaintyError
+from monai_unc.batch import remake
 from monai_unc.cases.decision_list import with_lists
-from monai_unc.report import remake
+from monai_unc.records.results import Record
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import Record
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.support import correct_mask, dice, table, volume
 

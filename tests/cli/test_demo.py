@@ -1,6 +1,6 @@
 import csv
 
-from monai_unc.resources import DEMO_SCANS
+from monai_unc.files import DEMO_SCANS
 from tests.support import record
 
 

@@ -9,8 +9,8 @@ import torch
 from monai.inferers import SlidingWindowInferer
 
 from monai_unc import UncertaintyInferer, load
-from monai_unc.core.devices import choose_device
 from monai_unc.core.on_scan import PredictionOnScan
+from monai_unc.core.scan_work import choose_device
 from monai_unc.sampling import replay
 from tests.models.hosts import host, step
 from tests.models.nnunet_folders import v1_folder, v1_plans, v1_stage, v2_folder, write_case

@@ -10,9 +10,9 @@ from monai.inferers import SlidingWindowInferer
 from monai.networks.nets import UNet
 
 from monai_unc import load, load_bundle
-from monai_unc.models.bundle.source import syntax
-from monai_unc.runs.comparison import differences
-from monai_unc.runs.records import hash_json
+from monai_unc.files import hash_json
+from monai_unc.models.bundle.description import syntax
+from monai_unc.records.migration import differences
 from tests.models.hosts import host, step
 
 

@@ -7,10 +7,10 @@ from bs4 import BeautifulSoup
 
 from benchmarks.phantom import organs_model, organs_scan
 from monai_unc import UncertaintyError, load
-from monai_unc.core import memory_need
+from monai_unc.core import scan_work
 from monai_unc.runs.saved import read_maps
-from monai_unc.sampling import probabilities
-from monai_unc.sampling.probabilities import TOLERANCE
+from monai_unc.sampling import statistics
+from monai_unc.sampling.statistics import TOLERANCE
 from tests.support import record, save, table
 
 SHAPE, CLASSES = (40, 40, 32), 100
@@ -28,7 +28,7 @@ def scan(model):
 
 def test_each_class_on_its_own_voxels_gives_the_dense_result(model, scan, monkeypatch):
     dense = load(model, samples=4, maps="mean,std")(scan)
-    monkeypatch.setattr(probabilities, "SMALL_VALUES", 0)
+    monkeypatch.setattr(statistics, "SMALL_VALUES", 0)
     sparse = load(model, samples=4, maps="mean,std")(scan)
     assert len(np.unique(dense.mask)) > 80
     np.testing.assert_array_equal(sparse.mask, dense.mask)
@@ -73,14 +73,14 @@ def test_evaluate_and_calibrate_take_a_hundred_classes(cli, model, scan, tmp_pat
 def test_a_case_that_cannot_fit_fails_before_its_first_pass_with_the_figure(model, scan, monkeypatch):
     loaded, passes = load(model, samples=2), []
     loaded.segmenter.predictor.networks[0].register_forward_hook(lambda *_: passes.append(1))
-    monkeypatch.setattr(memory_need, "available_bytes", lambda: 30e6)
+    monkeypatch.setattr(scan_work, "available_bytes", lambda: 30e6)
     with pytest.raises(UncertaintyError, match=r"needs at least 0\.05\d+ GB of memory, but only 0\.03 GB are free"):
         loaded(scan)
     assert not passes
 
 
 def test_doubt_in_too_many_classes_fails_with_the_figure(model, scan, monkeypatch):
-    monkeypatch.setattr(probabilities, "SMALL_VALUES", 0)
-    monkeypatch.setattr(probabilities, "available_bytes", lambda: 1e5)
+    monkeypatch.setattr(statistics, "SMALL_VALUES", 0)
+    monkeypatch.setattr(statistics, "available_bytes", lambda: 1e5)
     with pytest.raises(UncertaintyError, match="so many classes in doubt that it needs about"):
         load(model, samples=2)(scan)

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from monai_unc.sampling import memory
+from monai_unc import machine
 
 JOB = "system.slice/slurmstepd.scope/job_7"
 
@@ -23,6 +23,6 @@ def test_the_limit_of_any_group_above_the_process_counts(tmp_path, monkeypatch, 
     for name, text in {"own": groups, limited: limit, unlimited: "max"}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(memory, "OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "GROUPS", tmp_path)
-    assert memory.available_bytes() == pytest.approx(10**8, rel=0.1)
+    monkeypatch.setattr(machine, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "GROUPS", tmp_path)
+    assert machine.available_bytes() == pytest.approx(10**8, rel=0.1)

@@ -6,19 +6,19 @@ import zipfile
 
 import pytest
 
-from monai_unc.downloads import cache as download
+from monai_unc import downloads
 
 
 def left_in_cache():
-    files = (path for path in download.cache_folder().rglob("*") if path.is_file())
+    files = (path for path in downloads.cache_folder().rglob("*") if path.is_file())
     return [path.name for path in files if path.suffix not in (".lock", ".stamp")]
 
 
 def test_every_manifest_is_listed_and_names_its_sources(cli):
     listing = cli("download")
-    assert len(download.manifest_names()) == 9
-    for name in download.manifest_names():
-        entry = download.manifest(name)
+    assert len(downloads.manifest_names()) == 9
+    for name in downloads.manifest_names():
+        entry = downloads.manifest(name)
         assert name in listing
         assert entry.licence and entry.credit and entry.labels
         assert all(source.name in source.url for source in entry.files)
@@ -32,14 +32,14 @@ def test_a_decathlon_archive_is_verified_unpacked_and_cached(cli, mirror, monkey
     assert "does not have the published sha256" in cli("download", "msd_prostate", code=2)
     assert left_in_cache() == []
 
-    entry = json.loads((download.MANIFESTS / "msd_prostate.json").read_text())
+    entry = json.loads((downloads.MANIFESTS / "msd_prostate.json").read_text())
     entry["files"][0]["checksum"]["value"] = hashlib.sha256((mirror / "Task05_Prostate.tar").read_bytes()).hexdigest()
     (tmp_path / "msd_prostate.json").write_text(json.dumps(entry))
-    monkeypatch.setattr(download, "MANIFESTS", tmp_path)
+    monkeypatch.setattr(downloads, "MANIFESTS", tmp_path)
     assert "100%" in cli("download", "msd_prostate")
     (mirror / "Task05_Prostate.tar").unlink()
-    assert str(download.cache_folder() / "msd_prostate") in cli("download", "msd_prostate")
-    assert (download.cache_folder() / "msd_prostate" / "Task05_Prostate" / "dataset.json").read_text() == "{}"
+    assert str(downloads.cache_folder() / "msd_prostate") in cli("download", "msd_prostate")
+    assert (downloads.cache_folder() / "msd_prostate" / "Task05_Prostate" / "dataset.json").read_text() == "{}"
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ from threading import Thread
 import pytest
 from typer.testing import CliRunner
 
+from monai_unc import downloads
 from monai_unc.cli import app
-from monai_unc.downloads import cache as download
-from monai_unc.downloads import transfer, zenodo
 
 
 def zipped(content):
@@ -72,10 +71,10 @@ def server(monkeypatch, tmp_path):
         publish(server, WEIGHTS)
         site = f"http://127.0.0.1:{server.server_port}"
         source = {"url": f"{site}/record/7/files/Task.zip?download=1", "name": "Task.zip", "checksum": None}
-        entry = json.loads((download.MANIFESTS / "msd_liver_weights.json").read_text()) | {"files": [source]}
+        entry = json.loads((downloads.MANIFESTS / "msd_liver_weights.json").read_text()) | {"files": [source]}
         (tmp_path / "task.json").write_text(json.dumps(entry))
-        monkeypatch.setattr(download, "MANIFESTS", tmp_path)
-        monkeypatch.setattr(zenodo, "SITE", site)
+        monkeypatch.setattr(downloads, "MANIFESTS", tmp_path)
+        monkeypatch.setattr(downloads, "SITE", site)
         monkeypatch.delenv("MONAI_UNC_MIRROR")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -84,7 +83,7 @@ def server(monkeypatch, tmp_path):
 
 
 def fetched():
-    return (download.cache_folder() / "task" / "weights").read_bytes()
+    return (downloads.cache_folder() / "task" / "weights").read_bytes()
 
 
 def test_size_and_progress_are_shown_and_dropped_connections_resume(cli, server):
@@ -94,14 +93,14 @@ def test_size_and_progress_are_shown_and_dropped_connections_resume(cli, server)
     assert "has the published md5" in printed
     assert server.starts == [0, 50_000, 100_000, 150_000, 200_000]
     assert fetched() == WEIGHTS
-    assert not list(download.cache_folder().rglob("Task.zip*"))
+    assert not list(downloads.cache_folder().rglob("Task.zip*"))
 
 
 @pytest.mark.parametrize(("meanwhile", "start"), [("nothing", 70_000), ("new file", 0), ("no ranges", 0)])
 def test_the_next_command_resumes_where_it_can(cli, server, meanwhile, start):
     server.faults = [{"after": 70_000}, *[{"status": 502}] * 2]
     assert "run the command again to resume" in cli("download", "task", code=2)
-    assert not (download.cache_folder() / "task").exists()
+    assert not (downloads.cache_folder() / "task").exists()
     content = WEIGHTS[::-1] if meanwhile == "new file" else WEIGHTS
     publish(server, content)
     server.ranges = meanwhile != "no ranges"
@@ -111,7 +110,7 @@ def test_the_next_command_resumes_where_it_can(cli, server, meanwhile, start):
 
 def test_a_busy_server_gets_the_pause_that_it_asks_for(cli, server, monkeypatch):
     pauses = []
-    monkeypatch.setattr(transfer.time, "sleep", pauses.append)
+    monkeypatch.setattr(downloads.time, "sleep", pauses.append)
     server.faults = [{"status": 429, "headers": {"Retry-After": "7200"}}]
     assert "asks to wait for 120 minutes" in cli("download", "task", code=2)
     server.faults = [
@@ -130,9 +129,9 @@ def test_a_server_that_never_gets_further_is_given_up(cli, server):
 
 @pytest.mark.parametrize("extra", [b"", b"more"])
 def test_a_file_that_was_here_in_full_ends_the_same(cli, server, monkeypatch, extra):
-    monkeypatch.setattr(zenodo, "SITE", "elsewhere")  # so that no checksum shows it to be complete
-    (download.cache_folder() / ".task.received").mkdir(parents=True)
-    (download.cache_folder() / ".task.received" / "Task.zip").write_bytes(server.body + extra)
+    monkeypatch.setattr(downloads, "SITE", "elsewhere")  # so that no checksum shows it to be complete
+    (downloads.cache_folder() / ".task.received").mkdir(parents=True)
+    (downloads.cache_folder() / ".task.received" / "Task.zip").write_bytes(server.body + extra)
     assert "not verified" in cli("download", "task")
     assert (0 in server.starts, fetched()) == (bool(extra), WEIGHTS)
 
@@ -148,5 +147,5 @@ def test_zenodos_md5_is_demanded_in_either_form_of_its_api(cli, server):
 
 
 def test_only_the_folder_goes_to_standard_output(server, caplog):
-    assert CliRunner().invoke(app, ["download", "task"]).stdout == f"{download.cache_folder() / 'task'}\n"
+    assert CliRunner().invoke(app, ["download", "task"]).stdout == f"{downloads.cache_folder() / 'task'}\n"
     assert not caplog.records  # MONAI's loggers write to the real standard output

@@ -11,8 +11,8 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 
 from monai_unc import load
 from monai_unc.errors import root_cause
+from monai_unc.files import BUNDLES
 from monai_unc.models.segmenter import hash_weights
-from monai_unc.resources import BUNDLES
 from tests.models.nnunet_folders import v2_folder, write_case
 from tests.models.tiny_sam import tiny_sam
 from tests.support import ROOT, record, save, smooth_noise

@@ -15,10 +15,10 @@ from monai_unc import UncertaintyError, load
 from monai_unc.cases.label_matching import LabelScheme, TrueMask
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
-from monai_unc.evaluation.voxels import case_figures
+from monai_unc.evaluation.metrics import case_figures
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.names import Case
 from monai_unc.runs.saved import SavedClass, SavedMaps
+from monai_unc.scans.case import Case
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry
 from tests.cohorts import write_cohort
 from tests.models.nnunet_folders import v2_folder, write_case

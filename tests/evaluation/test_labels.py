@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from monai_unc import UncertaintyError
-from monai_unc.cases.label_checks import LabelTally
-from monai_unc.cases.truth import Truth
+from monai_unc.cases.truth import LabelTally, Truth
 from tests.support import as_written_by_0_2_0, correct_mask, save
 
 

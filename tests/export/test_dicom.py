@@ -20,8 +20,8 @@ from scipy.spatial.transform import Rotation
 from monai_unc import load
 from monai_unc.export.cases import export_case
 from monai_unc.export.segments import colour
+from monai_unc.records.results import Expected
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.records import Expected
 from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import AXIAL, PATIENT, ball_frames, write_series
 from tests.export.readers import (

@@ -7,7 +7,7 @@ from monai.bundle import ConfigParser
 from monai.data import DataLoader, Dataset
 from monai.engines import SupervisedEvaluator
 
-from monai_unc.resources import BUNDLES
+from monai_unc.files import BUNDLES
 from tests.support import Threshold
 
 OVERLAY = BUNDLES / "overlay" / "uncertainty.json"

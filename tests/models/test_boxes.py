@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from monai_unc import UncertaintyError
-from monai_unc.models.medsam.boxes import open_boxes
-from monai_unc.models.medsam.drawn import DrawnGrid
-from monai_unc.runs.names import Case
+from monai_unc.models.medsam.boxes import DrawnGrid, open_boxes
+from monai_unc.scans.case import Case
 from monai_unc.scans.scan import Geometry
 
 HEADER = "case,slice,class,x0,y0,x1,y1\n"

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.bundle.folder import open_bundle
 from monai_unc.models.segmenter import hash_weights
-from monai_unc.runs.names import Case
+from monai_unc.scans.case import Case
 from monai_unc.scans.read import read_scan
 from tests.models.hosts import OVERLAY, QUICK, host, random_host, step
 from tests.processes import bundle_run

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from monai_unc import load_decathlon, load_nnunet
-from monai_unc.models.nnunet.channels import channel_order
-from monai_unc.models.nnunet.intensities import TrainedRange
+from monai_unc.models.nnunet.inputs import TrainedRange, channel_order
 from tests.models.ct_phantom import HOUNSFIELD, NOT_HOUNSFIELD, trunk
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder, write_case
 from tests.models.test_nnunet_v2 import upstream

@@ -12,9 +12,9 @@ from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
 
 from monai_unc import UncertaintyError, load, load_nnunet
+from monai_unc.files import BUNDLES
 from monai_unc.models.nnunet.windows import EvenWindowInferer
-from monai_unc.resources import BUNDLES
-from monai_unc.runs.records import RunRecord
+from monai_unc.records.results import RunRecord
 from tests.models.nnunet_folders import v2_folder, write_case
 from tests.models.test_nnunet_v2 import upstream
 from tests.support import save, smooth_noise, volume

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg
 
 from monai_unc import load
-from monai_unc.models.nnunet import labelling
+from monai_unc.models.nnunet import resampling
 from monai_unc.models.nnunet.resampling import resample
-from monai_unc.sampling.draws import Draws
-from monai_unc.sampling.probabilities import TOLERANCE
+from monai_unc.sampling.sampler import Draws
+from monai_unc.sampling.statistics import TOLERANCE
 from tests.models.nnunet_folders import configuration, v2_folder, write_case
 from tests.support import smooth_noise, treat_every_image_as_large
 
@@ -26,8 +26,8 @@ def test_labels_from_slabs_are_those_of_nnunets_own_resampling(shape, new_shape,
     if regions:
         expected = np.select(list(resized[::-1] > 0), regions[::-1])
     slabs = torch.from_numpy(logits).split(rows, dim=1)
-    np.testing.assert_array_equal(labelling.resized_labels(slabs, shape, new_shape, thick, regions), expected)
-    np.testing.assert_array_equal(labelling.labels_by_channel(resized, regions), expected)
+    np.testing.assert_array_equal(resampling.resized_labels(slabs, shape, new_shape, thick, regions), expected)
+    np.testing.assert_array_equal(resampling.labels_by_channel(resized, regions), expected)
 
 
 @given(
@@ -45,7 +45,7 @@ def test_an_image_is_resampled_as_by_nnunet(shape, new_shape, long_axis, thick, 
 
 def test_a_class_that_wins_only_between_two_voxels_is_found():
     logits = torch.tensor([[10.0, -10], [-10, 10], [1, 1]]).view(3, 2, 1, 1)
-    assert labelling.resized_labels(logits.split(1, dim=1), (2, 1, 1), (3, 1, 1), None).ravel().tolist() == [0, 2, 1]
+    assert resampling.resized_labels(logits.split(1, dim=1), (2, 1, 1), (3, 1, 1), None).ravel().tolist() == [0, 2, 1]
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["plain", "residual"])

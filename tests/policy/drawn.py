@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from monai_unc.measures.mask_measures import measure_mask
-from monai_unc.runs.records import CaseRecord, ClassRecord, Membership, ModelRecord, Provenance
+from monai_unc.measures.shapes import measure_mask
+from monai_unc.records.results import CaseRecord, ClassRecord, Membership, ModelRecord, Provenance
 
 SHAPE, SCORES = (40, 40, 30), ["soft_dice", "pairwise_dice", "feature_distance"]
 MODEL = ModelRecord(family="drawn", weights_sha256="", reorients=True, settings={})

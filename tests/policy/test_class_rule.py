@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monai_unc.measures.mask_measures import measure_mask
+from monai_unc.measures.shapes import measure_mask
 from monai_unc.policy.checks import best_matches, overlaps, run_checks
 from monai_unc.policy.judge import flagged
 from monai_unc.policy.stored import Evidence, Policy, Reference

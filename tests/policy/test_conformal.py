@@ -6,18 +6,18 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.preprocessing import scale
 
-from monai_unc.policy import earlier, outliers
+from monai_unc.policy import checks, plain_rule
 
 
 @given(st.integers(0, 99), st.sampled_from([(12, 3), (6, 20)]))
 def test_left_out_distances_equal_those_of_refitting(seed, shape):
     features = np.random.default_rng(seed).standard_t(3, shape)
-    rows, count = outliers.standardise(features), len(features)
+    rows, count = checks.standardise(features), len(features)
     expected = []
     for index, row in enumerate(rows):
         others = np.delete(rows, index, axis=0)
-        expected.append(row @ np.linalg.solve(others.T @ others / count + outliers._RIDGE * np.eye(len(row)), row))
-    np.testing.assert_allclose(outliers.left_out_distances(features), expected, rtol=1e-6)
+        expected.append(row @ np.linalg.solve(others.T @ others / count + checks._RIDGE * np.eye(len(row)), row))
+    np.testing.assert_allclose(checks.left_out_distances(features), expected, rtol=1e-6)
 
 
 @given(st.integers(0, 99))
@@ -26,24 +26,24 @@ def test_no_place_in_the_pool_is_special(seed):
     rng = np.random.default_rng(seed)
     features, order = rng.lognormal(size=(15, 30)), rng.permutation(15)
     features[:, 0] = 0
-    straight, shuffled = (outliers.feature_extremities({"a": each})["a"] for each in (features, features[order]))
+    straight, shuffled = (checks.feature_extremities({"a": each})["a"] for each in (features, features[order]))
     np.testing.assert_allclose(straight[order], shuffled, atol=1e-8)
 
 
 def test_a_patients_scans_are_left_out_together():
     features, patients = np.random.default_rng(0).standard_normal((9, 12)), [0, 0, 0, 1, 1, 2, None, None, 3]
-    rows = outliers.standardise(features)
-    others = rows[3:].T @ rows[3:] / 9 + outliers._RIDGE * np.eye(12)
-    distances = outliers.left_out_distances(features, patients)
+    rows = checks.standardise(features)
+    others = rows[3:].T @ rows[3:] / 9 + checks._RIDGE * np.eye(12)
+    distances = checks.left_out_distances(features, patients)
     np.testing.assert_allclose(distances[:3], [row @ np.linalg.solve(others, row) for row in rows[:3]], rtol=1e-6)
-    np.testing.assert_allclose(distances[5:], outliers.left_out_distances(features)[5:], rtol=1e-6)
+    np.testing.assert_allclose(distances[5:], checks.left_out_distances(features)[5:], rtol=1e-6)
 
 
 def test_p_values_count_ties_and_empty_cases_as_more_extreme():
     calibration = np.array([1.0, 2.0, 3.0, 4.0])
-    assert [outliers.p_value(each, calibration) for each in (5, 3, 0)] == [1 / 5, 3 / 5, 1]
-    assert outliers.p_value(5, calibration, always_flagged=1) == 2 / 6
-    assert outliers.score_extremity("pairwise_dice", [1.0, 0.9, 0.0, None]).argsort().tolist() == [0, 1, 2, 3]
+    assert [checks.p_value(each, calibration) for each in (5, 3, 0)] == [1 / 5, 3 / 5, 1]
+    assert checks.p_value(5, calibration, always_flagged=1) == 2 / 6
+    assert checks.score_extremity("pairwise_dice", [1.0, 0.9, 0.0, None]).argsort().tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("signal", [0.0, 0.1])
@@ -55,18 +55,18 @@ def test_intervals_cover_90_percent_whether_or_not_the_scores_predict(signal):
     covered, widths = [], []
     for new in range(40):
         order = np.roll(np.arange(40), -new - 1)
-        _, low, high = earlier.conformal_interval(inputs[order], targets[order][:-1], np.linspace(0, 1, 2001))
+        _, low, high = plain_rule.conformal_interval(inputs[order], targets[order][:-1], np.linspace(0, 1, 2001))
         covered.append(low <= targets[new] <= high)
         widths.append(high - low)
     assert 36 <= sum(covered) <= 38  # over all rotations of one pool, the guarantee is exact
     assert np.median(widths) < 0.2
-    assert (earlier.explained(inputs, targets) > 0.5) == bool(signal)
+    assert (plain_rule.explained(inputs, targets) > 0.5) == bool(signal)
 
 
 def test_the_estimate_is_ridge_regression_on_the_other_cases():
     rng = np.random.default_rng(0)
     inputs, targets = rng.standard_normal((20, 4)), rng.uniform(0.5, 0.9, 20)
-    expected = cross_val_predict(Ridge(earlier._RIDGE), scale(inputs), targets, cv=LeaveOneOut())
-    assert earlier.conformal_interval(inputs, targets[:-1], np.linspace(0, 1, 11)).estimate == pytest.approx(
+    expected = cross_val_predict(Ridge(plain_rule._RIDGE), scale(inputs), targets, cv=LeaveOneOut())
+    assert plain_rule.conformal_interval(inputs, targets[:-1], np.linspace(0, 1, 11)).estimate == pytest.approx(
         expected[-1]
     )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from monai_unc.policy.judge import flagged
-from monai_unc.policy.saved_masks import flagged_from_disk
+from monai_unc.policy.saved_cases import flagged_from_disk
 from monai_unc.policy.stored import Policy
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort

@@ -11,13 +11,12 @@ from monai_unc import Recipe, UncertaintyError, load
 from monai_unc.calibration.calibrate import Goals, risk_policy
 from monai_unc.calibration.cohort import SavedCase, as_a_cohort
 from monai_unc.calibration.defaults import CLASS_SCORES
+from monai_unc.files import DEMO_SCANS
 from monai_unc.policy import rule
 from monai_unc.policy.judge import flagged
-from monai_unc.policy.min_dice import lowered_min_dice, read_min_dice
-from monai_unc.policy.risk import INPUTS, Pool, Regression
+from monai_unc.policy.risk import INPUTS, Pool, Regression, lowered_min_dice, read_min_dice
 from monai_unc.policy.stored import Evidence, Outcome, Reference
 from monai_unc.report.worklist import verdict
-from monai_unc.resources import DEMO_SCANS
 from tests.policy.drawn import SHAPE, ball, case, hundred_organs, lesions, organs, with_back
 from tests.support import table
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from monai_unc.report.budget import most_for_one_of
+from monai_unc.report.images import most_for_one_of
 from monai_unc.report.slices import cut_slices
 from monai_unc.runs.folder import RunFolder
 from monai_unc.scans.scan import Geometry, Scan

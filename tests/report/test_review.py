@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from monai_unc.policy.wording import percent
+from monai_unc.records.results import Curve
 from monai_unc.report import charts
-from monai_unc.runs.evaluation import Curve
 from tests.cohorts import write_cohort
 from tests.report.reading import as_reader, exported, look, press
 from tests.support import record, table

@@ -7,14 +7,12 @@ from hypothesis import given
 from hypothesis.extra.numpy import arrays
 from matplotlib.path import Path
 
-from monai_unc.report import colours
-from monai_unc.report.budget import fitted
-from monai_unc.report.groups import groupings
-from monai_unc.report.images import decode, outlines
-from monai_unc.report.slices import FIRST_SLICES, cut_slices, slices_that_matter
-from monai_unc.report.window import choose_window
-from monai_unc.runs.paths import without_folders
-from monai_unc.runs.records import RegionRecord
+from monai_unc.records.results import RegionRecord
+from monai_unc.report import images
+from monai_unc.report.charts import groupings
+from monai_unc.report.images import decode, fitted, outlines
+from monai_unc.report.slices import FIRST_SLICES, choose_window, cut_slices, slices_that_matter
+from monai_unc.runs.table import without_folders
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
 
@@ -79,7 +77,7 @@ def test_a_large_picture_is_upright_without_letters_and_keeps_one_doubtful_pixel
     assert (plane.letters, plane.size, plane.box) == ("", (2100, 1500), (0, 0, 300, 100))
     shown = np.asarray(decode(plane.slices[0].layers.uncertainty))
     assert max(shown.shape) == 512
-    row, column = np.argwhere((shown == colours.scale()[-1]).all(axis=-1))[0]
+    row, column = np.argwhere((shown == images.scale()[-1]).all(axis=-1))[0]
     assert (column / shown.shape[1], row / shown.shape[0]) == pytest.approx((2000 / 2100, 1400 / 1500), abs=0.01)
 
 
@@ -141,7 +139,7 @@ def test_dates_are_grouped_as_finely_as_fits_and_names_not_at_all():
 
 
 def test_the_colour_scale_rises_in_lightness_so_that_it_needs_no_hue():
-    rgba = colours.scale() / 255
+    rgba = images.scale() / 255
     assert (np.diff(rgba[:, :3] @ [0.2126, 0.7152, 0.0722] * rgba[:, 3]) > 0).all()
 
 

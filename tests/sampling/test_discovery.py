@@ -4,7 +4,7 @@ import torch
 from monai.networks import nets
 
 from monai_unc import DropoutWrapper, UncertaintyInferer, load
-from monai_unc.sampling import blocks, strength
+from monai_unc.sampling import discovery, sites
 from tests.models.hosts import host
 from tests.sampling import unknown_networks as unknown
 from tests.support import Threshold, record, save, smooth_noise
@@ -59,7 +59,7 @@ def test_tokens_lie_on_their_grid_without_the_class_token():
 )
 def test_watching_a_known_network_finds_the_decoder_that_is_written_down_for_it(build, monkeypatch):
     written = found(build(), "decoder")
-    monkeypatch.setattr(blocks, "_FINDERS", {})
+    monkeypatch.setattr(sites, "_FINDERS", {})
     assert found(build(), "decoder") == written
 
 
@@ -86,7 +86,7 @@ def test_a_rate_that_is_far_too_weak_or_strong_is_brought_within_bounds(share, d
     assert np.sign(result.rate - 0.08) == direction
     own = result.classes[1]
     change = ((own.minimum - own.baseline).abs() + (own.maximum - own.baseline).abs()).sum() / 2
-    assert strength.WEAKEST / 2 < change / own.baseline.minimum(1 - own.baseline).sum() < 2 * strength.STRONGEST
+    assert discovery.WEAKEST / 2 < change / own.baseline.minimum(1 - own.baseline).sum() < 2 * discovery.STRONGEST
     assert UncertaintyInferer(samples=2, tta="none", rate=0.08)(IMAGE, weighted(share)).rate == 0.08
 
 

@@ -14,7 +14,7 @@ from pydicom import uid
 from scipy.spatial.transform import Rotation
 
 from monai_unc import UncertaintyError, find_cases, load
-from monai_unc.cases.reading import read_case
+from monai_unc.scans.case import read_case
 from monai_unc.scans.scan import InputRequirements
 from tests.cohorts import RECIPE
 from tests.dicom_series import AXIAL, PRIVATE_WORDS, ball_frames, write_series

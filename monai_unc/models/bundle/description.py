@@ -1,21 +1,27 @@
-"""A bundle's layers and transforms with their settings, as JSON values.
+"""A bundle's layers, transforms and functions as JSON values, from which its identity is made.
 
 For MONAI's and torch's classes, only arguments that differ from their defaults count. A new version of either, with
 more arguments or other internals, therefore leaves a description as it was.
 """
 
+import ast
+import dis
 import inspect
+import linecache
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from monai import transforms
 from torch import nn
+
+from monai_unc.per_thread import ignoring_warnings
 
 #: Arguments that decide where and how fast something is computed, but not what.
 HARMLESS = {
@@ -123,3 +129,167 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(map(is_plain, value))
     return isinstance(value, str | int | float | partial) or inspect.isroutine(value)
+
+
+Definition = ast.FunctionDef | ast.Lambda
+
+#: Parts of the syntax tree that do not change what the code computes.
+_IGNORED = {"ctx", "kind", "type_comment", "annotation", "returns", "type_params"}
+
+
+class Sources:
+    """Finds functions in their files or in a config's expressions.
+
+    A text counts only if it compiles to the very code that runs, so a file that was edited meanwhile does not.
+    """
+
+    def __init__(self, expressions: Iterable[str]) -> None:
+        self._expressions = [text.strip() for text in expressions if "lambda" in text]
+        self._definitions: dict[tuple[str, CodeType], Definition | None] = {}
+        self._files: dict[str, list[tuple[ast.AST, list[CodeType]]]] = {}
+
+    def definition(self, code: CodeType) -> Definition | None:
+        """None for a function without source, such as one that was typed at a prompt."""
+        if (key := (code.co_filename, code)) not in self._definitions:
+            self._definitions[key] = self._find(code)
+        return self._definitions[key]
+
+    def _find(self, code: CodeType) -> Definition | None:
+        if code.co_filename not in self._files:
+            self._files[code.co_filename] = list(self._compiled(code.co_filename))
+        for tree, codes in self._files[code.co_filename]:
+            if code in codes:
+                defining = [node for node in ast.walk(tree) if isinstance(node, Definition) and _defines(node, code)]
+                return defining[-1] if defining else None  # of lambdas within each other, the innermost
+        return None
+
+    def _compiled(self, filename: str) -> Iterator[tuple[ast.AST, list[CodeType]]]:
+        linecache.checkcache(filename)
+        texts = self._expressions if filename == "<string>" else ["".join(linecache.getlines(filename))]
+        for text in texts:
+            with suppress(SyntaxError, ValueError), ignoring_warnings():
+                compiled = ast.parse(text), list(nested_code(compile(text, filename, "exec", dont_inherit=True)))
+                yield compiled
+
+
+def _defines(node: Definition, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
+    body = {(part.lineno, part.end_lineno, part.col_offset, part.end_col_offset) for part in _expressions(node.body)}
+    return (
+        code.co_name == "<lambda>" and node.lineno == code.co_firstlineno and not body.isdisjoint(code.co_positions())
+    )
+
+
+def _expressions(node: ast.AST) -> Iterator[ast.expr]:
+    return (part for part in ast.walk(node) if isinstance(part, ast.expr))
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code and that of all functions and comprehensions within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def syntax(node: Any) -> Any:
+    """A syntax tree as JSON values, without docstrings and annotations. ``ast.dump`` changes with Python's version."""
+    if isinstance(node, list):
+        return [syntax(part) for part in node if not _is_docstring(part)]
+    if isinstance(node, ast.Constant):
+        return repr(node.value)
+    if isinstance(node, ast.JoinedStr):  # some versions add empty pieces
+        return ["JoinedStr", [part for part in syntax(node.values) if part != "''"]]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = {name: syntax(value) for name, value in ast.iter_fields(node) if name not in _IGNORED}
+    return [type(node).__name__, {name: value for name, value in fields.items() if value not in (None, [])}]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def instructions(code: CodeType) -> list[Any]:
+    """What stands in for a missing source. It shows every change, but also that of Python's version."""
+    return [
+        [step.opname, "" if isinstance(step.argval, CodeType) else _operand(step.argval)]
+        for part in nested_code(code)
+        for step in dis.get_instructions(part)
+    ]
+
+
+def _operand(value: Any) -> str:
+    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+
+
+def global_names(code: CodeType) -> list[str]:
+    steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
+    return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+
+
+def imports(definition: Definition) -> Iterator[tuple[str, list[str]]]:
+    """Each module that the function imports as it runs, with the names that it takes from it."""
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, []) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield "." * node.level + (node.module or ""), [alias.name for alias in node.names]
+
+
+def written_names(definition: Definition) -> set[str]:
+    """The variables and ``.attributes`` that the function assigns, or whose content it changes."""
+    written = []
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            written.append(node.value if isinstance(node, ast.Subscript) else node)
+        elif isinstance(node, ast.Attribute) and node.attr in ("append", "extend", "update", "setdefault"):
+            written.append(node.value)
+    attributes = {f".{node.attr}" for node in written if isinstance(node, ast.Attribute)}
+    return attributes | {node.id for node in written if isinstance(node, ast.Name)}
+
+
+_UNARY = {"UNARY_NEGATIVE": "-", "UNARY_INVERT": "~", "UNARY_NOT": "not"}
+
+
+class ByTokens(Description):
+    """Knows a function by its constants, names and operators, and by the values that it takes from outside."""
+
+    def code(self, value: FunctionType | MethodType | type, depth: int) -> Any:
+        if isinstance(value, type):
+            return value.__name__
+        function: Any = value.__func__ if isinstance(value, MethodType) else value
+        tokens = list(_tokens(function.__code__))
+        outside = [function.__globals__.get(token) for token in tokens if isinstance(token, str)]
+        outside = [item for item in outside if is_plain(item) or isinstance(item, np.ndarray)]
+        for cell in function.__closure__ or ():
+            try:
+                outside.append(cell.cell_contents)
+            except ValueError:  # a variable that was never set
+                continue
+        return [self.value(item, depth) for item in (*tokens, function.__defaults__, function.__kwdefaults__, *outside)]
+
+    def own_parts(self, thing: Any, own_classes: list[type], depth: int) -> dict[str, Any]:
+        return {
+            f"{kind.__name__}.{name}": self.code(method, depth)
+            for kind in own_classes
+            for name, method in vars(kind).items()
+            if inspect.isfunction(method) and (name == "__call__" or not name.startswith("__"))
+        }
+
+
+def _tokens(code: CodeType) -> Iterator[Any]:
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            yield from _tokens(step.argval)
+        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST"):
+            if step.argval is not None:
+                yield step.argval
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "COMPARE_OP"):
+            yield step.argval
+        elif step.opname == "BINARY_OP" and step.argrepr != "[]":
+            yield step.argrepr
+        elif step.opname in _UNARY:
+            yield _UNARY[step.opname]

@@ -18,10 +18,9 @@ import torch
 from monai.bundle import ReferenceResolver
 from torch import nn
 
-from monai_unc.models.bundle import source
-from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, Description, is_plain, package_of
-from monai_unc.models.bundle.earlier_identity import ByTokens
-from monai_unc.runs.records import hash_json
+from monai_unc.files import hash_json
+from monai_unc.models.bundle import description
+from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, ByTokens, Description, is_plain, package_of
 
 _INSTALLED = [Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())]
 _INSTALLED += [Path(site.getusersitepackages()), Path(__file__).parents[2]]
@@ -61,7 +60,7 @@ class BySource(Description):
     """
 
     def __init__(self, expressions: Iterable[str]) -> None:
-        self._sources = source.Sources(expressions)
+        self._sources = description.Sources(expressions)
         #: The hash of each function and class, or only its name while it is being described, as it may use itself.
         self._known: dict[Any, str] = {}
 
@@ -115,7 +114,7 @@ class BySource(Description):
             for name, method in _methods(kind).items():
                 if definition := self._sources.definition(inspect.unwrap(method).__code__):
                     written = constructed if name in ("__init__", "__post_init__") else changed
-                    written |= source.written_names(definition)
+                    written |= description.written_names(definition)
         return constructed, changed
 
     def _class(self, kind: type) -> list[Any]:
@@ -138,11 +137,11 @@ class BySource(Description):
     def _function(self, function: Any) -> list[Any]:
         code = function.__code__
         definition = self._sources.definition(code)
-        codes = list(source.nested_code(code))
+        codes = list(description.nested_code(code))
         attributes = {name for part in codes for name in part.co_names}
         outside = {
             name: function.__globals__[name]
-            for name in source.global_names(code)
+            for name in description.global_names(code)
             if name in function.__globals__ and not name.endswith("__")
         }
         if _REFERENCES in outside:
@@ -153,11 +152,11 @@ class BySource(Description):
                 outside[name] = cell.cell_contents
         outside.pop("__class__", None)  # for `super()`
         if definition:
-            state = source.written_names(definition)  # such as a cache or a counter
+            state = description.written_names(definition)  # such as a cache or a counter
             outside = {name: value for name, value in outside.items() if name not in state}
             outside |= _own_imports(definition, function.__globals__.get("__package__"))
         return [
-            source.syntax(definition) if definition else source.instructions(code),
+            description.syntax(definition) if definition else description.instructions(code),
             [self._used(default, attributes) for default in function.__defaults__ or ()],
             self.value(function.__kwdefaults__, DEPTH),
             {name: self._used(value, attributes, function.__module__) for name, value in outside.items()},
@@ -196,10 +195,10 @@ def _is_own_function(value: Any) -> bool:
     return isinstance(value, FunctionType) and not any(map(Path(value.__code__.co_filename).is_relative_to, _INSTALLED))
 
 
-def _own_imports(definition: source.Definition, package: str | None) -> dict[str, Any]:
+def _own_imports(definition: description.Definition, package: str | None) -> dict[str, Any]:
     """Import what the function would take from the bundle's other modules as it runs."""
     imported: dict[str, Any] = {}
-    for name, members in source.imports(definition):
+    for name, members in description.imports(definition):
         with suppress(Exception):  # the line may never run; if it does, the case fails with the cause
             full_name = importlib.util.resolve_name(name, package)
             top = importlib.util.find_spec(full_name.partition(".")[0])

@@ -1,20 +1,166 @@
-"""The conditions under which someone else's bundle builds its parts and loads its weights."""
+"""The conditions under which someone else's bundle builds its parts, imports its scripts and loads its weights."""
 
+import importlib
+import inspect
 import os
+import pkgutil
+import pydoc
 import re
+import sys
 import threading
-from contextlib import ExitStack
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from monai.bundle import ConfigExpression, ConfigParser
 from monai.data import ITKReader, NrrdReader
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from monai_unc.models.bundle.loaded import LoadedWeights
+from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.models.weights import load_checkpoint
 from monai_unc.per_thread import replaced
+from monai_unc.sampling.predictor import logits_of
+
+if TYPE_CHECKING:
+    pass
+
+
+class LoadedWeights:
+    """A ledger of what was read from checkpoints, and of what ``load_state_dict`` wrote."""
+
+    def __init__(self) -> None:
+        self._read: dict[Hashable, set[str]] = defaultdict(set)
+        self._written: set[tuple[nn.Module, str]] = set()
+
+    def note_file(self, content: Any, name: str = "") -> None:
+        if isinstance(content, Tensor):
+            self._read[_fingerprint(content)].add(name)
+        elif isinstance(content, Mapping | list | tuple):
+            for key, each in content.items() if isinstance(content, Mapping) else enumerate(content):
+                self.note_file(each, str(key))
+
+    def note_state(self, module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
+        """Call this before the module takes its tensors. A partial load may hand it its own values back."""
+        for name, own in _own_tensors(module):
+            given = state.get(prefix + name)
+            if not isinstance(given, Tensor) or given is own:
+                continue
+            old, new = _fingerprint(own), _fingerprint(given)
+            # Memory that torch does not own is a file's, as from safetensors or NumPy.
+            from_file = new in self._read or not given.untyped_storage().resizable()
+            if old != new or (from_file and given.data_ptr() != own.data_ptr()):
+                self._written.add((module, name))
+
+    def check(self, network: nn.Module, trial_shapes: Sequence[Sequence[int]]) -> None:
+        """Refuse a network whose output depends on a weight that was not loaded.
+
+        Args:
+            trial_shapes: inputs ``(C, *spatial)`` of which the network may take one.
+        """
+        places: dict[Tensor, list[tuple[nn.Module, str, str]]] = defaultdict(list)
+        stored = set(network.state_dict())
+        for path, module in network.named_modules(remove_duplicate=False):
+            for name, tensor in _own_tensors(module):
+                if (key := f"{path}.{name}".lstrip(".")) in stored or isinstance(tensor, nn.Parameter):
+                    places[tensor].append((module, name, key))
+        missing = {
+            each[0][2]: tensor for tensor, each in places.items() if not any(self._has(tensor, *at) for at in each)
+        }
+        if missing and not (self._read or self._written):
+            raise UncertaintyError(
+                "The bundle loads no weights, so its network is untrained; check that its checkpoint exists and that "
+                "`initialize` or `handlers` loads it, with `load_pretrain` on."
+            )
+        if missing and (used := _used(network, missing, trial_shapes)):
+            raise UncertaintyError(
+                f"The bundle leaves {len(used)} of its network's {len(places)} weight tensors untrained, such as "
+                f"{used[0]}; give it a checkpoint with all of the network's names (without a `module.` prefix) and "
+                "shapes, and load that strictly."
+            )
+
+    def _has(self, tensor: Tensor, module: nn.Module, name: str, key: str) -> bool:
+        if (module, name) in self._written:
+            return True
+        names = self._read.get(_fingerprint(tensor), set())
+        if not _is_constant(tensor):
+            return bool(names)
+        # Zeros and ones are also what a layer starts with, so only their name can vouch for them.
+        return any(f".{each}".endswith(f".{key}") or f".{key}".endswith(f".{each}") for each in names)
+
+
+def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Whole numbers are counters and indices, which training does not fit."""
+    for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if (tensor.is_floating_point() or tensor.is_complex()) and (nn.parameter.is_lazy(tensor) or tensor.numel()):
+            yield name, tensor
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    values = tensor.detach().as_subclass(Tensor).flatten()
+    return values[:: len(values) // 256 | 1].cpu()
+
+
+def _fingerprint(tensor: Tensor) -> Hashable:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+        return id(tensor)
+    return tuple(tensor.shape), _sample(tensor).to(torch.complex64).numpy().tobytes()
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and bool((_sample(tensor) == _sample(tensor)[0]).all())
+
+
+class _Influence(TorchDispatchMode):
+    """Follows some named tensors through every operation. Gradients would miss buffers and frozen layers."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._names: dict[int, set[str]] = defaultdict(set)
+        for name, tensor in tensors.items():
+            self._names[tensor.untyped_storage().data_ptr()].add(name)
+        self.left_torch: set[str] = set()
+
+    def on(self, values: Any) -> set[str]:
+        tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
+        return set().union(*(self._names[each.untyped_storage().data_ptr()] for each in tensors))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        names = self.on([args, kwargs])
+        result = func(*args, **(kwargs or {}))
+        for each in tree_leaves(result):
+            if isinstance(each, Tensor):
+                self._names[each.untyped_storage().data_ptr()] = names
+            else:
+                self.left_torch |= names
+        return result
+
+
+def _used(network: nn.Module, tensors: Mapping[str, Tensor], shapes: Sequence[Sequence[int]]) -> list[str]:
+    """Those of the tensors that reach the prediction; all of them, if the network takes none of the trial inputs."""
+    modes = {module: module.training for module in network.modules()}
+    like = next(iter(tensors.values()))
+    try:
+        network.eval()
+        for shape in shapes:
+            with suppress(Exception), torch.no_grad():
+                image = torch.ones(1, *shape, device=like.device)
+                with _Influence(tensors) as influence:
+                    output = logits_of(network(image))
+                reached = influence.on(output) | influence.left_torch
+                return [name for name in tensors if name in reached]
+        return list(tensors)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
 
 #: Holds what ends the `Loading` that each thread began last.
 _LATEST = threading.local()
@@ -83,3 +229,101 @@ class _CudaIsCpu(TorchFunctionMode):
 
 def _on_cpu(value: Any) -> Any:
     return "cpu" if isinstance(value, str | torch.device) and re.fullmatch(r"cuda(:\d+)?", str(value)) else value
+
+
+#: Held by the one thread that is opening a bundle or running the modules of one.
+TURN = threading.RLock()
+
+
+class Scripts:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.modules: dict[str, ModuleType] = {}
+        names = {each.name for each in pkgutil.iter_modules([str(folder)])}
+        self._names = (names | {"scripts"} if (folder / "scripts").is_dir() else names) - sys.stdlib_module_names
+
+    def _take(self) -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self._names}
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """Inside, their names mean this bundle's modules. Afterwards ``sys.path`` and those names are as before."""
+        with TURN:
+            others, path, no_bytecode = self._take(), Counter(sys.path), sys.dont_write_bytecode
+            sys.modules.update(self.modules)
+            sys.path.insert(0, str(self._folder))
+            sys.dont_write_bytecode = True
+            importlib.invalidate_caches()
+            try:
+                yield
+            finally:
+                self.modules = self._take()
+                sys.modules.update(others)
+                sys.dont_write_bytecode = no_bytecode
+                for entry in (Counter(sys.path) - path).elements():
+                    if self._is_the_bundles(entry):
+                        sys.path.remove(entry)
+
+    def _is_the_bundles(self, entry: str) -> bool:
+        """Whether a new entry of ``sys.path`` is one that bundles add, and not another thread's."""
+        folder = Path(entry).resolve()
+        return folder.is_relative_to(self._folder.resolve()) or folder == Path.cwd()
+
+
+T = TypeVar("T")
+
+
+def nearest_caller(kind: type[T]) -> T | None:
+    """The innermost object of this kind with a method among our callers."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), kind):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
+def expressions_of(parser: ConfigParser | None) -> list[str]:
+    """The text of a config's expressions as MONAI has evaluated them. None stands for the running config, if any."""
+    if parser is None and (parser := nearest_caller(ConfigParser)) is None:
+        return []
+    items = parser.ref_resolver.items.values()
+    return [item.get_config().removeprefix(item.prefix) for item in items if isinstance(item, ConfigExpression)]
+
+
+def as_refusal(error: BaseException) -> UncertaintyError | None:
+    """The user's mistake behind an error from a workflow, whose own code may miss a file or a package."""
+    cause = root_cause(error)
+    if isinstance(cause, UncertaintyError):
+        return cause
+    if isinstance(cause, pydoc.ErrorDuringImport):  # how MONAI imports a bundle's scripts
+        if not isinstance(cause.value, ImportError):
+            return UncertaintyError(f"The bundle's code cannot be imported ({first_line(cause)}); correct it.")
+        cause = cause.value
+    if isinstance(cause, OSError) and cause.filename:
+        return UncertaintyError(f"Cannot open {cause.filename}: {cause.strerror}.")
+    if isinstance(cause, ImportError):
+        return UncertaintyError(f"The bundle needs a package that is not installed: {first_line(cause)}.")
+    if isinstance(cause, RuntimeError) and "in loading state_dict" in str(cause):
+        return UncertaintyError("The bundle's weights do not fit the network that its config describes.")
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(cause.__traceback__)}
+    if "monai.handlers.checkpoint_loader" in modules:
+        return UncertaintyError(f"The bundle's checkpoint does not suit its CheckpointLoader: {first_line(cause)}.")
+    if part := _failed_part(error):
+        return UncertaintyError(
+            f"The bundle's {part} fails ({type(cause).__name__}: {first_line(cause)}); correct that in its config."
+        )
+    return None
+
+
+def _failed_part(error: BaseException) -> str | None:
+    """The component or expression of a config that raised the error, unless it only leads into our own code."""
+    part = None
+    while error.__cause__ is not None:
+        if missing := re.match(r"the referring item `(\S+)` is not defined", str(error)):
+            return f"reference {missing[1]}"
+        if component := re.match(r"Failed to instantiate component '(\S+)'", str(error)):
+            part = None if component[1].startswith("monai_unc.") else component[1].rpartition(".")[2]
+        elif expression := re.match(r"Failed to evaluate ConfigExpression:\s*(.*)", str(error), re.DOTALL):
+            code = re.sub(r"__local_refs\[\\?'(.*?)\\?'\]", r"@\1", " ".join(expression[1].split()))
+            part = None if re.search(r"\.run\(|launch\.", code) else f"expression {code}"
+        error = error.__cause__
+    return part

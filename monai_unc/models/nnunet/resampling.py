@@ -1,15 +1,22 @@
-"""nnU-Net's resampling of an image, on any device. It equals upstream's to rounding.
+"""nnU-Net's resampling of an image, and of its output to labels, on any device. Both equal upstream's to rounding.
 
 Spline interpolation is linear in the image and treats each axis by itself. So it is one matrix for each axis, which
 SciPy gives by interpolating an identity matrix.
+
+nnU-Net resizes all channels at once in double precision, which takes over 6 GB for a liver CT, and then takes the
+largest. Both ways here give its labels with a fraction of that memory.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
+
+from monai_unc.sampling.statistics import values_at_once
 
 #: The matrices are almost diagonal, and are applied in blocks of so many rows.
 _BLOCK = 64
@@ -61,3 +68,101 @@ def _multiply(matrix: Tensor, image: Tensor, dim: int) -> Tensor:
     if dim == image.ndim - 1:
         return image @ matrix.T
     return (matrix @ image.flatten(dim + 1)).unflatten(-1, image.shape[dim + 1 :])
+
+
+class _Steps(NamedTuple):
+    """For each new voxel along one axis: the two old ones that it lies between, and the weight of the second."""
+
+    below: Tensor
+    above: Tensor
+    weight: Tensor
+
+    @classmethod
+    def of(cls, old: int, new: int, *, nearest: bool) -> "_Steps":
+        positions = (old / new * (np.arange(new) + 0.5) - 0.5).clip(0, old - 1)
+        below = np.floor(positions + 0.5 * nearest).astype(np.int64)
+        weight = np.zeros(new) if nearest else positions - below
+        return cls(*map(torch.from_numpy, (below, below + (weight > 0), weight.astype(np.float32))))
+
+    def to(self, device: torch.device) -> "_Steps":
+        return _Steps(*(part.to(device) for part in self))
+
+
+def resized_labels(
+    slabs: Iterable[Tensor],
+    shape: Sequence[int],
+    new_shape: Sequence[int],
+    nearest_axis: int | None,
+    regions: Sequence[int] | None = None,
+) -> np.ndarray:
+    """For nnU-Net's usual resampling, which is linear but for the nearest slice along a thick axis.
+
+    The work is done on the slabs' device.
+
+    Args:
+        slabs: of the output, ``(C, rows, ...)``, which has ``shape`` in all.
+        regions: for sigmoid logits, the label that each channel paints over the earlier ones. Else the argmax counts.
+    """
+    rows, *others = (_Steps.of(shape[axis], new_shape[axis], nearest=axis == nearest_axis) for axis in range(3))
+    parts, end, last = [], 0, None
+    for slab in slabs:
+        others = [steps.to(slab.device) for steps in others]
+        dtype = torch.uint8 if max(regions or [len(slab) - 1]) < 2**8 else torch.int32
+        for chunk in slab.split(max(values_at_once(slab.device) // slab[:, 0].numel(), 1), dim=1):
+            ready = slice(*np.searchsorted(rows.above, [end, end + chunk.shape[1]]))
+            end += chunk.shape[1]
+            if tuple(shape) == tuple(new_shape):
+                parts.append(_labels(chunk, regions).to(dtype))
+                continue
+            values = chunk.movedim(0, -1)
+            values = values.contiguous() if last is None else torch.cat([last, values])
+            first, last = end - len(values), values[-1:].clone()
+            steps = _Steps(rows.below[ready] - first, rows.above[ready] - first, rows.weight[ready]).to(slab.device)
+            parts.append(_interpolated(values, [steps, *others], regions).to(dtype))
+    return torch.cat(parts).cpu().numpy()
+
+
+def _labels(values: Tensor, regions: Sequence[int] | None) -> Tensor:
+    if regions is None:
+        return values.max(dim=0).indices.int()
+    labels = values.new_zeros(values.shape[1:], dtype=torch.int32)
+    for channel, label in zip(values, regions, strict=True):
+        labels.masked_fill_(channel > 0, label)
+    return labels
+
+
+def _interpolated(values: Tensor, steps: Sequence[_Steps], regions: Sequence[int] | None) -> Tensor:
+    """From ``(i, j, k, C)``. Where all corners have the same largest channel, so has every point between them."""
+    labels = _labels(values.movedim(-1, 0), None)
+    if regions is not None:
+        labels.fill_(-1)
+    for axis, along in enumerate(steps):
+        below = labels.index_select(axis, along.below)
+        labels = below.masked_fill_(below != labels.index_select(axis, along.above), -1)
+    table = values.flatten(0, 2)
+    for voxels in (labels < 0).nonzero().split(max(values_at_once(values.device) // max(table.shape[1], 8), 1)):
+        sides = [
+            [(along.below[index], 1 - along.weight[index]), (along.above[index], along.weight[index])]
+            for along, index in zip(steps, voxels.T, strict=True)
+        ]
+        mixed = table.new_zeros(len(voxels), table.shape[1])
+        for (i, first), (j, second), (k, third) in itertools.product(*sides):
+            corner = (i * values.shape[1] + j) * values.shape[2] + k
+            mixed.addcmul_(table.index_select(0, corner), (first * second * third)[:, None])
+        labels[*voxels.T] = _labels(mixed.T, regions)
+    return labels
+
+
+def labels_by_channel(channels: Iterable[np.ndarray], regions: Sequence[int] | None = None) -> np.ndarray:
+    """For any other resampling: from channels that are resized already and come one at a time."""
+    labels: np.ndarray = np.zeros(0, np.uint16)
+    best: np.ndarray = np.zeros(0)
+    for number, channel in enumerate(channels):
+        if not number:
+            labels, best = np.zeros(channel.shape, np.uint16), channel.copy()
+        if regions is not None:
+            labels[channel > 0] = regions[number]
+        else:
+            labels[channel > best] = number
+            np.maximum(best, channel, out=best)
+    return labels

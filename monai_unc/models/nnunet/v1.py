@@ -1,5 +1,6 @@
 """nnU-Net v1, without its package. Cropping and resampling did not change, so those are as in v2."""
 
+import ast
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -12,29 +13,62 @@ from nnunetv2.preprocessing.resampling.default_resampling import (
     determine_do_sep_z_and_axis,
     resample_data_or_seg_to_shape,
 )
+from scipy import ndimage
 from torch import Tensor
 
-from monai_unc.errors import UncertaintyError
+from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.files import hash_json, read_json
 from monai_unc.measures.boxes import box_shape
-from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
-from monai_unc.models.nnunet.channels import listed_names
-from monai_unc.models.nnunet.choices import Choices
-from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, check_alike, find_checkpoints, first_stage
-from monai_unc.models.nnunet.intensities import TrainedRange
-from monai_unc.models.nnunet.labelling import resized_labels
-from monai_unc.models.nnunet.resampling import resample
-from monai_unc.models.nnunet.trainers import V1_TRAINERS
-from monai_unc.models.nnunet.units import TrainedSpacing
-from monai_unc.models.nnunet.v1_components import Rule, keep_largest, read_rules
+from monai_unc.models.nnunet.base import Axes, NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
+from monai_unc.models.nnunet.folds import (
+    V1_CHECKPOINTS,
+    V1_TRAINERS,
+    Choices,
+    check_alike,
+    find_checkpoints,
+    first_stage,
+)
+from monai_unc.models.nnunet.inputs import TrainedRange, TrainedSpacing, listed_names
+from monai_unc.models.nnunet.resampling import resample, resized_labels
 from monai_unc.models.nnunet.v1_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import Prepared, numbered_classes
 from monai_unc.models.weights import build_with_weights, load_checkpoint, load_pickle
-from monai_unc.runs.names import Case
-from monai_unc.runs.records import hash_json
 from monai_unc.sampling.predictor import Predictor
+from monai_unc.scans.case import Case
 from monai_unc.scans.scan import InputRequirements, Scan
+
+#: A region's labels, and the size in mm³ from which a lesser component stays too.
+Rule = tuple[list[int], float | None]
+
+
+def read_rules(path: Path) -> list[Rule]:
+    if not path.is_file():
+        return []
+    content = read_json(path)
+    try:
+        sizes = ast.literal_eval(content.get("min_valid_object_sizes", "None"))
+        return [
+            (
+                np.atleast_1d(region).tolist(),
+                sizes[tuple(region) if isinstance(region, list) else region] if sizes else None,
+            )
+            for region in content["for_which_classes"]
+        ]
+    except (KeyError, TypeError, ValueError, SyntaxError, AttributeError) as error:
+        raise UncertaintyError(f"{path} is incomplete or damaged ({first_line(error)}).") from None
+
+
+def keep_largest(mask: np.ndarray, rules: list[Rule], voxel_volume: float) -> np.ndarray:
+    """In place. Components are connected by faces, and all that tie for largest stay."""
+    for labels, least in rules:
+        region = np.isin(mask, labels)
+        components = ndimage.label(region)[0][region]
+        if len(components):
+            sizes = np.bincount(components)
+            keep = (sizes == sizes.max()) | (least is not None and sizes * voxel_volume >= least)
+            mask[region] *= keep[components]
+    return mask
 
 
 @dataclass(eq=False, kw_only=True)

@@ -18,22 +18,25 @@ from nnunetv2.preprocessing.resampling.default_resampling import (
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.files import hash_json
 from monai_unc.measures.boxes import box_shape
-from monai_unc.models.nnunet.axes import Axes
-from monai_unc.models.nnunet.base import NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
-from monai_unc.models.nnunet.choices import Choices
-from monai_unc.models.nnunet.folds import V2_CHECKPOINTS, check_alike, find_checkpoints, first_stage
-from monai_unc.models.nnunet.labelling import labels_by_channel, resized_labels
-from monai_unc.models.nnunet.resampling import resample
-from monai_unc.models.nnunet.trainers import V2_TRAINERS
+from monai_unc.models.nnunet.base import Axes, NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
+from monai_unc.models.nnunet.folds import (
+    V2_CHECKPOINTS,
+    V2_TRAINERS,
+    Choices,
+    check_alike,
+    find_checkpoints,
+    first_stage,
+)
+from monai_unc.models.nnunet.resampling import labels_by_channel, resample, resized_labels
 from monai_unc.models.nnunet.v2_plans import Plans
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import OutputClass, Prepared, numbered_classes
 from monai_unc.models.weights import build_with_weights, load_checkpoint
-from monai_unc.runs.names import Case
-from monai_unc.runs.records import hash_json
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.slabs import whole
+from monai_unc.sampling.window_runner import whole
+from monai_unc.scans.case import Case
 from monai_unc.scans.scan import InputRequirements, Scan
 
 

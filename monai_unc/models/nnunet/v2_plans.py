@@ -11,10 +11,8 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from torch import nn
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.files.text import read_json
-from monai_unc.models.nnunet.channels import listed_names
-from monai_unc.models.nnunet.intensities import TrainedRange
-from monai_unc.models.nnunet.units import TrainedSpacing
+from monai_unc.files import read_json
+from monai_unc.models.nnunet.inputs import TrainedRange, TrainedSpacing, listed_names
 from monai_unc.per_thread import ignoring_warnings
 
 _UNETS = "dynamic_network_architectures.architectures"

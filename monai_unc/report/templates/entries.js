@@ -1,5 +1,5 @@
 // The review's entries: those that the run has kept, and those made in this browser. The rules are those of
-// runs/decisions.py. An entry is { mask, reader, kind, value, time }, and its kind is "decision" or "note".
+// records/decisions.py. An entry is { mask, reader, kind, value, time }, and its kind is "decision" or "note".
 const modelsMask = (mask) => mask.split("-")[0];
 const isCorrected = (row) => row.dataset.mask !== modelsMask(row.dataset.mask);
 const sameReader = (first, second) => first.toLowerCase() === second.toLowerCase();

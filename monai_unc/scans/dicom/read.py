@@ -1,22 +1,137 @@
-"""From one DICOM series for each channel to a `Scan`."""
+"""From one DICOM series for each channel to a `Scan`, with what the headers say about slices that it lacks."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
 import numpy as np
 import torch
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.scans.dicom.completeness import is_stated_whole, shortfalls
-from monai_unc.scans.dicom.header import Header, quietly, read_dataset
-from monai_unc.scans.dicom.rescaling import check_no_jump
-from monai_unc.scans.dicom.stack import Stack, read_stack
-from monai_unc.scans.limits import check_voxels
+from monai_unc.measures.interpolation import regrid
+from monai_unc.scans.dicom.header import (
+    Header,
+    check_no_jump,
+    image_type,
+    private_value,
+    quietly,
+    read_dataset,
+    whole_number,
+)
+from monai_unc.scans.dicom.stack import SAME_POSITION, Stack, read_stack
 from monai_unc.scans.read import UnreadableScan, fit_scan
-from monai_unc.scans.regrid import regrid
-from monai_unc.scans.scan import Geometry, InputRequirements, Scan, SeriesExtent
+from monai_unc.scans.scan import Geometry, InputRequirements, Scan, SeriesExtent, Shortfall, check_voxels
+
+_STANDARD_COUNTS = ("ImagesInAcquisition", "NumberOfSlices", "NumberOfSeriesRelatedInstances")
+#: By a word of the manufacturer's name: GE's locations in the acquisition, and Philips' number of slices.
+_VENDORS_COUNTS = {"ge": 0x0021104F, "philips": 0x20011018}
+#: Where Siemens keeps the protocol as text: in the CSA series header, and from version XA on in a sequence.
+_SIEMENS_PROTOCOLS = (0x00291020, 0x00211019)
+#: Images of these types have other slices than the acquisition whose counts they may carry.
+_REFORMATS = {"REFORMATTED", "MPR", "MIP", "PROJECTION IMAGE", "COMPOSED", "CSA MPR", "CSAPARALLEL"}
+#: Numbers that begin more than this many lengths of the series too late are taken to run on from other series.
+_LATEST_START = 4
+
+
+def is_stated_whole(stack: Stack, left_out: Sequence[Header] = ()) -> bool:
+    """Whether the headers state a number of slices, and the stack has that many."""
+    return _counts(stack, left_out) == {len(stack.frames)}
+
+
+def shortfalls(stack: Stack, left_out: Sequence[Header] = ()) -> list[Shortfall]:
+    """The signs that slices are missing. ``left_out`` are the series' other images, which account for some numbers."""
+    if is_stated_whole(stack, left_out):
+        return []
+    found, slices = [], len(stack.frames)
+    if (stated := min(_counts(stack, left_out), default=0)) > slices:
+        found.append(Shortfall("slices", slices, stated))
+    if (stated := whole_number(stack.datasets[0].get("InConcatenationTotalNumber")) or 0) > len(stack.datasets):
+        found.append(Shortfall("files", len(stack.datasets), stated))
+    found += _in_numbering(stack, {header.image_number for header in left_out})
+    if lost := sum(_may_be_a_slice(header, stack) for header in left_out):
+        found.append(Shortfall("left_out", lost))
+    return found
+
+
+def _counts(stack: Stack, left_out: Sequence[Header]) -> set[int]:
+    """The numbers of slices that all the files state.
+
+    One that is lower than the stack's counts something else, such as one of several acquisitions. One that equals the
+    number of all images may count the phase images too, so it tells nothing.
+    """
+    slices = len(stack.frames)
+    counts = set.intersection(*({count for count in _stated_counts(dataset) if count} for dataset in stack.datasets))
+    images = slices + stack.other_frames + len({header.image_number for header in left_out} - _numbers(stack))
+    return {count for count in counts if count == slices or (count > slices and count != images)}
+
+
+def _stated_counts(dataset: Any) -> Iterator[int | None]:
+    yield from (whole_number(dataset.get(name)) for name in _STANDARD_COUNTS)
+    if _REFORMATS.intersection(image_type(dataset)):
+        return
+    maker = re.findall(r"[a-z]+", str(dataset.get("Manufacturer")).lower())
+    yield from (whole_number(private_value(dataset, tag)) for name, tag in _VENDORS_COUNTS.items() if name in maker)
+    if "siemens" in maker:
+        yield _siemens_count(dataset)
+
+
+def _siemens_count(dataset: Any) -> int | None:
+    """The protocol's slices, or for a 3D sequence its slabs times the images of each."""
+    holders = [dataset, *(dataset.get("SharedFunctionalGroupsSequence") or [])]
+    holders += [item for holder in holders for item in private_value(holder, 0x002110FE) or () if hasattr(item, "get")]
+    texts = (private_value(holder, tag) for holder in holders for tag in _SIEMENS_PROTOCOLS)
+    protocol = b"".join(text for text in texts if isinstance(text, bytes))
+
+    def setting(name: bytes) -> int:
+        match = re.search(re.escape(name) + rb"\s*=\s*(\d+)", protocol)
+        return int(match[1]) if match else 0
+
+    per_slab = setting(b"sKSpace.lImagesPerSlab") if dataset.get("MRAcquisitionType") == "3D" else 1
+    return setting(b"sSliceArray.lSize") * per_slab
+
+
+def _numbers(stack: Stack) -> set[int]:
+    return {frame.image_number for frame in stack.frames if frame.image_number is not None}
+
+
+def _in_numbering(stack: Stack, others: set[int | None]) -> Iterator[Shortfall]:
+    """Images are numbered from 1 or 0, though some systems count in steps, or on from the study's other series."""
+    numbers, slices = _numbers(stack), len(stack.frames)
+    if len(numbers) < max(slices, 2):
+        return
+    known = sorted(numbers | {number for number in others if number is not None})
+    step = min(later - earlier for earlier, later in pairwise(known))
+    before = (min(numbers) - 1) // step - sum(0 < number < min(numbers) for number in known)
+    if 0 < before <= _LATEST_START * slices:
+        yield Shortfall("first_number", min(numbers))
+    first, second = stack.frames[:2]
+    if step > 1 and first.thickness and np.linalg.norm(second.position - first.position) > 1.5 * first.thickness:
+        yield Shortfall("number_step", step)
+
+
+def _may_be_a_slice(header: Header, stack: Stack) -> bool:
+    """Whether a left-out image may stand for a slice that the stack lacks.
+
+    That is a phase image without its magnitude, or an image of the slices' own type whose size or place is spoilt.
+    """
+    if header.left_out or header.frames > 1:
+        return False
+    if header.is_magnitude and header.image_type != image_type(stack.datasets[0]):
+        return False
+    normal = header.layout.normal
+    if normal is None or not header.point:
+        numbers = _numbers(stack) or {0}
+        return header.image_number in (None, max(min(numbers) - 1, 1), max(numbers) + 1)
+    if np.abs(stack.frames[0].directions @ normal).max() > 0.01 or len(stack.frames) < 2:
+        return False
+    heights = np.array([frame.position @ normal for frame in stack.frames])
+    step, height = abs(heights[1] - heights[0]), header.point @ normal
+    beyond = max(heights.min() - height, height - heights.max())
+    return bool(beyond > SAME_POSITION and (beyond < 1.5 * step or not header.is_magnitude))
 
 
 @contextmanager

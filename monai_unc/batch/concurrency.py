@@ -1,0 +1,113 @@
+"""Working on several cases at once: in the processes of ``torchrun``, and in threads beside the network."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from monai_unc.errors import UncertaintyError
+
+T = TypeVar("T")
+
+#: A rank that has finished waits for the slowest, which may take a night.
+_PATIENCE = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+    def once(self, action: Callable[[], T]) -> T:
+        """Wait for all ranks, run ``action`` on the first, and give each its result or its refusal."""
+        if self.size == 1:
+            return action()
+        dist.barrier(self.group)
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome[0] = action()
+            except UncertaintyError as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, src=0, group=self.group)
+        if isinstance(outcome[0], UncertaintyError):
+            raise outcome[0]
+        return outcome[0]
+
+
+@contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+        yield Ranks()
+        return
+    if dist.is_initialized():
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    else:
+        group = None
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), group)
+    finally:
+        dist.destroy_process_group(group)
+
+
+_Item = TypeVar("_Item")
+_Job = TypeVar("_Job")
+
+
+def overlapped(
+    items: Sequence[_Item],
+    read: Callable[[_Item], _Job],
+    predict: Callable[[_Job], None],
+    store: Callable[[_Job], None],
+) -> Iterator[_Item]:
+    """Take each item through the three steps, and yield it once it is stored.
+
+    ``predict`` runs in the caller's thread, and the other two in a thread each. Every step holds one item at a time,
+    which bounds the memory. However this ends, the steps that have begun end first.
+    """
+    if not items:
+        return
+    with ThreadPoolExecutor(1, "read") as reader, ThreadPoolExecutor(1, "store") as writer:
+        reading, storing = reader.submit(read, items[0]), None
+        for number in range(len(items)):
+            job = reading.result()
+            if number + 1 < len(items):
+                reading = reader.submit(read, items[number + 1])
+            predict(job)
+            if storing:
+                storing.result()
+            had_one, storing = storing is not None, writer.submit(store, job)
+            if had_one:
+                yield items[number - 1]
+        assert storing is not None
+        storing.result()
+    yield items[-1]
+
+
+def two_at_once(
+    items: Sequence[_Item], work: Callable[[_Item], _Job], store: Callable[[_Job], None]
+) -> Iterator[_Item]:
+    """Work on two items at once, each with half of torch's threads. Yield each once the caller's thread stored it.
+
+    However this ends, the work that has begun ends first.
+    """
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(2, "work", torch.set_num_threads, (threads // 2,)) as pool:
+            working = deque(pool.submit(work, item) for item in items[:2])
+            for number, item in enumerate(items):
+                job = working.popleft().result()
+                working.extend(pool.submit(work, later) for later in items[number + 2 : number + 3])
+                store(job)
+                yield item
+    finally:
+        torch.set_num_threads(threads)  # the workers have also set the number for every later thread

@@ -1,0 +1,199 @@
+"""The mask as a DICOM Segmentation, a map as a Parametric Map, and the verdict and volumes as a structured report.
+
+Slicer's QuantitativeReporting pairs the measurement groups with the segments by position, and heads its table with the
+first group's items. So there is one group for each segment, all groups have the same items, and whatever concerns the
+whole case stands outside them.
+"""
+
+from typing import Any
+
+import highdicom as hd
+import numpy as np
+from pydicom import Dataset
+from pydicom.sr.coding import Code
+from pydicom.uid import UID
+
+from monai_unc.export.dicom_source import MAKER, Source, short_text, uid_of
+from monai_unc.export.segments import Standing, class_colour, filled_classes
+from monai_unc.records.results import CaseRecord, ClassRecord
+
+NO_UNITS = Code("1", "UCUM", "no units")
+#: A class's name says nothing that a code could be sure of.
+TISSUE = Code("85756007", "SCT", "Tissue")
+#: For each map its series number, its title and its highest value.
+MAPS = {"uncertainty": (2, "Uncertainty", 0.5), "calibrated_error": (3, "Calibrated error", 1.0)}
+
+
+def own_code(name: str, meaning: str) -> Code:
+    """Make a private code for a concept that no standard has."""
+    return Code(name[:16], "99MONAIUNC", meaning)
+
+
+def segmentation(source: Source, uid: str, segments: np.ndarray, warning: str) -> Any:
+    """Encode the `filled_classes` of a mask. A ``warning`` leads the series description."""
+    algorithm = hd.AlgorithmIdentificationSequence(
+        source.algorithm, Code("123110", "DCM", "Artificial Intelligence"), source.version, MAKER
+    )
+    descriptions = [
+        hd.seg.SegmentDescription(
+            segment_number=number,
+            segment_label=short_text(name) or "unnamed",
+            segmented_property_category=TISSUE,
+            segmented_property_type=TISSUE,
+            algorithm_type="AUTOMATIC",
+            algorithm_identification=algorithm,
+            tracking_uid=uid_of("segment", uid, number),
+            tracking_id=short_text(name) or "unnamed",
+            display_color=hd.color.CIELabColor.from_rgb(*class_colour(source.record, name)),
+        )
+        for number, name in enumerate(filled_classes(source.record), 1)
+    ]
+    title = f"{warning}: mask" if warning else "Mask"
+    dataset = hd.seg.Segmentation(
+        source.slices,
+        source.stack.as_frames(segments),
+        "BINARY",
+        descriptions,
+        content_label="SEGMENTATION",
+        content_description="Made by an algorithm, and not verified",
+        omit_empty_frames=bool(segments.any()),
+        **source.identity(uid, 1, f"{title} by an algorithm, not verified"),
+    )
+    source.refer_to_images(dataset)
+    return dataset
+
+
+def parametric_map(source: Source, uid: str, name: str, values: np.ndarray) -> Any:
+    """Encode a map as float32, because neither dcmqi nor OHIF applies a slope to integers."""
+    number, title, top = MAPS[name]
+    mapping = hd.pm.RealWorldValueMapping(
+        name.upper()[:16], title, NO_UNITS, (0.0, 1.0), 1.0, 0.0, quantity_definition=own_code(name, title)
+    )
+    pixels = source.stack.as_frames(values).astype("<f4", copy=False)
+    dataset = hd.pm.ParametricMap(
+        source.slices,
+        pixels,
+        contains_recognizable_visual_features=False,
+        real_world_value_mappings=[mapping],
+        voi_lut_transformations=[hd.VOILUTTransformation(top / 2, top, voi_lut_function="LINEAR_EXACT")],
+        content_label=name.upper()[:16],
+        content_description=f"{title}, made by an algorithm",
+        **source.identity(uid, number, f"{title} of the algorithm's mask"),
+    )
+    _sort_frames(dataset, source, pixels)
+    source.refer_to_images(dataset)
+    anatomy = Dataset()  # dcmqi crashes without it
+    anatomy.AnatomicRegionSequence = [hd.sr.CodedConcept.from_code(TISSUE)]
+    anatomy.FrameLaterality = source.fields["Laterality"] or "U"
+    dataset.SharedFunctionalGroupsSequence[0].FrameAnatomySequence = [anatomy]
+    return dataset
+
+
+def _sort_frames(dataset: Any, source: Source, pixels: np.ndarray) -> None:
+    """Order a map's frames along the slices' normal. dcmqi assumes that order, and highdicom writes the reverse."""
+    groups_of = {source.place_of(groups): groups for groups in dataset.PerFrameFunctionalGroupsSequence}
+    place_of = {frame: place for place, frame in enumerate(source.frames)}
+    order = [place_of[frame] for frame in source.stack.frames]
+    for index, place in enumerate(order, 1):
+        groups_of[place].FrameContentSequence[0].DimensionIndexValues = index
+    dataset.PerFrameFunctionalGroupsSequence = [groups_of[place] for place in order]
+    del dataset.FloatPixelData  # so that memory never holds both orders
+    dataset.FloatPixelData = b"".join(np.ascontiguousarray(pixels[place]).data for place in order)
+
+
+_ANSWERS = {
+    True: Code("373066001", "SCT", "Yes"),
+    False: Code("373067005", "SCT", "No"),
+    None: Code("373068000", "SCT", "Undetermined"),
+}
+_VOLUME, _MILLILITRES = Code("118565006", "SCT", "Volume"), Code("mL", "UCUM", "mL")
+_FIU_OD, _REVIEW = own_code("fiu_od", "FIU-OD"), own_code("review", "Needs review")
+#: OHIF shows a report's text under any title but the usual one, under which it looks only for drawn measurements.
+_TITLE = own_code("quality_report", "Segmentation Quality Report")
+
+
+def structured_report(source: Source, uid: str, segmentation: Any, standing: Standing, reasons: list[str]) -> Any:
+    """Encode the report on a Segmentation. Its observer is a device, and it is neither final nor verified."""
+    device = hd.sr.DeviceObserverIdentifyingAttributes(
+        uid_of(MAKER, source.algorithm), MAKER, model_name=source.algorithm
+    )
+    observer = hd.sr.ObserverContext(hd.sr.CodedConcept("121007", "DCM", "Device"), device)
+    content = hd.sr.MeasurementReport(
+        hd.sr.ObservationContext(observer_device_context=observer),
+        procedure_reported=Code("363679005", "SCT", "Imaging procedure"),
+        imaging_measurements=_segment_groups(source, segmentation),
+        title=_TITLE,
+    )
+    items = content[0].ContentSequence
+    items.insert(len(items) - 1, _case_evaluations(source.record, standing, reasons))
+    if source.record.status == "empty":  # Slicer loads no empty segment, and fails on a TID 1500 report without one
+        del content[0].ContentTemplateSequence
+    identity = source.identity(uid, 4, f"{standing}: report on the algorithm's mask")
+    return hd.sr.ComprehensiveSR([*source.images, segmentation], content, is_complete=True, **identity)
+
+
+def _text(name: Code, text: str) -> Any:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return hd.sr.TextContentItem(name, printable, "CONTAINS")
+
+
+def _case_evaluations(record: CaseRecord, standing: Standing, reasons: list[str]) -> Any:
+    items = [_text(own_code("verdict", "Verdict"), standing.headline)]
+    items += [_text(own_code("reason", "Reason"), reason) for reason in reasons]
+    answers = {
+        _REVIEW: standing.is_doubted or record.review,
+        own_code("unfamiliar", "Unfamiliar image"): record.unfamiliar,
+    }
+    items += [hd.sr.CodeContentItem(name, _ANSWERS[answer], "CONTAINS") for name, answer in answers.items()]
+    if empty := [name for name, found in record.classes.items() if not found.voxels]:
+        items.append(_text(own_code("not_found", "Not in the mask"), ", ".join(empty)))
+    if (score := record.scores.get("fiu_od")) is not None:
+        items.append(_text(own_code("mask_fiu_od", "FIU-OD of the whole mask"), f"{score:.6g}"))
+    container = hd.sr.ContainerContentItem(
+        Code("C0034375", "UMLS", "Qualitative Evaluations"), is_content_continuous=False, relationship_type="CONTAINS"
+    )
+    container.ContentSequence = hd.sr.ContentSequence(items)
+    return container
+
+
+def _numbers(found: ClassRecord) -> dict[Code, float | None]:
+    dice, low, high = (found.expected.dice, *found.expected.dice_interval) if found.expected else (None, None, None)
+    return {
+        _VOLUME: found.volume_ml,
+        _FIU_OD: found.score("fiu_od"),
+        own_code("risk", "Chance that the mask is bad"): found.risk,
+        own_code("expected_dice", "Expected Dice"): dice,
+        own_code("dice_low", "Low end of the 90% interval of Dice"): low,
+        own_code("dice_high", "High end of the 90% interval of Dice"): high,
+    }
+
+
+def _segment_groups(source: Source, segmentation: Any) -> list[Any]:
+    """Make a group for each segment. A number that only some segments have is given as text in all groups."""
+    classes = [source.record.classes[name] for name in filled_classes(source.record)]
+    rows = [_numbers(found) for found in classes]
+    measured = [name for name in rows[0] if all(row[name] is not None for row in rows)]
+    worded = [name for name in rows[0] if name not in measured and any(row[name] is not None for row in rows)]
+    series = hd.sr.SourceSeriesForSegmentation(source.fields["SeriesInstanceUID"])
+    groups = []
+    for segment, found, row in zip(segmentation.SegmentSequence, classes, rows, strict=True):
+        texts = {name: "not known" if value is None else f"{value:.6g}" for name, value in row.items()}
+        group = hd.sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
+            hd.sr.TrackingIdentifier(segment.TrackingUID, segment.TrackingID),
+            referenced_segment=hd.sr.ReferencedSegment(
+                segmentation.SOPClassUID, segmentation.SOPInstanceUID, segment.SegmentNumber, source_series=series
+            ),
+            finding_type=TISSUE,
+            algorithm_id=hd.sr.AlgorithmIdentification(source.algorithm, source.version),
+            measurements=[
+                hd.sr.Measurement(name, float(texts[name]), _MILLILITRES if name == _VOLUME else NO_UNITS)
+                for name in measured
+            ],
+            qualitative_evaluations=[hd.sr.QualitativeEvaluation(_REVIEW, _ANSWERS[found.review])],
+        )
+        if not UID(series.value).is_valid:  # as from old systems; dcmqi would read nothing of the report
+            del group[0].ContentSequence[list(group[0].ContentSequence).index(series)]
+        group[0].ContentSequence.extend(_text(name, texts[name]) for name in worded)
+        group[0].ContinuityOfContent = "SEPARATE"
+        groups.append(group)
+    return groups

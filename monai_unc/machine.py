@@ -1,0 +1,187 @@
+"""The machine's cores and memory: how much there is, and how to share it with other work.
+
+Between operations the threads spin, which is a third faster than waking them each time. But when other work competes
+for the cores, a spinning thread holds up the very thread that it waits for, and a case takes many times as long.
+
+GNU OpenMP reads its waiting policy only when it is loaded. It does, however, all but stop spinning while it has more
+threads than the process has cores. So whenever our threads are kept waiting for a core, we give it spare threads
+that do nothing. No result depends on this.
+"""
+
+import ctypes
+import math
+import os
+import platform
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import torch
+
+from monai_unc.errors import UncertaintyError, root_cause
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+#: More threads gain little, and each holds its item's temporary arrays.
+_MOST_THREADS = 8
+#: For a smaller image, Python itself does most of the work, and threads would only get in each other's way.
+_LEAST_VOXELS = 2**21
+
+
+def parallel_map(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], shape: Sequence[int]
+) -> Generator[_Result, None, None]:
+    """Yield each item's result in order, using as many threads as torch may.
+
+    Items are taken in the caller's thread, and only as threads become free. The threads end when the generator does.
+
+    Args:
+        shape: of the image that the work is for.
+    """
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    if threads == 1 or math.prod(shape) < _LEAST_VOXELS:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[_Result]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+#: Where Linux lists the control groups of this process, and where it shows their limits.
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+class LacksMemory(UncertaintyError):
+    """A case was refused because too little memory was free at the time."""
+
+
+def available_bytes() -> int:
+    """The least of what the machine has free, and what a container, a scheduler and ``ulimit -v`` leave."""
+    process = psutil.Process()
+    used = process.memory_info()
+    rooms = [psutil.virtual_memory().available + psutil.swap_memory().free]
+    for path in _limit_files():
+        with suppress(OSError, ValueError):  # it says "max" where there is no limit
+            rooms.append(int(path.read_text()) - used.rss)
+    if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        rooms.append(limit - used.vms)
+    return max(min(rooms), 0)
+
+
+def _limit_files() -> Iterator[Path]:
+    """List the memory limits of this process's control group and of all above it, for versions 2 and 1.
+
+    A container's limit stands at the top. Slurm puts a job's on a group some levels above the process's own.
+    """
+    lines = OWN_GROUPS.read_text().splitlines() if OWN_GROUPS.is_file() else []
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            if not controllers:
+                yield GROUPS / level / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield GROUPS / "memory" / level / "memory.limit_in_bytes"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error comes from a lack of memory. On a CPU, torch reports that as a plain ``RuntimeError``."""
+    cause = root_cause(error)
+    kinds = LacksMemory | MemoryError | torch.OutOfMemoryError
+    return isinstance(cause, kinds) or "can't allocate memory" in str(cause)
+
+
+def lacks_memory(cause: str, needed: float, available: float) -> LacksMemory:
+    return LacksMemory(
+        f"{cause} {needed / 1e9:.3g} GB of memory, but only {available / 1e9:.3g} GB are free; "
+        "crop the scan, or use a machine with more."
+    )
+
+
+#: glibc's numbers for the settings, with their names in the environment and our values in bytes.
+_SETTINGS = {-1: ("MALLOC_TRIM_THRESHOLD_", 2**28), -3: ("MALLOC_MMAP_THRESHOLD_", 2**25)}
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands a feature map's pages back to the system at once, and every pass faults them in anew."""
+    if _IS_GLIBC and not any(name in os.environ for name, _ in _SETTINGS.values()):
+        for number, (_, value) in _SETTINGS.items():
+            ctypes.CDLL(None).mallopt(number, value)
+
+
+def release_freed_memory() -> None:
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+_LOOK_EVERY_SECONDS = 0.1
+#: The machine is busy if the threads together wait for this share of the time, and idle after so many calm looks.
+_WAITING, _CALM_LOOKS = 0.2, 10
+_TASKS = Path("/proc/self/task")
+
+
+@contextmanager
+def sparing_a_busy_machine() -> Iterator[None]:
+    """Does nothing where the user has chosen a policy, or without Linux and GNU OpenMP."""
+    chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    with ExitStack() as stack:
+        if not chosen and torch.get_num_threads() > 1 and _TASKS.is_dir() and hasattr(_torch(), "GOMP_parallel"):
+            stack.enter_context(_in_background(_watch))
+        yield
+
+
+@contextmanager
+def _in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """``work`` must return once its event is set, which happens when the block ends."""
+    ended = threading.Event()
+    thread = threading.Thread(target=work, args=(ended,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _torch() -> ctypes.CDLL:
+    """Finds the names of the OpenMP that torch was linked with."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def _seconds_waited() -> float:
+    """By all threads of this process, while they were ready to run."""
+    total = 0
+    for task in _TASKS.iterdir():
+        with suppress(OSError):  # it has just ended, or the kernel keeps no such figure
+            total += int((task / "schedstat").read_text().split()[1])
+    return total / 1e9
+
+
+def _watch(done: threading.Event) -> None:
+    waited, calm = _seconds_waited(), _CALM_LOOKS
+    with ExitStack() as spares:
+        while not done.wait(_LOOK_EVERY_SECONDS):
+            before, waited = waited, _seconds_waited()
+            busy = waited - before > _WAITING * _LOOK_EVERY_SECONDS
+            if busy and calm >= _CALM_LOOKS:
+                spares.enter_context(_in_background(_hold_spare_threads))
+            calm = 0 if busy else calm + 1
+            if calm == _CALM_LOOKS:
+                spares.close()
+
+
+def _hold_spare_threads(released: threading.Event) -> None:
+    """OpenMP keeps a team's threads for as long as the thread lives that started them."""
+    _torch().GOMP_parallel(ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
+    released.wait()

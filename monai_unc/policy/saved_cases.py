@@ -1,0 +1,171 @@
+"""Applying a policy to the saved cases of a run, and noticing when the run has drifted from the calibration scans."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.measures.shapes import MaskMeasures, measure_mask
+from monai_unc.policy.judge import flagged, judge
+from monai_unc.policy.locate import Located
+from monai_unc.policy.stored import Policy
+from monai_unc.records.migration import differences
+from monai_unc.records.results import CaseRecord, Provenance
+from monai_unc.runs.folder import RunFolder, is_whole_volume
+from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.ledger import Owner, in_the_way
+from monai_unc.runs.saved import read_features, read_maps
+from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
+from monai_unc.scans.scan import Geometry
+from monai_unc.scans.write import write_volume
+
+
+def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+    """Labels ``(i, j, k)`` or a channel for each class. Where someone has corrected the mask, the unperturbed pass
+    that the ``.npz`` holds stands in for it."""
+    try:
+        if not folder.is_corrected(folder.mask_file(record.case)):
+            mask = read_image(folder.mask_file(record.case))
+            return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+        geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
+    except UnreadableScan as error:
+        raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
+    saved, labels = read_maps(folder.saved_file(record.case)), list(record.class_labels.values())
+    voxels = [saved.in_scan(each.voxels[each.one_pass_mask], geometry.shape) for each in saved.classes]
+    overlap = any(len(each) > 1 for each in labels) or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
+    volumes = np.zeros((len(labels) if overlap else 1, *geometry.shape), np.uint16)
+    for number, own in enumerate(voxels):
+        volumes[number * overlap].ravel()[own] = 1 if overlap else labels[number][0]
+    return volumes if overlap else volumes[0], geometry
+
+
+def saved_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+    """As `models_mask`, but without the print resolution that a picture's outputs carry, which the model never saw."""
+    mask, geometry = models_mask(folder, record)
+    spacing = tuple(record.spacing or geometry.spacing)
+    return mask, replace(geometry, affine=geometry.affine * [*np.divide(spacing, geometry.spacing), 1], spacing=spacing)
+
+
+def measure_saved_mask(folder: RunFolder, record: CaseRecord, shape_side: int) -> MaskMeasures:
+    mask, geometry = saved_mask(folder, record)
+    return measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, shape_side)
+
+
+def flagged_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecord) -> CaseRecord:
+    """Give a saved case its verdict, without the regions and the map that `judged_from_disk` adds."""
+    if policy is None or record.status == "failed":
+        return flagged(policy, record, {})
+    masks = measure_saved_mask(folder, record, policy.shape_side) if policy.shape_side else None
+    return flagged(policy, record, read_features(folder.saved_file(record.case)), masks)
+
+
+def judged_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecord) -> Located:
+    """Judge a saved case that has not failed."""
+    path = folder.saved_file(record.case)
+    return judge(policy, record, *saved_mask(folder, record), read_maps(path), read_features(path))
+
+
+def check_policy_fits(policy: Policy, run: Provenance) -> None:
+    """Scores of another model or recipe are on another scale."""
+    if changes := differences(policy, run):
+        raise UncertaintyError(
+            f"The policy was calibrated with another model or recipe ({changes}); use the same, or calibrate again."
+        )
+
+
+def applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
+    """The folder's copy of the policy with this hash, if it has one."""
+    policy = Policy.load_if_whole(folder.path / POLICY_FILE) if sha256 else None
+    return policy if policy and policy.sha256 == sha256 else None
+
+
+def check_room_for(policy: Policy, folder: RunFolder) -> None:
+    """Refuse a folder in which another file of the user's stands where the policy's copy goes."""
+    if folder.owner(folder.path / POLICY_FILE) is Owner.USER and not applied_policy(folder, policy.sha256):
+        raise in_the_way(folder.path / POLICY_FILE)
+
+
+def keep_copy(policy: Policy, folder: RunFolder) -> None:
+    if not applied_policy(folder, policy.sha256):
+        folder.save(folder.path / POLICY_FILE, policy)
+
+
+def flag_folder(policy: Policy, folder: RunFolder) -> None:
+    """Flag a locked folder's saved cases anew, and keep a copy of the policy there."""
+    run = folder.run_record()
+    check_policy_fits(policy, run)
+    check_room_for(policy, folder)
+    outdated = [each for each in folder.records() if not (each.is_judged_by(policy.sha256) and _has_map(folder, each))]
+    judged = [flagged_from_disk(policy, folder, each) for each in outdated]
+    for path in (path for each in judged for path in _map_files(folder, each)):
+        if folder.owner(path) is Owner.USER:
+            raise in_the_way(path)
+    # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
+    folder.remove(TABLE_FILE, REPORT_FILE)
+    keep_copy(policy, folder)
+    folder.save(folder.path / RUN_FILE, run.model_copy(update={"policy_sha256": policy.sha256}))
+    for record in judged:
+        folder.save(folder.record_file(record.case), _with_new_map(policy, folder, record))
+
+
+def add_missing_risks(folder: RunFolder) -> None:
+    """Give the built-in estimate to those cases of a locked folder that an earlier release saved without a policy."""
+    for record in folder.records():
+        if record.policy_sha256 is None and not record.is_judged_by(None):
+            folder.save(folder.record_file(record.case), flagged_from_disk(None, folder, record))
+
+
+def _map_files(folder: RunFolder, record: CaseRecord) -> dict[Path, Path]:
+    """The calibrated map in each of the case's formats, with the file that it takes its grid from."""
+    siblings = {ending: folder.volume_file(record.case, DEFAULT_MAPS[0], ending) for ending in (".nii.gz", ".nrrd")}
+    return {
+        folder.volume_file(record.case, CALIBRATED_MAP, ending): sibling
+        for ending, sibling in siblings.items()
+        if record.status != "failed" and sibling.is_file()
+    }
+
+
+def _has_map(folder: RunFolder, record: CaseRecord) -> bool:
+    return all(folder.owner(path) is Owner.US or is_whole_volume(path) for path in _map_files(folder, record))
+
+
+def _with_new_map(policy: Policy, folder: RunFolder, record: CaseRecord) -> CaseRecord:
+    """Writes the calibrated map, and gives the record its regions. The plain rule needs no mask to flag a case, so a
+    case whose volumes are gone just has neither."""
+    if record.status == "failed":
+        return record
+    folder.ledger(record.case).remove(*_map_files(folder, record))
+    try:
+        located = judged_from_disk(policy, folder, record)
+        grids = {path: read_geometry(sibling) for path, sibling in _map_files(folder, record).items()}
+    except UncertaintyError:
+        return record.model_copy(update={"regions": []})
+    assert located.calibrated_error is not None
+    for path, geometry in grids.items():
+        with folder.writing(path) as staged:
+            write_volume(staged, located.calibrated_error, geometry)
+    return located.record
+
+
+_CHANCE, _FEWEST = 0.01, 5
+
+
+def drift_warning(policy: Policy, records: Sequence[CaseRecord]) -> str | None:
+    """A sentence, if more cases are unfamiliar than all but one in a hundred policies would find by chance.
+
+    A policy's own rate varies with its calibration cases, so the count is beta-binomial.
+    """
+    judged = [each.unfamiliar for each in records if each.unfamiliar is not None]
+    ranks = max(int(policy.false_alarm * (len(policy.cases) + 1)), 1)
+    from scipy import stats  # this takes long to import, and a run without a policy never needs it
+
+    chance = stats.betabinom.sf(sum(judged) - 1, len(judged), ranks, len(policy.cases) + 1 - ranks)
+    if sum(judged) < _FEWEST or not chance < _CHANCE:
+        return None
+    return (
+        f"{sum(judged)} of {len(judged)} scans are unfamiliar, far more than chance allows, so the scanner, protocol "
+        "or patients have probably changed. Check some of their masks. If they are good, calibrate again with this "
+        "run added: monai-unc calibrate EARLIER_RUN THIS_RUN."
+    )

@@ -1,0 +1,203 @@
+"""``review_decisions.json``: the log of what readers decided and noted about the masks.
+
+The log is a set of entries, and a case's review is worked out from that set alone. So the order in which entries
+arrive makes no difference. The page's ``entries.js`` applies the same rules to the entries that a browser holds.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict
+
+from monai_unc.files import hash_json
+from monai_unc.records.migration import decisions_as_entries
+from monai_unc.records.results import SEAL, CaseRecord, Record
+
+Choice = Literal["accept", "reject", "edit", "undecided"]
+Outcome = Literal["accept", "reject", "edit", "disputed"]
+
+#: What an entry without a reader is shown as. A reader who gives this name can replace such entries.
+UNNAMED = "unnamed"
+DAY_SECONDS = 24 * 3600
+
+
+def corrected_mask_id(record: CaseRecord, file_sha256: str) -> str:
+    """Identify one correction of a case's mask."""
+    return f"{record.mask_id}-{file_sha256[:8]}"
+
+
+def models_mask_id(mask_id: str) -> str:
+    """Return the id of the model's mask, given that id or the id of a correction of it."""
+    return mask_id.partition("-")[0]
+
+
+class Entry(BaseModel):
+    """One reader's decision about one mask, or their note on it. An empty note removes their earlier one.
+
+    Attributes:
+        mask_id: `CaseRecord.mask_id`, or `corrected_mask_id`.
+        reader: empty if the list named nobody.
+        time: None for an entry of version 0.3.0, which is older than any other.
+        within_seconds: how much later it may have been made, such as a whole day if the list gave only a date.
+        list_sha256: of the list, if that gave no time. ``time`` is then when the list was saved.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    case: str
+    mask_id: str
+    reader: str
+    time: AwareDatetime | None
+    within_seconds: int = 0
+    list_sha256: str | None = None
+    decision: Choice | None = None
+    note: str | None = None
+
+    @property
+    def reader_name(self) -> str:
+        return self.reader or UNNAMED
+
+    @property
+    def earliest(self) -> float:
+        return self.time.timestamp() if self.time else 0
+
+    @property
+    def latest(self) -> float:
+        return math.nextafter(self.earliest + self.within_seconds, self.earliest)
+
+    @property
+    def stated_time(self) -> str:
+        """The time that the reader gave, as text. It is empty if they gave none."""
+        if self.time is None or self.list_sha256:
+            return ""
+        return f"{self.time:%Y-%m-%d}" if self.within_seconds == DAY_SECONDS else f"{self.time:%Y-%m-%d %H:%M} UTC"
+
+    @property
+    def row(self) -> tuple[object, ...]:
+        """What stays the same when its list is imported again, even as a copy or after the mask has changed."""
+        return self.case, self.reader, self.list_sha256 or self.time, self.within_seconds, self.decision, self.note
+
+    @property
+    def subject(self) -> tuple[str, str, bool]:
+        """An entry can replace only those with the same subject. A note stays when its mask is corrected."""
+        is_note = self.decision is None
+        return self.reader_name.lower(), models_mask_id(self.mask_id) if is_note else self.mask_id, is_note
+
+
+def _not_replaced(entries: Sequence[Entry]) -> list[Entry]:
+    """Select those of one subject's entries that no other is known to follow.
+
+    An entry without a reader replaces nothing, since it may be anyone's. Nor does a row without a time that repeats
+    an earlier entry, since it may be an old row in a list that was saved again.
+    """
+    named = [entry for entry in entries if entry.reader]
+
+    def is_repeat(entry: Entry) -> bool:
+        earlier = {(other.decision, other.note) for other in named if other.earliest < entry.earliest}
+        return bool(entry.list_sha256) and (entry.decision, entry.note) in earlier
+
+    newest = max((entry.earliest for entry in named if not is_repeat(entry)), default=0)
+    return [entry for entry in entries if entry.latest >= newest]
+
+
+@dataclass(frozen=True)
+class Review:
+    """Where the review of one case stands.
+
+    Attributes:
+        mask_id: of the mask that is asked about: the model's, or a correction of it.
+        entries: those that their readers have not replaced, about any version of the mask.
+    """
+
+    mask_id: str
+    entries: list[Entry]
+
+    @property
+    def deciding(self) -> list[Entry]:
+        """The decisions about this mask. A correction that has none keeps those of the version last decided on."""
+        decisions = [entry for entry in self.entries if entry.decision not in (None, "undecided")]
+        current = [entry for entry in decisions if entry.mask_id == self.mask_id]
+        if current or not decisions or self.mask_id == models_mask_id(self.mask_id):
+            return current
+        last = max(decisions, key=lambda entry: (entry.earliest, entry.mask_id))
+        return [entry for entry in decisions if entry.mask_id == last.mask_id]
+
+    @property
+    def decision(self) -> Outcome | None:
+        choices = {entry.decision for entry in self.deciding}
+        if len(choices) > 1:
+            return "disputed"
+        return next((choice for choice in choices if choice != "undecided"), None)
+
+    @property
+    def is_before_correction(self) -> bool:
+        return any(entry.mask_id != self.mask_id for entry in self.deciding)
+
+    @property
+    def notes(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.note]
+
+
+class Decisions(Record):
+    """Entries about a mask that was since replaced stay here, but do not apply.
+
+    The file ends with a hash of its entries, which shows an edit by hand.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+    format_version: int = 2
+    newest_format: ClassVar[int] = 2
+
+    entries: list[Entry]
+    sha256_as_written: str
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> Self:
+        """Make a log that holds each entry once, in an order of its own. Of a list's copies, the oldest counts."""
+        unique: dict[object, Entry] = {}
+        for entry in sorted(entries, key=lambda entry: (entry.earliest, entry.model_dump_json())):
+            unique.setdefault((entry.mask_id, entry.row), entry)
+        return cls(entries=list(unique.values()), sha256_as_written=_hash(unique.values()))
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        if stored.get("format_version", 1) == 1:
+            return cls.of(Entry(**entry) for entry in decisions_as_entries(stored))
+        return cls.model_validate({SEAL: "", **stored})
+
+    def is_as_written(self) -> bool:
+        return self.sha256_as_written == _hash(self.entries)
+
+    @cached_property
+    def _standing(self) -> dict[str, list[Entry]]:
+        """The entries that are not replaced, by the id of the model's mask."""
+        by_subject: dict[tuple[str, str, bool], list[Entry]] = defaultdict(list)
+        by_mask: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            by_subject[entry.subject].append(entry)
+        for (_, mask_id, _), entries in sorted(by_subject.items()):
+            in_order = sorted(_not_replaced(entries), key=lambda entry: (entry.decision or "", entry.note or ""))
+            by_mask[models_mask_id(mask_id)] += in_order
+        return dict(by_mask)
+
+    def standing(self, mask_id: str) -> list[Entry]:
+        """List the entries about any version of this mask that their readers have not replaced."""
+        return self._standing.get(models_mask_id(mask_id), [])
+
+    def by_case(self, records: Iterable[CaseRecord], corrections: Mapping[str, str] | None = None) -> dict[str, Review]:
+        """Give the review of each case that has an entry.
+
+        Args:
+            corrections: from `RunFolder.corrections`. Without them, the reviews are those of the model's masks.
+        """
+        masks = {record.case: (corrections or {}).get(record.case, record.mask_id) for record in records}
+        return {case: Review(mask, entries) for case, mask in masks.items() if (entries := self.standing(mask))}
+
+
+def _hash(entries: Iterable[Entry]) -> str:
+    """Fields at their defaults are left out, so that a field which is added later changes no stored hash."""
+    return hash_json([entry.model_dump(mode="json", exclude_defaults=True) for entry in entries])

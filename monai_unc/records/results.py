@@ -1,0 +1,311 @@
+"""The JSON records of a run folder. ``docs/outputs.md`` and ``docs/evaluation.md`` describe each field."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from monai_unc.errors import UncertaintyError, examples, explain
+from monai_unc.files import printable, read_json, write_text
+from monai_unc.records.migration import migrated
+
+FORMAT_VERSION = 1
+#: The key under which a policy or recipe carries the hash of its own text.
+SEAL = "sha256_as_written"
+
+
+class DamagedRecord(UncertaintyError):
+    """The file is missing, cut short, or no such record. One of a newer version is not damaged."""
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Record(_Part):
+    format_version: int = FORMAT_VERSION
+    newest_format: ClassVar[int] = FORMAT_VERSION
+    #: A field that every version has. A file without it is another kind of record, whatever its version.
+    known_by: ClassVar[str] = "format_version"
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            stored = read_json(path)
+        except UncertaintyError as error:
+            raise DamagedRecord(str(error)) from None
+        try:
+            version = Record.model_validate(stored).format_version
+            if version > cls.newest_format and cls.known_by in stored:
+                raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
+            return cls.from_stored(stored)
+        except ValidationError as error:
+            raise DamagedRecord(f"{path} is damaged or not ours: {explain(error, cls.model_fields)}") from None
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        return cls.model_validate(migrated(stored))
+
+    @classmethod
+    def load_if_whole(cls, path: Path) -> Self | None:
+        try:
+            return cls.load(path)
+        except DamagedRecord:
+            return None
+
+    def save(self, path: Path) -> None:
+        write_text(path, self.as_text() + "\n")
+
+    def as_text(self) -> str:
+        return self.model_dump_json(indent=2)
+
+
+class ModelRecord(_Part):
+    """``settings`` is everything beside the weights that decides the model's output. A model ``reorients`` if it
+    brings every scan to one axis order."""
+
+    family: str
+    weights_sha256: str
+    reorients: bool
+    settings: dict[str, Any]
+
+
+class Provenance(_Part):
+    """``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`.
+
+    ``ignore_label`` marks the voxels of a reference that nobody annotated. It is no part of the model's identity.
+    """
+
+    recipe: dict[str, Any]
+    model: ModelRecord
+    versions: dict[str, str]
+    device: str
+    cpu_kernels: bool | None = None
+    pipeline_sha256: str | None = None
+    ignore_label: int | None = None
+
+
+class LeftOut(_Part):
+    """A file, a folder or a list's row that became no case. ``reason`` is what such things are, as in "masks"."""
+
+    source: str
+    reason: str
+
+    @classmethod
+    def of(cls, source: str | Path, reason: str) -> Self:
+        return cls(source=printable(source), reason=reason)
+
+
+class ModelSource(_Part):
+    """What `load` was given, with full paths."""
+
+    model: str
+    settings: dict[str, Any]
+
+
+class RunRecord(Provenance, Record):
+    """
+    Attributes:
+        cases: each case's status, once the run has ended.
+        columns: by case, its cells in the list of cases. Version 0.3.0 stored every column, and asked for none.
+        carried_columns: those that the user asked for, which alone may be shown.
+    """
+
+    maps: list[str]
+    model_source: ModelSource | None = None
+    policy_sha256: str | None = None
+    seconds: float | None = None
+    cases: dict[str, str] = {}
+    left_out: list[LeftOut] = []
+    columns: dict[str, dict[str, str]] = {}
+    carried_columns: list[str] = []
+    exports: list[str] = []
+
+
+class Membership(_Part):
+    depth: list[float]
+    lower: list[float]
+    upper: list[float]
+
+
+class Expected(_Part):
+    dice: float
+    dice_interval: tuple[float, float]
+    voxels_interval: tuple[float, float]
+    volume_ml_interval: tuple[float, float] | None
+
+
+class Agreement(_Part):
+    """The Dice that is expected between the mask and the one that the model would give for a clean scan."""
+
+    value: float
+    interval: tuple[float, float]
+
+
+class ClassRecord(_Part):
+    """The class's scores stand beside these fields, each under its name."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float | None] = Field(init=False)
+
+    labels: list[int]
+    volume_ml: float | None
+    voxels: int
+    membership: Membership
+    review: bool | None = None
+    risk: float | None = None
+    expected: Expected | None = None
+    expected_agreement: Agreement | None = None
+
+    def score(self, name: str) -> float | None:
+        """None also for a score that did not exist when the record was written."""
+        return self.__pydantic_extra__.get(name)
+
+
+class Finding(_Part):
+    """Why a case is flagged, as data. ``docs/flag.md`` explains the kinds.
+
+    Attributes:
+        class_name: None where the finding is about the whole case.
+        measure: what was measured, such as a score's name.
+        usual: the range of the calibration cases, or the values that they had.
+    """
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    kind: str
+    class_name: str | None = Field(default=None, validation_alias="class", serialization_alias="class")
+    measure: str | None = None
+    value: float | str | None = None
+    usual: list[float] | list[str] | None = None
+    typical: float | None = None
+
+
+RegionKind = Literal["missing", "spurious", "border"]
+
+
+class RegionRecord(_Part):
+    """A place to look at: a part that may be missing, a piece that may be spurious, or an unsure border.
+
+    Attributes:
+        centre_voxel: one of its voxels, counted from 0 along the scan's own axes.
+        centre_mm: the same in RAS coordinates. Like the volume, it is None for a 2D image or without a voxel size.
+        box: its start and stop on each axis.
+    """
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    kind: RegionKind
+    class_name: str = Field(validation_alias="class", serialization_alias="class")
+    voxels: int
+    volume_ml: float | None
+    centre_voxel: list[int]
+    centre_mm: list[float] | None
+    box: list[tuple[int, int]]
+
+
+class CaseRecord(Record):
+    known_by: ClassVar[str] = "case"
+
+    case: str
+    source: str
+    status: Literal["ok", "empty", "failed"]
+    review: bool | None
+    unfamiliar: bool | None = None
+    reasons: list[str]
+    findings: list[Finding] = []
+    regions: list[RegionRecord] = []
+    notes: list[str]
+    scores: dict[str, float | None]
+    classes: dict[str, ClassRecord] = {}
+    samples: int = 0
+    probed_only: float = 0.0
+    adapted_rate: float | None = None
+    compiled: bool = False
+    orientation: str | None = None
+    reoriented_to: str | None = None
+    spacing: list[float] | None = None
+    voxel_ml: float | None = None
+    files: list[str]
+    series_files: list[list[str]] = []
+    series_sha256: str | None = None
+    series_findings: list[Finding] = []
+    export_notes: dict[str, str] = {}
+    input_sha256: str | None
+    prompts_sha256: str | None = None
+    policy_sha256: str | None = None
+    seconds: float
+    provenance: Provenance
+
+    @property
+    def class_labels(self) -> dict[str, list[int]]:
+        return {name: each.labels for name, each in self.classes.items()}
+
+    def is_judged_by(self, policy_sha256: str | None) -> bool:
+        """Whether the verdict is what this policy, or none, gives today. Releases up to 0.3.0 gave no risk."""
+        return self.policy_sha256 == policy_sha256 and "risk" in self.scores
+
+    @property
+    def mask_origin(self) -> str:
+        return mask_origin(self.input_sha256, self.prompts_sha256, self.provenance)
+
+    @property
+    def mask_id(self) -> str:
+        """Ties a reviewer's decision to the mask that they saw. It begins with a letter, so Excel keeps it as text."""
+        sizes = [each.voxels for each in self.classes.values()]
+        return "m" + hashlib.sha256(f"{self.case} {self.mask_origin} {self.status} {sizes}".encode()).hexdigest()[:15]
+
+
+def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:
+    """For each reason, how many and which, such as ``masks (2): a_seg.nii.gz, b_seg.nii.gz``."""
+    groups = defaultdict(list)
+    for each in left_out:
+        groups[each.reason].append(each.source)
+    return [f"{reason} ({len(sources)}): {examples(sources)}" for reason, sources in groups.items()]
+
+
+def mask_origin(input_sha256: str | None, prompts_sha256: str | None, provenance: Provenance) -> str:
+    """One hash of what a mask is made from: the scan, its prompts and the weights."""
+    return hashlib.sha256(f"{input_sha256} {prompts_sha256} {provenance.model.weights_sha256}".encode()).hexdigest()
+
+
+class Estimate(BaseModel):
+    """A value with its 95% interval, and the p-value of a paired test against each named baseline.
+
+    A share of cases also has their ``count`` and the ``total`` that it is of.
+    """
+
+    value: float | None
+    low: float | None
+    high: float | None
+    p_against: dict[str, float | None] = {}
+    count: int | None = None
+    total: int | None = None
+
+
+#: Rows are methods or classes, and columns are metrics.
+Table = dict[str, dict[str, Estimate]]
+
+
+class Curve(BaseModel):
+    """``counts`` says how many voxels each point of a reliability diagram stands for."""
+
+    x: list[float]
+    y: list[float]
+    counts: list[int] | None = None
+
+
+class Evaluation(Record):
+    """``curves`` holds, for each chart, a curve for each map or score. ``policy_sha256`` is of the policy whose
+    scores were evaluated. ``labels`` is where the report finds the reference outlines."""
+
+    counts: dict[str, dict[str, int]]
+    pass_rate: float
+    tables: dict[str, Table]
+    cases: dict[str, dict[str, float | None]]
+    curves: dict[str, dict[str, Curve]] = Field(default_factory=dict)
+    policy_sha256: str | None = None
+    labels: str | None = None

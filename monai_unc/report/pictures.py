@@ -1,0 +1,221 @@
+"""Making and keeping a case's PNG and slices, so that a report needs neither inference nor the scans."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from monai_unc.cases.labels import Labels
+from monai_unc.cases.truth import case_of, scheme_of
+from monai_unc.errors import UncertaintyError, first_line
+from monai_unc.files import WriteError, font, whole_file, write_text
+from monai_unc.policy.saved_cases import models_mask
+from monai_unc.policy.wording import REGION_KINDS, region_text
+from monai_unc.records.results import CaseRecord
+from monai_unc.report import images
+from monai_unc.report.images import Plane, SliceImages, decode, most_for_one_of
+from monai_unc.report.slices import cut_slices
+from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.layout import CALIBRATED_MAP
+from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
+from monai_unc.scans.case import Case, hash_input, read_first_channel
+from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
+from monai_unc.scans.scan import Geometry, Scan
+
+_SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 320, 22, 76, 66, 640
+_THUMBNAIL = 150
+_TEXT, _FAINT = "#f2f4f7", "#a9b2bf"
+
+
+def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
+    """The slice that is nearest to this region's centre, if the case has regions."""
+    width, height = np.maximum(np.multiply(plane.size, plane.spacing) * pixels_per_mm, 1).round().astype(int).tolist()
+    mark = plane.regions[region] if plane.regions else None
+    shown = min(plane.slices, key=lambda each: abs(each.number - mark.centre) if mark else 0)
+    overlay = decode(shown.layers.calibrated_error or shown.layers.uncertainty).convert("RGBA")
+    panel = (
+        decode(shown.layers.scan).convert("L").resize(overlay.size)
+        if shown.layers.scan
+        else Image.new("L", overlay.size)
+    )
+    panel = Image.alpha_composite(panel.convert("RGBA"), overlay).convert("RGB")
+    panel = panel.resize((width, height), Image.Resampling.BILINEAR)
+    pen = ImageDraw.Draw(panel)
+    for number, loops in enumerate(shown.outlines):
+        for loop in loops:
+            points = np.reshape(loop, (-1, 2)).cumsum(axis=0) / 2 / plane.size * panel.size
+            closed = [*points.ravel().tolist(), *points[0].tolist()]
+            pen.line(closed, "black", width=3)
+            pen.line(closed, images.outline_colour(number))
+    if mark and mark.first <= shown.number <= mark.last:
+        corners = np.reshape(mark.box, (2, 2)) / plane.size * panel.size + [[-3], [3]]
+        pen.rounded_rectangle(corners.ravel().tolist(), 4, outline=images.MARK, width=2)
+    return panel
+
+
+def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, views: SliceImages, top: int) -> None:
+    def label(left: float, text: str, fill: str = _FAINT) -> float:
+        pen.text((left, top + 7), text, fill, font(13), anchor="lm")
+        return left + pen.textlength(text, font(13)) + 8
+
+    shown = "calibrated_error" if views.policy_sha256 else "uncertainty"
+    left = label(_MARGIN, f"{shown.replace('_', ' ')} 0")
+    for step, rgba in enumerate(images.scale()):
+        pen.rectangle((left + 5 * step, top, left + 5 * step + 4, top + 14), tuple(rgba))
+    left = label(left + 5 * images.LEVELS + 6, f"{images.TOPS[shown]:g}") + 10
+    for number, (name, found) in enumerate(record.classes.items()):
+        if found.voxels:
+            left = label(left, f"\N{EM DASH} {name}", images.outline_colour(number)) + 4
+    pen.text((_MARGIN, top + 22), "Low uncertainty does not prove the mask right.", _FAINT, font(13))
+
+
+def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
+    """All planes share one scale in mm."""
+    longest = max((max(np.multiply(each.size, each.spacing)) for each in views.planes), default=1)
+    side = _SIDE if len(views.planes) > 1 else _NARROWEST - 2 * _MARGIN
+    panels = [_panel(each, side / longest) for each in views.planes]
+    tallest = max((each.height for each in panels), default=0) + 2 * _MARGIN
+    width = max(sum(each.width + 2 * _MARGIN for each in panels), _NARROWEST)
+    others = range(1, min((len(each.regions) for each in views.planes), default=0))
+    thumbnails = [_panel(views.planes[0], (_THUMBNAIL - 10) / longest, number) for number in others]
+    strip = max((each.height + 44 for each in thumbnails), default=0)
+    sheet = Image.new("RGB", (width, _HEAD + tallest + strip + _FOOT), "black")
+    pen = ImageDraw.Draw(sheet, "RGBA")
+    score = record.scores["fiu_od"]
+    summary = "empty mask" if record.status == "empty" else "" if score is None else f"FIU-OD {score:.3f}"
+    if views.correction:
+        summary = f"corrected mask (the model's: {summary or 'no score'})"
+    pen.text((_MARGIN, 10), f"{record.case}   {summary}", _TEXT, font(17))
+    if record.regions:
+        pen.text((_MARGIN, 34), f"1. {region_text(record.regions[0])}", images.MARK, font(13))
+    left, middle = _MARGIN, _HEAD + tallest / 2
+    for plane, panel in zip(views.planes, panels, strict=True):
+        top, centre, gap = round(middle - panel.height / 2), left + panel.width / 2, _MARGIN / 2
+        sheet.paste(panel, (left, top))
+        if plane.count > 1:
+            title = f"{plane.name} {plane.slices[0].number}/{plane.count}"
+            pen.text((centre, _HEAD - 8), title, _FAINT, font(13), anchor="mm")
+        sides = [(left - gap, middle), (left + panel.width + gap, middle)]
+        ends = [(centre, top - gap), (centre, top + panel.height + gap)]
+        for letter, place in zip(plane.letters, sides + ends, strict=False):
+            pen.text(place, letter, _TEXT, font(13), anchor="mm")
+        left += panel.width + 2 * _MARGIN
+    for number, thumbnail in zip(others, thumbnails, strict=True):
+        region, left, top = record.regions[number], _MARGIN + (number - 1) * _THUMBNAIL, _HEAD + tallest + 4
+        pen.text((left, top), f"{number + 1}. {region.class_name[:16]}\n{REGION_KINDS[region.kind]}", _FAINT, font(12))
+        sheet.paste(thumbnail, (left, top + 34))
+    _legend(pen, record, views, _HEAD + tallest + strip + 12)
+    return sheet
+
+
+class NoPictures(UncertaintyError):
+    """A case's pictures could not be drawn. Its results are none the worse."""
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Whatever goes wrong inside becomes `NoPictures`, unless the disk is full."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except Exception as error:
+        raise NoPictures(f"The pictures cannot be shown: {first_line(error)}.") from error
+
+
+def save_pictures(
+    folder: RunFolder,
+    record: CaseRecord,
+    source: Case | Scan,
+    geometry: Geometry,
+    volumes: Mapping[str, np.ndarray],
+    *,
+    cases: int,
+    labels: Labels | None = None,
+    earlier: SliceImages | None = None,
+    correction: str | None = None,
+) -> SliceImages:
+    """The scan is shown only while its file is still the one that was segmented, or from ``earlier`` slices. Until then
+    nothing is kept.
+
+    Args:
+        volumes: the mask as ``seg``, and the maps.
+        cases: how many share the page.
+        correction: the mask's id, if it is a corrected one.
+    """
+    scan = source if isinstance(source, Scan) else None
+    if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
+        with suppress(UnreadableScan, MemoryError):
+            scan = read_first_channel(source)
+    true = labels and labels.true_mask(case_of(record), geometry, scheme_of(folder, record, volumes["seg"]))
+    views = cut_slices(
+        scan.geometry if scan else geometry,
+        scan,
+        volumes["seg"],
+        list(record.class_labels.values()),
+        {name: volumes[name] for name in images.TOPS if name in volumes},
+        regions=record.regions,
+        reference=true.voxels if true else None,
+        earlier=None if scan else earlier,
+        budget=most_for_one_of(cases),
+    )
+    policy = record.policy_sha256 if CALIBRATED_MAP in volumes else None
+    drawn = {"policy_sha256": policy, "labels_sha256": _hash_labels(record, labels), "correction": correction}
+    views = views.model_copy(update=drawn)
+    if views.window:
+        with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
+            draw_preview(record, views).save(stream, "PNG", compress_level=1)
+        with folder.writing(folder.slices_file(record.case)) as staged:
+            write_text(staged, views.model_dump_json())
+    return views
+
+
+def _hash_labels(record: CaseRecord, labels: Labels | None) -> str | None:
+    return labels.digest(case_of(record)) if labels else None
+
+
+def _corrected_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+    """Read the mask as someone has changed it. It must still lie on the grid of the maps."""
+    path, *others = folder.corrected_masks(record.case)
+    if others:
+        raise UncertaintyError(f"both {path.name} and {others[0].name} were changed, so either may be the mask")
+    mask, ending = read_image(path), ".nrrd" if path.suffix == ".nrrd" else ".nii.gz"
+    grid = read_geometry(folder.volume_file(record.case, "uncertainty", ending))
+    if not mask.geometry.matches(grid) or len(mask.data) not in (1, len(record.classes)):
+        raise UncertaintyError("the corrected mask does not lie on the grid of its scan")
+    voxels = mask.data[0] if len(mask.data) == 1 else mask.data
+    return np.rint(voxels).astype(np.uint16), grid
+
+
+def slices_of(
+    folder: RunFolder, record: CaseRecord, cases: int, labels: Labels | None, correction: str | None
+) -> SliceImages:
+    """Return the saved views, or draw new ones if those lack the policy's map, the labels or the mask's correction."""
+    views, labelled = SliceImages.load_if_whole(folder.slices_file(record.case)), _hash_labels(record, labels)
+    calibrated = bool(record.policy_sha256) and folder.volume_file(record.case, CALIBRATED_MAP).is_file()
+    policy = record.policy_sha256 if calibrated else None
+    if (
+        views
+        and (views.policy_sha256, views.correction) == (policy, correction)
+        and labelled in (None, views.labels_sha256)
+    ):
+        return views
+    if deaths(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
+        raise UncertaintyError("the process was killed while it drew them")
+    with attempt(folder, record.case, record.mask_origin):
+        mask, geometry = _corrected_mask(folder, record) if correction else models_mask(folder, record)
+        names = ["uncertainty", *[CALIBRATED_MAP] * calibrated]
+        volumes = {"seg": mask} | {name: read_image(folder.volume_file(record.case, name)).data[0] for name in names}
+        labels = labels if labelled else None
+        return save_pictures(
+            folder,
+            record,
+            case_of(record),
+            geometry,
+            volumes,
+            cases=cases,
+            labels=labels,
+            earlier=views,
+            correction=correction,
+        )
