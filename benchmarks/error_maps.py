@@ -20,7 +20,7 @@ from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.tasks import Measured, Task, calibrated
 from monai_unc.calibration import rehearsal
-from monai_unc.calibration.rehearsal import FEWEST_COPIES, Rehearsal, learn_where_masks_err
+from monai_unc.calibration.rehearsal import FEWEST_COPIES, RehearsalOptions, learn_where_masks_err
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import MARGIN, average_precision, mean, uce
@@ -103,9 +103,9 @@ def _policies(task: Task, calibration: list[Measured], journal: Path) -> dict[st
     """Make the policy with a whole rehearsal, with one whose time ran out early, and without any."""
     plain, cases = calibrated(calibration, BUILT_IN)[0], [case.saved for case in calibration]
     runs, labels = [cases[0].folder.run_record()], Labels(task.labels)
-    whole = learn_where_masks_err(plain, Rehearsal(journal=journal, minutes=120), runs, cases, labels)[0]
+    whole = learn_where_masks_err(plain, RehearsalOptions(journal=journal, minutes=120), runs, cases, labels)[0]
     with patch.object(rehearsal, "COPIES", FEWEST_COPIES):
-        options = Rehearsal(journal=shutil.copy(journal, journal.with_suffix(".short.json")))
+        options = RehearsalOptions(journal=shutil.copy(journal, journal.with_suffix(".short.json")))
         short = learn_where_masks_err(plain, options, runs, cases, labels)[0]
     return {"policy": whole, "short_rehearsal": short, "without_rehearsal": plain}
 

@@ -199,7 +199,7 @@ class Checksum(BaseModel):
         return digest.hexdigest() == self.value
 
 
-class Source(BaseModel):
+class RemoteFile(BaseModel):
     """``checksum`` is None where none is published, or where Zenodo is asked for it."""
 
     url: str
@@ -212,7 +212,7 @@ class Manifest(Record):
     licence: str
     credit: str
     labels: dict[str, str]
-    files: list[Source]
+    files: list[RemoteFile]
 
 
 def manifest_names() -> list[str]:
@@ -274,7 +274,7 @@ def download(name: str) -> Path:
     return target
 
 
-def _receive(source: Source, path: Path) -> None:
+def _receive(source: RemoteFile, path: Path) -> None:
     """MONAI's ``download_url`` has no time-out, and neither it nor pooch resumes."""
     mirror = os.environ.get("MONAI_UNC_MIRROR")
     url = f"{mirror.rstrip('/')}/{source.name}" if mirror else source.url
@@ -304,7 +304,7 @@ def _receive(source: Source, path: Path) -> None:
         raise UncertaintyError(f"{url} does not have the published {checksum.algorithm} checksum; try again.")
 
 
-def _zenodos_checksum(source: Source) -> Checksum | None:
+def _zenodos_checksum(source: RemoteFile) -> Checksum | None:
     record = record_url(source.url)
     return Checksum(algorithm="md5", value=listed_md5(record, source.name)) if record else None
 

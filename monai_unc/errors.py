@@ -55,6 +55,6 @@ def explain(error: "ValidationError", names: Iterable[str]) -> str:
 _EXAMPLES = 8
 
 
-def examples(names: Sequence[str], most: int = _EXAMPLES) -> str:
+def first_few(names: Sequence[str], most: int = _EXAMPLES) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.common import run
 from benchmarks.hippocampus_sets import held_out
 from monai_unc.calibration.calibrate import calibrate
-from monai_unc.calibration.rehearsal import Rehearsal
+from monai_unc.calibration.rehearsal import RehearsalOptions
 from monai_unc.files import BUNDLES
 
 
@@ -30,7 +30,7 @@ def main() -> None:
             voxels = np.asanyarray(image.dataobj)[:: -1 if number % 2 else 1]
             nib.save(nib.Nifti1Image(voxels, image.affine), args.work / part / scan.name)
     folder = run("hippocampus", args.work / "imagesTr", args.work / "run")
-    rehearsal = Rehearsal(journal=args.work / "rehearsal.json")
+    rehearsal = RehearsalOptions(journal=args.work / "rehearsal.json")
     policy, notes = calibrate(folder.path, labels=args.work / "labelsTr", rehearsal=rehearsal)
     policy.save(BUNDLES / "hippocampus" / "policy.json")
     print(*notes, sep="\n")

@@ -14,12 +14,12 @@ from monai_unc.batch.writer import Observer, RunWriter
 from monai_unc.core.inputs import ScanSource
 from monai_unc.core.model import Model, failure_sentence
 from monai_unc.core.result import Result
-from monai_unc.errors import CasesFailed, UncertaintyError, examples
+from monai_unc.errors import CasesFailed, UncertaintyError, first_few
 from monai_unc.export.cases import choose_exports
 from monai_unc.machine import keep_freed_memory, sparing_a_busy_machine
 from monai_unc.policy.saved_cases import add_missing_risks, check_room_for, flag_folder
 from monai_unc.records.results import CaseRecord, RunRecord
-from monai_unc.runs.resume import Plan, attempt, begin
+from monai_unc.runs.resume import ResumePlan, attempt, begin
 from monai_unc.runs.table import split_columns
 from monai_unc.runs.withdrawal import exiting_on_request
 from monai_unc.scans.case import Case
@@ -81,7 +81,7 @@ class Batch:
         self.model, self.watched, self.writer = model, watched, RunWriter(output, observers)
         self.folder = self.writer.folder
         self.left_out = [*getattr(cases, "left_out", ()), *model.segmenter.unused_prompts(cases)]
-        self.plan, self.ranks = Plan(list(cases)), Ranks()
+        self.plan, self.ranks = ResumePlan(list(cases)), Ranks()
         self.todo: list[Case] = []
         self._exports, self._columns = choose_exports(export), split_columns(columns)
         self._flags = {"resume": resume, "overwrite": overwrite, "retry": retry, "watching": bool(watched)}
@@ -121,9 +121,9 @@ class Batch:
                 for observer in self.writer.observers:
                     observer.batch_ended(finished=finished)
         if failed:
-            raise CasesFailed(f"{len(failed)} of {len(self.plan.cases)} cases failed: {examples(failed)}.")
+            raise CasesFailed(f"{len(failed)} of {len(self.plan.cases)} cases failed: {first_few(failed)}.")
 
-    def _claim_folder(self, lock: ExitStack) -> tuple[RunRecord, Plan]:
+    def _claim_folder(self, lock: ExitStack) -> tuple[RunRecord, ResumePlan]:
         """Lock the folder, and work out what is left to do in it. The record of a resumed run keeps its exports."""
         model, policy = self.model, self.model.policy
         if model.axis_order is None:

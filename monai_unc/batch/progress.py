@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from monai_unc.batch.loop import Batch
 from monai_unc.batch.writer import Observer, RunWriter
 from monai_unc.core.result import Result
-from monai_unc.errors import examples
+from monai_unc.errors import first_few
 from monai_unc.files import printable
 from monai_unc.policy.saved_cases import drift_warning
 from monai_unc.policy.wording import percent
@@ -56,9 +56,11 @@ class SamplingProgress(Observer):
         )
         self._say_left_out(batch)
         if plan.corrected:
-            self.console.print(f"Kept masks that someone has changed: {examples(list(map(printable, plan.corrected)))}")
+            self.console.print(
+                f"Kept masks that someone has changed: {first_few(list(map(printable, plan.corrected)))}"
+            )
         if plan.suspects:
-            names = examples([case.name for case in plan.suspects])
+            names = first_few([case.name for case in plan.suspects])
             self.console.print(
                 f"The last run died during {names}, which will be tried last and fails if it dies again."
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from monai_unc.cases.decision_list import with_lists
-from monai_unc.errors import examples
+from monai_unc.errors import first_few
 from monai_unc.export.cases import export_case
 from monai_unc.policy.saved_cases import add_missing_risks, applied_policy, drift_warning, flag_folder
 from monai_unc.policy.stored import Policy
@@ -81,5 +81,5 @@ def _describe_review(folder: RunFolder, records: Sequence[CaseRecord]) -> list[s
     count = sum(bool(review.decision) for review in reviews.values())
     sentences = [f"{count} of {len(records)} cases now have a decision."]
     if disputed := [case for case, review in reviews.items() if review.decision == "disputed"]:
-        sentences.append(f"These are disputed, as their decisions disagree: {examples(disputed)}.")
+        sentences.append(f"These are disputed, as their decisions disagree: {first_few(disputed)}.")
     return sentences

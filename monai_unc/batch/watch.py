@@ -22,7 +22,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.machine import release_freed_memory
 from monai_unc.records.results import CaseRecord, LeftOut
 from monai_unc.runs.layout import REPORT_FILE, RUN_FILE, TABLE_FILE, name_cases
-from monai_unc.runs.resume import MOST_ATTEMPTS, deaths, is_complete, refuse_users_files, under_known_names
+from monai_unc.runs.resume import MOST_ATTEMPTS, crash_count, is_complete, refuse_users_files, under_known_names
 from monai_unc.runs.withdrawal import handling, make_room
 from monai_unc.scans import formats
 from monai_unc.scans.case import Case, hash_input
@@ -239,7 +239,7 @@ class Watch(Observer):
                 self._writer.add(self.model.failure(source, str(error)))
                 return False
             origin = self.model.mask_origin(source)
-            if deaths(self.folder, case.name, origin) >= MOST_ATTEMPTS and not self._retries:
+            if crash_count(self.folder, case.name, origin) >= MOST_ATTEMPTS and not self._retries:
                 self._writer.add(self._batch.record_of_a_crash(case))
                 return False
             self._make_room(case.name, origin)

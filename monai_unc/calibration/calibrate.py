@@ -10,9 +10,9 @@ import numpy as np
 from monai_unc.calibration import cohort, defaults
 from monai_unc.calibration.cohort import SavedCase
 from monai_unc.calibration.reading_plan import ReadingPlan, fit_risk, patients_needed
-from monai_unc.calibration.rehearsal import NoRehearsal, Rehearsal, learn_where_masks_err
+from monai_unc.calibration.rehearsal import NoRehearsal, RehearsalOptions, learn_where_masks_err
 from monai_unc.cases.labels import Labels
-from monai_unc.errors import UncertaintyError, examples
+from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.measures.scores import SCORES
 from monai_unc.policy.built_in import BUILT_IN, Weights, holds_for
 from monai_unc.policy.plain_rule import explained
@@ -46,7 +46,7 @@ def calibrate(
     labels: Path | None = None,
     patients: str | None = None,
     scores: Sequence[str] | None = None,
-    rehearsal: Rehearsal | None = None,
+    rehearsal: RehearsalOptions | None = None,
 ) -> tuple[Policy, list[str]]:
     """Make a policy, and the sentences that tell the user what it will do.
 
@@ -76,7 +76,7 @@ def calibrate(
     references = cohort.as_a_cohort(cohort.references_with_evidence(cases, compared, shape_side), numbers)
     policy, plan, about = risk_policy(runs[0], cases, references, goals)
     try:
-        policy, rehearsed = learn_where_masks_err(policy, rehearsal or Rehearsal(), runs, cases, truth)
+        policy, rehearsed = learn_where_masks_err(policy, rehearsal or RehearsalOptions(), runs, cases, truth)
     except NoRehearsal as cause:
         rehearsed = [f"There is no rehearsal, because {cause}. That affects the calibrated error map, and no flag."]
     lead = f"{len(cases)} cases calibrate the risk of each class and the checks of the image."
@@ -168,7 +168,7 @@ def _about_min_dice(min_dice: dict[str, float], lowered: dict[str, float]) -> li
         lines += [f"  {dice:.2f} for {', '.join(listed)}" for dice, listed in names.items()]
     if lowered:
         lines.append(
-            f"The model does not dependably reach {MIN_DICE:.2f} for {examples(list(lowered))}, so only a clear fall "
+            f"The model does not dependably reach {MIN_DICE:.2f} for {first_few(list(lowered))}, so only a clear fall "
             "from its usual Dice counts there. --min-dice sets your own limits."
         )
     return lines

@@ -62,7 +62,7 @@ class Patient:
     axis_order: str | None = None
 
 
-class Copy(BaseModel):
+class DamagedScan(BaseModel):
     """One damaged copy: its kind of damage, and some of its voxels from `draw_examples`."""
 
     kind: str
@@ -76,7 +76,7 @@ class Journal(Record):
     that copy again.
     """
 
-    copies: dict[str, Copy | None]
+    copies: dict[str, DamagedScan | None]
     finished: bool = False
 
 
@@ -96,7 +96,7 @@ def rehearse(
     journal_path: Path | None,
     minutes: float,
     progress: Callable[[int, int], None],
-) -> tuple[list[Copy], bool]:
+) -> tuple[list[DamagedScan], bool]:
     """Run the model on damaged copies. No copy is begun after ``minutes``.
 
     Returns:
@@ -154,7 +154,7 @@ def _plan(
 
 def _copy(
     model: Model, patient: Patient, kind: damage.Damage, strength: float, rng: np.random.Generator, shape_side: int
-) -> Copy | None:
+) -> DamagedScan | None:
     scan = read_case(patient.case, model.segmenter.needs)
     whole = patient.read_truth(scan)
     channels = whole.voxels.reshape(-1, *scan.geometry.shape)
@@ -178,7 +178,7 @@ def _copy(
         kept = beyond_a_cut(on_scan.classes.any(), rng)
         cut = replace(on_scan, classes=ClassMasks(mask * kept, patient.classes), one_pass=doubt * kept)
         examples += [draw_examples(cut, truth, measured(mask * kept), patient.others, rng, only_with_prior=True)]
-    return Copy(kind=kind.__name__, examples=examples)
+    return DamagedScan(kind=kind.__name__, examples=examples)
 
 
 #: With fewer copies than kinds of damage, or with fewer patients than this, the error model would learn their quirks.
@@ -190,7 +190,7 @@ class NoRehearsal(UncertaintyError):
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class RehearsalOptions:
     """
     Attributes:
         model, settings: as for `load`, where they are no longer what the run recorded.
@@ -206,7 +206,11 @@ class Rehearsal:
 
 
 def learn_where_masks_err(
-    policy: Policy, options: Rehearsal, runs: Sequence[RunRecord], cases: Sequence[SavedCase], labels: Labels | None
+    policy: Policy,
+    options: RehearsalOptions,
+    runs: Sequence[RunRecord],
+    cases: Sequence[SavedCase],
+    labels: Labels | None,
 ) -> tuple[Policy, list[str]]:
     """Give the policy its error model, from as many damaged copies as the time allows; or raise `NoRehearsal`."""
     if options.minutes <= 0:
@@ -248,7 +252,7 @@ def _can_be_rehearsed(case: SavedCase) -> bool:
     return record.status == "ok" and bool(record.files) and hash_input(case_of(record)) == record.input_sha256
 
 
-def _load(options: Rehearsal, runs: Sequence[RunRecord]) -> Model:
+def _load(options: RehearsalOptions, runs: Sequence[RunRecord]) -> Model:
     """A model that the user names must be the run's. One that has merely moved or changed costs the rehearsal."""
     run = next((each for each in runs if each.model_source), runs[0])
     source = run.model_source

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from dateutil import parser
 
-from monai_unc.cases.spreadsheet import Layout, read_sheet
-from monai_unc.errors import UncertaintyError, examples
+from monai_unc.cases.spreadsheet import ListLayout, read_sheet
+from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import hash_files, printable
 from monai_unc.records.decisions import DAY_SECONDS, UNNAMED, Choice, Decisions, Entry, models_mask_id
 from monai_unc.records.results import CaseRecord
@@ -89,7 +89,7 @@ _NOTE_COLUMNS = ("note", "notes", "comment", "comments", "remark", "remarks")
 _READER_COLUMNS = ("reader", "reviewer", "rater")
 _TIME_COLUMNS = ("date", "time", "timestamp")
 _COLUMNS = ("case", "decision", "mask_id", "note_time", *_NOTE_COLUMNS, *_READER_COLUMNS, *_TIME_COLUMNS)
-_LAYOUT = Layout(
+_LAYOUT = ListLayout(
     "the columns `case` and `decision`",
     lambda names: "case" in names and "decision" in names,
     lambda row: _plain(row.get("decision", "")).lower() in _WORDS,
@@ -253,12 +253,12 @@ def _describe_unsettled(log: Decisions, entries: Sequence[Entry]) -> list[str]:
     sentences = []
     if cases := sorted({entry.case for entry in unsettled if not entry.reader}):
         sentences.append(
-            f"A row without a reader replaces no decision, so another still stands for {examples(cases)}. "
+            f"A row without a reader replaces no decision, so another still stands for {first_few(cases)}. "
             f"To replace decisions that name nobody, pass --reader {UNNAMED}."
         )
     if cases := sorted({entry.case for entry in unsettled if entry.reader}):
         sentences.append(
             f"The same reader has another decision that may be the later one, so it still stands for "
-            f"{examples(cases)}. To replace it, decide in the page, or give the row a later `time`."
+            f"{first_few(cases)}. To replace it, decide in the page, or give the row a later `time`."
         )
     return sentences

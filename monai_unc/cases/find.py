@@ -10,7 +10,7 @@ from typing import Any
 
 from monai_unc.cases import spreadsheet
 from monai_unc.cases.series import named_case, names_dicom, series_cases
-from monai_unc.cases.spreadsheet import Layout, read_sheet
+from monai_unc.cases.spreadsheet import ListLayout, read_sheet
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import read_json
 from monai_unc.records.results import LeftOut, describe_left_out
@@ -74,7 +74,9 @@ def from_dataset_json(path: Path) -> tuple[list[Case], list[LeftOut]]:
 
 
 def from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case], list[LeftOut]]:
-    sheet = read_sheet(path, Layout("an `image` column", lambda names: bool(_image_columns(names)), _names_an_image))
+    sheet = read_sheet(
+        path, ListLayout("an `image` column", lambda names: bool(_image_columns(names)), _names_an_image)
+    )
     entries = []
     for line, row in sheet.rows:
         kinds = _image_columns(row)

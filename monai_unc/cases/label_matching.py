@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.errors import UncertaintyError, examples
+from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import printable, read_json
 from monai_unc.scans.annotations import Annotation
 from monai_unc.scans.legends import Segment
@@ -112,14 +112,14 @@ class SegmentMatcher:
         remarks, by_number = [], False
         if unknown and not unnamed and not any(_may_be_meant(segment, scheme) for segment in unknown):
             others = sorted({printable(segment.name) for segment in unknown})
-            remarks.append(f"whose labels also have {examples(others)} (taken as background)")
+            remarks.append(f"whose labels also have {first_few(others)} (taken as background)")
         elif unknown:
             self._check_numbers(unknown, {each: meanings[each] for each in sizes if each in meanings}, scheme, source)
             meanings |= {segment: scheme.meaning_of(segment.value) for segment in unknown}
             by_number = True
             remarks.append("whose labels were matched by number, not by name")
         elif unnamed:
-            remarks.append(f"whose labels do not name {examples(unnamed)} (taken as absent)")
+            remarks.append(f"whose labels do not name {first_few(unnamed)} (taken as absent)")
         # Smaller segments come last, so that a tumour that was drawn on top of its organ stays one.
         ordered = {each: meanings[each] for each in sorted(sizes, key=sizes.__getitem__)[::-1] if each in meanings}
         voxels, ignored = _painted(annotation.layers, ordered, scheme)
@@ -136,7 +136,7 @@ class SegmentMatcher:
             else:
                 raise UncertaintyError(
                     f"{self._names_file} takes {name!r} for {target!r}, which is none of the model's classes "
-                    f"({examples(list(scheme.classes))}), nor background or ignore."
+                    f"({first_few(list(scheme.classes))}), nor background or ignore."
                 )
         return known | stated
 
@@ -157,7 +157,7 @@ class SegmentMatcher:
         ):
             names = [printable(segment.name) for segment in named or unknown]
             raise UncertaintyError(
-                f"{source} has {examples(names)}, but the model's classes are {examples(list(scheme.classes))}; "
+                f"{source} has {first_few(names)}, but the model's classes are {first_few(list(scheme.classes))}; "
                 f'name the segments as those, or match them in {self._names_file}, as in {{"{names[0]}": '
                 f'"{next(iter(scheme.classes))}"}}.'
             )

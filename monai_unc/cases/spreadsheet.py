@@ -27,7 +27,7 @@ _Line = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class ListLayout:
     """What tells one kind of list from the text around it.
 
     Attributes:
@@ -52,7 +52,7 @@ class Sheet:
     delimiter: str | None = None
 
 
-def read_sheet(path: Path, layout: Layout) -> Sheet:
+def read_sheet(path: Path, layout: ListLayout) -> Sheet:
     """The rows below the header. Titles may stand above it; empty rows and repeats of the header are skipped."""
     try:
         content = path.read_bytes()
@@ -64,7 +64,7 @@ def read_sheet(path: Path, layout: Layout) -> Sheet:
     return sheet
 
 
-def _from_workbook(path: Path, content: bytes, layout: Layout) -> Sheet | None:
+def _from_workbook(path: Path, content: bytes, layout: ListLayout) -> Sheet | None:
     try:
         pages = {
             page.title: [list(map(_cell_text, row)) for row in page.values]
@@ -85,7 +85,7 @@ def _cell_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _from_csv(path: Path, content: bytes, layout: Layout) -> Sheet | None:
+def _from_csv(path: Path, content: bytes, layout: ListLayout) -> Sheet | None:
     text = _text(path, content)
     sheets = (_sheet(path, _csv_lines(path, text, delimiter), layout, delimiter) for delimiter in ",;\t")
     return next(filter(None, sheets), None)
@@ -115,7 +115,7 @@ def _csv_lines(path: Path, text: str, delimiter: str) -> Iterator[_Line]:
         raise UncertaintyError(f"{path}, line {line}: {first_line(error)}; is a quote left open?") from None
 
 
-def _sheet(path: Path, lines: Iterable[_Line], layout: Layout, delimiter: str | None = None) -> Sheet | None:
+def _sheet(path: Path, lines: Iterable[_Line], layout: ListLayout, delimiter: str | None = None) -> Sheet | None:
     """None if no line is a header."""
     header: list[str] | None = None
     sheet = Sheet(delimiter=delimiter)

@@ -233,7 +233,7 @@ def calibrate(
 ) -> None:
     """Make a policy, which flags cases, from runs on ordinary scans. With labels, it bounds the misses."""
     from monai_unc.calibration.calibrate import Goals, calibrate
-    from monai_unc.calibration.rehearsal import Rehearsal, is_unfinished, journal_of
+    from monai_unc.calibration.rehearsal import RehearsalOptions, is_unfinished, journal_of
     from monai_unc.runs.sealed import OutputFile
 
     with one_sentence(), rehearsal_progress() as progress:
@@ -246,7 +246,7 @@ def calibrate(
             patients=patients,
             scores=None if scores is None else scores.replace(",", " ").split(),
             labels=labels,
-            rehearsal=Rehearsal(model, settings, minutes, journal, progress),
+            rehearsal=RehearsalOptions(model, settings, minutes, journal, progress),
         )
         notes += file.write(policy.as_text())
     typer.echo("\n".join([*notes, f"The policy is in {file.path}; pass it to `run` or `report` with --policy."]))

@@ -13,7 +13,7 @@ from rich.table import Table
 from monai_unc.errors import UncertaintyError, dimensions
 
 if TYPE_CHECKING:
-    from monai_unc.core.check import Check
+    from monai_unc.core.check import CheckReport
     from monai_unc.records.results import CaseRecord, Estimate, Evaluation
 
 
@@ -97,7 +97,7 @@ def print_tuning(tuning: dict[str, Any]) -> None:
         typer.echo("The time ran out; run the same command again to go on from here.")
 
 
-def print_check(check: "Check") -> None:
+def print_check(check: "CheckReport") -> None:
     spacing = " x ".join(f"{step:.3g}" for step in check.spacing)
     sites = [f"{name} ({dimensions(shape)})" for name, shape in check.sites.items()]
     masks = "no mask to compare" if check.mask_dice is None else f"mask Dice {check.mask_dice:.3f}"

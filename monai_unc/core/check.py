@@ -25,7 +25,7 @@ TRIAL_SAMPLES = 4
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckReport:
     """
     Attributes:
         sites: each site that fired, with its channels and spatial size.
@@ -52,7 +52,7 @@ class Check:
     seconds: float
 
 
-def check(model: Model, case: Case) -> Check:
+def check(model: Model, case: Case) -> CheckReport:
     """Run the model on one case with a few samples."""
     model.segmenter.check_batch([case])
     start = time.perf_counter()
@@ -65,7 +65,7 @@ def check(model: Model, case: Case) -> Check:
         raise UncertaintyError(failure_sentence(case, error)) from error
 
 
-def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: Sampler) -> Check:
+def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: Sampler) -> CheckReport:
     recipe, predictor = model.recipe, prepared.predictor
     prediction = sampler.sample(recipe.with_samples(TRIAL_SAMPLES))
     measure(prediction, prepared, scan.geometry, model.maps)  # only to time it
@@ -73,7 +73,7 @@ def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: 
     seconds = time.perf_counter() - start + remaining * prediction.seconds_per_sample
     on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
     axes = fft_axes(predictor, recipe, predictor.grid(prepared.image, prepared.affine))
-    return Check(
+    return CheckReport(
         recipe=recipe,
         samples=prediction.samples,
         shape=tuple(prepared.image.shape[1:]),

@@ -26,7 +26,7 @@ from monai_unc.measures.boxes import ClassMasks
 from monai_unc.measures.features import image_features
 from monai_unc.measures.scores import SCORES
 from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_model
-from monai_unc.models.segmenter import Prepared, Segmenter, switch
+from monai_unc.models.segmenter import Prepared, Segmenter, as_bool
 from monai_unc.policy.judge import flagged, judge, series_findings
 from monai_unc.policy.saved_cases import check_policy_fits
 from monai_unc.policy.stored import Policy
@@ -71,14 +71,14 @@ class Model:
         resuming: Path | None = None,
         **recipe: Any,
     ) -> None:
-        self.segmenter = segmenter if switch("cpu_kernels", cpu_kernels) else segmenter.without_cpu_kernels()
+        self.segmenter = segmenter if as_bool("cpu_kernels", cpu_kernels) else segmenter.without_cpu_kernels()
         self.policy = policy if policy is None or isinstance(policy, Policy) else Policy.load(Path(policy))
         earlier = self.policy.recipe if self.policy else recipe_of_run(resuming) if resuming else None
         self.recipe = choose_recipe(recipe, segmenter, earlier)
         self.maps = choose_maps(maps)
         predictor = self.segmenter.predictor
         self.device = predictor.device
-        self._compiler = Compiler(None if compile is None else switch("compile", compile))
+        self._compiler = Compiler(None if compile is None else as_bool("compile", compile))
         self.provenance = Provenance(
             recipe=self.recipe.model_dump(mode="json"),
             model=segmenter.record(),

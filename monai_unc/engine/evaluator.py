@@ -15,7 +15,7 @@ from monai_unc.batch.loop import Batch
 from monai_unc.batch.writer import Observer
 from monai_unc.core.model import Model
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.segmenter import Segmenter, switch
+from monai_unc.models.segmenter import Segmenter, as_bool
 from monai_unc.scans.case import Case
 
 #: The switches of `Batch`.
@@ -49,7 +49,7 @@ class UncertaintyEvaluator(Evaluator):
         **settings: Any,
     ) -> None:
         self.cases, self.segmenter, self.output_dir = cases, segmenter, output_dir
-        self._flags: dict[str, Any] = {name: switch(name, settings.pop(name, False)) for name in BATCH_FLAGS}
+        self._flags: dict[str, Any] = {name: as_bool(name, settings.pop(name, False)) for name in BATCH_FLAGS}
         self._flags |= {name: settings.pop(name, None) for name in BATCH_LISTS}
         self.settings = {name: value for name, value in {**(recipe or {}), **settings}.items() if value is not None}
         self.observers: list[Observer] = []

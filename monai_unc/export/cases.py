@@ -10,7 +10,7 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.export.dicom import export_dicom, withdraw_dicom
-from monai_unc.export.segments import Standing, colour, label_names, segments_of, standing_of, unreadable_result
+from monai_unc.export.segments import MaskStatus, colour, label_names, mask_status, segments_of, unreadable_result
 from monai_unc.files import WriteError, require, whole_file, write_text
 from monai_unc.policy.wording import region_text
 from monai_unc.records.results import CaseRecord
@@ -26,7 +26,7 @@ _MARKUPS_SCHEMA = (
 )
 
 
-def export_slicer(folder: RunFolder, record: CaseRecord, _standing: Standing) -> None:
+def export_slicer(folder: RunFolder, record: CaseRecord, _standing: MaskStatus) -> None:
     """Write a case's files for the two viewers. One that someone has changed in a viewer stays as it is."""
     exact = folder.volume_file(record.case, "uncertainty", ".nrrd")
     grid = exact if exact.is_file() else folder.volume_file(record.case, "uncertainty")
@@ -120,7 +120,7 @@ class Export(NamedTuple):
     """``copies`` names what a user may have taken from the run folder, where we cannot bring it up to date."""
 
     title: str
-    make: Callable[[RunFolder, CaseRecord, Standing], None]
+    make: Callable[[RunFolder, CaseRecord, MaskStatus], None]
     withdraw: Callable[[RunFolder, CaseRecord], None]
     copies: str
 
@@ -145,7 +145,7 @@ def export_case(folder: RunFolder, record: CaseRecord, kinds: Sequence[str]) -> 
     """Bring these exports up to date in a locked folder, and return the record as it now stands there."""
     notes = {}
     if kinds and record.status != "failed":
-        standing = standing_of(folder, record)
+        standing = mask_status(folder, record)
         notes = {kind: note for kind in kinds if (note := _update(EXPORTS[kind], folder, record, standing))}
     if notes == record.export_notes:
         return record
@@ -159,7 +159,7 @@ def export_case(folder: RunFolder, record: CaseRecord, kinds: Sequence[str]) -> 
     return record
 
 
-def _update(export: Export, folder: RunFolder, record: CaseRecord, standing: Standing) -> str | None:
+def _update(export: Export, folder: RunFolder, record: CaseRecord, standing: MaskStatus) -> str | None:
     """Make, renew or withdraw one export, and return what the user must know about it."""
     subject = f"The {export.title} export"
     if standing.is_withdrawn:

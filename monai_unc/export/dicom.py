@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.export.dicom_source import Source, fit_character_set, uid_of
-from monai_unc.export.segments import Standing, filled_classes, read_result, segments_of, unreadable_result
+from monai_unc.export.dicom_source import SourceSeries, fit_character_set, uid_of
+from monai_unc.export.segments import MaskStatus, filled_classes, read_result, segments_of, unreadable_result
 from monai_unc.files import hash_files, require, whole_file, writing
 from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
@@ -18,7 +18,7 @@ from monai_unc.scans.dicom.header import quietly, read_dataset
 _ENCODING = 2
 
 
-def export_dicom(folder: RunFolder, record: CaseRecord, standing: Standing) -> None:
+def export_dicom(folder: RunFolder, record: CaseRecord, standing: MaskStatus) -> None:
     """Make those of a case's objects that are missing, or that show something else than its results now do."""
     if not record.series_files:
         raise UncertaintyError("the scan did not come as DICOM, so there is no study to refer to.")
@@ -42,7 +42,7 @@ def _ledger(folder: RunFolder, record: CaseRecord) -> Ledger:
 class _Objects:
     """A case's objects, each known by the stem of its file's name."""
 
-    def __init__(self, folder: RunFolder, record: CaseRecord, standing: Standing) -> None:
+    def __init__(self, folder: RunFolder, record: CaseRecord, standing: MaskStatus) -> None:
         self._folder, self._record, self._standing = folder, record, standing
         self._ledger = _ledger(folder, record)
         self._reasons = [reason for reason in record.reasons if reason not in record.export_notes.values()]
@@ -62,7 +62,7 @@ class _Objects:
             for name, path in self._volumes.items():
                 if self._hashes[name] is None:
                     raise unreadable_result(path)
-            source = Source.of(self._record)
+            source = SourceSeries.of(self._record)
         except UncertaintyError as error:
             raise UncertaintyError(f"{error}{self._set_aside_verdicts(outdated)}") from None
         self._ledger.remove(*map(self._path, outdated))
@@ -114,7 +114,7 @@ class _Objects:
         self._ledger.remove(*paths)
         return " The earlier objects cannot be brought up to date." if self._ledger.entries.files else ""
 
-    def _encode(self, source: Source, name: str) -> Any:
+    def _encode(self, source: SourceSeries, name: str) -> Any:
         from monai_unc.export import dicom_objects, dicom_summary
 
         uid = self._uids[name]
@@ -132,7 +132,7 @@ class _Objects:
         return dicom_summary.secondary_capture(source, uid, self._standing, picture)
 
 
-def _without_values(message: str, source: Source) -> str:
+def _without_values(message: str, source: SourceSeries) -> str:
     """Blank out whatever a library's message quotes of the patient, the study or an image's UID."""
     words = {word for value in source.fields.values() for word in re.findall(r"\w{2,}", str(value))}
     patterns = [r"\d+(?:\.\d+){3,}", *(rf"\b{word}\b" for word in words)]

@@ -13,8 +13,8 @@ from pydicom import Dataset
 from pydicom.sr.coding import Code
 from pydicom.uid import UID
 
-from monai_unc.export.dicom_source import MAKER, Source, short_text, uid_of
-from monai_unc.export.segments import Standing, class_colour, filled_classes
+from monai_unc.export.dicom_source import MAKER, SourceSeries, short_text, uid_of
+from monai_unc.export.segments import MaskStatus, class_colour, filled_classes
 from monai_unc.records.results import CaseRecord, ClassRecord
 
 NO_UNITS = Code("1", "UCUM", "no units")
@@ -29,7 +29,7 @@ def own_code(name: str, meaning: str) -> Code:
     return Code(name[:16], "99MONAIUNC", meaning)
 
 
-def segmentation(source: Source, uid: str, segments: np.ndarray, warning: str) -> Any:
+def segmentation(source: SourceSeries, uid: str, segments: np.ndarray, warning: str) -> Any:
     """Encode the `filled_classes` of a mask. A ``warning`` leads the series description."""
     algorithm = hd.AlgorithmIdentificationSequence(
         source.algorithm, Code("123110", "DCM", "Artificial Intelligence"), source.version, MAKER
@@ -63,7 +63,7 @@ def segmentation(source: Source, uid: str, segments: np.ndarray, warning: str) -
     return dataset
 
 
-def parametric_map(source: Source, uid: str, name: str, values: np.ndarray) -> Any:
+def parametric_map(source: SourceSeries, uid: str, name: str, values: np.ndarray) -> Any:
     """Encode a map as float32, because neither dcmqi nor OHIF applies a slope to integers."""
     number, title, top = MAPS[name]
     mapping = hd.pm.RealWorldValueMapping(
@@ -89,7 +89,7 @@ def parametric_map(source: Source, uid: str, name: str, values: np.ndarray) -> A
     return dataset
 
 
-def _sort_frames(dataset: Any, source: Source, pixels: np.ndarray) -> None:
+def _sort_frames(dataset: Any, source: SourceSeries, pixels: np.ndarray) -> None:
     """Order a map's frames along the slices' normal. dcmqi assumes that order, and highdicom writes the reverse."""
     groups_of = {source.place_of(groups): groups for groups in dataset.PerFrameFunctionalGroupsSequence}
     place_of = {frame: place for place, frame in enumerate(source.frames)}
@@ -112,7 +112,9 @@ _FIU_OD, _REVIEW = own_code("fiu_od", "FIU-OD"), own_code("review", "Needs revie
 _TITLE = own_code("quality_report", "Segmentation Quality Report")
 
 
-def structured_report(source: Source, uid: str, segmentation: Any, standing: Standing, reasons: list[str]) -> Any:
+def structured_report(
+    source: SourceSeries, uid: str, segmentation: Any, standing: MaskStatus, reasons: list[str]
+) -> Any:
     """Encode the report on a Segmentation. Its observer is a device, and it is neither final nor verified."""
     device = hd.sr.DeviceObserverIdentifyingAttributes(
         uid_of(MAKER, source.algorithm), MAKER, model_name=source.algorithm
@@ -137,7 +139,7 @@ def _text(name: Code, text: str) -> Any:
     return hd.sr.TextContentItem(name, printable, "CONTAINS")
 
 
-def _case_evaluations(record: CaseRecord, standing: Standing, reasons: list[str]) -> Any:
+def _case_evaluations(record: CaseRecord, standing: MaskStatus, reasons: list[str]) -> Any:
     items = [_text(own_code("verdict", "Verdict"), standing.headline)]
     items += [_text(own_code("reason", "Reason"), reason) for reason in reasons]
     answers = {
@@ -168,7 +170,7 @@ def _numbers(found: ClassRecord) -> dict[Code, float | None]:
     }
 
 
-def _segment_groups(source: Source, segmentation: Any) -> list[Any]:
+def _segment_groups(source: SourceSeries, segmentation: Any) -> list[Any]:
     """Make a group for each segment. A number that only some segments have is given as text in all groups."""
     classes = [source.record.classes[name] for name in filled_classes(source.record)]
     rows = [_numbers(found) for found in classes]

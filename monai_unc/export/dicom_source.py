@@ -181,7 +181,7 @@ def _image_uid(header: Any, keyword: str) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceSeries:
     """
     Attributes:
         files: those of the first channel's series, on whose grid the results lie.
@@ -194,7 +194,7 @@ class Source:
     fields: dict[str, str]
 
     @classmethod
-    def of(cls, record: CaseRecord) -> "Source":
+    def of(cls, record: CaseRecord) -> "SourceSeries":
         case = case_of(record)
         if hash_input(case) != record.input_sha256:
             raise UncertaintyError("the series has moved or changed since the run.")

@@ -10,8 +10,8 @@ from pydicom.uid import ExplicitVRLittleEndian
 from scipy import ndimage
 
 from monai_unc.export.dicom_objects import MAPS
-from monai_unc.export.dicom_source import Source
-from monai_unc.export.segments import Standing, class_colour, filled_classes
+from monai_unc.export.dicom_source import SourceSeries
+from monai_unc.export.segments import MaskStatus, class_colour, filled_classes
 from monai_unc.files import font
 from monai_unc.policy.wording import region_text
 from monai_unc.scans.dicom.header import read_dataset
@@ -27,7 +27,7 @@ _WHITE, _GREY, _AMBER = "#ffffff", "#a9b2bf", "#ffb224"
 _Line = tuple[str, int, str | tuple[int, int, int]]
 
 
-def secondary_capture(source: Source, uid: str, standing: Standing, picture: np.ndarray) -> Any:
+def secondary_capture(source: SourceSeries, uid: str, standing: MaskStatus, picture: np.ndarray) -> Any:
     """Encode the picture that `draw_summary` gives."""
     dataset: Any = hd.sc.SCImage.from_ref_dataset(
         source.images[0],
@@ -47,7 +47,12 @@ def secondary_capture(source: Source, uid: str, standing: Standing, picture: np.
 
 
 def draw_summary(
-    source: Source, standing: Standing, reasons: list[str], segments: np.ndarray, map_name: str, values: np.ndarray
+    source: SourceSeries,
+    standing: MaskStatus,
+    reasons: list[str],
+    segments: np.ndarray,
+    map_name: str,
+    values: np.ndarray,
 ) -> np.ndarray:
     """Draw in RGB the verdict and its reasons, below them one slice as a whole and enlarged, and last a legend.
 
@@ -82,7 +87,7 @@ def draw_summary(
     return np.pad(np.concatenate([np.asarray(part) for part in parts]), [_BLANK_ROWS, (0, 0), (0, 0)])
 
 
-def _choose_view(source: Source, segments: np.ndarray) -> tuple[int, tuple[slice, ...] | None]:
+def _choose_view(source: SourceSeries, segments: np.ndarray) -> tuple[int, tuple[slice, ...] | None]:
     """Choose the frame through the first region's centre, with the region's rows and columns in it.
 
     Without a region it is the frame with most of the mask, or else the middle one.
@@ -118,7 +123,9 @@ class _Panel:
     Places are ``(row, column)`` in mm from the frame's corner.
     """
 
-    def __init__(self, source: Source, place: int, masks: dict[str, np.ndarray], box: tuple[slice, ...] | None) -> None:
+    def __init__(
+        self, source: SourceSeries, place: int, masks: dict[str, np.ndarray], box: tuple[slice, ...] | None
+    ) -> None:
         frame, header = source.frames[place], source.slices[place]
         stored = read_dataset(source.files[frame.file]).pixel_array.reshape(-1, header.Rows, header.Columns)
         self._scan = stored[frame.number].astype(float)  # a rescaling would not change the picture

@@ -71,7 +71,7 @@ def label_names(record: CaseRecord) -> Iterator[tuple[int, int, str]]:
         yield next((label, number, name) for number, (name, labels) in classes if label in labels)
 
 
-class Standing(StrEnum):
+class MaskStatus(StrEnum):
     """The values are short, because a viewer's list of series shows only a description's first words."""
 
     NOT_FLAGGED = "Not flagged"
@@ -84,16 +84,16 @@ class Standing(StrEnum):
 
     @property
     def is_warning(self) -> bool:
-        return self not in (Standing.NOT_FLAGGED, Standing.NOT_CALIBRATED)
+        return self not in (MaskStatus.NOT_FLAGGED, MaskStatus.NOT_CALIBRATED)
 
     @property
     def is_doubted(self) -> bool:
         """Whether a reviewer found fault with the mask, which is still exported."""
-        return self in (Standing.TO_EDIT, Standing.DISPUTED)
+        return self in (MaskStatus.TO_EDIT, MaskStatus.DISPUTED)
 
     @property
     def is_withdrawn(self) -> bool:
-        return self in (Standing.REJECTED, Standing.CORRECTED)
+        return self in (MaskStatus.REJECTED, MaskStatus.CORRECTED)
 
     @property
     def meaning(self) -> str:
@@ -106,22 +106,22 @@ class Standing(StrEnum):
 
 
 _MEANINGS = {
-    Standing.NOT_FLAGGED: "the checks found no reason to doubt the mask",
-    Standing.NOT_CALIBRATED: "no policy has judged the mask",
-    Standing.REVIEW: "a person should look at the mask",
-    Standing.TO_EDIT: "a reviewer has marked the mask to edit",
-    Standing.DISPUTED: "the reviewers disagree about the mask",
-    Standing.REJECTED: "the mask was rejected",
-    Standing.CORRECTED: "the mask was corrected after the run",
+    MaskStatus.NOT_FLAGGED: "the checks found no reason to doubt the mask",
+    MaskStatus.NOT_CALIBRATED: "no policy has judged the mask",
+    MaskStatus.REVIEW: "a person should look at the mask",
+    MaskStatus.TO_EDIT: "a reviewer has marked the mask to edit",
+    MaskStatus.DISPUTED: "the reviewers disagree about the mask",
+    MaskStatus.REJECTED: "the mask was rejected",
+    MaskStatus.CORRECTED: "the mask was corrected after the run",
 }
-_BY_DECISION = {"reject": Standing.REJECTED, "edit": Standing.TO_EDIT, "disputed": Standing.DISPUTED}
-_BY_FLAG = {True: Standing.REVIEW, False: Standing.NOT_FLAGGED, None: Standing.NOT_CALIBRATED}
+_BY_DECISION = {"reject": MaskStatus.REJECTED, "edit": MaskStatus.TO_EDIT, "disputed": MaskStatus.DISPUTED}
+_BY_FLAG = {True: MaskStatus.REVIEW, False: MaskStatus.NOT_FLAGGED, None: MaskStatus.NOT_CALIBRATED}
 
 
-def standing_of(folder: RunFolder, record: CaseRecord) -> Standing:
+def mask_status(folder: RunFolder, record: CaseRecord) -> MaskStatus:
     """Find the standing of a case that has not failed. Accepting a mask does not change it."""
     if folder.corrected_masks(record.case):
-        return Standing.CORRECTED
+        return MaskStatus.CORRECTED
     review = folder.decisions().by_case([record]).get(record.case)
     if review and review.decision in _BY_DECISION:
         return _BY_DECISION[review.decision]

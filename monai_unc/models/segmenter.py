@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from monai_unc.errors import UncertaintyError
 from monai_unc.records.results import LeftOut, ModelRecord
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.window_runner import whole
+from monai_unc.sampling.window_runner import join_slabs
 from monai_unc.scans.case import Case
 from monai_unc.scans.scan import InputRequirements, Scan
 
@@ -54,7 +54,7 @@ class Prepared:
         """The delivered mask. The slabs may be changed. Postprocessing of a whole output runs within ``guard``."""
         if self.takes_slabs:
             return self.deliver(slabs)
-        output = whole(slabs, self.image.shape[1])
+        output = join_slabs(slabs, self.image.shape[1])
         with guard or nullcontext():
             return self.deliver(output)
 
@@ -154,7 +154,7 @@ def hash_weights(states: Iterable[Mapping[str, Any]]) -> str:
     return digest.hexdigest()
 
 
-def switch(name: str, value: Any) -> bool:
+def as_bool(name: str, value: Any) -> bool:
     """Read a setting that is true or false. ``monai.bundle run`` hands ``false`` on as text, which counts as true."""
     if str(value).lower() not in ("true", "false"):
         raise UncertaintyError(f"{name} is {value!r}, but must be true or false.")

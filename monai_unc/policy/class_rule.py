@@ -27,7 +27,7 @@ from monai_unc.policy.rule import (
     Verdict,
     expected,
 )
-from monai_unc.policy.stored import FEATURES, Evidence, Forecast, Policy, Reference, error_scale
+from monai_unc.policy.stored import FEATURES, DiceRegressor, Evidence, Policy, Reference, error_scale
 from monai_unc.records.results import Agreement, CaseRecord, ClassRecord, Finding
 
 _PRESENCE = ("missing", "unexpected")
@@ -88,7 +88,7 @@ def _without_forecast(
 
 
 def _with_forecast(
-    forecast: Forecast, record: CaseRecord, checks: Sequence[Check]
+    forecast: DiceRegressor, record: CaseRecord, checks: Sequence[Check]
 ) -> tuple[dict[str, ClassVerdict], list[Finding], np.ndarray]:
     """Each class's verdict, a finding for each that is low or unknown, and each pool member's largest loss."""
     inputs = _forecast_inputs(checks, forecast.usual)
@@ -125,7 +125,9 @@ def _with_forecast(
     return classes, findings, np.array([*forecast.usual_losses, loss])
 
 
-def _forecast_verdict(forecast: Forecast, estimate: float, found: ClassRecord, voxel_ml: float | None) -> ClassVerdict:
+def _forecast_verdict(
+    forecast: DiceRegressor, estimate: float, found: ClassRecord, voxel_ml: float | None
+) -> ClassVerdict:
     low, high = np.clip(estimate + np.multiply(forecast.dice_errors, error_scale(estimate)), 0, 1).tolist()
     if forecast.target == "agreement":
         return ClassVerdict(expected_agreement=Agreement(value=estimate, interval=(low, high)))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logit
 
-from monai_unc.errors import UncertaintyError, examples
+from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.policy.built_in import Weights, log_odds, log_score
 from monai_unc.policy.checks import Check, usually_present
 from monai_unc.policy.stored import MIN_DICE, Evidence
@@ -34,7 +34,7 @@ def read_min_dice(given: str | float | None, classes: Sequence[str]) -> dict[str
     for part in filter(str.strip, str("" if given is None else given).split(",")):
         name, equals, number = (text.strip() for text in part.rpartition("="))
         if equals and name.casefold() not in by_name:
-            raise UncertaintyError(f"--min-dice names {name!r}, but the model's classes are {examples(classes)}.")
+            raise UncertaintyError(f"--min-dice names {name!r}, but the model's classes are {first_few(classes)}.")
         try:
             dice = float(number)
         except ValueError:
@@ -150,7 +150,7 @@ def _by_presence(members: Sequence[Evidence], names: Sequence[str], present: np.
     return np.select([absent, is_unexpected], [margins, _UNEXPECTED], -np.inf)
 
 
-class Estimate(NamedTuple):
+class DiceEstimate(NamedTuple):
     """For each class of one member, its `log_odds`, and by what factor the error of that exceeds the usual one."""
 
     odds: np.ndarray
@@ -199,7 +199,7 @@ class Regression:
         rows = self._design[members][taught]
         return rows.T @ rows, rows.T @ self._errors[members][taught]
 
-    def estimate(self, member: int, *, beside: int | None = None) -> Estimate:
+    def estimate(self, member: int, *, beside: int | None = None) -> DiceEstimate:
         """Estimate a member's classes without the labels of its own patient.
 
         Args:
@@ -207,7 +207,7 @@ class Regression:
                 is not known, so each estimate is the lowest that any such Dice would lead to.
         """
         if not self.labelled.any():
-            return Estimate(self.built_in[member], np.ones(len(self._limits)))
+            return DiceEstimate(self.built_in[member], np.ones(len(self._limits)))
         own = np.flatnonzero([patient == self._patients[member] for patient in self._patients])
         own_gram, own_moment = self._sums(own)
         rows, joining = self._design[member], self._design[:0, 0] if beside is None else self._design[beside]
@@ -215,7 +215,7 @@ class Regression:
         odds = self.built_in[member] + influence @ (self._moment - own_moment)
         if beside is not None:
             odds += self._least_pull(influence @ joining.T, beside)
-        return Estimate(odds, np.sqrt(1 + np.sum(influence * rows, axis=1)))
+        return DiceEstimate(odds, np.sqrt(1 + np.sum(influence * rows, axis=1)))
 
     def _least_pull(self, pull: np.ndarray, member: int) -> np.ndarray:
         """The least that a bad mask of this member can add to each estimate, given ``pull`` for each of its classes."""
@@ -223,12 +223,12 @@ class Regression:
         being_bad = np.maximum(pull, 0) * (np.clip(self._limits, *TAUGHT) - TAUGHT[0])
         return np.minimum(pull * best, pull * worst).sum(axis=1) + being_bad.min(axis=1)
 
-    def errors(self, member: int, estimate: Estimate) -> np.ndarray:
+    def errors(self, member: int, estimate: DiceEstimate) -> np.ndarray:
         """How far the estimates of a member's labelled classes were off, in units of their widening."""
         errors = (self.built_in[member] + self._errors[member] - estimate.odds) / estimate.widening
         return errors[self._teaches[member]]
 
-    def margins(self, member: int, estimate: Estimate) -> np.ndarray:
+    def margins(self, member: int, estimate: DiceEstimate) -> np.ndarray:
         """The margin of each class: at least its alarm, and minus infinity for one that the model was not asked for."""
         estimated = np.where(self._pool.present[member], (estimate.odds - self._limits) / estimate.widening, -np.inf)
         return np.maximum(estimated, self._pool.alarms[member])

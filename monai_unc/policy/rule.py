@@ -9,7 +9,7 @@ from scipy.special import expit, logit
 
 from monai_unc.policy.built_in import BUILT_IN, as_dice, holds_for, log_odds, log_score
 from monai_unc.policy.checks import IMAGE_KINDS, Check, as_finding, feature_distance, run_checks, worth_naming
-from monai_unc.policy.risk import Estimate, Pool, Regression, patient_shares
+from monai_unc.policy.risk import DiceEstimate, Pool, Regression, patient_shares
 from monai_unc.policy.stored import FEATURES, MIN_DICE, Evidence, Policy, Reference, RiskModel
 from monai_unc.records.results import Agreement, CaseRecord, ClassRecord, Expected, Finding
 
@@ -148,7 +148,7 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
     oddness = max(check.deviations[-1] for check in checks if check.kind in IMAGE_KINDS)
     if unfamiliar or oddness > _ODD_IMAGE:
         odds = np.maximum(estimate.odds + _UNFAMILIAR_SHIFT, regression.built_in[new] - _UNFAMILIAR_CREDIT)
-        estimate = Estimate(odds, estimate.widening * _UNFAMILIAR_WIDENING)
+        estimate = DiceEstimate(odds, estimate.widening * _UNFAMILIAR_WIDENING)
     margins = dict(zip(pool.names, regression.margins(new, estimate), strict=True))
     risks = {name: float(expit(margins[name] / model.spread)) for name in record.classes}
 

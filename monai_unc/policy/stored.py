@@ -74,7 +74,7 @@ def error_scale(estimate: np.ndarray | float) -> np.ndarray | float:
     return 1.05 - estimate
 
 
-class Forecast(BaseModel):
+class DiceRegressor(BaseModel):
     """
     Attributes:
         target: ``dice`` against labels; or without labels the ``agreement`` with the undamaged scan's mask.
@@ -223,7 +223,7 @@ class Policy(Record):
     shape_side: int | None = Field(default=None, ge=1, le=64)
     min_dice: float | None = Field(default=None, gt=0, lt=1)
     cases: list[Reference] = Field(min_length=1)
-    forecast: Forecast | None = None
+    forecast: DiceRegressor | None = None
     risk: RiskModel | None = None
     error_model: ErrorModel | None = None
     rehearsed_with_labels: bool = False

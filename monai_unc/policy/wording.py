@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from monai_unc.errors import examples
+from monai_unc.errors import first_few
 from monai_unc.records.results import Finding, RegionRecord
 
 _ASPECTS = {
@@ -93,7 +93,7 @@ def _at_risk(finding: Any, _words: Any) -> str:
 
 
 def _cut_by_series(_finding: Finding, words: Any) -> str:
-    return f"The series may be incomplete: its first or last slice cuts through {examples(words['cut'], most=3)}."
+    return f"The series may be incomplete: its first or last slice cuts through {first_few(words['cut'], most=3)}."
 
 
 def _length(subject: str) -> Callable[[Finding, Any], str]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from monai_unc.errors import UncertaintyError, examples, explain
+from monai_unc.errors import UncertaintyError, explain, first_few
 from monai_unc.files import printable, read_json, write_text
 from monai_unc.records.migration import migrated
 
@@ -264,7 +264,7 @@ def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:
     groups = defaultdict(list)
     for each in left_out:
         groups[each.reason].append(each.source)
-    return [f"{reason} ({len(sources)}): {examples(sources)}" for reason, sources in groups.items()]
+    return [f"{reason} ({len(sources)}): {first_few(sources)}" for reason, sources in groups.items()]
 
 
 def mask_origin(input_sha256: str | None, prompts_sha256: str | None, provenance: Provenance) -> str:

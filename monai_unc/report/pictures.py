@@ -18,7 +18,7 @@ from monai_unc.report.images import Plane, SliceImages, decode, most_for_one_of
 from monai_unc.report.slices import cut_slices
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP
-from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, deaths
+from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, crash_count
 from monai_unc.scans.case import Case, hash_input, read_first_channel
 from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
 from monai_unc.scans.scan import Geometry, Scan
@@ -201,7 +201,7 @@ def slices_of(
         and labelled in (None, views.labels_sha256)
     ):
         return views
-    if deaths(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
+    if crash_count(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")
     with attempt(folder, record.case, record.mask_origin):
         mask, geometry = _corrected_mask(folder, record) if correction else models_mask(folder, record)

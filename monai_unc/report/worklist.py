@@ -34,7 +34,7 @@ FLAGS = {
 DECISIONS = {"accept": "Accepted", "reject": "Rejected", "edit": "To edit", "disputed": "Disputed"}
 
 
-class Estimate(NamedTuple):
+class EstimateText(NamedTuple):
     """A class's expected Dice, or its expected agreement, with the 90% interval."""
 
     title: str
@@ -51,13 +51,13 @@ def flag(record: CaseRecord) -> str:
     return {True: "review", False: "unflagged", None: "uncalibrated"}[record.review]
 
 
-def estimate(record: CaseRecord, name: str | None) -> Estimate | None:
+def estimate(record: CaseRecord, name: str | None) -> EstimateText | None:
     """Version 0.2.0, which gave no ``unfamiliar``, expected a Dice even without evidence, so that is not shown."""
     found = record.classes.get(name) if name is not None and record.unfamiliar is not None else None
     if found and found.expected:
-        return Estimate("expected Dice", found.expected.dice, found.expected.dice_interval)
+        return EstimateText("expected Dice", found.expected.dice, found.expected.dice_interval)
     if found and (agreement := found.expected_agreement):
-        return Estimate("expected agreement", agreement.value, agreement.interval)
+        return EstimateText("expected agreement", agreement.value, agreement.interval)
     return None
 
 

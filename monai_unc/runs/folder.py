@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from filelock import FileLock, Timeout
 
-from monai_unc.errors import UncertaintyError, examples
+from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import WriteError, hash_files, printable, write_text, writing
 from monai_unc.machine import parallel_map
 from monai_unc.records.decisions import Decisions, corrected_mask_id
@@ -211,7 +211,7 @@ class RunFolder(RunLayout):
         sentences = []
         if moved := [printable(path) for path in self.set_aside]:
             sentences.append(
-                f"Files that may hold someone's changes had to make way, and are kept as {examples(moved)}"
+                f"Files that may hold someone's changes had to make way, and are kept as {first_few(moved)}"
             )
         if self._table_is_held_open:
             sentences.append(

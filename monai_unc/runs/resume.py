@@ -94,7 +94,7 @@ MOST_ATTEMPTS = 2
 
 
 @dataclass
-class Plan:
+class ResumePlan:
     """
     Attributes:
         cases: the whole batch, under the names that the folder knows them by.
@@ -121,7 +121,7 @@ def attempt(folder: RunFolder, case: str, origin: str) -> Iterator[None]:
     """
     with exiting_on_request():
         try:
-            folder.ledger(case).update(attempted=origin, attempts=deaths(folder, case, origin) + 1)
+            folder.ledger(case).update(attempted=origin, attempts=crash_count(folder, case, origin) + 1)
             yield
         finally:
             ledger = folder.ledger(case)
@@ -130,7 +130,7 @@ def attempt(folder: RunFolder, case: str, origin: str) -> Iterator[None]:
             ledger.close_if_empty()
 
 
-def deaths(folder: RunFolder, case: str, origin: str | None) -> int:
+def crash_count(folder: RunFolder, case: str, origin: str | None) -> int:
     entries = folder.ledger(case).entries
     return entries.attempts if entries.attempted == origin else 0
 
@@ -146,7 +146,7 @@ def begin(
     retry: bool = False,
     watching: bool = False,
     columns: Sequence[str] | None = None,
-) -> tuple[RunRecord, Plan]:
+) -> tuple[RunRecord, ResumePlan]:
     """Claim the locked folder for a run. Every refusal comes before the first change.
 
     Args:
@@ -165,7 +165,7 @@ def begin(
     if resume:
         if refusal := _why_not_the_same_run(folder, earlier, list(records.values()), run):
             raise UncertaintyError(refusal)
-        plan = Plan(under_known_names(cases, records))
+        plan = ResumePlan(under_known_names(cases, records))
         if earlier:
             kept = {
                 "left_out": _still_left_out(earlier, run, plan.cases),
@@ -186,7 +186,7 @@ def begin(
             "or choose another folder."
         )
     else:
-        plan, open_cases = Plan(list(cases)), list(cases)
+        plan, open_cases = ResumePlan(list(cases)), list(cases)
         outdated = {name for name in folder.subfolders() if folder.written_names(name)}
     refuse_users_files(folder, run, open_cases)
     folder.decisions()  # a damaged log is refused now, not when the table is written
@@ -215,7 +215,7 @@ def begin(
     if resume:
         clear_outdated()
     for case in open_cases:
-        died = folder.ledger(case.name).entries.attempts and deaths(folder, case.name, origin_of(case.name))
+        died = folder.ledger(case.name).entries.attempts and crash_count(folder, case.name, origin_of(case.name))
         given_up = died >= MOST_ATTEMPTS and not (retry or overwrite)
         (plan.killers if given_up else plan.suspects if died else plan.todo).append(case)
     plan.corrected = [mask for name in folder.subfolders() for mask in folder.corrected_masks(name)]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monai_unc.sampling.discovery import Watcher
+from monai_unc.sampling.discovery import BlockFinder
 from monai_unc.sampling.predictor import Member, not_finite
 from monai_unc.sampling.replay import Replays
 from monai_unc.sampling.sites import Site, known_blocks
@@ -93,7 +93,7 @@ def predict(
     deliver: Deliver,
     *,
     early: Mapping[Member, EarlySamples] | None = None,
-    watcher: Watcher | None = None,
+    watcher: BlockFinder | None = None,
     probing: bool = False,
 ) -> Baseline:
     """Run every fold and mirror of the model on ``(C, *spatial)``.

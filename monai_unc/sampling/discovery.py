@@ -61,7 +61,7 @@ class _Step:
     layers: int
 
 
-class Watcher:
+class BlockFinder:
     """Sees the first pass that happens while it is `listening`."""
 
     def __init__(self, network: nn.Module) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.records.settings import Dropout, Placement
-from monai_unc.sampling.discovery import Watcher
+from monai_unc.sampling.discovery import BlockFinder
 from monai_unc.sampling.private_copy import evaluation_copy
 from monai_unc.sampling.sites import Blocks, RandomInput, Site, as_sites, candidate_modules, known_blocks
 
@@ -219,7 +219,7 @@ class DropoutWrapper(nn.Module):
         self.placement = placement
         self.sites: tuple[Site, ...] = ()
         blocks = known_blocks(network) if sites is None else None
-        #: The sites are not known before `use` gets the blocks that a `Watcher` has found.
+        #: The sites are not known before `use` gets the blocks that a `BlockFinder` has found.
         self.needs_watching = dropout in ("frequency", "signal") and sites is None and blocks is None
         if self.needs_watching:
             self._check_module("")
@@ -277,7 +277,7 @@ class DropoutWrapper(nn.Module):
                 self._calls += 1
         own = evaluation_copy(self.network)
         if self.needs_watching:
-            watcher = Watcher(own)
+            watcher = BlockFinder(own)
             with torch.no_grad(), watcher.listening():
                 own(*(each.clone() if isinstance(each, Tensor) else each for each in inputs), **keywords)
             self.use(watcher.blocks())

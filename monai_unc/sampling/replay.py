@@ -205,7 +205,7 @@ class _Kept:
     state: int  # the network's fingerprint after the real pass
 
 
-class Room:
+class ReplayBudget:
     """The memory for kept recordings, which several `Replays` share."""
 
     def __init__(self) -> None:
@@ -227,7 +227,9 @@ class Replays:
         room: None if no later batch will come.
     """
 
-    def __init__(self, network: nn.Module, sites: Collection[str], proof: ReplayProof, room: Room | None) -> None:
+    def __init__(
+        self, network: nn.Module, sites: Collection[str], proof: ReplayProof, room: ReplayBudget | None
+    ) -> None:
         self._network, self._sites, self._proof = network, sites, proof
         self._kept: dict[int, _Kept] = {}
         self._room = room

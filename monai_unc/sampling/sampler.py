@@ -16,15 +16,15 @@ from monai_unc.machine import release_freed_memory
 from monai_unc.measures.statistics import ClassStatistics
 from monai_unc.records.settings import MAX_SAMPLES
 from monai_unc.sampling.baseline import Baseline, Deliver, EarlySamples, predict
-from monai_unc.sampling.discovery import Watcher, suitable_rate
+from monai_unc.sampling.discovery import BlockFinder, suitable_rate
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Member, Predictor, logits_of
 from monai_unc.sampling.recipe import Draw, Recipe, check_recipe, dropout_wrapper, fft_axes, sample_count, schedule
-from monai_unc.sampling.replay import ReplayProof, Replays, Room
+from monai_unc.sampling.replay import ReplayBudget, ReplayProof, Replays
 from monai_unc.sampling.sites import Blocks, Site, known_blocks
 from monai_unc.sampling.statistics import Probabilities, Statistics
 from monai_unc.sampling.views import Grid, View
-from monai_unc.sampling.window_runner import NetworkPass, WindowRunner, plain_pass, whole, without_gradients
+from monai_unc.sampling.window_runner import NetworkPass, WindowRunner, join_slabs, plain_pass, without_gradients
 
 
 @dataclass
@@ -38,7 +38,7 @@ class UprightReplays:
     lasting: bool
     sites: tuple[Site, ...] = ()
     by_member: dict[Member, Replays] = field(default_factory=dict)
-    room: Room = field(default_factory=Room)
+    room: ReplayBudget = field(default_factory=ReplayBudget)
 
 
 class Draws:
@@ -89,13 +89,13 @@ class Draws:
             return None
         upright = self._upright
         if upright.sites != self.first.sites:
-            upright.sites, upright.by_member, upright.room = self.first.sites, {}, Room()
+            upright.sites, upright.by_member, upright.room = self.first.sites, {}, ReplayBudget()
         if member not in upright.by_member:
             keeps = upright.lasting or (again and not self._recipe.transforms())
             upright.by_member[member] = self.new_replays(member, upright.room if keeps else None)
         return upright.by_member[member]
 
-    def new_replays(self, member: Member, room: Room | None) -> Replays:
+    def new_replays(self, member: Member, room: ReplayBudget | None) -> Replays:
         """Folds of one architecture share a proof."""
         network, original = self._runner.predictor.networks[member.fold], self._runner.originals[member.fold]
         sites = [site.module for site in self._wrappers[member.fold].sites]
@@ -136,8 +136,8 @@ class Sampler:
         self._image, self._grid = image.float(), predictor.grid(image, affine)
         self._runner = WindowRunner(predictor)
         self._predictor = self._runner.predictor
-        self._deliver = deliver or (lambda slabs: whole(slabs, image.shape[1]).clone())
-        self._watcher = Watcher(self._predictor.networks[0])
+        self._deliver = deliver or (lambda slabs: join_slabs(slabs, image.shape[1]).clone())
+        self._watcher = BlockFinder(self._predictor.networks[0])
         self._upright = UprightReplays(lasting=many_recipes)
         self._upright_view = View(np.eye(image.ndim - 1))
         #: By whether the recipe probes, which decides the form of the probabilities.
@@ -246,7 +246,7 @@ class Sampler:
         shown, probing = view.apply(self._image, self._grid.spacing), recipe.probe > 0
         batches = list(_batches(planned, recipe.probe, self._at_once(statistics.channels)))
         replays: dict[Member, Replays | None] = {}
-        room = Room()
+        room = ReplayBudget()
         for place, batch in enumerate(batches):
             member = batch[0].member
             again = any(later[0].member == member for later in batches[place + 1 :])

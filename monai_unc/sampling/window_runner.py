@@ -20,7 +20,7 @@ from monai_unc.sampling.private_copy import evaluation_copy, private_copy
 from monai_unc.sampling.replay import Replays
 
 
-def whole(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
+def join_slabs(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
     """Slabs along ``dim`` as one tensor. A single slab is not copied."""
     result, start = torch.empty(0), 0
     for slab in slabs:

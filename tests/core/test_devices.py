@@ -144,5 +144,5 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
 
 
 def test_recordings_of_all_folds_share_half_a_gigabyte_of_a_gpu():
-    room = replay.Room()
+    room = replay.ReplayBudget()
     assert sum(room.take(2**26, torch.device("cuda")) for _ in range(50)) == 8

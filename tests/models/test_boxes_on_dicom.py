@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from monai_unc import find_cases, load, load_medsam
 from monai_unc.files import hash_files, hash_json
-from monai_unc.models.medsam.boxes import Box
+from monai_unc.models.medsam.boxes import BoxPrompt
 from monai_unc.models.segmenter import OutputClass
 from monai_unc.scans.case import read_case
 from tests.dicom_series import write_series
@@ -133,7 +133,7 @@ def test_resuming_runs_a_series_again_whose_boxes_were_mirrored(cli, pth, tmp_pa
     (tmp_path / "boxes.json").write_text(json.dumps([BOX | {"case": name} for name in ("series", "file")]))
     out = tmp_path / "out"
     options = ["--boxes", tmp_path / "boxes.json", "--preprocess", "medsam", "--samples", 2, "--device", "cpu"]
-    as_in_0_3_0 = hash_json([repr(Box(OutputClass("foreground", (1,)), *BOX.values()))])
+    as_in_0_3_0 = hash_json([repr(BoxPrompt(OutputClass("foreground", (1,)), *BOX.values()))])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("monai_unc.models.medsam.boxes.ListedBoxes.digest", lambda *_: as_in_0_3_0)
         cli("run", pth, tmp_path / "scans", "-o", out, *options)

@@ -13,7 +13,7 @@ from nnunet.training.model_restore import load_model_and_checkpoint_files
 from nnunet.utilities.one_hot_encoding import to_one_hot
 
 from monai_unc import UncertaintyError, load_nnunet
-from monai_unc.models.nnunet.v1_plans import Plans
+from monai_unc.models.nnunet.v1_plans import PlansV1
 from monai_unc.models.weights import load_pickle, load_weights
 from monai_unc.scans.read import read_image
 from tests.models.nnunet_folders import unperturbed, v1_folder, v1_plans, v1_stage, v2_folder, write_case
@@ -131,7 +131,7 @@ def test_state_dicts_of_the_published_shapes_load_strictly(tmp_path, organ, plan
     sidecar.write_bytes(pickle.dumps({"name": "nnUNetTrainerV2", "init": (None,) * 9, "plans": plans(32)}, 3))
     shapes = json.loads((REAL / f"state_dict_shapes_{organ}_3d.json").read_text())
     state = {name: torch.zeros(shape) for name, shape in shapes.items()}
-    network = load_weights(Plans.parse(sidecar, load_pickle(sidecar)).build_network(), state, sidecar)
+    network = load_weights(PlansV1.parse(sidecar, load_pickle(sidecar)).build_network(), state, sidecar)
     assert sum(weight.numel() for weight in network.parameters()) == size
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from monai_unc import UncertaintyError, find_cases, load_nnunet
 from monai_unc.measures.interpolation import regrid
-from monai_unc.models.nnunet.v2_plans import Plans
+from monai_unc.models.nnunet.v2_plans import PlansV2
 from monai_unc.scans.read import read_scan
 from tests.models.nnunet_folders import configuration, unperturbed, v2_folder, write_case
 from tests.support import SHARED, needs_shared, record, save, volume
@@ -184,5 +184,5 @@ def test_real_prostate_plans_build_their_network(tmp_path, name):
     (tmp_path / "dataset.json").write_bytes((source / "dataset.json").read_bytes())
     patch = json.loads((tmp_path / "plans.json").read_text())["configurations"]["3d_fullres"]["patch_size"]
     with torch.device("meta"):
-        network = Plans.read(tmp_path, "3d_fullres").build_network("nnUNetTrainer")
+        network = PlansV2.read(tmp_path, "3d_fullres").build_network("nnUNetTrainer")
         assert network(torch.empty(1, 2, *patch)).shape == (1, 3, *patch)

@@ -46,7 +46,7 @@ _NRRD_ENDINGS = (".nrrd", ".nhdr")
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ArrayLayout:
     """
     Attributes:
         axes: for each spatial axis of the scan, its place in the reader's array and its direction, as in nibabel.
@@ -129,7 +129,9 @@ class Reader:
         same = result.shape[:2] == ramp.shape and (result == ramp[..., None]).all()
         return None if same else hash_json(result.tolist())
 
-    def __call__(self, scan: Scan, files: Sequence[Path], affine: np.ndarray, dims: int) -> tuple[np.ndarray, Layout]:
+    def __call__(
+        self, scan: Scan, files: Sequence[Path], affine: np.ndarray, dims: int
+    ) -> tuple[np.ndarray, ArrayLayout]:
         """The voxels ``(C, *spatial)``, and how they relate to the scan, which lies at ``affine``."""
         geometry, name = scan.geometry, files[0].name.lower() if files else ""
         voxels = scan.data.reshape(-1, *geometry.shape[:dims])
@@ -153,7 +155,7 @@ class Reader:
             affine = affine @ to_scan
         if _is_lps(reader):
             affine = LPS_TO_RAS @ affine
-        layout = Layout(axes[:dims], affine, np.linalg.inv(to_scan), _is_lps(reader), _reverses(reader))
+        layout = ArrayLayout(axes[:dims], affine, np.linalg.inv(to_scan), _is_lps(reader), _reverses(reader))
         for dtype in (getattr(reader, "dtype", None), self._dtype):
             voxels = _cast(voxels, dtype)
         return np.ascontiguousarray(_reorder(voxels, layout.axes)), layout

@@ -17,7 +17,7 @@ from monai.utils import ImageMetaKey, MetaKeys, SpaceKeys
 
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.measures.statistics import Activation, hard_masks
-from monai_unc.models.bundle.reader import Layout, Reader, check_unmoved
+from monai_unc.models.bundle.reader import ArrayLayout, Reader, check_unmoved
 from monai_unc.scans.scan import Scan, check_voxels
 
 #: What MONAI's evaluators give to the network.
@@ -78,7 +78,7 @@ class Preprocessed:
     data: dict[Hashable, Any]
     key: Hashable
     absent: tuple[Hashable, ...]
-    layout: Layout
+    layout: ArrayLayout
     moves: list[tuple[Any, Hashable, list[Any], torch.Tensor]]
 
     @property
@@ -193,7 +193,7 @@ class Preprocessing:
             )
         return Preprocessed(data, key, self._absent, layout, moves)
 
-    def _load(self, voxels: np.ndarray, layout: Layout, files: Sequence[Path]) -> dict[Hashable, Any]:
+    def _load(self, voxels: np.ndarray, layout: ArrayLayout, files: Sequence[Path]) -> dict[Hashable, Any]:
         """The dictionary that ``LoadImaged`` would give."""
         loader = self._loader
         data: dict[Hashable, Any] = {}

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import ndimage
 
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.spreadsheet import ENDINGS, Layout, column_name, read_sheet
+from monai_unc.cases.spreadsheet import ENDINGS, ListLayout, column_name, read_sheet
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.files import hash_files, hash_json, read_json
 from monai_unc.models.segmenter import OutputClass
@@ -102,7 +102,7 @@ _IN_ITKS_AXES = "in ITK's axes"
 _GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d?\.\d{3}")
 
 
-class Box(NamedTuple):
+class BoxPrompt(NamedTuple):
     """Covers the voxels ``x0 <= i < x1`` and ``y0 <= j < y1`` of slice ``k``, which a 2D image need not state."""
 
     kind: OutputClass
@@ -119,7 +119,7 @@ class MaskBoxes:
     def __init__(self, source: Path) -> None:
         self._labels = Labels(source, reference=False)
 
-    def boxes(self, case: Case, grid: DrawnGrid) -> list[Box]:
+    def boxes(self, case: Case, grid: DrawnGrid) -> list[BoxPrompt]:
         labels = grid.as_drawn(self._labels.read(case, grid.geometry))
         found = []
         for k in range(labels.shape[2]):
@@ -127,7 +127,9 @@ class MaskBoxes:
                 if extent is not None:
                     parts, _ = ndimage.label(labels[..., k] == label, [[1] * 3] * 3)
                     kind = OutputClass(f"class_{label}", (label,))
-                    found += [Box(kind, k, x.start, y.start, x.stop, y.stop) for x, y in ndimage.find_objects(parts)]
+                    found += [
+                        BoxPrompt(kind, k, x.start, y.start, x.stop, y.stop) for x, y in ndimage.find_objects(parts)
+                    ]
         return found
 
     def digest(self, case: Case) -> str | None:
@@ -157,7 +159,7 @@ class ListedBoxes:
             raise UncertaintyError(f"{path} lists no boxes.")
         _check_points(path, rows, delimiter)
         kinds = _classes(path, {_class_name(row) for _, row in rows})
-        self._boxes: dict[str, list[Box]] = {}
+        self._boxes: dict[str, list[BoxPrompt]] = {}
         self._places: dict[str, list[str]] = {}
         for place, row in rows:
             where = f"{path}, {place}"
@@ -172,7 +174,7 @@ class ListedBoxes:
             if k is not None and k != int(k):
                 raise UncertaintyError(f"{where}: slice is {k}, but must be a whole number.")
             corners = math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1)
-            box = Box(kinds[_class_name(row)], None if k is None else int(k), *corners)
+            box = BoxPrompt(kinds[_class_name(row)], None if k is None else int(k), *corners)
             name = str(row["case"]).strip()
             name = formats.stem(Path(name)) if formats.ending(Path(name)) and "/" not in name else name
             self._boxes.setdefault(safe_name(name).casefold(), []).append(box)
@@ -191,7 +193,7 @@ class ListedBoxes:
         others = (place for name, places in self._places.items() if name not in names for place in places)
         return left_out + [LeftOut.of(place, "boxes of cases that are not in this batch") for place in others]
 
-    def boxes(self, case: Case, grid: DrawnGrid) -> list[Box]:
+    def boxes(self, case: Case, grid: DrawnGrid) -> list[BoxPrompt]:
         width, height, depth = grid.shape
         found = []
         for box in dict.fromkeys(self._boxes.get(case.name.casefold(), [])):
@@ -250,7 +252,7 @@ def _from_sheet(path: Path) -> ListedBoxes:
     def is_box(row: Mapping[str, str]) -> bool:
         return all(re.match(r"-?\d", _canonical(row).get(name, "")) for name in _CORNERS)
 
-    sheet = read_sheet(path, Layout("case, x0, y0, x1 and y1", is_header, is_box))
+    sheet = read_sheet(path, ListLayout("case, x0, y0, x1 and y1", is_header, is_box))
     rows = [(f"line {line}", _canonical(row)) for line, row in sheet.rows]
     return ListedBoxes(path, rows, sheet.comments, sheet.delimiter)
 

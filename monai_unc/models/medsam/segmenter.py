@@ -20,7 +20,7 @@ from monai_unc.models.hounsfield import (
     share,
     unpadded,
 )
-from monai_unc.models.medsam.boxes import Box, DrawnGrid, ListedBoxes, MaskBoxes, boxes_of_case, open_boxes
+from monai_unc.models.medsam.boxes import BoxPrompt, DrawnGrid, ListedBoxes, MaskBoxes, boxes_of_case, open_boxes
 from monai_unc.models.medsam.network import BoxPrompted, MedSamInput, PromptedSlices
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.records.results import LeftOut
@@ -186,7 +186,7 @@ class MedSam(Segmenter):
 
 
 def _draw_boxes(
-    boxes: list[Box], classes: tuple[OutputClass, ...], first_slice: int, shape: tuple[int, ...]
+    boxes: list[BoxPrompt], classes: tuple[OutputClass, ...], first_slice: int, shape: tuple[int, ...]
 ) -> tuple[np.ndarray, list[int]]:
     """Filled rectangles ``(P, k, j, i)``, never two in one slice of a channel, and each channel's class."""
     if (most := max(Counter(box.k for box in boxes).values())) > MAX_BOXES_PER_SLICE:

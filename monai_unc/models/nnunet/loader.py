@@ -17,7 +17,7 @@ from monai_unc.models.nnunet.base import NnUNet, check_orientation
 from monai_unc.models.nnunet.folds import Choices, Folds, fold_of
 from monai_unc.models.nnunet.inputs import channel_order
 from monai_unc.models.nnunet.windows import DEFAULT_STEP
-from monai_unc.models.segmenter import Segmenter, numbered_classes, switch
+from monai_unc.models.segmenter import Segmenter, as_bool, numbered_classes
 
 
 def is_zip(path: Path) -> bool:
@@ -149,9 +149,9 @@ def load_nnunet(
         folds=folds,
         checkpoint="final" if checkpoint is None else str(checkpoint),
         trusted_trainers=tuple(name.strip() for name in trusted if name),
-        trust_intensities=switch("trust_intensities", trust_intensities),
+        trust_intensities=as_bool("trust_intensities", trust_intensities),
         orientation=check_orientation(orientation),
-        mirroring=switch("mirroring", mirroring),
+        mirroring=as_bool("mirroring", mirroring),
         window_step=_checked_step(window_step),
         device=torch.device(device),
     )

@@ -30,7 +30,7 @@ from monai_unc.models.nnunet.folds import (
 )
 from monai_unc.models.nnunet.inputs import TrainedRange, TrainedSpacing, listed_names
 from monai_unc.models.nnunet.resampling import resample, resized_labels
-from monai_unc.models.nnunet.v1_plans import Plans
+from monai_unc.models.nnunet.v1_plans import PlansV1
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import Prepared, numbered_classes
 from monai_unc.models.weights import build_with_weights, load_checkpoint, load_pickle
@@ -73,7 +73,7 @@ def keep_largest(mask: np.ndarray, rules: list[Rule], voxel_volume: float) -> np
 
 @dataclass(eq=False, kw_only=True)
 class NnUNetV1(NnUNet):
-    plans: Plans
+    plans: PlansV1
     rules: list[Rule]
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
@@ -113,7 +113,7 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
     for fold, path in checkpoints.items():
         sidecar = Path(f"{path}.pkl")
         description = load_pickle(sidecar)
-        plans = trained[fold] = Plans.parse(sidecar, description)
+        plans = trained[fold] = PlansV1.parse(sidecar, description)
         trusted |= V1_TRAINERS.vouched_for(description["name"], choices.trusted_trainers, path)
         check_alike(folder, trained)
         checkpoint = load_checkpoint(path)

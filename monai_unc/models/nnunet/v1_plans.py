@@ -109,7 +109,7 @@ class Normalisation:
 
 
 @dataclass(frozen=True)
-class Plans:
+class PlansV1:
     """One stage. ``spacing`` has as many entries as ``patch``; both are in transposed order."""
 
     patch: list[int]
@@ -122,7 +122,7 @@ class Plans:
     mirrors: bool
 
     @classmethod
-    def parse(cls, sidecar: Path, content: Any) -> "Plans":
+    def parse(cls, sidecar: Path, content: Any) -> "PlansV1":
         """From the ``.pkl`` beside a checkpoint; ``plans.pkl`` does not say which stage a folder holds."""
         try:
             return cls._parse(sidecar, content["name"], content["init"], content["plans"])
@@ -130,7 +130,7 @@ class Plans:
             raise UncertaintyError(f"{sidecar} is incomplete or not nnU-Net v1's ({first_line(error)}).") from None
 
     @classmethod
-    def _parse(cls, sidecar: Path, trainer: str, arguments: tuple[Any, ...], plans: dict[str, Any]) -> "Plans":
+    def _parse(cls, sidecar: Path, trainer: str, arguments: tuple[Any, ...], plans: dict[str, Any]) -> "PlansV1":
         preprocessor = plans.get("preprocessor_name")
         if preprocessor not in (None, "GenericPreprocessor", "PreprocessorFor2D"):
             raise UncertaintyError(

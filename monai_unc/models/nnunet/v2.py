@@ -30,19 +30,19 @@ from monai_unc.models.nnunet.folds import (
     first_stage,
 )
 from monai_unc.models.nnunet.resampling import labels_by_channel, resample, resized_labels
-from monai_unc.models.nnunet.v2_plans import Plans
+from monai_unc.models.nnunet.v2_plans import PlansV2
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import OutputClass, Prepared, numbered_classes
 from monai_unc.models.weights import build_with_weights, load_checkpoint
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.window_runner import whole
+from monai_unc.sampling.window_runner import join_slabs
 from monai_unc.scans.case import Case
 from monai_unc.scans.scan import InputRequirements, Scan
 
 
 @dataclass(eq=False, kw_only=True)
 class NnUNetV2(NnUNet):
-    plans: Plans
+    plans: PlansV2
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
         configuration, labels, device = self.plans.configuration, self.plans.labels, self.predictor.device
@@ -74,7 +74,7 @@ class NnUNetV2(NnUNet):
             if back and (back["order"], back["thick_order"]) == (1, 0):
                 cropped = resized_labels(slabs, shape, cropped_shape, back["thick_axis"], regions)
             else:
-                logits = whole(slabs, shape[0]).cpu()
+                logits = join_slabs(slabs, shape[0]).cpu()
                 channels = (np.asarray(resize(channel[None], cropped_shape, target, spacing))[0] for channel in logits)
                 cropped = labels_by_channel(channels, regions)
             return axes.back(uncropped(cropped, axes, box))
@@ -109,7 +109,7 @@ def _usual_resampling(function: Any, spacing: Sequence[float], target: Sequence[
     return {"order": settings["order"], "thick_axis": thick, "thick_order": settings["order_z"]}
 
 
-def _classes(plans: Plans) -> tuple[OutputClass, ...]:
+def _classes(plans: PlansV2) -> tuple[OutputClass, ...]:
     named = [
         OutputClass(name, tuple(int(label) for label in np.atleast_1d(value)))
         for name, value in plans.dataset["labels"].items()
@@ -132,7 +132,7 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
             raise UncertaintyError(f"{path} is not an nnU-Net v2 checkpoint.")
         trusted |= V2_TRAINERS.vouched_for(str(checkpoint["trainer_name"]), choices.trusted_trainers, path)
         mirror_axes = tuple(checkpoint.get("inference_allowed_mirroring_axes") or ())
-        plans = Plans.read(folder, checkpoint["init_args"]["configuration"])
+        plans = PlansV2.read(folder, checkpoint["init_args"]["configuration"])
         trained[fold] = plans.configuration.configuration, mirror_axes
         check_alike(folder, trained)
         build = partial(plans.build_network, checkpoint["trainer_name"])

@@ -39,7 +39,7 @@ _READERS = {
 
 
 @dataclass(frozen=True)
-class Plans:
+class PlansV2:
     """One configuration of a folder's plans, in nnU-Net's own classes."""
 
     manager: Any
@@ -49,7 +49,7 @@ class Plans:
     reader_orientation: str | None
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> "Plans":
+    def read(cls, folder: Path, name: str) -> "PlansV2":
         path = folder / "plans.json"
         content, dataset = read_json(path), read_json(folder / "dataset.json")
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from monai_unc.sampling.window_runner import whole, zeros_like
+from monai_unc.sampling.window_runner import join_slabs, zeros_like
 
 #: nnU-Net's own default: each window overlaps the next by at least half.
 DEFAULT_STEP = 0.5
@@ -36,7 +36,7 @@ class EvenWindowInferer:
         self._weights_on: dict[torch.device, Tensor] = {}
 
     def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
-        return whole(self.slabs(inputs, network), inputs.shape[2], dim=2)
+        return join_slabs(self.slabs(inputs, network), inputs.shape[2], dim=2)
 
     def slabs(self, inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         """The result along its first spatial axis, each slab as soon as no later window touches it.

@@ -38,7 +38,7 @@ _FIELDS = [
 _DATE = r"\d{6,}|\d{1,4}[-./]\d\d?[-./]\d{2,4}"
 
 
-class Layout(NamedTuple):
+class FrameLayout(NamedTuple):
     """What the slices of one volume have in common. A part that the header lacks is empty.
 
     Attributes:
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
     spacing: tuple[float, ...] = ()
     orientation: tuple[float, ...] = ()
 
-    def matches(self, other: "Layout") -> bool:
+    def matches(self, other: "FrameLayout") -> bool:
         """Whether they differ by no more than headers round."""
         ours, theirs = self.spacing + self.orientation, other.spacing + other.orientation
         return self.size == other.size and len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-3, atol=2e-3)
@@ -81,7 +81,7 @@ class Header:
     description: str = ""
     position: str = ""
     point: tuple[float, ...] = ()
-    layout: Layout = field(default_factory=Layout)
+    layout: FrameLayout = field(default_factory=FrameLayout)
     image_type: tuple[str, ...] = ()
     is_magnitude: bool = True
     frames: int = 1
@@ -184,7 +184,9 @@ def _header_of(dataset: Any) -> Header:
         description=_without_the_patient(description, dataset),
         position=str(dataset.get("ImagePositionPatient") or ""),
         point=_decimals(dataset, "ImagePositionPatient", 3),
-        layout=Layout(size, _decimals(dataset, "PixelSpacing", 2), _decimals(dataset, "ImageOrientationPatient", 6)),
+        layout=FrameLayout(
+            size, _decimals(dataset, "PixelSpacing", 2), _decimals(dataset, "ImageOrientationPatient", 6)
+        ),
         image_type=image_type(dataset),
         is_magnitude=is_magnitude(dataset),
         frames=int(dataset.get("NumberOfFrames") or 1),
