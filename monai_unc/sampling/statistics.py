@@ -25,6 +25,7 @@ TOLERANCE = 1e-3
 ABSENT = 0.4 * TOLERANCE
 #: What the statistics and their temporaries take for each class that is possible in a voxel.
 _BYTES_PER_ENTRY = 64
+#: What is kept of each step stops the heap from reusing the temporaries around it, so we give those back this often.
 _STEPS_PER_RELEASE = 8
 
 
@@ -57,7 +58,7 @@ class Probabilities:
         self.is_sparse = probing
         self._predictor, self._within = predictor, within
         self._rows = self._entries = 0
-        self._room = math.inf
+        self._free_bytes = math.inf
         #: Slabs of a small image. For a large one, the kept values with their keys, ``voxel * C + channel``, in order.
         self._values: list[Tensor] = []
         self._keys: list[Tensor] = []
@@ -75,15 +76,23 @@ class Probabilities:
                 self._values.append(probabilities.clone(memory_format=torch.contiguous_format))
             self._rows += chunk.shape[1]
         if self._rows == self.shape[0]:
-            self._values = [torch.cat(self._values, dim=0 if self.is_sparse else 1)]
-            self._keys = [torch.cat(self._keys)] if self.is_sparse else []
+            self._join_pieces()
+
+    def _join_pieces(self) -> None:
+        if not self.is_sparse:
+            self._values = [torch.cat(self._values, dim=1)]
+            return
+        for pieces in (self._values, self._keys):
+            pieces[:] = [torch.cat(pieces)]
+            release_freed_memory()
 
     def _begin(self, channels: int, device: torch.device) -> None:
         self.is_sparse |= math.prod(self.shape) > min(SMALL_VOXELS, SMALL_VALUES // channels)
         self.rest = ((torch.arange(channels, device=device) == 0) & (self.activation == "softmax")).float()
         self.mass = torch.zeros(channels, dtype=torch.double, device=device)
+        self._key_type = torch.int32 if channels * math.prod(self.shape) < 2**31 else torch.int64
         if self.is_sparse and device.type == "cpu":  # a GPU raises an error of its own, and the host takes over
-            self._room = available_bytes()
+            self._free_bytes = available_bytes()
 
     def possible(self, probabilities: Tensor) -> Tensor:
         """Return where ``(C, ...)`` differs from certain background."""
@@ -98,13 +107,15 @@ class Probabilities:
             possible &= self._within[self._rows : self._rows + len(possible), ..., None]
         kept = possible.flatten().nonzero()[:, 0]
         self._values.append(probabilities.movedim(0, -1).take(kept))
-        self._keys.append(kept.add_(self._rows * possible[0].numel()))
+        self._keys.append(kept.add_(self._rows * possible[0].numel()).to(self._key_type))
         self._entries += len(kept)
         if len(self._keys) % _STEPS_PER_RELEASE == 0 and kept.is_cpu:
-            release_freed_memory()  # the kept pieces stop the heap from reusing the temporaries between them
-        if (needed := self._entries * _BYTES_PER_ENTRY) > self._room:
+            release_freed_memory()
+        if (needed := self._entries * _BYTES_PER_ENTRY) > self._free_bytes:
             expected = needed * self.shape[0] / (self._rows + len(possible))
-            raise lacks_memory("the model leaves so many classes in doubt that it needs about", expected, self._room)
+            raise lacks_memory(
+                "the model leaves so many classes in doubt that it needs about", expected, self._free_bytes
+            )
 
     def crop(self, box: Box) -> Tensor | None:
         """Return the probabilities ``(C, *box)``, which must not be changed; None if all are certain background."""
@@ -112,18 +123,18 @@ class Probabilities:
             return self._values[0][:, *box]
         (keys,), (values,), channels = self._keys, self._values, len(self.rest)
         # Each line of the box along the last axis is one run of keys.
-        firsts = keys.new_zeros(())
+        firsts = torch.zeros((), dtype=torch.long, device=keys.device)
         for side, size in zip(box[:-1], self.shape[:-1], strict=True):
             firsts = firsts[..., None] * size + torch.arange(side.start, side.stop, device=keys.device)
         firsts = (firsts.flatten() * self.shape[-1] + box[-1].start) * channels
         width = (box[-1].stop - box[-1].start) * channels
-        starts = torch.searchsorted(keys, firsts)
-        counts = torch.searchsorted(keys, firsts + width) - starts
+        starts = torch.searchsorted(keys, firsts.to(keys.dtype))
+        counts = torch.searchsorted(keys, (firsts + width).to(keys.dtype)) - starts
         if not (total := int(counts.sum())):
             return None
         line = torch.repeat_interleave(counts, output_size=total)
         entries = torch.arange(total, device=keys.device).add_((starts + counts - counts.cumsum(0))[line])
-        places = keys[entries].add_((torch.arange(len(firsts), device=keys.device) * width - firsts)[line])
+        places = keys[entries].long().add_((torch.arange(len(firsts), device=keys.device) * width - firsts)[line])
         result = self.background(box)
         result.movedim(0, -1).view(-1)[places] = values[entries]
         return result
@@ -140,7 +151,8 @@ class Probabilities:
 
 
 class Statistics:
-    """
+    """The running statistics of one image's samples, on their device.
+
     Args:
         baseline: the unperturbed probabilities. They stand in where a view has moved voxels out of sight.
         spacing: the voxel size in mm.
@@ -155,8 +167,10 @@ class Statistics:
 
     def update(self, sample: Probabilities, view: View) -> None:
         """Add a sample, given as this view shows it."""
-        for tile in self._tiles:
+        for number, tile in enumerate(self._tiles, 1):
             tile.update(self._undone(sample, view, tile.box))
+            if number % _STEPS_PER_RELEASE == 0 and self._mass.is_cpu:
+                release_freed_memory()
         self._mass += sample.mass
         self.count += 1
 
@@ -187,6 +201,8 @@ class Statistics:
             parts = [fields.pop(name).split(counts, dim=-1) for fields, counts in zip(by_tile, sizes, strict=True)]
             for fields, pieces in zip(classes, zip(*parts, strict=True), strict=True):
                 fields[name] = torch.cat(pieces, dim=-1)
+            if self._baseline.is_sparse:
+                release_freed_memory()
         return [
             ClassStatistics(
                 voxels=VoxelSet(self._shape, fields.pop("voxels")),
