@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,7 +14,9 @@ import torch.distributed as dist
 
 from monai_unc.errors import UncertaintyError
 
-T = TypeVar("T")
+_Outcome = TypeVar("_Outcome")
+_Item = TypeVar("_Item")
+_Job = TypeVar("_Job")
 
 #: A rank that has finished waits for the slowest, which may take a night.
 _PATIENCE = timedelta(days=30)
@@ -22,11 +24,13 @@ _PATIENCE = timedelta(days=30)
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among those of ``torchrun``. By default it is the only one."""
+
     rank: int = 0
     size: int = 1
     group: Any = None
 
-    def once(self, action: Callable[[], T]) -> T:
+    def once(self, action: Callable[[], _Outcome]) -> _Outcome:
         """Wait for all ranks, run ``action`` on the first, and give each its result or its refusal."""
         if self.size == 1:
             return action()
@@ -45,6 +49,7 @@ class Ranks:
 
 @contextmanager
 def joined_ranks() -> Iterator[Ranks]:
+    """Join the other processes of ``torchrun``, if there are any, in a Gloo group that lasts for the block."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
         yield Ranks()
         return
@@ -57,10 +62,6 @@ def joined_ranks() -> Iterator[Ranks]:
         yield Ranks(dist.get_rank(), dist.get_world_size(), group)
     finally:
         dist.destroy_process_group(group)
-
-
-_Item = TypeVar("_Item")
-_Job = TypeVar("_Job")
 
 
 def overlapped(
@@ -77,7 +78,8 @@ def overlapped(
     if not items:
         return
     with ThreadPoolExecutor(1, "read") as reader, ThreadPoolExecutor(1, "store") as writer:
-        reading, storing = reader.submit(read, items[0]), None
+        reading = reader.submit(read, items[0])
+        storing: Future[None] | None = None
         for number in range(len(items)):
             job = reading.result()
             if number + 1 < len(items):
@@ -85,8 +87,8 @@ def overlapped(
             predict(job)
             if storing:
                 storing.result()
-            had_one, storing = storing is not None, writer.submit(store, job)
-            if had_one:
+            storing = writer.submit(store, job)
+            if number > 0:
                 yield items[number - 1]
         assert storing is not None
         storing.result()
@@ -106,7 +108,8 @@ def two_at_once(
             working = deque(pool.submit(work, item) for item in items[:2])
             for number, item in enumerate(items):
                 job = working.popleft().result()
-                working.extend(pool.submit(work, later) for later in items[number + 2 : number + 3])
+                if number + 2 < len(items):
+                    working.append(pool.submit(work, items[number + 2]))
                 store(job)
                 yield item
     finally:

@@ -51,7 +51,8 @@ class _Job:
 
 
 class Batch:
-    """
+    """Runs a model on many cases, and writes their results into one run folder.
+
     Args:
         cases: from `find_cases`.
         resume: keep the complete cases of an earlier run with the same model and recipe.
@@ -78,25 +79,31 @@ class Batch:
     ) -> None:
         if resume and overwrite:
             raise UncertaintyError("Pass either --resume or --overwrite, not both.")
-        self.model, self.watched, self.writer = model, watched, RunWriter(output, observers)
+        self.model, self.watched = model, watched
+        self.writer = RunWriter(output, observers)
         self.folder = self.writer.folder
         self.left_out = [*getattr(cases, "left_out", ()), *model.segmenter.unused_prompts(cases)]
-        self.plan, self.ranks = ResumePlan(list(cases)), Ranks()
+        self.plan = ResumePlan(list(cases))
+        self.ranks = Ranks()
         self.todo: list[Case] = []
-        self._exports, self._columns = choose_exports(export), split_columns(columns)
+        self._exports = choose_exports(export)
+        self._columns = split_columns(columns)
         self._flags = {"resume": resume, "overwrite": overwrite, "retry": retry, "watching": bool(watched)}
         #: For each case that is under way, what takes back its mark as attempted.
         self._attempts: dict[str, ExitStack] = {}
 
     def run(self) -> None:
-        """A failed case does not stop the batch, but `CasesFailed` is raised at its end."""
+        """Run all cases. A failed case does not stop the batch, but `CasesFailed` is raised at its end."""
         with self.running():
             for _ in self.run_todo():
                 pass
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Claims the folder and shares the cases out. Use `run_todo` inside."""
+        """Claim the folder and share the cases out among the ranks, and finish the run after the block.
+
+        Use `run_todo` inside.
+        """
         keep_freed_memory()
         with joined_ranks() as self.ranks, sparing_a_busy_machine(), ExitStack() as lock:
             inputs = (self.plan.cases, self.model.provenance.model, self.model.provenance.recipe)
@@ -104,7 +111,8 @@ class Batch:
                 raise UncertaintyError(f"Rank {self.ranks.rank} sees other scans, weights or settings than rank 0.")
             self.writer.run, self.plan = self.ranks.once(partial(self._claim_folder, lock))
             self.todo = self.plan.todo[self.ranks.rank :: self.ranks.size]
-            self.writer.page_size, finished = len(self.plan.cases), False
+            self.writer.page_size = len(self.plan.cases)
+            finished = False
             try:
                 for observer in self.writer.observers:
                     observer.batch_started(self)
@@ -165,13 +173,13 @@ class Batch:
                     yield case
 
     def run_case(self, case: Case) -> None:
-        """Whatever goes wrong in the model stays with this case, as a record with status ``failed``."""
+        """Run and store one case. Whatever goes wrong in the model becomes a record with status ``failed``."""
         with self._working():
             self._store(self._read_and_predict(case))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """However the work ends, short of the process's death, no case stays marked as attempted."""
+        """Clear the cases' marks as attempted however the block ends, short of the process's death."""
         with exiting_on_request():
             try:
                 yield
@@ -180,10 +188,11 @@ class Batch:
                     self._attempts.popitem()[1].close()
 
     def _read(self, case: Case) -> _Job:
+        """Mark the case as attempted, and read its scan."""
         source = ScanSource.of_case(case)
         job = _Job(source)
-        self._attempts[case.name] = marked = ExitStack()
-        marked.enter_context(attempt(self.folder, case.name, self.model.mask_origin(source)))
+        self._attempts[case.name] = mark = ExitStack()
+        mark.enter_context(attempt(self.folder, case.name, self.model.mask_origin(source)))
         with job.step():
             job.scans.append(self.model.read(source))
         return job
@@ -199,6 +208,7 @@ class Batch:
         return job
 
     def _store(self, job: _Job) -> None:
+        """Judge and write the job's result, or else write the record of its failure."""
         if job.result:
             with job.step():
                 job.result = self.model.judge(job.result)
@@ -224,13 +234,13 @@ class Batch:
 
         Those cases count as failed until they have run, so the folder is complete even if one kills the process again.
         """
-        for case in self.plan.killers:
+        for case in self.plan.crashed_twice:
             self.writer.add(self.record_of_a_crash(case))
-        for case in self.plan.suspects:
+        for case in self.plan.crashed_once:
             self.folder.save(self.folder.record_file(case.name), self.record_of_a_crash(case))
         self.writer.export_earlier_cases()
         statuses = self.writer.summarise()
-        for case in self.plan.suspects:
+        for case in self.plan.crashed_once:
             self.run_case(case)
             statuses = self.writer.summarise()
         return [case.name for case in self.plan.cases if statuses.get(case.name) == "failed"]

@@ -20,16 +20,19 @@ from monai_unc.sampling.recipe import sample_count
 
 
 class SamplingProgress(Observer):
-    """A line for each finished case on standard error and, on a terminal, a bar with cases, samples and time left."""
+    """Prints a line for each finished case on standard error.
+
+    On a terminal it also shows a bar with the cases, the samples and the time left.
+    """
 
     def batch_started(self, batch: Batch) -> None:
         self.batch = batch
         self.console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.done, self.total = 0, len(batch.todo)
-        self.said: set[LeftOut] = set()
-        self.noted: set[str] = set()
+        self._printed_left_out: set[LeftOut] = set()
+        self._printed_notes: set[str] = set()
         if batch.ranks.rank == 0:
-            self.total += len(batch.plan.suspects) + len(batch.plan.killers)
+            self.total += len(batch.plan.crashed_once) + len(batch.plan.crashed_twice)
             self._introduce(batch)
         self.bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -45,6 +48,7 @@ class SamplingProgress(Observer):
         self.bar.start()
 
     def _introduce(self, batch: Batch) -> None:
+        """Print the run's settings, and what was left out, kept or postponed."""
         recipe, plan = batch.model.recipe, batch.plan
         injected = f" ({recipe.placement}, rate {recipe.rate})" if recipe.dropout in ("frequency", "signal") else ""
         tta = recipe.tta if isinstance(recipe.tta, str) else "as listed"
@@ -54,24 +58,25 @@ class SamplingProgress(Observer):
             f"{scans} on {batch.model.device}: {samples} samples, "
             f"dropout {recipe.dropout}{injected}, tta {tta}, seed {recipe.seed}"
         )
-        self._say_left_out(batch)
+        self._print_left_out(batch)
         if plan.corrected:
             self.console.print(
                 f"Kept masks that someone has changed: {first_few(list(map(printable, plan.corrected)))}"
             )
-        if plan.suspects:
-            names = first_few([case.name for case in plan.suspects])
+        if plan.crashed_once:
+            names = first_few([case.name for case in plan.crashed_once])
             self.console.print(
                 f"The last run died during {names}, which will be tried last and fails if it dies again."
             )
 
-    def _say_left_out(self, batch: Batch) -> None:
-        for line in describe_left_out(each for each in batch.left_out if each not in self.said):
+    def _print_left_out(self, batch: Batch) -> None:
+        """Print the files that were left out since the last call."""
+        for line in describe_left_out(entry for entry in batch.left_out if entry not in self._printed_left_out):
             self.console.print(f"Left out {line}")
-        self.said = set(batch.left_out)
+        self._printed_left_out = set(batch.left_out)
 
     def results_ready(self, writer: RunWriter) -> None:
-        self._say_left_out(self.batch)
+        self._print_left_out(self.batch)
 
     def export_failed(self, record: CaseRecord) -> None:
         self.console.print(f"{record.case}: {' '.join(record.export_notes.values())}")
@@ -92,9 +97,9 @@ class SamplingProgress(Observer):
             line.append(record.reasons[0])
         self.console.print(" ".join(line))
         for note in record.notes:  # most hold for every scan of a run, so each is said once
-            if note not in self.noted and note not in line:
+            if note not in self._printed_notes and note not in line:
                 self.console.print(f"  {note}")
-            self.noted.add(note)
+            self._printed_notes.add(note)
 
     def batch_ended(self, *, finished: bool) -> None:
         batch = self.batch
@@ -127,6 +132,7 @@ def _outcome(record: CaseRecord) -> list[str]:
 
 
 def _count_of_flags(records: Sequence[CaseRecord]) -> str:
+    """Say in a sentence how many cases need review."""
     statuses = Counter(record.status for record in records if record.review)
     parts = {"flagged": statuses["ok"], "empty": statuses["empty"], "failed": statuses["failed"]}
     sentence = f"{statuses.total()} of {len(records)} cases need review"

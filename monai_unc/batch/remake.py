@@ -15,7 +15,7 @@ from monai_unc.runs.layout import EVALUATION_FILE, RUN_FILE
 from monai_unc.runs.table import split_columns, with_columns
 
 #: How long to wait for a watcher or another command that is writing to the folder.
-PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 120
 
 
 def remake_report(
@@ -33,13 +33,13 @@ def remake_report(
     Args:
         policy: flags the cases anew too, so that all files agree.
         decisions: lists of readers' decisions to add to the run's log.
-        reader: whose the rows in them are that name nobody.
-        exports: to make, beside those that the run has and that are kept up to date.
+        reader: the reader of those rows in the lists that name nobody.
+        exports: the kinds of export to add. Those that the run already has are kept up to date.
         columns: those of the run's stored columns that it goes on carrying.
-        on_wait: is told if another command has the folder.
+        on_wait: is called with a sentence if another command holds the folder's lock.
     """
     folder.require_a_run()
-    with folder.locked(PATIENCE_SECONDS, on_wait):
+    with folder.locked(_PATIENCE_SECONDS, on_wait):
         run, records = folder.finished()
         if policy is None and any(not record.is_judged_by(run.policy_sha256) for record in records):
             policy = applied_policy(folder, run.policy_sha256)
@@ -77,6 +77,7 @@ def _export(folder: RunFolder, added: Sequence[str]) -> list[CaseRecord]:
 
 
 def _describe_review(folder: RunFolder, records: Sequence[CaseRecord]) -> list[str]:
+    """Say how many cases have a decision, and which are disputed."""
     reviews = folder.decisions().by_case(records, folder.corrections(records))
     count = sum(bool(review.decision) for review in reviews.values())
     sentences = [f"{count} of {len(records)} cases now have a decision."]

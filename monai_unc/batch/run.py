@@ -33,7 +33,9 @@ def run_batch(
     watch: float | None = None,
     **settings: Any,
 ) -> None:
-    """The settings are those of `load`. A copy of one of our bundles decides by its ``handlers`` what is written.
+    """Load a model and run it on the scans, as ``monai-unc run`` does.
+
+    The settings are those of `load`. A copy of one of our bundles decides by its ``handlers`` what is written.
 
     Args:
         watch: go on until a signal, and take each scan once it has not changed for so many seconds. That resumes.
@@ -43,8 +45,8 @@ def run_batch(
         "retry": retry,
         "export": choose_exports(export),
         "columns": columns,
+        "resume": resume or (watch is not None and not overwrite),
     }
-    flags["resume"] = resume or (watch is not None and not overwrite)
     if watch is not None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UncertaintyError("--watch runs as one process; start it without torchrun.")
     cases = find_cases(scans, output, series) if watch is None else Inbox(scans, output, series, watch)
@@ -57,11 +59,11 @@ def run_batch(
 
 
 def run_demo(output: Path) -> list[CaseRecord]:
-    """Replaces an earlier demo's results, and nobody else's."""
+    """Run the demo's scans and return their records. It replaces an earlier demo's results, and nobody else's."""
     folder = RunFolder(output)
     names = {case.name for case in find_cases(DEMO_SCANS)}
     earlier = filter(None, (CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()))
-    if any(each.case not in names or Path(each.source).parent.name != DEMO_SCANS.name for each in earlier):
+    if any(record.case not in names or Path(record.source).parent.name != DEMO_SCANS.name for record in earlier):
         raise UncertaintyError(f"{output} holds results that are not the demo's; choose another folder.")
     policy = BUNDLES / "hippocampus" / "policy.json"
     run_batch(BUNDLES / "hippocampus", DEMO_SCANS, output, policy=policy, overwrite=True)

@@ -27,15 +27,21 @@ from monai_unc.runs.withdrawal import handling, make_room
 from monai_unc.scans import formats
 from monai_unc.scans.case import Case, hash_input
 
+_LOOK_EVERY_SECONDS = 0.2
+#: While scans keep coming, the table and the page wait for a pause, but no longer than this.
+_STALEST_SECONDS = 60
+
 
 class Inbox:
-    """Neither a file nor a DICOM series says that it is complete. It is taken to be once it has stopped changing.
+    """A watched folder of scans, which knows when each of its cases last changed.
+
+    Neither a file nor a DICOM series says that it is complete. It is taken to be once it has stopped changing.
 
     Args:
-        settle: for how many seconds that is.
+        settle: for how many seconds a scan must stay unchanged.
 
     Attributes:
-        cases: each with the time of its last change, by `monotonic`.
+        cases: each case with the time of its last change, by `monotonic`.
     """
 
     def __init__(self, root: Path, output: Path, series: Sequence[str], settle: float) -> None:
@@ -43,15 +49,17 @@ class Inbox:
             raise UncertaintyError(
                 f"--watch needs a folder of scans that is not the output folder, and {root} is none."
             )
-        self.root, self.settle = Path(os.path.abspath(root)), settle  # noqa: PTH100 - as `find_cases` does
+        self.root = Path(os.path.abspath(root))  # noqa: PTH100 - as `find_cases` does
+        self.settle = settle
         self.cases: dict[Case, float] = {}
         self.left_out: list[LeftOut] = []
-        self._output, self._series = output.resolve(), series
+        self._output = output.resolve()
+        self._series = series
         self._stamps: dict[str, tuple[int, int]] = {}
         self._changed: dict[str, float] = {}
 
     def look(self) -> bool:
-        """Whether anything has changed since the last look. Only then are the cases found anew."""
+        """Look at the folder, and tell whether anything has changed. Only then are the cases found anew."""
         stamps, now = self._stamps_now(), monotonic()
         if stamps == self._stamps:
             return False
@@ -59,15 +67,15 @@ class Inbox:
             path: self._changed[path] if self._stamps.get(path) == stamp else now for path, stamp in stamps.items()
         }
         try:
-            found, left_out = search_folder(self.root, self._series, is_inbox=True)
+            cases, left_out = search_folder(self.root, self._series, is_inbox=True)
         except UncertaintyError:
             if self._stamps_now() == stamps:
                 raise
-            return False  # a folder went away under our hands
+            return False  # a folder went away during the search
         self._stamps, self._changed = stamps, changed
-        self.left_out = [each for each in left_out if not Path(each.source).resolve().is_relative_to(self._output)]
+        self.left_out = [entry for entry in left_out if not Path(entry.source).resolve().is_relative_to(self._output)]
         self.cases = {
-            case: max(changed.get(str(path), now) for path in self._files_of(case)) for case in name_cases(found)
+            case: max(changed.get(str(path), now) for path in self._files_of(case)) for case in name_cases(cases)
         }
         return True
 
@@ -76,8 +84,12 @@ class Inbox:
         return case.all_files if case.series else [part for path in case.files for part in formats.with_data_file(path)]
 
     def _stamps_now(self) -> dict[str, tuple[int, int]]:
-        """Size and time of change, which a copy cannot set back as it can the time of modification."""
-        stamps, seen = {}, {self._output}
+        """Return each file's size and time of change in nanoseconds, by its path.
+
+        A copy can set the time of modification back, but not the time of change.
+        """
+        stamps = {}
+        seen = {self._output}
         for folder, folders, names in os.walk(self.root, followlinks=True):
             if (real := Path(folder).resolve()) in seen:
                 folders.clear()
@@ -90,13 +102,8 @@ class Inbox:
         return stamps
 
 
-_LOOK_EVERY_SECONDS = 0.2
-#: While scans keep coming, the table and the page wait for a pause, but no longer than this.
-_STALEST_SECONDS = 60
-
-
 class _Interrupted(BaseException):
-    """Not an `Exception`, which would count as the case's failure."""
+    """Stops a running case or the page. It is no `Exception`, which would count as the case's failure."""
 
 
 class Watch(Observer):
@@ -106,21 +113,25 @@ class Watch(Observer):
     """
 
     def __init__(self, model: Model, inbox: Inbox, output: Path, observers: Sequence[Observer], **flags: Any) -> None:
-        self.model, self.inbox, self.stop = model, inbox, threading.Event()
+        self.model, self.inbox = model, inbox
+        self.stop = threading.Event()
         self._batch = Batch(model, [], output, [*observers, self], watched=inbox.root, **flags)
         self._writer, self.folder = self._batch.writer, self._batch.folder
         self._retries = bool(flags.get("retry"))
-        #: The records without their bulk; the cases that wait; and for each name the change that was last dealt with.
-        self._known: dict[str, CaseRecord] = {}
+        #: By name, the record of each case in the output folder, without its large fields.
+        self._records: dict[str, CaseRecord] = {}
+        #: The cases that are yet to run, each with the time of its last change.
         self._waiting: dict[Case, float] = {}
-        self._dealt_with: dict[str, float] = {}
+        #: By name, the time of the change that was last dealt with.
+        self._handled: dict[str, float] = {}
         #: For the scans that are in the folder, the change at which each was last hashed, and its hash.
         self._hashes: dict[tuple[Path, ...], tuple[float, str | None]] = {}
         self._without_room: list[LeftOut] = []
+        #: Since when the table and the page are out of date, if they are.
         self._stale_since: float | None = None
         self._next_look = 0.0
-        #: When the folder was first seen to have changed, if its cases have not been sorted out since.
-        self._news_since: float | None = None
+        #: When the folder was first seen to have changed, if its cases have not been queued since.
+        self._changed_since: float | None = None
 
     def run(self) -> None:
         """Run until SIGINT or SIGTERM, which end the running case at its next sample, or until ``stop`` is set."""
@@ -138,12 +149,13 @@ class Watch(Observer):
         """Yield each case that is complete and has room in the folder. In the pauses, write the table and the page."""
         while not self.stop.is_set():
             self._look()
-            if self._news_since is not None:
-                self._news_since = None
-                self._sort_out()
+            if self._changed_since is not None:
+                self._changed_since = None
+                self._queue_changed_cases()
             is_overdue = self._stale_since is not None and time.monotonic() > self._stale_since + _STALEST_SECONDS
-            self._writer.page_size = max(len(self._known), len(self.inbox.cases))
-            if (case := self._ready()) and not is_overdue:
+            self._writer.page_size = max(len(self._records), len(self.inbox.cases))
+            case = self._next_settled()
+            if case and not is_overdue:
                 if self._admit(case):
                     yield case
                     self._next_look = 0
@@ -154,36 +166,40 @@ class Watch(Observer):
                 time.sleep(_LOOK_EVERY_SECONDS / 2)
 
     def _look(self) -> None:
-        """A large folder is looked at less often, so that looking takes at most a fifth of the time."""
+        """Look at the inbox if that is due.
+
+        A large folder is looked at less often, so that looking takes at most a fifth of the time.
+        """
         if (start := time.monotonic()) >= self._next_look:
             if self.inbox.look():
-                self._news_since = self._news_since or start
+                self._changed_since = self._changed_since or start
             self._next_look = start + max(_LOOK_EVERY_SECONDS, 5 * (time.monotonic() - start))
 
-    def _ready(self) -> Case | None:
+    def _next_settled(self) -> Case | None:
+        """Return the case that has waited longest, if it has been unchanged for long enough."""
         case = min(self._waiting, key=self._waiting.__getitem__, default=None)
         return case if case and time.monotonic() >= self._waiting[case] + self.inbox.settle else None
 
-    def _sort_out(self) -> None:
-        """Find the cases that have changed since they were dealt with, and take back their results at once."""
+    def _queue_changed_cases(self) -> None:
+        """Queue the cases that have changed since they were dealt with, and withdraw their results at once."""
         present = {case.files for case in self.inbox.cases}
-        self._hashes = {files: known for files, known in self._hashes.items() if files in present}
-        named = under_known_names(list(self.inbox.cases), self._known, keeps_others=True, hash_of=self._hash_of)
+        self._hashes = {files: hashed for files, hashed in self._hashes.items() if files in present}
+        named = under_known_names(list(self.inbox.cases), self._records, keeps_others=True, hash_of=self._hash_of)
         self._waiting = {}
         for case, changed in zip(named, self.inbox.cases.values(), strict=True):
-            if changed <= self._dealt_with.get(case.name, -1):
+            if changed <= self._handled.get(case.name, -1):
                 continue
-            if self._still_holds(case):
-                self._dealt_with[case.name] = changed
+            if self._result_stands(case):
+                self._handled[case.name] = changed
             else:
                 self._waiting[case] = changed
                 self._withdraw(case.name, case)
-        left_out = {each.source for each in self.inbox.left_out}
-        for name in self._known.keys() - {case.name for case in named}:
-            if self._known[name].status == "failed" and self._known[name].source in left_out:  # it was half a mask
+        left_out = {entry.source for entry in self.inbox.left_out}
+        for name in self._records.keys() - {case.name for case in named}:
+            if self._records[name].status == "failed" and self._records[name].source in left_out:  # a half-copied mask
                 self._withdraw(name)
-        if (now := [*self.inbox.left_out, *self._without_room]) != self._batch.left_out:
-            self._batch.left_out = now
+        if (all_left_out := [*self.inbox.left_out, *self._without_room]) != self._batch.left_out:
+            self._batch.left_out = all_left_out
             self._mark_stale()
 
     def _hash_of(self, case: Case) -> str | None:
@@ -193,13 +209,14 @@ class Watch(Observer):
             self._hashes[case.files] = changed, hash_input(case)
         return self._hashes[case.files][1]
 
-    def _still_holds(self, case: Case) -> bool:
-        """A result also stands while its scan is being deleted file by file."""
-        record = self._known.get(case.name)
+    def _result_stands(self, case: Case) -> bool:
+        """Tell whether a case's result is still valid. It also is while its scan is being deleted file by file."""
+        record = self._records.get(case.name)
         if record is None or record.status == "failed":
             return False
-        before = case_of(record).all_files
-        if (case.problem or set(case.all_files) < set(before)) and not all(path.exists() for path in before):
+        recorded_files = case_of(record).all_files
+        is_partial = case.problem or set(case.all_files) < set(recorded_files)
+        if is_partial and not all(path.exists() for path in recorded_files):
             return True
         try:
             return is_complete(
@@ -209,7 +226,8 @@ class Watch(Observer):
             return True
 
     def _withdraw(self, name: str, successor: Case | None = None) -> None:
-        if self._known.pop(name, None):
+        """Take back a case's result, if it has one. ``successor`` is the scan that will replace it."""
+        if self._records.pop(name, None):
             with self._writer.holding_the_folder():
                 self._make_room(name, self.model.mask_origin(ScanSource.of_case(successor)) if successor else None)
             self._mark_stale()
@@ -220,7 +238,7 @@ class Watch(Observer):
 
     def _admit(self, case: Case) -> bool:
         """Make room for a case and return True, or record why it cannot be run."""
-        self._dealt_with[case.name] = self._waiting.pop(case)
+        self._handled[case.name] = self._waiting.pop(case)
         segmenter, source = self.model.segmenter, ScanSource.of_case(case)
         with self._writer.holding_the_folder():
             try:
@@ -233,7 +251,7 @@ class Watch(Observer):
             try:
                 segmenter.check_batch([case])
                 if self.model.axis_order is None:
-                    orders = {known.orientation: name for name, known in self._known.items() if known.orientation}
+                    orders = {record.orientation: name for name, record in self._records.items() if record.orientation}
                     segmenter.check_axis_orders([case], orders)
             except UncertaintyError as error:
                 self._writer.add(self.model.failure(source, str(error)))
@@ -253,8 +271,9 @@ class Watch(Observer):
         self._remember(record)
 
     def _remember(self, record: CaseRecord) -> None:
-        bulk: dict[str, Any] = {"classes": {}, "regions": [], "findings": [], "provenance": self.model.provenance}
-        self._known[record.case] = record.model_copy(update=bulk)
+        """Keep a case's record without its large fields, and mark the table and the page as out of date."""
+        emptied: dict[str, Any] = {"classes": {}, "regions": [], "findings": [], "provenance": self.model.provenance}
+        self._records[record.case] = record.model_copy(update=emptied)
         self._mark_stale()
 
     def _mark_stale(self) -> None:
@@ -264,15 +283,16 @@ class Watch(Observer):
         """Postpone the page if a new scan is waiting, or may be."""
         if not self.stop.is_set() and time.monotonic() < (self._stale_since or 0) + _STALEST_SECONDS:
             self._look()
-            if self._ready() or time.monotonic() >= (self._news_since or math.inf) + self.inbox.settle:
+            if self._next_settled() or time.monotonic() >= (self._changed_since or math.inf) + self.inbox.settle:
                 raise _Interrupted
 
     def _write_summaries(self) -> None:
+        """Write ``run.json``, the table and the page, if they are out of date."""
         if self._stale_since is None:
             return
         with self._writer.holding_the_folder():
             self._writer.run = self._writer.run.model_copy(update={"left_out": self._batch.left_out})
-            if self._known:
+            if self._records:
                 self._writer.summarise()
             else:
                 self.folder.remove(TABLE_FILE, REPORT_FILE)

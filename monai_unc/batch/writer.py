@@ -27,11 +27,12 @@ if TYPE_CHECKING:
     from monai_unc.batch.loop import Batch
 
 #: How long `Result.save` and a watcher wait for another command that is writing to the folder.
-_SAVE_PATIENCE_SECONDS, _WATCH_PATIENCE_SECONDS = 120, 3600
+_SAVE_PATIENCE_SECONDS = 120
+_WATCH_PATIENCE_SECONDS = 3600
 
 
 class Observer:
-    """Is told how a run goes. Writing the results and showing progress are both done by observers."""
+    """A listener to the events of a run. Writing the results and showing progress are both done by observers."""
 
     def attach(self, engine: Any) -> None:
         """Join a MONAI workflow as one of its handlers."""
@@ -73,13 +74,14 @@ class RunWriter:
     run: RunRecord
 
     def __init__(self, output: Path, observers: Sequence[Observer]) -> None:
-        self.folder, self.observers = RunFolder(output), observers
+        self.folder = RunFolder(output)
+        self.observers = observers
         self.page_size = 1
         self._start = time.perf_counter()
         self._is_shared = False
         self._exported: set[str] = set()
         #: The cases whose DICOM export was withdrawn, which their new records must say.
-        self._recalled: set[str] = set()
+        self._withdrawn_exports: set[str] = set()
 
     def share_folder(self) -> None:
         """Let other commands, such as ``report``, use the folder between our writes, because a watcher never ends."""
@@ -102,9 +104,9 @@ class RunWriter:
 
     def add(self, record: CaseRecord, result: Result | None = None) -> None:
         """Write and export one case. A failed case has no result."""
-        if record.case in self._recalled:
-            said = {"notes": [*record.notes, EXPORT_WITHDRAWN], "reasons": [*record.reasons, EXPORT_WITHDRAWN]}
-            record = record.model_copy(update=said)
+        if record.case in self._withdrawn_exports:
+            changes = {"notes": [*record.notes, EXPORT_WITHDRAWN], "reasons": [*record.reasons, EXPORT_WITHDRAWN]}
+            record = record.model_copy(update=changes)
             result = replace(result, record=record) if result else None
         for observer in self.observers:
             observer.case_done(self, record, result)
@@ -114,7 +116,7 @@ class RunWriter:
     def note_withdrawal(self, withdrawal: Withdrawal, *, announce: bool = True) -> None:
         """Remember that a case's earlier result was set aside, so that its next record can say so."""
         if withdrawal.was_exported:
-            self._recalled.add(withdrawal.case)
+            self._withdrawn_exports.add(withdrawal.case)
         if announce:
             for observer in self.observers:
                 observer.result_withdrawn(withdrawal)

@@ -21,19 +21,20 @@ from monai_unc.sampling.sampler import Sampler
 from monai_unc.scans.case import Case, read_case
 from monai_unc.scans.scan import Scan
 
-TRIAL_SAMPLES = 4
+_TRIAL_SAMPLES = 4
 
 
 @dataclass(frozen=True)
 class CheckReport:
-    """
+    """What a trial on one scan shows about a model and its recipe.
+
     Attributes:
         sites: each site that fired, with its channels and spatial size.
         fft_axes: the directions that frequency dropout transforms.
-        image_correlation: of ranks, between the scan and the network's input brought back by geometry.
+        image_correlation: Spearman's, between the scan and the network's input brought back by geometry.
         mask_dice: between the delivered mask and the network's own brought back by geometry; None if both are empty.
         found_sites: the network is not known by name, so its sites were found by watching a pass.
-        rate: of the dropout, as it was used.
+        rate: the dropout rate that was used.
         drift: for each predicted class, the samples' mean volume against the unperturbed one, as a fraction.
         seconds: estimated for one such case under the full recipe.
     """
@@ -67,7 +68,7 @@ def check(model: Model, case: Case) -> CheckReport:
 
 def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: Sampler) -> CheckReport:
     recipe, predictor = model.recipe, prepared.predictor
-    prediction = sampler.sample(recipe.with_samples(TRIAL_SAMPLES))
+    prediction = sampler.sample(recipe.with_samples(_TRIAL_SAMPLES))
     measure(prediction, prepared, scan.geometry, model.maps)  # only to time it
     remaining = sample_count(predictor, recipe) - prediction.samples
     seconds = time.perf_counter() - start + remaining * prediction.seconds_per_sample
@@ -90,32 +91,36 @@ def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: 
 
 
 def _direction(prepared: Prepared, scan: Scan, axis: int) -> str:
-    own = int(np.abs(prepared.from_scan[axis, :3]).argmax())
+    """Name the direction in the patient, or in a 2D image, along which an axis of the network's input runs."""
+    scan_axis = int(np.abs(prepared.from_scan[axis, :3]).argmax())
     if scan.geometry.dims == 2:
-        return "xyz"[own]
-    return ("left-right", "back-front", "foot-head")[int(nib.io_orientation(scan.geometry.affine)[own, 0])]
+        return "xyz"[scan_axis]
+    return ("left-right", "back-front", "foot-head")[int(nib.io_orientation(scan.geometry.affine)[scan_axis, 0])]
 
 
 def _image_correlation(prepared: Prepared, scan: Scan) -> float:
-    back = regrid(torch.atleast_3d(prepared.image[0]), prepared.from_scan, scan.geometry.shape, np.nan).cpu().numpy()
-    seen = np.isfinite(back)
-    step = max(np.count_nonzero(seen) // 10**6, 1)
-    return float(stats.spearmanr(scan.data[0][seen][::step], back[seen][::step]).statistic)
+    """Correlate the scan's first channel by rank with the network's input, on a subsample if it is large."""
+    first_channel = torch.atleast_3d(prepared.image[0])
+    regridded = regrid(first_channel, prepared.from_scan, scan.geometry.shape, np.nan).cpu().numpy()
+    covered = np.isfinite(regridded)
+    step = max(np.count_nonzero(covered) // 10**6, 1)
+    return float(stats.spearmanr(scan.data[0][covered][::step], regridded[covered][::step]).statistic)
 
 
 def _mask_dice(prediction: Prediction, on_scan: PredictionOnScan) -> float | None:
     overlap = total = 0.0
     for channel in on_scan.foreground:
-        back = on_scan.of_class(channel, prediction.classes[channel].predicted.float()) > 0.5
+        predicted = on_scan.of_class(channel, prediction.classes[channel].predicted.float()) > 0.5
         delivered = on_scan.delivered(channel)
-        overlap += int((back & delivered).sum())
-        total += int(back.sum() + delivered.sum())
+        overlap += int((predicted & delivered).sum())
+        total += int(predicted.sum() + delivered.sum())
     return float(2 * overlap / total) if total else None
 
 
 def _drift(prediction: Prediction, on_scan: PredictionOnScan) -> dict[str, float]:
-    return {
-        on_scan.classes[channel].name: float(prediction.classes[channel].overlaps.diagonal().mean() / usual - 1)
-        for channel in on_scan.foreground
-        if (usual := int(prediction.classes[channel].predicted.sum()))
-    }
+    drift = {}
+    for channel in on_scan.foreground:
+        statistics = prediction.classes[channel]
+        if unperturbed_voxels := int(statistics.predicted.sum()):
+            drift[on_scan.classes[channel].name] = float(statistics.overlaps.diagonal().mean() / unperturbed_voxels - 1)
+    return drift

@@ -1,4 +1,4 @@
-"""What a model can be called on, each as a named case, and showing it a scan in another axis order."""
+"""Turning a model's input into a named case, and preparing a scan in another axis order."""
 
 import hashlib
 import os
@@ -37,13 +37,16 @@ class ScanSource:
 
     @classmethod
     def of(cls, given: Any, name: str | None = None, series: Sequence[str] = ()) -> "ScanSource":
-        """From a path, a list of one path per channel, or an image. By default it is named after its file."""
+        """Make a source from a path, a list of one path per channel, or an image.
+
+        By default it is named after its file.
+        """
         listed = list(given) if isinstance(given, list | tuple) else [given]
         if (channels := _dicom_channels(listed)) is not None:
             case = named_case(channels, series)
             return cls.of_case(replace(case, name=safe_name(name or case.name)))
-        if listed and all(isinstance(each, str | os.PathLike) for each in listed):
-            files = tuple(Path(os.path.abspath(each)) for each in listed)  # noqa: PTH100 - as `find_cases` does
+        if _are_paths(listed):
+            files = tuple(Path(os.path.abspath(path)) for path in listed)  # noqa: PTH100 - as `find_cases` does
             if files[0].is_dir():
                 raise UncertaintyError(f"{files[0]} is a folder; pass one scan, or use `find_cases` to list them.")
             case = Case(formats.stem(files[0]).removesuffix("_0000"), files)
@@ -57,21 +60,31 @@ class ScanSource:
         return cls(Case(safe_name(name), ()), digest.hexdigest(), scan)
 
     def read(self, needs: InputRequirements) -> Scan:
+        """Read the scan, or take the one in memory, and fit it to the model's needs."""
         return read_case(self.case, needs) if self.scan is None else fit_scan(self.scan, needs)
 
 
+def _are_paths(values: Sequence[Any]) -> bool:
+    """Tell whether there are values, and all of them are paths."""
+    return bool(values) and all(isinstance(value, str | os.PathLike) for value in values)
+
+
 def _dicom_channels(listed: list[Any]) -> list[Path | list[Path]] | None:
-    """None unless the first is a DICOM file, a folder of them, or a list of a series' files."""
-    nested = [each if isinstance(each, list | tuple) else [each] for each in listed]
-    if not nested or not all(each and all(isinstance(path, str | os.PathLike) for path in each) for each in nested):
+    """Return each channel's absolute path or paths if the input is DICOM, or else None.
+
+    It is DICOM if the first channel is a DICOM file, a folder of them, or a list of a series' files.
+    """
+    nested = [channel if isinstance(channel, list | tuple) else [channel] for channel in listed]
+    if not nested or not all(map(_are_paths, nested)):
         return None
-    paths = [[Path(path).absolute() for path in each] for each in nested]
+    paths = [[Path(path).absolute() for path in channel] for channel in nested]
     if formats.ending(paths[0][0]) or not names_dicom(paths[0][0]):
         return None
-    return [own if isinstance(each, list | tuple) else own[0] for each, own in zip(listed, paths, strict=True)]
+    return [files if isinstance(given, list | tuple) else files[0] for given, files in zip(listed, paths, strict=True)]
 
 
 def _file_stem(image: Any) -> str | None:
+    """Return the stem of the file that an image in memory was loaded from, if it knows that."""
     file = None
     if isinstance(image, Tensor):
         file = getattr(image, "meta", {}).get("filename_or_obj")
@@ -82,21 +95,24 @@ def _file_stem(image: Any) -> str | None:
 
 def prepared_as(order: str, scan: Scan, prepare: Callable[[Scan], Prepared]) -> Prepared:
     """Prepare the scan as if it were stored in this order, such as ``RAS``. Results return to its own grid."""
-    stored, wanted = nib.io_orientation(scan.geometry.affine), nib.orientations.axcodes2ornt(tuple(order))
-    there, back = nib.orientations.ornt_transform(stored, wanted), nib.orientations.ornt_transform(wanted, stored)
-    to_stored, data = nib.orientations.inv_ornt_aff(there, scan.geometry.shape), _turned(scan.data, there)
+    stored = nib.io_orientation(scan.geometry.affine)
+    wanted = nib.orientations.axcodes2ornt(tuple(order))
+    there = nib.orientations.ornt_transform(stored, wanted)
+    back = nib.orientations.ornt_transform(wanted, stored)
+    to_stored = nib.orientations.inv_ornt_aff(there, scan.geometry.shape)
+    data = _reoriented(scan.data, there)
     spacing = tuple(np.take(scan.geometry.spacing, back[:, 0].astype(int)).tolist())
     geometry = replace(scan.geometry, shape=data.shape[1:], affine=scan.geometry.affine @ to_stored, spacing=spacing)
     prepared = prepare(Scan(np.ascontiguousarray(data), geometry, scan.notes))
 
     def deliver(output: Any) -> np.ndarray:
-        return _turned(prepared.deliver(output), back)
+        return _reoriented(prepared.deliver(output), back)
 
     return replace(prepared, from_scan=prepared.from_scan @ np.linalg.inv(to_stored), deliver=deliver)
 
 
-def _turned(voxels: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """``(i, j, k)`` or ``(C, i, j, k)``."""
+def _reoriented(voxels: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Apply one of nibabel's orientation transforms to ``(i, j, k)`` or ``(C, i, j, k)``."""
     if voxels.ndim == 3:
         return nib.apply_orientation(voxels, change)
     return np.moveaxis(nib.apply_orientation(np.moveaxis(voxels, 0, -1), change), -1, 0)

@@ -46,7 +46,9 @@ _PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunet
 
 
 class Model:
-    """What `load` returns. It writes and prints nothing, and may be called from several threads at once.
+    """A segmentation model with its recipe and policy, as `load` returns it. Call it on a scan to get a `Result`.
+
+    It writes and prints nothing, and may be called from several threads at once.
 
     Args:
         segmenter: with its weights loaded.
@@ -73,7 +75,11 @@ class Model:
     ) -> None:
         self.segmenter = segmenter if as_bool("cpu_kernels", cpu_kernels) else segmenter.without_cpu_kernels()
         self.policy = policy if policy is None or isinstance(policy, Policy) else Policy.load(Path(policy))
-        earlier = self.policy.recipe if self.policy else recipe_of_run(resuming) if resuming else None
+        earlier = None
+        if self.policy:
+            earlier = self.policy.recipe
+        elif resuming:
+            earlier = recipe_of_run(resuming)
         self.recipe = choose_recipe(recipe, segmenter, earlier)
         self.maps = choose_maps(maps)
         predictor = self.segmenter.predictor
@@ -98,14 +104,16 @@ class Model:
         self._transforming = threading.Lock()  # MONAI's transforms keep state during a call
 
     def __call__(self, scan: Any, *, boxes: Any = None, name: str | None = None, series: Sequence[str] = ()) -> Result:
-        """A scan that cannot be processed raises an `UncertaintyError` that names the cause.
+        """Segment one scan, and return its mask with the uncertainty maps and the review flag.
+
+        A scan that cannot be processed raises an `UncertaintyError` that names the cause.
 
         Args:
             scan: a path, a list of one path per channel, a nibabel or SimpleITK image, or a ``MetaTensor``. The
                 path of a DICOM series is its folder.
             series: as ``--series``, if ``scan`` is the folder of a DICOM study.
             boxes: for MedSAM, a list of boxes for this scan, or a path as for ``--boxes``.
-            name: of the case. By default that of its file.
+            name: the case's name. By default that of its file.
         """
         source = ScanSource.of(scan, name, [series] if isinstance(series, str) else series)
         segmenter = self.segmenter if boxes is None else self.segmenter.with_boxes(boxes, source.case)
@@ -135,30 +143,35 @@ class Model:
         Args:
             read: gives the scan. It is a function so that the scan's memory can be freed once it is prepared.
         """
-        start, segmenter = time.perf_counter(), segmenter or self.segmenter
+        start = time.perf_counter()
+        segmenter = segmenter or self.segmenter
         scan = read()
         order = self.axis_order if scan.geometry.orientation not in (None, self.axis_order) else None
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
-        geometry, notes, extent, features = scan.geometry, scan.notes, scan.extent, scan_features(scan, prepared)
+        geometry, notes, extent = scan.geometry, scan.notes, scan.extent
+        features = _scan_features(scan, prepared)
         del scan
         if source.case.series and not (segmenter.reorients or segmenter.takes_prompts or self.axis_order):
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         check_memory(prepared, geometry, [*self.maps, CALIBRATED_MAP] if self.policy else self.maps)
         work = self.work_on(prepared, self.recipe)
-        found = work.run(lambda sampler: measure(sampler.sample(self.recipe, progress), prepared, geometry, self.maps))
-        if empty := not found.volumes["seg"].any():
+        measured = work.run(
+            lambda sampler: measure(sampler.sample(self.recipe, progress), prepared, geometry, self.maps)
+        )
+        is_empty = not measured.volumes["seg"].any()
+        if is_empty:
             notes = ["The mask is empty, and no score can see a structure that was missed.", *notes]
         record = self._record(
             source,
             segmenter,
             start,
-            status="empty" if empty else "ok",
+            status="empty" if is_empty else "ok",
             notes=notes,
-            scores=found.scores,
-            classes=found.classes,
-            samples=found.samples,
-            probed_only=found.probed_only,
-            adapted_rate=found.rate if found.rate != self.recipe.rate else None,
+            scores=measured.scores,
+            classes=measured.classes,
+            samples=measured.samples,
+            probed_only=measured.probed_only,
+            adapted_rate=measured.rate if measured.rate != self.recipe.rate else None,
             compiled=work.is_compiled,
             orientation=geometry.orientation,
             reoriented_to=order,
@@ -166,25 +179,34 @@ class Model:
             voxel_ml=geometry.voxel_ml,
         )
         if extent:
-            signs = series_findings(extent, ClassMasks(found.volumes["seg"], record.class_labels))
-            record = record.model_copy(update={"series_findings": signs})
-        features = found.features | features
+            findings = series_findings(extent, ClassMasks(measured.volumes["seg"], record.class_labels))
+            record = record.model_copy(update={"series_findings": findings})
+        features = measured.features | features
         return Result(
-            source.case, record, geometry, found.volumes, found.saved, features, self.policy, self.source, source.scan
+            source.case,
+            record,
+            geometry,
+            measured.volumes,
+            measured.saved,
+            features,
+            self.policy,
+            self.source,
+            source.scan,
         )
 
     def judge(self, result: Result) -> Result:
         """Add the verdict, the regions and, under a policy, the calibrated error map."""
         mask = result.volumes["seg"]
-        located = judge(self.policy, result.record, mask, result.geometry, result.saved, result.features)
+        judged = judge(self.policy, result.record, mask, result.geometry, result.saved, result.features)
         volumes = {name: result.volumes[name] for name in self.maps}
-        if located.calibrated_error is not None:
-            volumes[CALIBRATED_MAP] = located.calibrated_error
-        return replace(result, record=located.record, volumes=volumes | {"seg": mask})
+        if judged.calibrated_error is not None:
+            volumes[CALIBRATED_MAP] = judged.calibrated_error
+        return replace(result, record=judged.record, volumes=volumes | {"seg": mask})
 
     def prepare(
         self, scan: Scan, case: Case, segmenter: Segmenter | None = None, *, axis_order: str | None = None
     ) -> Prepared:
+        """Apply the model's preprocessing to a scan, after bringing it to ``axis_order`` if that is given."""
         prepare = partial((segmenter or self.segmenter).prepare, case=case)
         with self._transforming, as_current(self.device):
             return prepared_as(axis_order, scan, prepare) if axis_order else prepare(scan)
@@ -219,7 +241,7 @@ class Model:
         return mask_origin(source.sha256, self.segmenter.hash_prompts(source.case), self.provenance)
 
     def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
-        """The record of a case that has no result."""
+        """Return the record of a case that has no result, with the sentence that says why."""
         outcome: dict[str, Any] = {"status": "failed", "notes": [printable(sentence)], "scores": dict.fromkeys(SCORES)}
         record = self._record(source, self.segmenter, start or time.perf_counter(), **outcome)
         return flagged(self.policy, record, {})
@@ -232,7 +254,7 @@ class Model:
             review=None,
             reasons=[],
             files=files,
-            series_files=[list(map(printable, each.files)) for each in source.case.series],
+            series_files=[list(map(printable, series.files)) for series in source.case.series],
             series_sha256=source.case.identity,
             input_sha256=source.sha256,
             prompts_sha256=segmenter.hash_prompts(source.case),
@@ -243,12 +265,15 @@ class Model:
 
 
 def _versions() -> dict[str, str]:
-    installed = {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
+    installed = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **installed}
 
 
-def scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
-    """A picture that the model shrinks is also taken as it came, because shrinking averages noise away."""
+def _scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
+    """Compute the image features of the network's input.
+
+    A picture that the model shrinks is also taken as it came, because shrinking averages noise away.
+    """
     predictor, image = prepared.predictor, prepared.image
     axes = [axis for axis in range(image.ndim - 1) if axis != predictor.slice_axis]
     features = image_features(image[: predictor.image_channels], axes)
@@ -258,8 +283,9 @@ def scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
 
 
 def failure_sentence(case: Case, error: BaseException) -> str:
-    """The file and the cause."""
-    cause, subject = root_cause(error), case.files[0] if case.files else case.name
+    """Say in one sentence why a case failed, naming its file and the error's root cause."""
+    cause = root_cause(error)
+    subject = case.files[0] if case.files else case.name
     if isinstance(cause, UnreadableScan):
         return str(cause)
     if isinstance(cause, UncertaintyError):
@@ -285,7 +311,10 @@ def load(model: AnyModel, *, device: str | torch.device | None = None, **setting
 def load_with_bundle(
     model: AnyModel, *, device: str | torch.device | None = None, resuming: Path | None = None, **settings: Any
 ) -> tuple[Model, OpenedModel]:
-    """`load`, for a batch, which also heeds what the config of one of our bundles says about it."""
+    """Open a model as `load` does, and also return what was opened.
+
+    A batch needs that to heed what the config of one of our bundles says about it.
+    """
     given = {name: value for name, value in settings.items() if value is not None}
     general = {name: given.pop(name) for name in MODEL_SETTINGS if name in given}
     chosen = choose_device(device)

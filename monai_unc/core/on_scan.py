@@ -27,23 +27,28 @@ from monai_unc.sampling.prediction import Prediction
 from monai_unc.scans.scan import Geometry
 
 #: A large image's maps are rounded to so many steps from 0 to 1. The digits beyond are noise that does not compress.
-_STEPS = 2**12
+_ROUNDING_STEPS = 2**12
 
 
 class PredictionOnScan:
-    """The mask comes through the model's own postprocessing, and the maps by geometry alone.
+    """A prediction as seen on the grid of its scan.
+
+    The mask comes through the model's own postprocessing, and the maps by geometry alone.
 
     Args:
-        prediction: whose ``output`` is the delivered mask.
+        prediction: its ``output`` must be the delivered mask.
 
     Attributes:
         class_masks: the delivered mask by output channel.
     """
 
     def __init__(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> None:
-        self.geometry, self.foreground = geometry, prediction.foreground
-        self.prediction, self._from_scan = prediction, prepared.from_scan
-        channels, first = len(prediction.classes), 1 - self.foreground.start
+        self.geometry = geometry
+        self.foreground = prediction.foreground
+        self.prediction = prediction
+        self._from_scan = prepared.from_scan
+        channels = len(prediction.classes)
+        first = 1 - self.foreground.start
         self.classes = prepared.classes or numbered_classes((f"class_{first + n}" for n in range(channels)), first)
         if len(self.classes) != channels:
             raise UncertaintyError(
@@ -57,68 +62,83 @@ class PredictionOnScan:
         self.mask = np.ascontiguousarray(mask, np.min_scalar_type(int(mask.max())))
         stored = self.mask if self.mask.itemsize == 1 else self.mask.astype(np.int32)
         self._mask = torch.tensor(stored, device=prediction.classes[0].voxels.index.device)
-        known = {0, 1} if mask.ndim == 4 else {0, *(label for found in self.classes for label in found.labels)}
-        if unknown := set(self._mask.flatten().bincount().nonzero()[:, 0].tolist()) - known:
+        class_labels = {channel: output_class.labels for channel, output_class in enumerate(self.classes)}
+        valid = {0, 1} if mask.ndim == 4 else {0}.union(*class_labels.values())
+        if unknown := set(self._mask.flatten().bincount().nonzero()[:, 0].tolist()) - valid:
             raise UncertaintyError(f"The mask has label {min(unknown)}, which belongs to no class; set `classes`.")
-        self.class_masks = ClassMasks(self.mask, {n: found.labels for n, found in enumerate(self.classes)})
+        self.class_masks = ClassMasks(self.mask, class_labels)
 
     def map(self, name: str) -> np.ndarray:
-        """Float32 ``(i, j, k)``, or ``(C, i, j, k)``. Where the model did not look, it is certain of background."""
+        """Return a map on the scan's grid as float32 ``(i, j, k)``, or ``(C, i, j, k)`` if each class has its own.
+
+        Where the model did not look, it is certain of background.
+        """
         classes = self.prediction.classes
         if name not in CLASS_MAPS:
             return _in_file_order(self._volume(name))
         result = np.zeros((len(classes), *self.geometry.shape), np.float32)
         for channel, statistics in enumerate(classes):
-            if rest := statistics.rest * (name == "mean"):
+            rest = statistics.rest if name == "mean" else 0.0
+            if rest:
                 result[channel] = rest
             values = self._rounded(self.of_class(channel, getattr(statistics, name), rest))
             result[channel][self.box(channel)] = values.cpu().numpy()
         return result
 
     def _volume(self, name: str) -> Tensor:
+        """Return a map that is one volume for all classes, on the scan's grid and still on the device."""
         if name == "error_probability":
-            return self._by_samples[0]
-        return self._uncertainty if name == "uncertainty" else self._returned(name)
+            return self._sampled_error_and_mask[0]
+        return self._uncertainty if name == "uncertainty" else self._regridded_map(name)
 
     @cached_property
     def _uncertainty(self) -> Tensor:
-        return self._returned("uncertainty")
+        return self._regridded_map("uncertainty")
 
-    def _returned(self, name: str) -> Tensor:
+    def _regridded_map(self, name: str) -> Tensor:
         box = enclosing(*(statistics.voxels.box for statistics in self.prediction.classes))
         return self._rounded(self._regrid(self.prediction.map(name)[box], box, whole_grid(self.geometry.shape)))
 
     def one_pass_error(self) -> np.ndarray:
-        """``error_probability`` by the unperturbed pass alone."""
-        return self._judged("baseline")[0].cpu().numpy()
+        """Compute ``error_probability`` from the unperturbed pass alone."""
+        return self._error_and_mask("baseline")[0].cpu().numpy()
 
     def saved(self) -> SavedMaps:
-        """What evaluation needs, on the box that holds the mask and all doubt. No map may be asked for afterwards."""
+        """Return the statistics that evaluation needs, on the box that holds the mask and all doubt.
+
+        This frees parts of the prediction, so no map may be asked for afterwards.
+        """
         maps = {name: self._volume(name) for name in DEFAULT_MAPS}
-        held = (self._mask if self._mask.ndim == 3 else self._mask.amax(dim=0)) > 0
+        relevant = (self._mask if self._mask.ndim == 3 else self._mask.amax(dim=0)) > 0
         for values in maps.values():
-            held |= values > NEGLIGIBLE
-        box = bounding_box(held) or whole_grid((1, 1, 1))
-        maps["one_pass"], one_pass_mask = self._judged("baseline")
+            relevant |= values > NEGLIGIBLE
+        box = bounding_box(relevant) or whole_grid((1, 1, 1))
+        maps["one_pass"], one_pass_mask = self._error_and_mask("baseline")
         cropped = {name: maps.pop(name)[box].half().contiguous().cpu().numpy() for name in list(maps)}
-        sampled_mask, classes = self._by_samples[1], []
-        del self._by_samples, self._uncertainty  # this and the next line make room for the result
+        sampled_mask = self._sampled_error_and_mask[1]
+        del self._sampled_error_and_mask, self._uncertainty  # this and the next line make room for the result
         self.prediction = self.prediction.without("mean", "baseline", "predicted")
+        classes = []
         for channel in self.foreground:
-            own_box = self.box(channel)
+            class_box = self.box(channel)
             std = self._rounded(self.of_class(channel, self.prediction.classes[channel].std))
-            masks = [_of_channel(mask, channel, (channel,), own_box) for mask in (one_pass_mask, sampled_mask)]
-            kept = (((std > NEGLIGIBLE) | masks[0] | masks[1]) & held[own_box]).flatten().nonzero()[:, 0].int()
-            fields = moved_index(kept, own_box, box), std.flatten()[kept].half(), *(m.flatten()[kept] for m in masks)
+            masks = [_of_channel(mask, channel, (channel,), class_box) for mask in (one_pass_mask, sampled_mask)]
+            kept = (((std > NEGLIGIBLE) | masks[0] | masks[1]) & relevant[class_box]).flatten().nonzero()[:, 0].int()
+            fields = (
+                moved_index(kept, class_box, box),
+                std.flatten()[kept].half(),
+                *(mask.flatten()[kept] for mask in masks),
+            )
             classes.append(SavedClass(*(field.cpu().numpy() for field in fields)))
         return SavedMaps(box, cropped, classes)
 
     def box(self, channel: int) -> Box:
-        """Of the scan. It holds the channel's statistics and its part of the delivered mask."""
+        """Return the box of the scan that holds the channel's statistics and its part of the delivered mask."""
         source = [*((side.start - 1, side.stop) for side in self.prediction.classes[channel].voxels.box), (-1, 1)][:3]
         corners = nib.affines.apply_affine(np.linalg.inv(self._from_scan), list(itertools.product(*source)))
         last = np.subtract(self.geometry.shape, 1)
-        low, high = np.floor(corners.min(axis=0)).clip(0, last), np.ceil(corners.max(axis=0)).clip(0, last)
+        low = np.floor(corners.min(axis=0)).clip(0, last)
+        high = np.ceil(corners.max(axis=0)).clip(0, last)
         box = tuple(slice(int(start), int(end) + 1) for start, end in zip(low, high, strict=True))
         return enclosing(box, self.class_masks.box(channel) or box)
 
@@ -128,24 +148,27 @@ class PredictionOnScan:
         return self._regrid(voxels.in_box(values, rest), voxels.box, self.box(channel), rest)
 
     def delivered(self, channel: int) -> Tensor:
-        """Where on the channel's `box` the delivered mask has it."""
+        """Return the channel's part of the delivered mask, as booleans on its `box`."""
         return _of_channel(self._mask, channel, self.classes[channel].labels, self.box(channel))
 
     def _regrid(self, values: Tensor, source: Box, box: Box, rest: float = 0.0) -> Tensor:
+        """Resample values from the box ``source`` of the network's grid to ``box`` of the scan's."""
         to_source = np.linalg.inv(_from_box(source)) @ self._from_scan @ _from_box(box)
         return regrid(torch.atleast_3d(values), to_source, box_shape(box), rest)
 
     def _rounded(self, values: Tensor) -> Tensor:
-        return values.mul_(_STEPS).round_().div_(_STEPS) if self.prediction.is_sparse else values
+        """Round a large image's values in place, so that they compress."""
+        return values.mul_(_ROUNDING_STEPS).round_().div_(_ROUNDING_STEPS) if self.prediction.is_sparse else values
 
     @cached_property
-    def _by_samples(self) -> tuple[Tensor, Tensor]:
-        return self._judged("mean")
+    def _sampled_error_and_mask(self) -> tuple[Tensor, Tensor]:
+        return self._error_and_mask("mean")
 
-    def _judged(self, field: str) -> tuple[Tensor, Tensor]:
-        """Return what these probabilities say: the chance that the delivered mask is wrong, and a mask of their own.
+    def _error_and_mask(self, field: str) -> tuple[Tensor, Tensor]:
+        """Return the chance that the delivered mask is wrong, and a mask of the probabilities' own.
 
-        That mask holds channel numbers for a softmax, and has a volume for each channel of a sigmoid.
+        ``field`` names the probabilities: ``mean`` or ``baseline``. Their mask holds channel numbers for a softmax,
+        and has a volume for each channel of a sigmoid.
         """
         activation, classes, shape = self.prediction.activation, self.prediction.classes, self.geometry.shape
         error, best = (self._mask.new_zeros(shape, dtype=torch.float) for _ in range(2))
@@ -154,7 +177,8 @@ class PredictionOnScan:
         else:
             mask = error.new_zeros(shape, dtype=torch.uint8 if len(classes) <= 2**8 else torch.int16)
         for channel, statistics in enumerate(classes):
-            box, values = self.box(channel), self.of_class(channel, getattr(statistics, field), statistics.rest)
+            box = self.box(channel)
+            values = self.of_class(channel, getattr(statistics, field), statistics.rest)
             error[box].clamp_(min=class_error(values, self.delivered(channel), activation))
             if activation == "sigmoid":
                 mask[channel][box] = values > 0.5
@@ -165,14 +189,14 @@ class PredictionOnScan:
 
 
 def _of_channel(mask: Tensor, channel: int, labels: tuple[int, ...], box: Box) -> Tensor:
-    """Where on a box one channel is: in its own volume of ``(C, i, j, k)``, or by its labels in ``(i, j, k)``."""
+    """Select one channel of a mask on a box: its volume of ``(C, i, j, k)``, or its labels in ``(i, j, k)``."""
     if mask.ndim == 4:
         return mask[channel][box] > 0
-    found = mask.new_zeros(box_shape(box), dtype=torch.bool)
+    selected = mask.new_zeros(box_shape(box), dtype=torch.bool)
     for label in labels:
         if label <= torch.iinfo(mask.dtype).max:
-            found |= mask[box] == label
-    return found
+            selected |= mask[box] == label
+    return selected
 
 
 def _in_file_order(volume: Tensor) -> np.ndarray:
@@ -181,13 +205,14 @@ def _in_file_order(volume: Tensor) -> np.ndarray:
 
 
 def _from_box(box: Box) -> np.ndarray:
-    """From an index within a 2D or 3D box to the grid's."""
+    """Return the affine from an index within a 2D or 3D box to the index on its grid."""
     return nib.affines.from_matvec(np.eye(3), [*(side.start for side in box), 0][:3])
 
 
 @dataclass(frozen=True)
 class Measured:
-    """
+    """A prediction's maps, mask and scores on the host, from which a `Result` is made.
+
     Attributes:
         volumes: on the scan's grid, each map and last the mask (``seg``).
         scores, classes: of the case, and of each foreground class by name.
@@ -207,16 +232,21 @@ class Measured:
 
 def measure(prediction: Prediction, prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> Measured:
     """Score a prediction and bring it to the scan's grid. Its statistics are freed on the way, so keep no reference."""
-    scores, prediction = prediction.scores(), prediction.only_for(maps)
+    scores = prediction.scores()
+    prediction = prediction.only_for(maps)
     on_scan = PredictionOnScan(prepared, prediction, geometry)
     del prediction
     volumes = {name: on_scan.map(name) for name in maps} | {"seg": on_scan.mask}
-    saved, prediction = on_scan.saved(), on_scan.prediction
+    saved = on_scan.saved()
+    prediction = on_scan.prediction
     return Measured(
         volumes=volumes,
         saved=saved,
         scores=scores.case,
-        classes={on_scan.classes[n].name: _class_record(on_scan, n, found) for n, found in scores.classes.items()},
+        classes={
+            on_scan.classes[channel].name: _class_record(on_scan, channel, class_scores)
+            for channel, class_scores in scores.classes.items()
+        },
         features=prediction.features,
         samples=prediction.samples,
         probed_only=prediction.probed_only,

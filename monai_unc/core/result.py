@@ -17,12 +17,14 @@ from monai_unc.scans.scan import Geometry, Scan
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """Arrays are NumPy, on the scan's grid and in nibabel's axis order. The rest is as in ``<case>.json``.
+    """One scan's mask, uncertainty maps, scores and review flag.
+
+    Arrays are NumPy, on the scan's grid and in nibabel's axis order. The rest is as in ``<case>.json``.
 
     Attributes:
         volumes: each map and last the mask (``seg``), as ``(i, j, k)`` or ``(C, i, j, k)``.
         saved, features: what goes into the ``.npz``.
-        scan: only of an image that came from memory, whose pictures could not be drawn otherwise.
+        scan: kept only for an image that came from memory, whose pictures could not be drawn otherwise.
     """
 
     case: Case
@@ -45,11 +47,12 @@ class Result:
 
     @property
     def maps(self) -> dict[str, np.ndarray]:
+        """Each map by its name, as a read-only array. One with a volume for each class has the classes last."""
         return {name: self._as_in_its_file(name) for name in self.volumes if name != "seg"}
 
     @property
     def affine(self) -> np.ndarray:
-        """From the arrays' indices to RAS coordinates in mm."""
+        """The 4 x 4 matrix from the arrays' indices to RAS coordinates in mm."""
         return self.geometry.affine.copy()
 
     @property
@@ -88,9 +91,11 @@ class Result:
         return self._field("classes")
 
     def _field(self, name: str) -> Any:
+        """Return a copy of a field of the record, as plain JSON data."""
         return self.record.model_dump(mode="json", include={name})[name]
 
     def _as_in_its_file(self, name: str) -> np.ndarray:
+        """Return a read-only view of a volume with the axes that its file has, and so with any channels last."""
         voxels, geometry = self.volumes[name], self.geometry
         view = np.moveaxis(voxels, 0, -1) if voxels.ndim == 4 else voxels.reshape(geometry.shape[: geometry.dims])
         view.flags.writeable = False

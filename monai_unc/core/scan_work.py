@@ -18,12 +18,17 @@ from monai_unc.sampling.sampler import Sampler
 from monai_unc.sampling.window_runner import WHOLE_OUTPUT_BYTES
 from monai_unc.scans.scan import Geometry
 
+_Outcome = TypeVar("_Outcome")
+
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device. By default CUDA where there is one. Under ``torchrun``, ``cuda`` is this rank's own GPU."""
+    """Return the named device, or by default CUDA where there is one.
+
+    Under ``torchrun``, ``cuda`` is this rank's own GPU.
+    """
     gpus = torch.cuda.device_count()
     name = name or ("cuda" if gpus else "cpu")
-    valid = ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{index}" for index in range(gpus))]
+    valid = ["cpu", "cuda", *(f"cuda:{index}" for index in range(gpus))] if gpus else ["cpu"]
     if str(name) not in valid:
         raise UncertaintyError(f"device is {str(name)!r}, but this machine has only {', '.join(valid)}.")
     if str(name) == "cuda" and "LOCAL_RANK" in os.environ:
@@ -35,42 +40,44 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 @contextmanager
 def as_current(device: torch.device) -> Iterator[None]:
-    """Make it this thread's current GPU, so that a bare ``cuda`` in a model's own code does not mean GPU 0."""
+    """Make the device this thread's current GPU, so that a bare ``cuda`` in a model's code does not mean GPU 0."""
     with torch.cuda.device(device) if device.index else nullcontext():
         yield
 
 
-def least_bytes(prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> int:
-    """The outputs and maps that must be held at one time. The network's own features come on top."""
+def _least_bytes(prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> int:
+    """Estimate the bytes of the outputs and maps that must be held at once. The network's features come on top."""
     predictor, shape = prepared.predictor, prepared.image.shape[1:]
-    channels = predictor.channels or len(prepared.classes) or _last_width(prepared)
+    channels = predictor.channels or len(prepared.classes) or _last_out_channels(prepared)
     output = 4 * channels * math.prod(shape)
     if patch := getattr(predictor.windows, "patch", None):
         rows = patch[0] if len(patch) == len(shape) else 1
         blending = 4 * channels * (rows * math.prod(shape[1:]) + math.prod(patch))
-        sampling = blending + output * (output <= WHOLE_OUTPUT_BYTES)
+        sampling = blending + output if output <= WHOLE_OUTPUT_BYTES else blending
     else:
         sampling = output
     volumes = sum(channels if name in CLASS_MAPS else 1 for name in maps)
     return max(sampling + 4 * math.prod(shape), 4 * (volumes + 1) * math.prod(geometry.shape))
 
 
-def _last_width(prepared: Prepared) -> int:
-    """The last convolution is nearly always the one that gives the classes."""
-    widths = [getattr(each, "out_channels", None) for each in prepared.predictor.networks[0].modules()]
-    return next((each for each in reversed(widths) if isinstance(each, int)), 1)
+def _last_out_channels(prepared: Prepared) -> int:
+    """Guess the network's output channels from its last convolution, which nearly always gives the classes."""
+    widths = [getattr(module, "out_channels", None) for module in prepared.predictor.networks[0].modules()]
+    return next((width for width in reversed(widths) if isinstance(width, int)), 1)
 
 
 def check_memory(prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> None:
-    if (needed := least_bytes(prepared, geometry, maps)) > (available := available_bytes()):
+    """Refuse a scan whose outputs and maps cannot fit in the host's available memory."""
+    needed = _least_bytes(prepared, geometry, maps)
+    available = available_bytes()
+    if needed > available:
         raise lacks_memory("the scan needs at least", needed, available)
 
 
-T = TypeVar("T")
-
-
 class ScanWork:
-    """The ``output`` of each of its predictions is the delivered mask.
+    """Holds one scan's `Sampler`, and moves its work to the host if the GPU's memory runs out.
+
+    The ``output`` of each of its predictions is the delivered mask.
 
     Args:
         predictor: the scan's own, or a compiled one.
@@ -84,8 +91,8 @@ class ScanWork:
         self._device = predictor.device
         self._sampler: Sampler | None = None
 
-    def run(self, work: Callable[[Sampler], T]) -> T:
-        """Call ``work``, whose result must be on the host.
+    def run(self, work: Callable[[Sampler], _Outcome]) -> _Outcome:
+        """Call ``work`` with the sampler. Its result must be on the host.
 
         If the GPU's memory runs out, it is called again with only the networks on the GPU. The draws are the same.
         """

@@ -1,4 +1,4 @@
-"""From a workflow's settings to checked values."""
+"""Choosing a model's recipe and maps from the user's settings, recipe files and earlier runs."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,16 +18,20 @@ from monai_unc.sampling.recipe import Recipe, rate_is_untried
 
 
 def choose_recipe(settings: Mapping[str, Any], segmenter: Segmenter, earlier: Mapping[str, Any] | None) -> Recipe:
-    """Settings that are not None win over the recipe that ``settings["recipe"]`` names, and that over the defaults.
+    """Build the recipe from its sources.
+
+    Settings that are not None win over the recipe that ``settings["recipe"]`` names, and that over the defaults.
 
     Args:
         earlier: the recipe of a policy, or of a run that is resumed. It takes the defaults' place.
     """
     given = {name: value for name, value in settings.items() if value is not None}
     source = given.pop("recipe", None)
-    named = {} if source is None or str(source) == "papers" else read_recipe(source)
+    named: dict[str, Any] = {}
     if str(source) == "papers":
         named = {name: segmenter.recipe_defaults.get(name, value) for name, value in PAPERS.items()}
+    elif source is not None:
+        named = read_recipe(source)
     chosen = {**(earlier or segmenter.recipe_defaults), **named, **given}
     if rate_is_untried(segmenter.predictor.networks[0], chosen):
         chosen["adapt_rate"] = True
@@ -35,16 +39,16 @@ def choose_recipe(settings: Mapping[str, Any], segmenter: Segmenter, earlier: Ma
 
 
 def recipe_of_run(output: Path) -> dict[str, Any] | None:
-    """None if the folder holds no run. Where ``run.json`` is damaged, a case's record tells."""
+    """Return the recipe of the run in a folder, or None. Where ``run.json`` is damaged, a case's record tells."""
     folder = RunFolder(output)
     if folder.holds_a_run() and (run := RunRecord.load_if_whole(folder.path / RUN_FILE)):
         return run.recipe
     records = (CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names())
-    return next((each.provenance.recipe for each in records if each), None)
+    return next((record.provenance.recipe for record in records if record), None)
 
 
 def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings in a ``recipe.json``, a run's ``run.json`` or a policy."""
+    """Read and check the settings in a ``recipe.json``, a run's ``run.json`` or a policy."""
     path = Path(file)
     content = read_json(path)
     if not isinstance(content, dict):
@@ -54,9 +58,8 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
         advice = "upgrade monai-unc to open it" if isinstance(version, int) else "write it as a plain whole number"
         raise UncertaintyError(f"{path} has format_version {version!r}; {advice}.")
     content.pop(SEAL, None)
-    if (
-        content.pop("tuning", None) is not None
-    ):  # like a run's, it is whole; in one of the user's, the rest are defaults
+    # A tuned recipe is written out in full, like a run's. In the user's own, missing settings take the defaults.
+    if content.pop("tuning", None) is not None:
         content = {"recipe": content}
     settings = migrated(content)["recipe"] if isinstance(content.get("recipe"), dict) else content
     try:
@@ -67,7 +70,7 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def choose_maps(maps: str | Sequence[str] | None) -> list[str]:
-    """The two maps that every run writes, and those asked for."""
+    """List the two maps that every run writes, and then those that were asked for."""
     listed = maps if isinstance(maps, list | tuple) else str(maps or "").replace(",", " ").split()
     for name in listed:
         if name not in DEFAULT_MAPS + OPTIONAL_MAPS:

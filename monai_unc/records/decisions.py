@@ -43,7 +43,7 @@ class Entry(BaseModel):
         reader: empty if the list named nobody.
         time: None for an entry of version 0.3.0, which is older than any other.
         within_seconds: how much later it may have been made, such as a whole day if the list gave only a date.
-        list_sha256: of the list, if that gave no time. ``time`` is then when the list was saved.
+        list_sha256: the hash of the list, if that gave no time. ``time`` is then when the list was saved.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -63,10 +63,12 @@ class Entry(BaseModel):
 
     @property
     def earliest(self) -> float:
+        """The earliest time at which the entry was made, in seconds since 1970. It is 0 if it has no time."""
         return self.time.timestamp() if self.time else 0
 
     @property
     def latest(self) -> float:
+        """The last moment before ``within_seconds`` have passed since `earliest`."""
         return math.nextafter(self.earliest + self.within_seconds, self.earliest)
 
     @property
@@ -78,12 +80,15 @@ class Entry(BaseModel):
 
     @property
     def row(self) -> tuple[object, ...]:
-        """What stays the same when its list is imported again, even as a copy or after the mask has changed."""
+        """The entry's identity, which stays if its list is imported again, even as a copy or after the mask changed."""
         return self.case, self.reader, self.list_sha256 or self.time, self.within_seconds, self.decision, self.note
 
     @property
     def subject(self) -> tuple[str, str, bool]:
-        """An entry can replace only those with the same subject. A note stays when its mask is corrected."""
+        """The entry's reader, its mask, and whether it is a note.
+
+        An entry can replace only those with the same subject. A note stays when its mask is corrected.
+        """
         is_note = self.decision is None
         return self.reader_name.lower(), models_mask_id(self.mask_id) if is_note else self.mask_id, is_note
 
@@ -109,7 +114,7 @@ class Review:
     """Where the review of one case stands.
 
     Attributes:
-        mask_id: of the mask that is asked about: the model's, or a correction of it.
+        mask_id: the id of the mask that is asked about: the model's, or a correction of it.
         entries: those that their readers have not replaced, about any version of the mask.
     """
 
@@ -128,6 +133,7 @@ class Review:
 
     @property
     def decision(self) -> Outcome | None:
+        """The readers' common decision, ``disputed`` if they disagree, or None if there is none."""
         choices = {entry.decision for entry in self.deciding}
         if len(choices) > 1:
             return "disputed"
@@ -135,6 +141,7 @@ class Review:
 
     @property
     def is_before_correction(self) -> bool:
+        """Whether the deciding entries are about another version of the mask than the present one."""
         return any(entry.mask_id != self.mask_id for entry in self.deciding)
 
     @property
@@ -143,7 +150,7 @@ class Review:
 
 
 class Decisions(Record):
-    """Entries about a mask that was since replaced stay here, but do not apply.
+    """The log of all readers' entries for a run. Entries about a mask that was since replaced stay, but do not apply.
 
     The file ends with a hash of its entries, which shows an edit by hand.
     """
@@ -170,6 +177,7 @@ class Decisions(Record):
         return cls.model_validate({SEAL: "", **stored})
 
     def is_as_written(self) -> bool:
+        """Tell whether the entries still have the hash that was stored with them."""
         return self.sha256_as_written == _hash(self.entries)
 
     @cached_property
@@ -199,5 +207,5 @@ class Decisions(Record):
 
 
 def _hash(entries: Iterable[Entry]) -> str:
-    """Fields at their defaults are left out, so that a field which is added later changes no stored hash."""
+    """Hash the entries. Fields at their defaults are left out, so that a new field changes no stored hash."""
     return hash_json([entry.model_dump(mode="json", exclude_defaults=True) for entry in entries])

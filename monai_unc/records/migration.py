@@ -8,9 +8,12 @@ from pydantic import BaseModel
 
 from monai_unc.records.settings import with_implied_settings
 
+_PIPELINE = "pipeline_sha256"
+_PARTS = ("network", "transforms")
+
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """A record of any released version in today's form. ``stored`` stays as it is.
+    """Return a record of any released version in today's form. ``stored`` stays as it is.
 
     A field that is merely new needs only a default in its model. What changes shape or meaning is converted here.
     """
@@ -35,20 +38,21 @@ class _DecisionsOfFormat1(BaseModel):
 def decisions_as_entries(stored: dict[str, Any]) -> list[dict[str, Any]]:
     """Convert version 0.3.0's one decision and note for each mask to entries, which have no reader and no time."""
     entries = []
-    for mask_id, kept in _DecisionsOfFormat1.model_validate(stored).masks.items():
-        about = {"case": kept.case, "mask_id": mask_id, "reader": "", "time": None}
-        entries += [
-            about | {name: value} for name, value in (("decision", kept.decision), ("note", kept.note)) if value
-        ]
+    for mask_id, review in _DecisionsOfFormat1.model_validate(stored).masks.items():
+        common = {"case": review.case, "mask_id": mask_id, "reader": "", "time": None}
+        if review.decision:
+            entries.append(common | {"decision": review.decision})
+        if review.note:
+            entries.append(common | {"note": review.note})
     return entries
 
 
-_PIPELINE, _PARTS = "pipeline_sha256", ("network", "transforms")
-
-
 def differences(before: BaseModel, now: BaseModel, *more: str) -> str:
-    """Such as ``rate was 0.08 and is 0.16``, for the model, the recipe and any ``more`` fields. Empty if all agree."""
-    sides = [each.model_dump(mode="json", include={"model", "recipe", _PIPELINE, *more}) for each in (before, now)]
+    """Describe how two records differ in their model, their recipe and any ``more`` fields.
+
+    An example is ``rate was 0.08 and is 0.16``. The text is empty if all agree.
+    """
+    sides = [record.model_dump(mode="json", include={"model", "recipe", _PIPELINE, *more}) for record in (before, now)]
     _keep_shared_hashes([side["model"]["settings"] for side in sides], [side.pop(_PIPELINE) for side in sides])
     return "; ".join(_changes(*sides))
 
@@ -72,6 +76,7 @@ def _keep_shared_hashes(sides: list[dict[str, Any]], pipelines: list[str | None]
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Describe each value that differs between two nested mappings."""
     changes = []
     for key in dict.fromkeys([*before, *now]):
         old, new = before.get(key), now.get(key)

@@ -18,14 +18,18 @@ SEAL = "sha256_as_written"
 
 
 class DamagedRecord(UncertaintyError):
-    """The file is missing, cut short, or no such record. One of a newer version is not damaged."""
+    """Raised for a file that is missing, cut short, or no such record. One of a newer version is not damaged."""
 
 
 class _Part(BaseModel):
+    """The base of records and their parts, which are immutable and hold only finite numbers."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
 class Record(_Part):
+    """The content of a JSON file that has a format version."""
+
     format_version: int = FORMAT_VERSION
     newest_format: ClassVar[int] = FORMAT_VERSION
     #: A field that every version has. A file without it is another kind of record, whatever its version.
@@ -33,6 +37,7 @@ class Record(_Part):
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read the file. Raise `DamagedRecord` if it is no such record, and refuse one of a newer format."""
         try:
             stored = read_json(path)
         except UncertaintyError as error:
@@ -47,10 +52,12 @@ class Record(_Part):
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Build the record from the parsed JSON of any released version."""
         return cls.model_validate(migrated(stored))
 
     @classmethod
     def load_if_whole(cls, path: Path) -> Self | None:
+        """Read the file, or return None if it is missing or damaged."""
         try:
             return cls.load(path)
         except DamagedRecord:
@@ -64,8 +71,11 @@ class Record(_Part):
 
 
 class ModelRecord(_Part):
-    """``settings`` is everything beside the weights that decides the model's output. A model ``reorients`` if it
-    brings every scan to one axis order."""
+    """The identity of a model.
+
+    ``settings`` is everything beside the weights that decides the model's output. A model ``reorients`` if it brings
+    every scan to one axis order.
+    """
 
     family: str
     weights_sha256: str
@@ -74,7 +84,9 @@ class ModelRecord(_Part):
 
 
 class Provenance(_Part):
-    """``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`.
+    """How a result was made: the recipe, the model, the packages' versions and the device.
+
+    ``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`.
 
     ``ignore_label`` marks the voxels of a reference that nobody annotated. It is no part of the model's identity.
     """
@@ -107,7 +119,8 @@ class ModelSource(_Part):
 
 
 class RunRecord(Provenance, Record):
-    """
+    """The content of ``run.json``.
+
     Attributes:
         cases: each case's status, once the run has ended.
         columns: by case, its cells in the list of cases. Version 0.3.0 stored every column, and asked for none.
@@ -126,12 +139,16 @@ class RunRecord(Provenance, Record):
 
 
 class Membership(_Part):
+    """FIU-OD's lower and upper membership functions of a class, over the relative depth from its rim."""
+
     depth: list[float]
     lower: list[float]
     upper: list[float]
 
 
 class Expected(_Part):
+    """A policy's estimate of a class's true Dice, with intervals for that and for its true size."""
+
     dice: float
     dice_interval: tuple[float, float]
     voxels_interval: tuple[float, float]
@@ -146,7 +163,7 @@ class Agreement(_Part):
 
 
 class ClassRecord(_Part):
-    """The class's scores stand beside these fields, each under its name."""
+    """One foreground class of a case. Its scores stand beside these fields, each under its name."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, float | None] = Field(init=False)
@@ -161,7 +178,7 @@ class ClassRecord(_Part):
     expected_agreement: Agreement | None = None
 
     def score(self, name: str) -> float | None:
-        """None also for a score that did not exist when the record was written."""
+        """Return a score by its name. It is None also if it did not exist when the record was written."""
         return self.__pydantic_extra__.get(name)
 
 
@@ -208,6 +225,8 @@ class RegionRecord(_Part):
 
 
 class CaseRecord(Record):
+    """The content of ``<case>.json``: a case's verdict, scores and provenance."""
+
     known_by: ClassVar[str] = "case"
 
     case: str
@@ -242,10 +261,10 @@ class CaseRecord(Record):
 
     @property
     def class_labels(self) -> dict[str, list[int]]:
-        return {name: each.labels for name, each in self.classes.items()}
+        return {name: class_record.labels for name, class_record in self.classes.items()}
 
     def is_judged_by(self, policy_sha256: str | None) -> bool:
-        """Whether the verdict is what this policy, or none, gives today. Releases up to 0.3.0 gave no risk."""
+        """Tell whether the verdict is what this policy, or none, gives today. Releases up to 0.3.0 gave no risk."""
         return self.policy_sha256 == policy_sha256 and "risk" in self.scores
 
     @property
@@ -254,21 +273,24 @@ class CaseRecord(Record):
 
     @property
     def mask_id(self) -> str:
-        """Ties a reviewer's decision to the mask that they saw. It begins with a letter, so Excel keeps it as text."""
-        sizes = [each.voxels for each in self.classes.values()]
+        """The id that ties a reviewer's decision to the mask that they saw.
+
+        It begins with a letter, so Excel keeps it as text.
+        """
+        sizes = [class_record.voxels for class_record in self.classes.values()]
         return "m" + hashlib.sha256(f"{self.case} {self.mask_origin} {self.status} {sizes}".encode()).hexdigest()[:15]
 
 
 def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:
-    """For each reason, how many and which, such as ``masks (2): a_seg.nii.gz, b_seg.nii.gz``."""
+    """Say for each reason how many were left out and which, as in ``masks (2): a_seg.nii.gz, b_seg.nii.gz``."""
     groups = defaultdict(list)
-    for each in left_out:
-        groups[each.reason].append(each.source)
+    for entry in left_out:
+        groups[entry.reason].append(entry.source)
     return [f"{reason} ({len(sources)}): {first_few(sources)}" for reason, sources in groups.items()]
 
 
 def mask_origin(input_sha256: str | None, prompts_sha256: str | None, provenance: Provenance) -> str:
-    """One hash of what a mask is made from: the scan, its prompts and the weights."""
+    """Return one hash of what a mask is made from: the scan, its prompts and the weights."""
     return hashlib.sha256(f"{input_sha256} {prompts_sha256} {provenance.model.weights_sha256}".encode()).hexdigest()
 
 
@@ -291,7 +313,7 @@ Table = dict[str, dict[str, Estimate]]
 
 
 class Curve(BaseModel):
-    """``counts`` says how many voxels each point of a reliability diagram stands for."""
+    """The points of one line in a chart. In a reliability diagram, ``counts`` gives the voxels behind each."""
 
     x: list[float]
     y: list[float]
@@ -299,8 +321,11 @@ class Curve(BaseModel):
 
 
 class Evaluation(Record):
-    """``curves`` holds, for each chart, a curve for each map or score. ``policy_sha256`` is of the policy whose
-    scores were evaluated. ``labels`` is where the report finds the reference outlines."""
+    """The content of ``evaluation.json``: how a run fares against reference labels.
+
+    ``curves`` holds, for each chart, a curve for each map or score. ``policy_sha256`` is of the policy whose scores
+    were evaluated. ``labels`` is where the report finds the reference outlines.
+    """
 
     counts: dict[str, dict[str, int]]
     pass_rate: float

@@ -17,7 +17,9 @@ PAPERS = {"samples": 30, "tta": "full"}
 
 
 class RecipeSettings(BaseModel):
-    """A field's description is its help on the command line; one without is set in a recipe file only.
+    """The settings that decide how samples are drawn, with their defaults and limits.
+
+    A field's description is its help on the command line; one without is set in a recipe file only.
 
     A record that was stored before a setting existed is taken to have its default. If those versions behaved
     otherwise, say so with ``json_schema_extra={"implied": value}``.
@@ -69,7 +71,7 @@ class RecipeSettings(BaseModel):
 
 
 def with_implied_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe that some version wrote out in full, with the settings that were added since."""
+    """Complete a recipe that some version wrote out in full with the settings that were added since."""
     implied = {}
     for name, field in RecipeSettings.model_fields.items():
         stated = field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}

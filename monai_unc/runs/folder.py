@@ -39,7 +39,9 @@ _Stored = TypeVar("_Stored", bound=Record)
 
 
 class RunFolder(RunLayout):
-    """A case is complete once its JSON stands, with a status other than ``failed``.
+    """The output folder of a run. Its files are written and removed only through their ledgers.
+
+    A case is complete once its JSON exists, with a status other than ``failed``.
 
     Attributes:
         set_aside: where the files are now that this object moved out of the way.
@@ -50,10 +52,10 @@ class RunFolder(RunLayout):
         self.set_aside: list[Path] = []
         self._table_is_held_open = False
         #: The log as it was last read, with its file's hash. Exporting asks for it once for each case.
-        self._read_decisions: tuple[str, Decisions] | None = None
+        self._cached_decisions: tuple[str, Decisions] | None = None
 
     def holds_a_run(self) -> bool:
-        """Of whatever version, and even if its ``run.json`` is damaged or gone."""
+        """Tell whether the folder holds a run of any version, even if its ``run.json`` is damaged or gone."""
         run = self.path / RUN_FILE
         try:
             if read_entries(self.path) or (run.is_file() and b'"weights_sha256"' in run.read_bytes()):
@@ -63,24 +65,26 @@ class RunFolder(RunLayout):
             return False
 
     def subfolders(self) -> list[str]:
-        folders = self.path.iterdir() if self.path.is_dir() else ()
-        return sorted(each.name for each in folders if each.is_dir() and each.name != SET_ASIDE)
+        """List the names of all subfolders but ``set_aside``, in sorted order."""
+        paths = self.path.iterdir() if self.path.is_dir() else ()
+        return sorted(path.name for path in paths if path.is_dir() and path.name != SET_ASIDE)
 
     def written_names(self, case: str) -> list[str]:
-        """The names of the files that we wrote for a case, whatever has become of them."""
+        """List the names of the files that we wrote for a case, whatever has become of them."""
         if entries := read_entries(self.path, case):
             return list(entries.files)
         return case_names(self, case, in_unrecorded_run=self._is_unrecorded())
 
     def written_files(self) -> list[Path]:
-        own = [LEDGER_FILE, LOCK_FILE, *self.ledger().entries.files]
-        of_cases = [self.path / case / name for case in self.subfolders() for name in self.written_names(case)]
+        """List all that we wrote here: the run's and the cases' files, the DICOM folders, the ledgers and the lock."""
+        run_names = [LEDGER_FILE, LOCK_FILE, *self.ledger().entries.files]
+        case_paths = [self.path / case / name for case in self.subfolders() for name in self.written_names(case)]
         exported = (f"{case}/{DICOM_FOLDER}" for case in self.subfolders())
-        of_cases += [self.path / name for name in exported if read_entries(self.path, name)]
-        return [*(self.path / name for name in own), *of_cases, *self.path.glob(f"*/{LEDGER_FILE}")]
+        case_paths += [self.path / name for name in exported if read_entries(self.path, name)]
+        return [*(self.path / name for name in run_names), *case_paths, *self.path.glob(f"*/{LEDGER_FILE}")]
 
     def case_names(self) -> list[str]:
-        """The cases that have a record."""
+        """List the cases that have a record."""
         present = [name for name in self.subfolders() if self.record_file(name).is_file()]
         return [name for name in present if self.record_file(name).name in self.written_names(name)]
 
@@ -104,7 +108,7 @@ class RunFolder(RunLayout):
             )
 
     def finished(self) -> tuple[RunRecord, list[CaseRecord]]:
-        """The records of a run that has come to its end."""
+        """Return the run's record and those of its cases. Refuse a run that has not finished."""
         self.require_a_run()
         run, records = self.run_record(), list(self.records())
         if run.seconds is None or not records:
@@ -112,10 +116,14 @@ class RunFolder(RunLayout):
         return run, records
 
     def _is_unrecorded(self) -> bool:
+        """Tell whether the folder has a ``run.json`` but no ledger."""
         return not (self.path / LEDGER_FILE).is_file() and (self.path / RUN_FILE).is_file()
 
     def ledger(self, case: str | None = None) -> Ledger:
-        """Of a case's folder or one within it, or of the run's own files. It is read anew, as other ranks write too."""
+        """Open the ledger of a case's folder or of one within it, or by default that of the run's own files.
+
+        It is read anew each time, as other ranks write too.
+        """
         folder = self.path if case is None else self.path / case
         entries = read_entries(self.path, case)
         if entries is None and case is not None:
@@ -131,7 +139,7 @@ class RunFolder(RunLayout):
         return self._ledger_of(path).owner(path)
 
     def is_corrected(self, mask: Path) -> bool:
-        """Whether someone has changed this mask of ours. An empty or cut file is damage, not a correction."""
+        """Tell whether someone has changed this mask of ours. An empty or cut file is damage, not a correction."""
         ledger = self._ledger_of(mask)
         changed = ledger.owner(mask) is Owner.SHARED and hash_files([mask]) != ledger.entries.likely_mask
         return changed and is_whole_volume(mask)
@@ -146,7 +154,7 @@ class RunFolder(RunLayout):
 
     @contextmanager
     def locked(self, patience_seconds: float = 0, on_wait: Callable[[str], None] | None = None) -> Iterator[None]:
-        """Keep other runs out. The system lifts the lock when its process ends, however that happens."""
+        """Lock the folder against other runs. The system lifts the lock when its process ends, however that happens."""
         lock = FileLock(self.path / LOCK_FILE, timeout=patience_seconds)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -173,7 +181,7 @@ class RunFolder(RunLayout):
         self.ledger().update()
 
     def writing(self, path: Path) -> AbstractContextManager[Path]:
-        """Gives the path to write one of the folder's files to; see `Ledger.writing`."""
+        """Give the path to write one of the folder's files to; see `Ledger.writing`."""
         return self._ledger_of(path).writing(path)
 
     def save(self, path: Path, record: Record) -> None:
@@ -192,7 +200,8 @@ class RunFolder(RunLayout):
 
         A mask that someone has corrected stays in its place. If writing fails, nothing of the case is left.
         """
-        case, corrected = record.case, self.corrected_masks(record.case)
+        case = record.case
+        corrected = self.corrected_masks(case)
         writers: dict[Path, Callable[[Path], None]] = {}
         for (kind, voxels), ending in itertools.product(volumes.items(), geometry.output_endings):
             if (path := self.volume_file(case, kind, ending)) not in corrected:
@@ -221,6 +230,7 @@ class RunFolder(RunLayout):
         return sentences
 
     def evaluation(self) -> Evaluation | None:
+        """Read the run's evaluation. Return None if it is missing, damaged or not ours."""
         path = self.path / EVALUATION_FILE
         return None if self.owner(path) is Owner.USER else Evaluation.load_if_whole(path)
 
@@ -230,7 +240,7 @@ class RunFolder(RunLayout):
         if not os.path.lexists(path):
             return Decisions.of([])
         digest = hash_files([path]) or ""
-        if self._read_decisions is None or self._read_decisions[0] != digest:
+        if self._cached_decisions is None or self._cached_decisions[0] != digest:
             advice = "Restore it, or move it out of the folder and pass it or the readers' files to --decisions."
             try:
                 log = Decisions.load(path)
@@ -238,12 +248,13 @@ class RunFolder(RunLayout):
                 raise UncertaintyError(f"{error} {advice}") from None
             if not log.is_as_written():
                 raise UncertaintyError(f"{path} was changed by hand. {advice}")
-            self._read_decisions = digest, log
-        return self._read_decisions[1]
+            self._cached_decisions = digest, log
+        return self._cached_decisions[1]
 
     def save_decisions(self, log: Decisions) -> None:
         """Save a log that holds all entries of the earlier one. One that was copied in from elsewhere is set aside."""
-        path, ledger = self.path / DECISIONS_FILE, self.ledger()
+        path = self.path / DECISIONS_FILE
+        ledger = self.ledger()
         if ledger.owner(path) is Owner.USER:
             ledger.update(files=ledger.entries.files | {DECISIONS_FILE: []})
         self.save(path, log)
@@ -267,7 +278,10 @@ class RunFolder(RunLayout):
 
     @contextmanager
     def _unless_table_is_held_open(self) -> Iterator[None]:
-        """Windows lets nobody replace, move or remove a file that Excel has open."""
+        """Suppress and remember the error of a table that another program holds open.
+
+        Windows lets nobody replace, move or remove a file that Excel has open.
+        """
         self._table_is_held_open = False
         try:
             yield
@@ -302,7 +316,7 @@ class RunFolder(RunLayout):
 
 
 def is_whole_volume(path: Path) -> bool:
-    """Its gzip stream is whole, or it is an image all the same."""
+    """Tell whether a volume's file is undamaged: its gzip stream is whole, or it can be read as an image anyway."""
     try:
         with path.open("rb") as stream:
             return unpacked_size(stream) > 0
@@ -316,9 +330,12 @@ def is_whole_volume(path: Path) -> bool:
 
 
 def is_a_runs_mask(path: Path) -> bool:
-    """Whether the file is a model's mask as some run wrote it."""
+    """Tell whether the file is a model's mask as some run wrote it."""
     path = path.resolve()
     folder, case = RunFolder(path.parent.parent), path.parent.name
-    if path not in folder.mask_files(case) or path.name not in (entries := folder.ledger(case).entries).files:
+    if path not in folder.mask_files(case):
+        return False
+    entries = folder.ledger(case).entries
+    if path.name not in entries.files:
         return False
     return not folder.is_corrected(path) or entries.mask_of is None  # without a record, no correction can be told

@@ -1,4 +1,4 @@
-"""The names in a run folder: those of its files, and for each case one that is safe and that no other case has."""
+"""The layout of a run folder: the names of its files, and a safe and unique name for each case."""
 
 import hashlib
 import os
@@ -31,9 +31,11 @@ OPTIONAL_MAPS = ("mean", "std", "entropy", "mutual_information", "range")
 #: The map that a policy adds.
 CALIBRATED_MAP = "calibrated_error"
 
+_MAX_NAME_BYTES = 150  # leaves room for the longest ending within a file name's 255
+
 
 class RunLayout:
-    """Where each file of a case goes."""
+    """The paths of each case's files in a run folder. It does not touch the disk."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,10 +47,11 @@ class RunLayout:
         return self.volume_file(case, "seg")
 
     def mask_files(self, case: str) -> list[Path]:
+        """List the paths of the mask and of its NRRD copy, whether or not they exist."""
         return [self.mask_file(case), *self.nrrd_copies(case, ())]
 
     def nrrd_copies(self, case: str, maps: Iterable[str]) -> list[Path]:
-        """A case has these only where NIfTI cannot hold its scan's grid."""
+        """List the NRRD copies of the mask and maps. A case has them only where NIfTI cannot hold its scan's grid."""
         return [self.volume_file(case, kind, ".nrrd") for kind in ("seg", *maps)]
 
     def record_file(self, case: str) -> Path:
@@ -64,47 +67,49 @@ class RunLayout:
         return self.path / case / f"{case}_preview.png"
 
     def result_files(self, case: str, maps: Iterable[str]) -> list[Path]:
-        """What a case that has not failed needs to be complete, its record first."""
+        """List the files that a case needs to be complete, unless it has failed. Its record comes first."""
         volumes = [self.volume_file(case, kind) for kind in ("seg", *maps)]
         return [self.record_file(case), self.saved_file(case), *volumes]
 
     def case_files(self, case: str, maps: Iterable[str]) -> list[Path]:
+        """List a case's `result_files` and its pictures."""
         return [*self.result_files(case, maps), self.slices_file(case), self.preview_file(case)]
 
 
-_MAX_BYTES = 150  # leaves room for the longest ending within a file name's 255
-
-
 def safe_name(text: str) -> str:
-    """Text that names one visible folder on any system, and nothing above it."""
+    """Turn text into a name that means one visible folder on any system, and nothing above it."""
     name = unicodedata.normalize("NFC", printable(text)).replace("\N{NO-BREAK SPACE}", " ")
     name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", name) or "_"
-    if len(name.encode()) > _MAX_BYTES:
-        name = f"{name.encode()[: _MAX_BYTES - 9].decode(errors='ignore')}_{_digest(text)}"
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        name = f"{name.encode()[: _MAX_NAME_BYTES - 9].decode(errors='ignore')}_{_digest(text)}"
     return f"{name}_" if name.lower() in (*RUN_FILES, SET_ASIDE) else name
 
 
-def name_cases(found: list[Case]) -> list[Case]:
-    """Cases that share a name get their folders in front (``site_a_scan``), or else their file's ending behind."""
-    names = [safe_name(each.name) for each in found]
+def name_cases(cases: list[Case]) -> list[Case]:
+    """Give each case a safe name that no other has.
+
+    Cases that share a name get their folders in front (``site_a_scan``), or else their file's ending or series'
+    identity behind, or else a hash.
+    """
+    names = [safe_name(case.name) for case in cases]
     clashing: dict[str, list[int]] = {}
     for index in _clashes(names):
         clashing.setdefault(names[index].casefold(), []).append(index)
     for indices in clashing.values():
-        paths = [found[index].files[0] for index in indices]
+        paths = [cases[index].files[0] for index in indices]
         common = os.path.commonpath([path.parent for path in paths])
         for index, path in zip(indices, paths, strict=True):
-            folders, name = path.parent.relative_to(common).parts, found[index].name
-            if found[index].series and name in folders:  # it is named after one of them
+            folders, name = path.parent.relative_to(common).parts, cases[index].name
+            if cases[index].series and name in folders:  # it is named after one of them
                 folders = folders[: folders.index(name)]
             names[index] = safe_name("_".join([*folders, name]))
     for index in _clashes(names):
-        ending = (found[index].identity or "")[:8] or found[index].files[0].name.removeprefix(found[index].name)
+        ending = (cases[index].identity or "")[:8] or cases[index].files[0].name.removeprefix(cases[index].name)
         names[index] = safe_name(f"{names[index]}_{ending.strip('._').replace('.', '_')}")
     for index in _clashes(names):
-        given = f"Found(name={found[index].name!r}, files={found[index].files!r})"  # stored names came from this text
+        given = f"Found(name={cases[index].name!r}, files={cases[index].files!r})"  # stored names came from this text
         names[index] = safe_name(f"{names[index]}_{_digest(given)}")
-    return [replace(each, name=name) for name, each in zip(names, found, strict=True)]
+    return [replace(case, name=name) for name, case in zip(names, cases, strict=True)]
 
 
 def with_digest(case: Case, taken: Container[str]) -> Case:
@@ -116,7 +121,10 @@ def with_digest(case: Case, taken: Container[str]) -> Case:
 
 
 def _clashes(names: list[str]) -> list[int]:
-    """macOS and Windows take names that differ only in case for one folder."""
+    """Return the indices of the names that occur more than once.
+
+    macOS and Windows take names that differ only in case for one folder, so those count as the same.
+    """
     counts = Counter(name.casefold() for name in names)
     return [index for index, name in enumerate(names) if counts[name.casefold()] > 1]
 

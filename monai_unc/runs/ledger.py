@@ -1,4 +1,8 @@
-"""The record of what we wrote into one folder. Only a file that still has its recorded hash is ever deleted."""
+"""The ledger: a hidden file in each folder that lists the files which we wrote there, with their hashes.
+
+Only a file that still has its recorded hash is ever deleted. One that was changed is moved to ``set_aside``. Where a
+folder has no ledger, as in a run of version 0.2.0, its entries are inferred from the records.
+"""
 
 import itertools
 import os
@@ -30,6 +34,8 @@ from monai_unc.scans.read import read_geometry, read_image
 
 
 class Owner(Enum):
+    """Whose file stands at a path, as far as the folder's ledger tells."""
+
     NOBODY = auto()  #: there is no such file, or it is empty
     US = auto()  #: we wrote these very bytes
     SHARED = auto()  #: we wrote a file of this name, but it was changed or damaged since, or we cannot tell
@@ -37,7 +43,8 @@ class Owner(Enum):
 
 
 class Entries(Record):
-    """
+    """The stored content of one folder's ledger.
+
     Attributes:
         case: whose folder this is; None for the run's own. A renamed copy of a case's folder is the user's.
         files: each file's SHA-256. There are two while a file is being replaced, and none if it is not known.
@@ -55,7 +62,7 @@ class Entries(Record):
 
 
 def read_entries(root: Path, case: str | None = None) -> Entries | None:
-    """Of a run's folder, or of a case's in it. None where there is no such ledger that can be read."""
+    """Read the ledger of a run's folder, or of a case's in it. Return None if it has no valid one of its own."""
     entries = Entries.load_if_whole(root / (case or "") / LEDGER_FILE)
     if entries is None or safe_name(entries.case or "") != safe_name(case or ""):
         return None
@@ -63,6 +70,7 @@ def read_entries(root: Path, case: str | None = None) -> Entries | None:
 
 
 def _staged(path: Path) -> Path:
+    """Return the hidden path at which a file is written before it takes its place."""
     return path.with_name(f".new.{path.name}")
 
 
@@ -75,10 +83,13 @@ class Ledger:
     """
 
     def __init__(self, folder: Path, entries: Entries, root: Path, moved: list[Path]) -> None:
-        self.folder, self.entries = folder, entries
-        self._root, self._moved = root, moved
+        self.folder = folder
+        self.entries = entries
+        self._root = root
+        self._moved = moved
 
     def update(self, **changes: object) -> None:
+        """Set these fields of the entries, and save the ledger."""
         self.entries = self.entries.model_copy(update=changes)
         self.entries.save(self.folder / LEDGER_FILE)
 
@@ -93,7 +104,7 @@ class Ledger:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[Path]:
-        """Gives a hidden path to write to. That file then takes the place of ``path``."""
+        """Give a hidden path to write to. That file then takes the place of ``path``."""
         with self.writing_together([path]) as staged:
             yield staged[path]
 
@@ -123,24 +134,26 @@ class Ledger:
         hashes: dict[Path, list[str | None]] = {}
         for path, hidden in staged.items():
             with writing(path):
-                digest, owner, before = hash_files([hidden]), self.owner(path), hash_files([path])
-                if digest == before and owner is not Owner.SHARED:
+                new_hash = hash_files([hidden])
+                owner = self.owner(path)
+                old_hash = hash_files([path])
+                if new_hash == old_hash and owner is not Owner.SHARED:
                     continue
                 if owner is Owner.USER:
                     raise in_the_way(path)
-                if owner is Owner.SHARED and digest != before:
+                if owner is Owner.SHARED and new_hash != old_hash:
                     self.set_aside(path)
-            hashes[path] = [digest, before] if owner is Owner.US else [digest]
+            hashes[path] = [new_hash, old_hash] if owner is Owner.US else [new_hash]
         if hashes or changes:
-            self.update(files=self.entries.files | {path.name: both for path, both in hashes.items()}, **changes)
+            self.update(files=self.entries.files | {path.name: digests for path, digests in hashes.items()}, **changes)
         for path in hashes:
             with writing(path):
                 staged[path].replace(path)
-        if any(len(both) > 1 for both in hashes.values()):
-            self.update(files=self.entries.files | {path.name: both[:1] for path, both in hashes.items()})
+        if any(len(digests) > 1 for digests in hashes.values()):
+            self.update(files=self.entries.files | {path.name: digests[:1] for path, digests in hashes.items()})
 
     def remove(self, *paths: Path) -> None:
-        """Delete those that are ours, set aside those that were changed, and leave the user's own."""
+        """Delete the files that are ours, set aside those that were changed, and leave the user's own."""
         recorded = [path for path in paths if path.name in self.entries.files]
         with writing(self.folder):
             for path in recorded:
@@ -156,9 +169,9 @@ class Ledger:
                 self.update(files={name: hashes for name, hashes in self.entries.files.items() if name not in gone})
 
     def close_if_empty(self) -> None:
-        """Remove a ledger that has nothing to tell, and then a folder that holds nothing."""
-        stand = any(os.path.lexists(self.folder / name) for name in self.entries.files)
-        if not stand and not self.entries.attempts and self.folder.is_dir():
+        """Remove the ledger if it lists no existing file and no attempt, and then the folder if it is empty."""
+        has_files = any(os.path.lexists(self.folder / name) for name in self.entries.files)
+        if not has_files and not self.entries.attempts and self.folder.is_dir():
             with writing(self.folder):
                 for path in (self.folder / LEDGER_FILE, partial_path(self.folder / LEDGER_FILE)):
                     path.unlink(missing_ok=True)
@@ -181,18 +194,23 @@ def set_aside_together(root: Path, paths: Sequence[Path]) -> Path:
 
 
 def in_the_way(path: Path) -> UncertaintyError:
+    """Return the error for a file of the user's that stands where we must write."""
     return UncertaintyError(f"{path} exists and belongs to no run of ours; move it, or choose another output folder.")
 
 
 def run_entries(folder: RunLayout) -> Entries:
+    """Infer the entries of a run's folder that has no ledger. The hashes of its files are unknown."""
     run = RunRecord.load_if_whole(folder.path / RUN_FILE)
     names = [name for name in RUN_FILES if name != POLICY_FILE or (run and run.policy_sha256)]
     return Entries(files={name: [] for name in names if (folder.path / name).exists()})
 
 
 def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list[str]:
-    """The files that a case's record accounts for. Without a record, the map that is written first shows that the
-    folder is a case's."""
+    """List the names of the files that we wrote into a case's folder that has no ledger.
+
+    The case's record accounts for them. Without a record, and only in a run without ledgers, the map that is written
+    first shows that the folder is a case's.
+    """
     record = CaseRecord.load_if_whole(folder.record_file(case))
     if record and record.case == case and record.status == "failed":
         return [folder.record_file(case).name]
@@ -204,8 +222,10 @@ def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list
 
 
 def case_entries(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> Entries:
+    """Infer the entries of a case's folder that has no ledger. The hashes of its files are unknown."""
     files: dict[str, list[str]] = {name: [] for name in case_names(folder, case, in_unrecorded_run=in_unrecorded_run)}
-    record, mask = CaseRecord.load_if_whole(folder.record_file(case)), folder.mask_file(case)
+    record = CaseRecord.load_if_whole(folder.record_file(case))
+    mask = folder.mask_file(case)
     if record is None or mask.name not in files:
         return Entries(case=case, files=files)
     likely = hash_files([mask]) if _fits_its_record(folder, record) else None
@@ -213,7 +233,10 @@ def case_entries(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> En
 
 
 def _fits_its_record(folder: RunLayout, record: CaseRecord) -> bool:
-    """The record counts each class's voxels, and the ``.npz`` has the mask wherever the model was sure."""
+    """Tell whether a case's mask seems to be still the model's, without a hash to prove it.
+
+    The record counts each class's voxels, and the ``.npz`` has the mask wherever the model was sure.
+    """
     try:
         mask = read_image(folder.mask_file(record.case))
         saved = read_maps(folder.saved_file(record.case))
@@ -222,11 +245,12 @@ def _fits_its_record(folder: RunLayout, record: CaseRecord) -> bool:
     except UncertaintyError:
         return False
     masks = ClassMasks(mask.data[0] if len(mask.data) == 1 else mask.data, record.class_labels)
-    if [masks.count(name) for name in masks.names] != [each.voxels for each in record.classes.values()]:
+    if [masks.count(name) for name in masks.names] != [class_record.voxels for class_record in record.classes.values()]:
         return False
-    held, agreed = masks.any(), saved.maps["one_pass"] < 0.49
-    for name, own in zip(masks.names, saved.classes, strict=True):
-        stored = own.voxels[own.one_pass_mask]
-        if not np.array_equal(np.flatnonzero(masks.within(name, saved.box) & agreed), stored[agreed.ravel()[stored]]):
+    foreground = masks.any()
+    is_sure = saved.maps["one_pass"] < 0.49
+    for name, saved_class in zip(masks.names, saved.classes, strict=True):
+        stored = saved_class.voxels[saved_class.one_pass_mask]
+        if not np.array_equal(np.flatnonzero(masks.within(name, saved.box) & is_sure), stored[is_sure.ravel()[stored]]):
             return False
-    return np.count_nonzero(held[saved.box]) == np.count_nonzero(held)
+    return np.count_nonzero(foreground[saved.box]) == np.count_nonzero(foreground)

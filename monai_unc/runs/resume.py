@@ -1,4 +1,8 @@
-"""Beginning a run in a folder that may hold an earlier one: what is refused, what is kept, and what is left to do."""
+"""Beginning a run in a folder that may hold an earlier one.
+
+This module matches scans to their earlier results, decides what is refused, kept and left to do, and counts the crashes
+of the process during each case.
+"""
 
 import os
 from collections import defaultdict
@@ -31,6 +35,9 @@ from monai_unc.scans import formats, nifti
 from monai_unc.scans.case import Case, hash_input
 from monai_unc.scans.read import read_image
 
+#: One crash may be a power cut or a time limit. After this many on the same case, the case is taken for the cause.
+MOST_ATTEMPTS = 2
+
 
 def under_known_names(
     cases: Sequence[Case],
@@ -62,60 +69,56 @@ def under_known_names(
         failed = [name for name in names if records[name].status == "failed"]
         return same or failed or ([] if keeps_others else names)
 
+    def of_its_series(case: Case) -> list[str]:
+        return by_series.get(case.identity, []) if case.identity else []
+
     def after_a_move(case: Case) -> list[str]:
         names = moved.get(printable(case.files[0].name), [])
         digest = hash_of(case) if names else None
         return [name for name in names if records[name].input_sha256 == digest]
 
-    ways: list[Callable[[Case], list[str]]] = [
-        at_its_path,
-        lambda case: by_series.get(case.identity, []) if case.identity else [],
-        after_a_move,
-    ]
-    known = {case: case.name for case in cases if case.named_by_user}
-    taken = set(known.values())
-    for way in ways:
+    name_of = {case: case.name for case in cases if case.named_by_user}
+    taken = set(name_of.values())
+    for find_names in (at_its_path, of_its_series, after_a_move):
         for case in cases:
-            if case not in known and (free := [name for name in way(case) if name not in taken]):
-                known[case] = case.name if case.name in free else free[0]
-                taken.add(known[case])
-    in_use, on_record = ({name.casefold() for name in each} for each in (taken, records))
+            if case not in name_of and (free := [name for name in find_names(case) if name not in taken]):
+                name_of[case] = case.name if case.name in free else free[0]
+                taken.add(name_of[case])
+    in_use = {name.casefold() for name in taken}
+    on_record = {name.casefold() for name in records}
 
-    def named(case: Case) -> Case:
+    def with_free_name(case: Case) -> Case:
         name = case.name.casefold()
         is_taken = name in in_use or (name in on_record and (keeps_others or case.series))
         return with_digest(case, on_record) if is_taken else case
 
-    return [replace(case, name=known[case]) if case in known else named(case) for case in cases]
-
-
-#: One death may be a power cut or a time limit. After this many on the same case, the case is taken for the cause.
-MOST_ATTEMPTS = 2
+    return [replace(case, name=name_of[case]) if case in name_of else with_free_name(case) for case in cases]
 
 
 @dataclass
 class ResumePlan:
-    """
+    """What is left to do in a run folder, and what became of its earlier results.
+
     Attributes:
         cases: the whole batch, under the names that the folder knows them by.
         todo: the cases to run now.
-        suspects: those during which the process died. They run last, when the others' results are safe.
-        killers: those during which it died again. They fail without another attempt.
+        crashed_once: those during which the process died. They run last, when the others' results are safe.
+        crashed_twice: those during which it died again. They fail without another attempt.
         corrected: the masks that someone has changed, and which stay.
         withdrawals: the earlier results that had to make way.
     """
 
     cases: list[Case]
     todo: list[Case] = field(default_factory=list)
-    suspects: list[Case] = field(default_factory=list)
-    killers: list[Case] = field(default_factory=list)
+    crashed_once: list[Case] = field(default_factory=list)
+    crashed_twice: list[Case] = field(default_factory=list)
     corrected: list[Path] = field(default_factory=list)
     withdrawals: list[Withdrawal] = field(default_factory=list)
 
 
 @contextmanager
 def attempt(folder: RunFolder, case: str, origin: str) -> Iterator[None]:
-    """Leave a mark in the case's ledger that only the death of the process keeps there.
+    """Mark a case as attempted in its ledger while the block runs, so that only a crash leaves the mark there.
 
     A request to end, as from a scheduler, says nothing about the case, and so leaves no mark.
     """
@@ -131,6 +134,7 @@ def attempt(folder: RunFolder, case: str, origin: str) -> Iterator[None]:
 
 
 def crash_count(folder: RunFolder, case: str, origin: str | None) -> int:
+    """Count how often the process has died during this case, with the same scan, prompts and weights."""
     entries = folder.ledger(case).entries
     return entries.attempts if entries.attempted == origin else 0
 
@@ -152,7 +156,7 @@ def begin(
     Args:
         watching: the command may be started again at any time, when the scans of its results are long gone. So
             ``overwrite`` resumes a run of the same model and recipe, and only sets another's results aside.
-        columns: of the cases' list, to carry along.
+        columns: the headings of the columns to carry from the list of cases.
 
     Returns:
         The run's record as it was saved, and the plan.
@@ -215,9 +219,14 @@ def begin(
     if resume:
         clear_outdated()
     for case in open_cases:
-        died = folder.ledger(case.name).entries.attempts and crash_count(folder, case.name, origin_of(case.name))
-        given_up = died >= MOST_ATTEMPTS and not (retry or overwrite)
-        (plan.killers if given_up else plan.suspects if died else plan.todo).append(case)
+        was_attempted = folder.ledger(case.name).entries.attempts > 0  # only then is the scan worth hashing
+        crashes = crash_count(folder, case.name, origin_of(case.name)) if was_attempted else 0
+        if crashes >= MOST_ATTEMPTS and not (retry or overwrite):
+            plan.crashed_twice.append(case)
+        elif crashes:
+            plan.crashed_once.append(case)
+        else:
+            plan.todo.append(case)
     plan.corrected = [mask for name in folder.subfolders() for mask in folder.corrected_masks(name)]
     return run, plan
 
@@ -227,7 +236,7 @@ def _earlier_run(folder: RunFolder) -> RunRecord | None:
 
 
 def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
-    """The folder's own record, if it has one. It must be of the same model, recipe and policy."""
+    """Return the folder's run record, if it has one. Refuse one of another model, recipe or policy than ``run``."""
     earlier = folder.run_record() if folder.holds_a_run() else None
     if earlier and earlier.policy_sha256 != run.policy_sha256:
         raise UncertaintyError(
@@ -241,8 +250,8 @@ def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
 def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> RunRecord:
     """Make room in the locked folder for one more case, without reading the others, and return the run's new record."""
     earlier = still_the_run(folder, run)
-    known = CaseRecord.load_if_whole(folder.record_file(case.name))
-    if known and known.status != "failed" and known.input_sha256 != record.input_sha256:
+    stored = CaseRecord.load_if_whole(folder.record_file(case.name))
+    if stored and stored.status != "failed" and stored.input_sha256 != record.input_sha256:
         raise UncertaintyError(f"{folder.path} holds case {case.name} from another scan; give this one another name.")
     refuse_users_files(folder, run, [case])
     folder.remove(TABLE_FILE, REPORT_FILE)
@@ -259,7 +268,11 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
 
 
 def mask_in_the_way(folder: RunFolder, case: str, voxels: np.ndarray, origin: str) -> str | None:
-    """A corrected mask stays beside new maps only if it was made from the same scan and weights. Else a sentence."""
+    """Return a sentence if a corrected mask keeps a case's new result out, or else None.
+
+    A corrected mask stays beside new maps only if it was made from the same scan and weights. One that has no recorded
+    hash and equals the new mask, ``voxels``, is no correction and is set aside.
+    """
     for path in folder.corrected_masks(case):
         ledger = folder.ledger(case)
         if not ledger.entries.files[path.name] and _holds(path, voxels):
@@ -270,6 +283,7 @@ def mask_in_the_way(folder: RunFolder, case: str, voxels: np.ndarray, origin: st
 
 
 def _holds(path: Path, mask: np.ndarray) -> bool:
+    """Tell whether the image file holds exactly this mask."""
     try:
         voxels = read_image(path).data
     except UncertaintyError:
@@ -281,24 +295,32 @@ def _why_not_the_same_run(
     folder: RunFolder, earlier: RunRecord | None, records: list[CaseRecord], run: RunRecord
 ) -> str | None:
     """Say why the folder's run cannot be resumed. Where ``run.json`` is damaged, the cases' records stand for it."""
-    flagged = earlier.policy_sha256 if earlier else any(each.policy_sha256 for each in records)
+    flagged = earlier.policy_sha256 if earlier else any(record.policy_sha256 for record in records)
     if flagged and not run.policy_sha256:
         return f"The cases in {folder.path} were flagged by a policy; pass --policy to resume."
     changes = [differences(earlier, run, "maps")] if earlier else []
-    changes += [differences(each.provenance, run) for each in records]
+    changes += [differences(record.provenance, run) for record in records]
     if change := next(filter(None, changes), None):
         return f"{folder.path} holds the results of another model or recipe ({change}); choose another folder."
     return None
 
 
 def _still_left_out(earlier: RunRecord, run: RunRecord, cases: Sequence[Case]) -> list[LeftOut]:
-    """A resumed run may search another place, so files that an earlier search left out stay on the list."""
-    now = {each.source for each in run.left_out} | {printable(path) for case in cases for path in case.all_files}
-    kept = [each for each in earlier.left_out if each.source not in now]
-    return [*(each for each in kept if os.path.lexists(each.source)), *run.left_out]
+    """List the files that this run leaves out, after those of the earlier run that are still left out.
+
+    A resumed run may search another place, so files that an earlier search left out stay on the list while they exist.
+    """
+    seen = {entry.source for entry in run.left_out} | {printable(path) for case in cases for path in case.all_files}
+    kept = [entry for entry in earlier.left_out if entry.source not in seen and os.path.lexists(entry.source)]
+    return [*kept, *run.left_out]
 
 
 def is_complete(folder: RunFolder, case: Case, record: CaseRecord | None, prompts: str | None, maps: list[str]) -> bool:
+    """Tell whether the folder holds a whole result for the case's present scan and prompts.
+
+    It refuses a scan that cannot be read, and a case whose name belongs to the result of another scan. ``prompts`` is
+    the hash of the prompts.
+    """
     if record is None or record.status == "failed":
         return False
     digest = hash_input(case)
@@ -307,12 +329,13 @@ def is_complete(folder: RunFolder, case: Case, record: CaseRecord | None, prompt
             f"{printable(case.files[0])} cannot be read to compare it with its result in {folder.path}; "
             "restore it or take it off the list."
         )
-    is_the_same = case.identity == record.series_sha256 if case.series else record.source == printable(case.files[0])
-    if digest != record.input_sha256 and not is_the_same:
+    is_same_source = case.identity == record.series_sha256 if case.series else record.source == printable(case.files[0])
+    if digest != record.input_sha256 and not is_same_source:
         raise UncertaintyError(
             f"{folder.path} holds case {case.name} from another scan, {record.source}; choose another folder."
         )
-    ledger, (_, saved, *volumes) = folder.ledger(case.name), folder.result_files(case.name, maps)
+    ledger = folder.ledger(case.name)
+    _, saved, *volumes = folder.result_files(case.name, maps)
     volumes += [path for path in folder.nrrd_copies(case.name, maps) if path.name in ledger.entries.files]
     checks = {saved: is_whole_saved, **dict.fromkeys(volumes, is_whole_volume)}
     return (digest, prompts) == (record.input_sha256, record.prompts_sha256) and all(
@@ -321,6 +344,7 @@ def is_complete(folder: RunFolder, case: Case, record: CaseRecord | None, prompt
 
 
 def refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case]) -> None:
+    """Refuse the run if a file of the user's stands where the run or one of these cases must write."""
     for name in (RUN_FILE, TABLE_FILE, REPORT_FILE):
         if folder.owner(folder.path / name) is Owner.USER:
             raise in_the_way(folder.path / name)
@@ -329,7 +353,7 @@ def refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case])
         if os.path.lexists(ledger.folder) and not ledger.folder.is_dir():
             raise in_the_way(ledger.folder)
         is_nifti = case.files and formats.reader(case.files[0]) is nifti
-        maps = [*run.maps, *[CALIBRATED_MAP] * bool(run.policy_sha256)]
+        maps = [*run.maps, CALIBRATED_MAP] if run.policy_sha256 else run.maps
         copies = [] if is_nifti else folder.nrrd_copies(case.name, maps)
         for path in [*folder.case_files(case.name, maps), *copies]:
             if ledger.owner(path) is Owner.USER:

@@ -1,4 +1,4 @@
-"""``<case>.npz``: what ``calibrate`` and ``evaluate`` need of a case beside its mask and its JSON."""
+"""Reading and writing ``<case>.npz``, the statistics that ``calibrate`` and ``evaluate`` need of a case."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import whole_file
 from monai_unc.measures.boxes import Box, moved_index, whole_grid
 
-SAVED_FORMAT = 2
+_FORMAT_VERSION = 2
 #: The saved statistics leave out the rim of the scan, and the voxels of a class, where no map exceeds this.
 NEGLIGIBLE = 1e-4
 
@@ -23,7 +23,9 @@ _CLASS_ARRAYS = ("std", "one_pass_mask", "sampled_mask")
 
 @dataclass(frozen=True, eq=False)
 class SavedClass:
-    """A foreground class on the voxels where it has any doubt or mask. Both masks are without postprocessing.
+    """One foreground class's statistics, as flat arrays over the voxels where it has any doubt or mask.
+
+    Both masks are without postprocessing.
 
     Attributes:
         voxels: flat positions within the case's box, in rising order.
@@ -37,37 +39,44 @@ class SavedClass:
 
 @dataclass(frozen=True, eq=False)
 class SavedMaps:
-    """``uncertainty``, ``error_probability`` and ``one_pass`` in half precision, on a box of the scan's grid."""
+    """A case's saved statistics, on a box of the scan's grid.
+
+    ``maps`` holds ``uncertainty``, ``error_probability`` and ``one_pass`` in half precision.
+    """
 
     box: Box
     maps: dict[str, np.ndarray]
     classes: list[SavedClass]
 
     def in_scan(self, voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Flat positions within the box as those of the whole scan."""
+        """Convert flat positions within the box to flat positions within a scan of this shape."""
         return moved_index(voxels.astype(np.intp), self.box, whole_grid(shape))
 
 
 def write_saved(path: Path, saved: SavedMaps, features: Mapping[str, np.ndarray]) -> None:
+    """Write a case's statistics and features as one ``.npz`` file."""
     arrays = {
-        "format_version": np.array(SAVED_FORMAT),
+        "format_version": np.array(_FORMAT_VERSION),
         "box": np.array([(side.start, side.stop) for side in saved.box]),
         **saved.maps,
         **{_FEATURES + name: values for name, values in features.items()},
     }
+    class_arrays = (_arrays_of(number, saved_class) for number, saved_class in enumerate(saved.classes))
     # NumPy's own writer has no level, and its default takes four times as long for a file a tenth smaller.
     with whole_file(path) as stream, ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, values in itertools.chain(arrays.items(), *itertools.starmap(_arrays_of, enumerate(saved.classes))):
+        for name, values in itertools.chain(arrays.items(), *class_arrays):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, values, allow_pickle=False)
 
 
-def _arrays_of(number: int, own: SavedClass) -> Iterator[tuple[str, np.ndarray]]:
-    yield f"steps_{number}", np.diff(own.voxels, prepend=0).astype(np.int32)  # these compress far better
-    yield from ((f"{name}_{number}", getattr(own, name)) for name in _CLASS_ARRAYS)
+def _arrays_of(number: int, saved_class: SavedClass) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield a class's arrays, each with its name in the file."""
+    yield f"steps_{number}", np.diff(saved_class.voxels, prepend=0).astype(np.int32)  # steps compress far better
+    yield from ((f"{name}_{number}", getattr(saved_class, name)) for name in _CLASS_ARRAYS)
 
 
 def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
+    """Read either the features or all the other arrays of the file."""
     try:
         with np.load(path) as stored:
             version = stored["format_version"]
@@ -77,12 +86,13 @@ def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
         raise UncertaintyError(
             f"Cannot read {path} ({first_line(error)}); run the batch again with --resume."
         ) from None
-    if version > SAVED_FORMAT:
+    if version > _FORMAT_VERSION:
         raise UncertaintyError(f"{path} has format_version {version}; upgrade monai-unc to open it.")
     return arrays
 
 
 def is_whole_saved(path: Path) -> bool:
+    """Tell whether the file is an archive whose checksums all hold."""
     try:
         with ZipFile(path) as archive:
             return archive.testzip() is None
@@ -95,10 +105,11 @@ def read_features(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_maps(path: Path) -> SavedMaps:
+    """Read a case's statistics, in any format up to today's."""
     arrays = _read(path, features=False)
     box = tuple(slice(*side) for side in arrays.pop("box").tolist())
     if arrays.pop("format_version") == 1:  # a volume for each class
-        classes = [_of_volumes(*each) for each in zip(*map(arrays.pop, _CLASS_ARRAYS), strict=True)]
+        classes = [_class_from_volumes(*volumes) for volumes in zip(*map(arrays.pop, _CLASS_ARRAYS), strict=True)]
     else:
         classes = [
             SavedClass(arrays.pop(f"steps_{n}").cumsum(), *(arrays.pop(f"{name}_{n}") for name in _CLASS_ARRAYS))
@@ -107,6 +118,7 @@ def read_maps(path: Path) -> SavedMaps:
     return SavedMaps(box, arrays, classes)
 
 
-def _of_volumes(std: np.ndarray, one_pass_mask: np.ndarray, sampled_mask: np.ndarray) -> SavedClass:
-    held = (std > 0) | one_pass_mask | sampled_mask
-    return SavedClass(np.flatnonzero(held), std[held], one_pass_mask[held], sampled_mask[held])
+def _class_from_volumes(std: np.ndarray, one_pass_mask: np.ndarray, sampled_mask: np.ndarray) -> SavedClass:
+    """Convert the dense volumes that format 1 holds for a class to today's flat arrays."""
+    kept = (std > 0) | one_pass_mask | sampled_mask
+    return SavedClass(np.flatnonzero(kept), std[kept], one_pass_mask[kept], sampled_mask[kept])

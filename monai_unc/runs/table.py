@@ -1,4 +1,8 @@
-"""``scores.csv``: one row per case, with the columns that the user asked to carry, and without any folder's name."""
+"""The text of ``scores.csv``, which has one row per case, and what the table has in common with the report.
+
+Both carry only those columns of the list of cases that the user asked for. Both are meant to be shared, so the names of
+folders are removed from their sentences.
+"""
 
 import csv
 import io
@@ -15,6 +19,11 @@ from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.layout import RunLayout
 from monai_unc.scans import formats
 from monai_unc.scans.case import Case
+
+NOT_KNOWN = "not known"
+_CORRECTED = "The mask was corrected after the run. The flag, volumes and scores are of the model's mask."
+
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 #: Where a path begins at a root, a home or a drive.
 _ROOT = r"""(?<![\w.)\]])~?/(?=\S)|\b[A-Za-z]:[\\/]"""
@@ -46,7 +55,10 @@ def without_folders(text: str, files: Iterable[str | Path] = ()) -> str:
 
 
 def _existing_folders(text: str) -> Iterator[PurePath]:
-    """Nothing in a sentence shows where a path ends, or whether its last part is a folder. The disk does."""
+    """Yield the folders of this machine whose absolute paths occur in the text.
+
+    Nothing in a sentence shows where a path ends, or whether its last part is a folder. The disk does.
+    """
     for root in re.finditer(_ROOT, text):
         rest = text[root.start() :]
         for end in re.finditer(r"\W|$", rest):
@@ -64,8 +76,8 @@ def known_files(folder: RunLayout, run: RunRecord, record: CaseRecord) -> list[P
     for path in filter(Path.is_absolute, map(Path, given)):
         is_file = formats.ending(path) or os.path.isfile(path)  # noqa: PTH113 - never raises
         files.append(path if is_file else path / "any")
-    own_record = Path(printable(folder.record_file(record.case)))
-    return [*files, own_record, own_record.absolute()]
+    record_file = Path(printable(folder.record_file(record.case)))
+    return [*files, record_file, record_file.absolute()]
 
 
 def for_sharing(folder: RunLayout, run: RunRecord, record: CaseRecord) -> CaseRecord:
@@ -100,8 +112,8 @@ def with_columns(run: RunRecord, cases: Sequence[Case], asked: Sequence[str] | N
     headings = {column_name(heading): heading for row in cells.values() for heading in row}
     for heading in asked or ():
         if column_name(heading) not in headings:
-            known = f"its other columns are {', '.join(headings.values())}" if headings else "it has no other columns"
-            raise UncertaintyError(f"--columns names {heading!r}, which is not in the list of cases; {known}.")
+            hint = f"its other columns are {', '.join(headings.values())}" if headings else "it has no other columns"
+            raise UncertaintyError(f"--columns names {heading!r}, which is not in the list of cases; {hint}.")
     carried = run.carried_columns if asked is None else list(map(column_name, asked))
     respelled = {
         case: {headings[column_name(heading)]: cell for heading, cell in row.items()} for case, row in cells.items()
@@ -119,19 +131,13 @@ def shown_columns(run: RunRecord) -> dict[str, dict[str, str]]:
     return {case: row for case, row in rows.items() if row}
 
 
-NOT_KNOWN = "not known"
-_CORRECTED = "The mask was corrected after the run. The flag, volumes and scores are of the model's mask."
-
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
-
-
 def as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    """Put an apostrophe before a cell that a spreadsheet would otherwise run as a formula."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def from_text(cell: str) -> str:
-    """Without the apostrophe that the report's export puts before a formula or a comment."""
+    """Remove the apostrophe that the report's export puts before a formula or a comment."""
     return re.sub(r"^'(?='*\s*[=+\-@#])", "", cell)
 
 
@@ -150,14 +156,14 @@ def table_text(
         corrected: the cases whose masks someone has changed.
     """
     parts = [
-        [_scores(record) for record in records],
-        [_true_dice(evaluated.get(record.case, {})) for record in records],
-        [{"mask": _mask(record, reviews.get(record.case), record.case in corrected)} for record in records],
-        [_review(reviews.get(record.case)) for record in records],
-        [_reasons(record, record.case in corrected) for record in records],
+        [_score_cells(record) for record in records],
+        [_true_dice_cells(evaluated.get(record.case, {})) for record in records],
+        [{"mask": _mask_cell(record, reviews.get(record.case), record.case in corrected)} for record in records],
+        [_review_cells(reviews.get(record.case)) for record in records],
+        [_reason_cells(record, record.case in corrected) for record in records],
     ]
-    ours = {"decision", "note", "readers", "true_dice", *(name for part in parts for row in part for name in row)}
-    parts.insert(-1, [_listed(listed.get(each.case, {}), ours) for each in records])
+    taken = {"decision", "note", "readers", "true_dice", *(name for part in parts for row in part for name in row)}
+    parts.insert(-1, [_listed_cells(listed.get(record.case, {}), taken) for record in records])
     columns = dict.fromkeys(["case", "status", "review", *(name for part in parts for row in part for name in row)])
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns), lineterminator="\n")
@@ -167,7 +173,7 @@ def table_text(
 
 
 def still_says(edited: str, table: str) -> bool:
-    """Whether someone's edit of a table holds every row of this one, whatever rows and columns they have added."""
+    """Tell whether someone's edit of a table holds all its rows, whatever rows and columns they have added."""
     columns, *rows = csv.reader(io.StringIO(table))
     try:
         kept = {tuple(map(row.get, columns)) for row in csv.DictReader(io.StringIO(edited))}
@@ -176,38 +182,38 @@ def still_says(edited: str, table: str) -> bool:
     return kept.issuperset(map(tuple, rows))
 
 
-def _switch(value: bool | None) -> str:
+def _boolean_cell(value: bool | None) -> str:
     return "" if value is None else str(value).lower()
 
 
-def _scores(record: CaseRecord) -> dict[str, Any]:
+def _score_cells(record: CaseRecord) -> dict[str, Any]:
     row: dict[str, Any] = {
         "case": as_text(record.case),
         "status": record.status,
-        "review": _switch(record.review),
+        "review": _boolean_cell(record.review),
         **record.scores,
     }
     if record.policy_sha256:
-        row["unfamiliar"] = _switch(record.unfamiliar)
-    for name, each in record.classes.items():
-        row[f"risk_{name}"] = each.risk
-        row[f"fiu_od_{name}"] = each.score("fiu_od")
-        row[f"volume_ml_{name}"] = each.volume_ml
+        row["unfamiliar"] = _boolean_cell(record.unfamiliar)
+    for name, class_record in record.classes.items():
+        row[f"risk_{name}"] = class_record.risk
+        row[f"fiu_od_{name}"] = class_record.score("fiu_od")
+        row[f"volume_ml_{name}"] = class_record.volume_ml
         if record.policy_sha256:
-            row[f"expected_dice_{name}"] = each.expected.dice if each.expected else NOT_KNOWN
-        if each.expected_agreement:
-            row[f"expected_agreement_{name}"] = each.expected_agreement.value
-        if each.expected:
-            row[f"dice_low_{name}"], row[f"dice_high_{name}"] = each.expected.dice_interval
+            row[f"expected_dice_{name}"] = class_record.expected.dice if class_record.expected else NOT_KNOWN
+        if class_record.expected_agreement:
+            row[f"expected_agreement_{name}"] = class_record.expected_agreement.value
+        if class_record.expected:
+            row[f"dice_low_{name}"], row[f"dice_high_{name}"] = class_record.expected.dice_interval
     return row
 
 
-def _true_dice(figures: Mapping[str, float | None]) -> dict[str, Any]:
+def _true_dice_cells(figures: Mapping[str, float | None]) -> dict[str, Any]:
     dice = {key: value for key, value in figures.items() if key.partition("/")[0] == "dice"}
     return {f"true_{key.replace('/', '_', 1)}": value for key, value in dice.items()}
 
 
-def _mask(record: CaseRecord, review: Review | None, is_corrected: bool) -> str:
+def _mask_cell(record: CaseRecord, review: Review | None, is_corrected: bool) -> str:
     """Say what has become of the mask that the row's figures describe."""
     if record.status == "failed":
         return ""
@@ -216,12 +222,12 @@ def _mask(record: CaseRecord, review: Review | None, is_corrected: bool) -> str:
     return "rejected" if review and review.decision == "reject" else "model"
 
 
-def _review(review: Review | None) -> dict[str, Any]:
-    """A note carries its reader's name wherever the case has more than one reader."""
+def _review_cells(review: Review | None) -> dict[str, Any]:
+    """Return the cells about a case's review. A note names its reader if the case has more than one."""
     if review is None:
         return {}
-    several = len({entry.reader_name.lower() for entry in (*review.deciding, *review.notes)}) > 1
-    notes = (f"{entry.reader_name}: {entry.note}" if several else f"{entry.note}" for entry in review.notes)
+    has_several_readers = len({entry.reader_name.lower() for entry in (*review.deciding, *review.notes)}) > 1
+    notes = (f"{entry.reader_name}: {entry.note}" if has_several_readers else f"{entry.note}" for entry in review.notes)
     readers = []
     for entry in review.deciding:
         time = f" ({entry.stated_time})" if entry.stated_time else ""
@@ -230,16 +236,17 @@ def _review(review: Review | None) -> dict[str, Any]:
 
 
 def _joined(texts: Iterable[str]) -> str:
+    """Join the distinct texts into one cell."""
     return as_text("; ".join(dict.fromkeys(texts)))
 
 
-def _reasons(record: CaseRecord, is_corrected: bool) -> dict[str, Any]:
+def _reason_cells(record: CaseRecord, is_corrected: bool) -> dict[str, Any]:
     reasons = [_CORRECTED, *record.reasons] if is_corrected else record.reasons
     return {"reasons": as_text(" ".join(reasons))}
 
 
-def _listed(cells: Mapping[str, str], taken: set[str]) -> dict[str, Any]:
-    """A column with the name of one of ours gets ``list_`` in front."""
+def _listed_cells(cells: Mapping[str, str], taken: set[str]) -> dict[str, Any]:
+    """Return the cells carried from the list of cases. A heading that is ``taken`` gets ``list_`` in front."""
     row = {}
     for heading, cell in cells.items():
         name = as_text(heading)

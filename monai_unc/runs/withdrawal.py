@@ -1,4 +1,4 @@
-"""Making room for a case's new result without losing the old one, also when a signal ends the process."""
+"""Making room for a case's new result without losing the old one, and cleaning up when a signal ends the process."""
 
 import signal
 import threading
@@ -13,11 +13,13 @@ from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DICOM_FOLDER, EVALUATION_FILE
 from monai_unc.runs.ledger import Owner, set_aside_together
 
-#: For the case's new result, so that the page and the table say it too.
+#: This is also added to the case's new record, so that the page and the table say it too.
 EXPORT_WITHDRAWN = (
     "An earlier result of this case was exported to DICOM and has been withdrawn; "
     "if its objects were sent on, delete them from the PACS."
 )
+#: Slurm, Kubernetes and torchrun send SIGTERM. LSF and Grid Engine warn of a limit with the last three.
+_EXIT_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def make_room(folder: RunFolder, case: str, origin: str | None) -> Withdrawal | 
 
 
 def _result_files(folder: RunFolder, case: str) -> list[Path]:
-    """The files that we wrote for a case, less a corrected mask, which stays in its place."""
+    """List the files that we wrote for a case, except a corrected mask, which stays in its place."""
     ledgers = [folder.ledger(f"{case}/{DICOM_FOLDER}"), folder.ledger(case)]
     paths = [ledger.folder / name for ledger in ledgers for name in ledger.entries.files]
     corrected = folder.corrected_masks(case)
@@ -80,14 +82,11 @@ def _was_evaluated(folder: RunFolder, case: str) -> bool:
 
 
 def _set_evaluation_aside(folder: RunFolder) -> Path | None:
+    """Move the run's evaluation into ``set_aside`` and return its new path, or None if we wrote none."""
     path = folder.path / EVALUATION_FILE
     if folder.owner(path) in (Owner.NOBODY, Owner.USER):
         return None
     return set_aside_together(folder.path, [path]) / EVALUATION_FILE
-
-
-#: Slurm, Kubernetes and torchrun send SIGTERM. LSF and Grid Engine warn of a limit with the last three.
-_NAMES = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 @contextmanager
@@ -117,6 +116,6 @@ def exiting_on_request() -> Iterator[None]:
             is_exiting = True
             raise SystemExit(128 + number)
 
-    numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+    numbers = [getattr(signal, name) for name in _EXIT_SIGNALS if hasattr(signal, name)]
     with handling([number for number in numbers if signal.getsignal(number) == signal.SIG_DFL], exit_once):
         yield
