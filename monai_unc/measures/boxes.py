@@ -17,6 +17,7 @@ from torch import Tensor
 
 Box = tuple[slice, ...]
 _Index = TypeVar("_Index", np.ndarray, Tensor)
+_Name = TypeVar("_Name")
 
 
 def box_shape(box: Box) -> tuple[int, ...]:
@@ -24,34 +25,38 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 
 def enclosing(*boxes: Box) -> Box:
+    """Return the smallest box that holds all these boxes."""
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))
 
 
 def widened(box: Box, margins: Sequence[int] | np.ndarray, shape: Sequence[int]) -> Box:
+    """Widen a box on both sides by each axis's margin in voxels, but not beyond a grid of this shape."""
     sides = zip(box, margins, shape, strict=True)
     return tuple(slice(max(side.start - int(by), 0), min(side.stop + int(by), size)) for side, by, size in sides)
 
 
 def box_around(indices: Sequence[np.ndarray]) -> Box:
+    """Return the smallest box around some voxels, given by their indices along each axis."""
     return tuple(slice(int(along.min()), int(along.max()) + 1) for along in indices)
 
 
 def recropped(values: np.ndarray, box: Box, new_box: Box) -> np.ndarray:
-    """Values on one box of a grid as float32 on another, with 0 where the first does not reach."""
+    """Move values from one box of a grid to another, as float32, with 0 where the first does not reach."""
     result = np.zeros(box_shape(new_box), np.float32)
     ends = [(max(old.start, new.start), min(old.stop, new.stop)) for old, new in zip(box, new_box, strict=True)]
     if all(start < stop for start, stop in ends):
-        source, target = (
-            tuple(slice(start - side.start, stop - side.start) for (start, stop), side in zip(ends, each, strict=True))
-            for each in (box, new_box)
-        )
-        result[target] = values[source]
+        result[_relative_to(ends, new_box)] = values[_relative_to(ends, box)]
     return result
 
 
+def _relative_to(ends: Sequence[tuple[int, int]], box: Box) -> Box:
+    """Turn each axis's start and stop on the grid into slices within ``box``."""
+    return tuple(slice(start - side.start, stop - side.start) for (start, stop), side in zip(ends, box, strict=True))
+
+
 def flat_positions(indices: tuple[np.ndarray, ...], box: Box, shape: tuple[int, ...]) -> np.ndarray:
-    """In a grid of this shape, of voxels that are given by their indices within ``box``."""
-    return np.ravel_multi_index([each + side.start for each, side in zip(indices, box, strict=True)], shape)
+    """Turn voxels' indices within ``box`` into their flat positions in a grid of this shape."""
+    return np.ravel_multi_index([along + side.start for along, side in zip(indices, box, strict=True)], shape)
 
 
 def coordinates(index: _Index, shape: Sequence[int]) -> Iterator[_Index]:
@@ -85,7 +90,8 @@ def tiles(shape: Sequence[int], most_voxels: int) -> list[Box]:
     while math.prod(sides := -(-np.array(shape) // counts)) > max(most_voxels, 1):
         counts[sides.argmax()] += 1
     edges = [np.arange(count + 1) * size // count for size, count in zip(shape, counts, strict=True)]
-    return list(itertools.product(*([slice(*pair) for pair in itertools.pairwise(along.tolist())] for along in edges)))
+    slices = [[slice(*pair) for pair in itertools.pairwise(along.tolist())] for along in edges]
+    return list(itertools.product(*slices))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +110,7 @@ class VoxelSet:
 
     @cached_property
     def box(self) -> Box:
-        """Holds the voxels and, where the grid allows, one more on each side. For no voxels it is the grid's corner."""
+        """The box around the voxels with a margin of one, where the grid allows. For none it is the grid's corner."""
         if not len(self):
             return whole_grid([1] * len(self.shape))
         ends = torch.stack([torch.stack(along.aminmax()) for along in coordinates(self.index, self.shape)])
@@ -143,11 +149,8 @@ def _spread(values: Tensor, index: Tensor, shape: tuple[int, ...], rest: float) 
     return volume.view(shape)
 
 
-_Name = TypeVar("_Name")
-
-
 class ClassMasks(Generic[_Name]):
-    """Voxels go by their flat position in the grid.
+    """Each class's part of a mask. Voxels go by their flat position in the grid.
 
     Args:
         mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
@@ -161,48 +164,52 @@ class ClassMasks(Generic[_Name]):
         self._volumes = np.ascontiguousarray(whole, np.min_scalar_type(int(whole.max())))
         self._parts = {name: (n, [1]) if channelled else (0, classes[name]) for n, name in enumerate(classes)}
         self.shape = self._volumes.shape[1:]
-        labels = [label for each in classes.values() for label in each]
+        labels = [label for class_labels in classes.values() for label in class_labels]
         self.are_exclusive = not channelled and len(set(labels)) == len(labels)
 
     @cached_property
     def _boxes(self) -> list[list[Box | None]]:
-        return [ndimage.find_objects(each) for each in self._volumes]
+        return [ndimage.find_objects(volume) for volume in self._volumes]
 
     def box(self, name: _Name) -> Box | None:
-        """Holds the class, but for its label 0. None if the mask lacks it."""
+        """Return the box around a class, not counting its label 0. None if the mask lacks the class."""
         channel, labels = self._parts[name]
         boxes = [box for label, box in enumerate(self._boxes[channel], 1) if box and label in labels]
         return enclosing(*boxes) if boxes else None
 
     def within(self, name: _Name, box: Box) -> np.ndarray:
+        """Return the class's boolean mask within a box."""
         channel, labels = self._parts[name]
         return is_among(self._volumes[channel][box], labels)
 
     def at(self, name: _Name, voxels: np.ndarray) -> np.ndarray:
-        """Whether each of these voxels belongs to the class."""
+        """Return whether each of these voxels belongs to the class."""
         channel, labels = self._parts[name]
         return is_among(self._volumes[channel].ravel()[voxels], labels)
 
     def voxels(self, name: _Name) -> np.ndarray:
+        """Return the flat positions of the class's voxels."""
         box = self.box(name)
         return flat_positions(np.nonzero(self.within(name, box)), box, self.shape) if box else np.empty(0, np.intp)
 
     def count(self, name: _Name) -> int:
+        """Count the class's voxels."""
         box = self.box(name)
         return int(np.count_nonzero(self.within(name, box))) if box else 0
 
     def counts_at(self, voxels: np.ndarray) -> dict[_Name, int]:
-        """How many of these voxels each class has."""
-        found = [dict(zip(*np.unique_counts(each.ravel()[voxels]), strict=True)) for each in self._volumes]
+        """Count how many of these voxels each class has."""
+        counts = [dict(zip(*np.unique_counts(volume.ravel()[voxels]), strict=True)) for volume in self._volumes]
         return {
-            name: int(sum(found[channel].get(label, 0) for label in labels))
+            name: int(sum(counts[channel].get(label, 0) for label in labels))
             for name, (channel, labels) in self._parts.items()
         }
 
     def any(self) -> np.ndarray:
-        """Where the mask has any class."""
+        """Return where the mask has any class, as boolean ``(i, j, k)``."""
         return self._volumes.max(axis=0) > 0
 
 
 def is_among(values: np.ndarray, labels: Sequence[int]) -> np.ndarray:
+    """Return where the values are one of the labels, as ``numpy.isin`` does, but faster for a single label."""
     return values == labels[0] if len(labels) == 1 else np.isin(values, labels)

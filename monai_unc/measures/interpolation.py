@@ -11,6 +11,8 @@ from monai_unc.measures.boxes import Box, tiles
 
 #: From this many channels on, a voxel's values are worked on fastest when they lie side by side in memory.
 MANY_CHANNELS = 16
+#: Voxels of an oblique grid that are resampled at once. Their positions take three times the memory of the result.
+_TILE_VOXELS = 2**21
 
 
 def affine_positions(linear: np.ndarray, offset: np.ndarray, box: Box, device: torch.device) -> Tensor:
@@ -42,16 +44,12 @@ def _mix_corners(image: Tensor, positions: Tensor) -> Tensor:
     corners, weights = positions.new_zeros(1, 1, dtype=torch.long), positions.new_ones(1, 1)
     for along, size in zip(positions.flatten(1), image.shape[1:], strict=True):
         along = along.clamp(0, size - 1)
-        below, beyond = along.long(), along.frac()
+        below, fraction = along.long(), along.frac()
         corners = torch.cat([corners * size + below, corners * size + (below + 1).clamp_(max=size - 1)])
-        weights = torch.cat([weights * (1 - beyond), weights * beyond])
+        weights = torch.cat([weights * (1 - fraction), weights * fraction])
     table = image.movedim(0, -1).reshape(-1, len(image))
     mixed = embedding_bag(corners.T.contiguous(), table, mode="sum", per_sample_weights=weights.T.contiguous())
     return mixed.T.unflatten(1, positions.shape[1:])
-
-
-#: Voxels of an oblique grid that are resampled at once. Their positions take three times the memory of the result.
-_TILE_VOXELS = 2**21
 
 
 def regrid(values: Tensor, to_source: np.ndarray, shape: Sequence[int], fill: float = 0.0) -> Tensor:
@@ -59,15 +57,15 @@ def regrid(values: Tensor, to_source: np.ndarray, shape: Sequence[int], fill: fl
 
     Args:
         to_source: the 4 x 4 matrix from an index of the new grid to an index of ``values``.
-        shape: of the new grid.
+        shape: the new grid's shape.
         fill: the value of voxels that lie wholly outside ``values``. Those that overlap its edge take the edge's.
     """
     linear, offset = to_source[:3, :3], to_source[:3, 3]
     order = np.abs(linear).argmax(axis=0)  # the source axis that each new axis runs along
     steps = linear[order, range(3)]
-    stray = linear.copy()
-    stray[order, range(3)] = 0
-    if len(set(order)) == 3 and (np.abs(stray) @ shape).max() < 1e-3:
+    oblique = linear.copy()
+    oblique[order, range(3)] = 0
+    if len(set(order)) == 3 and (np.abs(oblique) @ shape).max() < 1e-3:
         return _along_axes(values.permute(order.tolist()), steps, offset[order], shape, fill)
     result = values.new_empty(tuple(shape))
     for box in tiles(shape, _TILE_VOXELS):
@@ -79,12 +77,15 @@ def regrid(values: Tensor, to_source: np.ndarray, shape: Sequence[int], fill: fl
 
 
 def _reach(size: int, step: float) -> float:
-    """How far from the source's centre a voxel ``step`` wide may lie and still overlap it."""
+    """Return how far from the source's centre a voxel ``step`` wide may lie and still overlap it."""
     return float(size + step) / 2 - 1e-3
 
 
 def _along_axes(values: Tensor, steps: np.ndarray, starts: np.ndarray, shape: Sequence[int], fill: float) -> Tensor:
-    """The usual case, where the grids' axes are parallel. It is many times faster, and exact for a crop or flip."""
+    """Resample axis by axis, for grids whose axes are parallel.
+
+    That is the usual case. It is many times faster, and exact for a crop or flip.
+    """
     box = []
     for axis, size in enumerate(values.shape):
         positions = np.round(starts[axis] + steps[axis] * np.arange(shape[axis]), 4)

@@ -18,14 +18,14 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from monai_unc.machine import parallel_map
-from monai_unc.measures import scores
 from monai_unc.measures.boxes import VoxelSet
 from monai_unc.measures.statistics import ClassStatistics
 
 Array = np.ndarray | Tensor
 
-GROUPS = 10
-#: A region that fills less than this share of its box, such as ribs or an organ with a stray voxel far away.
+#: The number of depth groups, from the rim of a region to its deepest point.
+_GROUPS = 10
+#: A region is scattered if it fills less than this share of its box: ribs, or an organ with a stray voxel far away.
 _SCATTERED = 0.02
 
 
@@ -55,12 +55,12 @@ def depth_groups(region: np.ndarray, spacing: Sequence[float]) -> np.ndarray:
     sampling = [step for step, size in zip(spacing, region[box].shape, strict=True) if size > 1] or [1.0]
     depth = _depths(np.pad(inside, 1) if inside.all() else inside, np.array(sampling))
     # Depths often lie exactly on a group's limit, where rounding in a header's spacing must not move them.
-    groups[box][region[box]] = np.ceil(depth / depth.max() * GROUPS * (1 - 1e-6))
+    groups[box][region[box]] = np.ceil(depth / depth.max() * _GROUPS * (1 - 1e-6))
     return groups
 
 
 def _depths(inside: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """For each voxel inside, in the array's order, the distance to the nearest voxel outside."""
+    """Return the distance from each voxel inside, in the array's order, to the nearest voxel outside."""
     voxels = np.nonzero(inside)
     if len(voxels[0]) < _SCATTERED * inside.size:
         rim = ndimage.binary_dilation(inside) & ~inside
@@ -78,7 +78,7 @@ def _group_means(values: Array, groups: Array) -> tuple[np.ndarray, np.ndarray]:
     """Return the groups that hold a voxel, and the mean of the values in each."""
     inside = _tensor(groups) > 0
     members = _tensor(groups)[inside].long()
-    sums = torch.zeros(GROUPS + 1, dtype=torch.double, device=members.device)
+    sums = torch.zeros(_GROUPS + 1, dtype=torch.double, device=members.device)
     sums.index_add_(0, members, _tensor(values)[inside].double())
     counts = members.bincount().cpu().numpy()
     held = np.flatnonzero(counts)
@@ -86,14 +86,17 @@ def _group_means(values: Array, groups: Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def fuzzy_band(minimum: Array, maximum: Array, groups: Array) -> FuzzyBand:
-    """FIU-OD's membership functions (eq. 1), each 0 to 1. Arguments as for `fiu_od`; empty for an empty region."""
+    """Return FIU-OD's membership functions (eq. 1), each 0 to 1, or empty for an empty region.
+
+    The arguments are as for `fiu_od`.
+    """
     held, lower = _group_means(minimum, groups)
     _, upper = _group_means(maximum, groups)
-    return FuzzyBand((held / GROUPS).tolist(), lower.tolist(), upper.tolist())
+    return FuzzyBand((held / _GROUPS).tolist(), lower.tolist(), upper.tolist())
 
 
 def fiu_od(minimum: Array, maximum: Array, groups: Array) -> float | None:
-    """The mean width of the fuzzy band (eq. 2): 0 to 1, higher is less certain, None for an empty region.
+    """Return the mean width of the fuzzy band (eq. 2): 0 to 1, higher is less certain, None for an empty region.
 
     Args:
         minimum, maximum: the lowest and highest probability of each voxel over the samples, ``(*spatial)``.
@@ -104,7 +107,7 @@ def fiu_od(minimum: Array, maximum: Array, groups: Array) -> float | None:
 
 
 def fiu_sq(mean: Array, groups: Array) -> float | None:
-    """One minus the root mean square of ``2 mu - 1`` over the groups' mean probabilities ``mu`` (eq. 6).
+    """Return one minus the root mean square of ``2 mu - 1`` over the groups' mean probabilities ``mu`` (eq. 6).
 
     Both arguments are ``(*spatial)``. 0 to 1, higher is less certain, None for an empty region.
     """
@@ -113,7 +116,7 @@ def fiu_sq(mean: Array, groups: Array) -> float | None:
 
 
 def ape(entropy_term: Array, region: Array) -> float | None:
-    """Average pixel entropy (eq. 4 and 5): the region's mean of the samples' mean ``-p ln p``.
+    """Return the average pixel entropy (eq. 4 and 5): the region's mean of the samples' mean ``-p ln p``.
 
     Both arguments are ``(*spatial)``. 0 to 1/e nats, higher is less certain, None for an empty region.
     """
@@ -121,7 +124,7 @@ def ape(entropy_term: Array, region: Array) -> float | None:
 
 
 def cv(volumes: Sequence[float] | np.ndarray) -> float | None:
-    """Coefficient of variation of the samples' volumes ``(N,)`` in any unit, in the population form (eq. 3).
+    """Return the coefficient of variation of the samples' volumes ``(N,)`` in any unit, in population form (eq. 3).
 
     0 or more, higher is less certain, None if every sample is empty.
     """
@@ -130,7 +133,7 @@ def cv(volumes: Sequence[float] | np.ndarray) -> float | None:
 
 
 def pairwise_dice(masks: np.ndarray) -> float | None:
-    """Mean Dice over all pairs of samples (Zenk et al. 2025): 0 to 1, higher is *more* certain.
+    """Return the mean Dice over all pairs of samples (Zenk et al. 2025): 0 to 1, higher is *more* certain.
 
     Two empty masks have Dice 1. None for fewer than two samples.
 
@@ -139,11 +142,11 @@ def pairwise_dice(masks: np.ndarray) -> float | None:
     """
     bits = masks.reshape(len(masks), -1).astype(np.uint8, copy=False)
     bits = bits[:, bits.any(axis=0)]
-    return mean_dice(np.array([np.bitwise_count(mask & bits).sum(axis=1, dtype=np.int64) for mask in bits]))
+    return _mean_dice(np.array([np.bitwise_count(mask & bits).sum(axis=1, dtype=np.int64) for mask in bits]))
 
 
-def mean_dice(overlaps: np.ndarray) -> float | None:
-    """`pairwise_dice` from ``(N, N)``, the number of voxels that each two masks share."""
+def _mean_dice(overlaps: np.ndarray) -> float | None:
+    """Return `pairwise_dice` from ``(N, N)``, the number of voxels that each two masks share."""
     if len(overlaps) < 2:
         return None
     first, second = np.triu_indices(len(overlaps), 1)
@@ -152,7 +155,7 @@ def mean_dice(overlaps: np.ndarray) -> float | None:
 
 
 def soft_dice(probability: Array, mask: Array) -> float | None:
-    """Dice between the unperturbed probability and its own mask, both ``(*spatial)``: the one-pass baseline.
+    """Return the Dice of the unperturbed probability and its own mask, both ``(*spatial)``: the one-pass baseline.
 
     0 to 1, higher is *more* certain, None for an empty mask.
     """
@@ -185,7 +188,7 @@ class ClassSamples:
 
 @dataclass(frozen=True)
 class Score:
-    """``title`` and ``meaning`` are for the report. ``compute`` gives None where the score is undefined."""
+    """One kind of score. ``title`` and ``meaning`` are for the report; ``compute`` gives None where it is undefined."""
 
     title: str
     meaning: str
@@ -198,59 +201,64 @@ SCORES = {
     "fiu_od": Score(
         "FIU-OD",
         "Fuzzy uncertainty for out-of-distribution detection: how much the mask's probabilities vary between samples.",
-        lambda each: scores.fiu_od(each.minimum, each.maximum, each.groups),
+        lambda samples: fiu_od(samples.minimum, samples.maximum, samples.groups),
     ),
     "cv": Score(
         "CV",
         "Coefficient of variation: the deviation of the samples' volumes, over their mean.",
-        lambda each: scores.cv(each.overlaps.diagonal()),
+        lambda samples: cv(samples.overlaps.diagonal()),
     ),
     "ape": Score(
         "APE",
         "The mean entropy of the probabilities inside the mask.",
-        lambda each: scores.ape(each.entropy_term, each.groups > 0),
+        lambda samples: ape(samples.entropy_term, samples.groups > 0),
     ),
     "fiu_sq": Score(
         "FIU-SQ",
         "How near to one half the probabilities inside the mask are.",
-        lambda each: scores.fiu_sq(each.mean, each.groups),
+        lambda samples: fiu_sq(samples.mean, samples.groups),
     ),
     "pairwise_dice": Score(
         "Pairwise Dice",
         "The mean Dice between two samples.",
-        lambda each: scores.mean_dice(each.overlaps),
+        lambda samples: _mean_dice(samples.overlaps),
         higher_is_better=True,
     ),
     "soft_dice": Score(
         "Soft Dice",
         "The model's own confidence, without sampling.",
-        lambda each: scores.soft_dice(each.probability, each.mask),
+        lambda samples: soft_dice(samples.probability, samples.mask),
         higher_is_better=True,
     ),
 }
 
 
 def higher_is_better(name: str) -> bool:
+    """Whether a higher value of this score means more certainty. False for a name that is not in `SCORES`."""
     return name in SCORES and SCORES[name].higher_is_better
 
 
 @dataclass(frozen=True)
 class ClassScores:
+    """One class's scores by name, and its fuzzy band."""
+
     scores: dict[str, float | None]
     band: FuzzyBand
 
 
 @dataclass(frozen=True)
 class Scores:
-    """``classes`` is keyed by output channel. ``case`` is the mean over the classes where a score is defined."""
+    """The scores of one case, with ``classes`` keyed by output channel."""
 
     classes: dict[int, ClassScores]
 
     @property
     def case(self) -> dict[str, float | None]:
+        """Each score's mean over the classes where it is defined."""
         means: dict[str, float | None] = {}
         for name in SCORES:
-            defined = [value for each in self.classes.values() if (value := each.scores[name]) is not None]
+            values = (channel.scores[name] for channel in self.classes.values())
+            defined = [value for value in values if value is not None]
             means[name] = float(np.mean(defined)) if defined else None
         return means
 
@@ -260,7 +268,7 @@ def summarise(classes: Mapping[int, ClassStatistics], spacing: Sequence[float]) 
     structures = {channel: _structure(statistics) for channel, statistics in classes.items()}
     volumes = (voxels.in_box(inside[inside]).cpu().numpy() for inside, voxels in structures.values())
     shape = next((statistics.voxels.shape for statistics in classes.values()), ())
-    grouped = parallel_map(partial(scores.depth_groups, spacing=spacing), volumes, shape)  # by SciPy, on the host
+    grouped = parallel_map(partial(depth_groups, spacing=spacing), volumes, shape)  # by SciPy, on the host
     return Scores(
         {
             channel: _score(classes[channel], inside, voxels.from_box(groups))
@@ -287,4 +295,4 @@ def _score(statistics: ClassStatistics, inside: Tensor, groups: Tensor) -> Class
         mask=torch.cat([statistics.predicted, inside.new_zeros(1)]),
     )
     values = {name: score.compute(samples) for name, score in SCORES.items()}
-    return ClassScores(values, scores.fuzzy_band(samples.minimum, samples.maximum, groups))
+    return ClassScores(values, fuzzy_band(samples.minimum, samples.maximum, groups))

@@ -15,10 +15,13 @@ from scipy import ndimage
 
 #: How many points of one shape are looked up in another.
 _POINTS = 600
+#: A part with less than this share of its class is a speck, not a piece.
+_PIECE = 0.02
 
 
 class Shape(BaseModel):
-    """
+    """The shape of one class's mask, as a coarse grid of cells around its centre of mass.
+
     Attributes:
         corner: the first cell's centre in mm, measured from the centre of mass.
         step, cells: the size in mm and the number of the cells along each axis.
@@ -32,10 +35,14 @@ class Shape(BaseModel):
 
     @classmethod
     def of(cls, mask: np.ndarray, spacing: np.ndarray, centre: np.ndarray, side: int) -> "Shape":
-        """From a boolean ``(i, j, k)`` crop and its centre of mass in voxels, with at most ``side`` cells a side."""
+        """Coarsen a boolean ``(i, j, k)`` crop to at most ``side`` cells a side.
+
+        ``spacing`` is its voxel size in mm, and ``centre`` its centre of mass in voxels.
+        """
         cells = np.minimum(mask.shape, side)
         step = np.divide(mask.shape, cells)
-        coarse = mask[np.ix_(*(((np.arange(n) + 0.5) * size).astype(int) for n, size in zip(cells, step, strict=True)))]
+        middles = [((np.arange(count) + 0.5) * size).astype(int) for count, size in zip(cells, step, strict=True)]
+        coarse = mask[np.ix_(*middles)]
         return cls(
             corner=((step / 2 - 0.5 - centre) * spacing).round(4).tolist(),
             step=(step * spacing).round(6).tolist(),
@@ -51,6 +58,7 @@ class Shape(BaseModel):
 
     @cached_property
     def _points(self) -> np.ndarray:
+        """Evenly chosen centres of the cells inside, ``(N, 3)`` in mm from the centre of mass."""
         cells = np.argwhere(self._inside)
         return cells[np.linspace(0, len(cells) - 1, min(len(cells), _POINTS)).astype(int)] * self.step + self.corner
 
@@ -59,39 +67,38 @@ class Shape(BaseModel):
         return float(np.count_nonzero(self._inside) * np.prod(self.step))
 
     def _volume_within(self, other: "Shape") -> float:
+        """Estimate the volume in cubic mm of this shape that lies inside the other."""
         cells = np.rint((self._points - other.corner) / other.step).astype(int)
         cells = cells[((cells >= 0) & (cells < other.cells)).all(axis=1)]
         return self._volume * int(np.count_nonzero(other._inside[*cells.T])) / max(len(self._points), 1)
 
     @property
     def reach(self) -> np.ndarray:
-        """How far in mm it extends from its centre of mass along each axis."""
+        """How far in mm the shape extends from its centre of mass along each axis."""
         low = np.subtract(self.corner, np.divide(self.step, 2))
         return np.maximum(-low, low + np.multiply(self.step, self.cells))
 
     def on_grid(self, coordinates: Sequence[np.ndarray]) -> np.ndarray:
-        """Which points of a grid are inside. It is given by each axis's coordinates in mm from the centre of mass."""
+        """Return which points of a grid are inside, given each axis's coordinates in mm from the centre of mass."""
         sides = zip(coordinates, self.corner, self.step, self.cells, strict=True)
         cells = [np.rint((along - first) / step).astype(int).clip(-1, count) for along, first, step, count in sides]
         return np.pad(self._inside, (0, 1))[np.ix_(*cells)]
 
     def overlap(self, other: "Shape") -> float:
-        """About the Dice of the two masks once their centres of mass coincide: 0 to 1, and the same either way."""
+        """Estimate the Dice of the two masks once their centres of mass coincide: 0 to 1, and the same either way."""
         total = self._volume + other._volume
         return min((self._volume_within(other) + other._volume_within(self)) / total, 1.0) if total else 0.0
 
 
-#: A part with less than this share of its class is a speck, not a piece.
-_PIECE = 0.02
-
-
 class ClassMeasures(BaseModel):
-    """
+    """The size, pieces, position and shape of one class in a mask.
+
     Attributes:
         size: in mL, or in pixels where the scan has no volume.
+        pieces: the number of its connected parts, without specks.
         stray: the share of the class that lies outside its largest piece.
         cut_off: its area on the image's edge, over the area of a cross-section of a cube of its size.
-        centre: of mass, in mm from the image's corner.
+        centre: its centre of mass, in mm from the image's corner.
     """
 
     size: float
@@ -103,7 +110,7 @@ class ClassMeasures(BaseModel):
 
 
 class MaskMeasures(BaseModel):
-    """The voxel size and field of view are in mm. A class that the mask lacks is None."""
+    """The measures of a mask's classes, with its voxel size and field of view in mm. A class that it lacks is None."""
 
     voxel_size: tuple[float, float, float]
     field_of_view: tuple[float, float, float]
@@ -113,21 +120,26 @@ class MaskMeasures(BaseModel):
 def measure_mask(
     mask: np.ndarray, classes: Mapping[str, Sequence[int]], affine: np.ndarray, voxel_ml: float | None, shape_side: int
 ) -> MaskMeasures:
-    """
+    """Measure each class of a mask, along the patient's axes.
+
     Args:
         mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
         classes: each class's labels.
+        voxel_ml: a voxel's volume in mL; None if the scan has no volume.
         shape_side: see `Shape.of`.
     """
-    turn = nib.io_orientation(affine)
-    spacing = nib.affines.voxel_sizes(affine)[np.argsort(turn[:, 0])]
-    channels = [nib.apply_orientation(each, turn) for each in mask.reshape(-1, *mask.shape[-3:])]
-    boxes = [ndimage.find_objects(each.astype(np.uint16, copy=False)) for each in channels]
+    orientation = nib.io_orientation(affine)
+    spacing = nib.affines.voxel_sizes(affine)[np.argsort(orientation[:, 0])]
+    channels = [nib.apply_orientation(volume, orientation) for volume in mask.reshape(-1, *mask.shape[-3:])]
+    boxes = [ndimage.find_objects(volume.astype(np.uint16, copy=False)) for volume in channels]
     measured: dict[str, ClassMeasures | None] = {}
     for number, (name, labels) in enumerate(classes.items()):
         channel, labels = (number, [1]) if mask.ndim == 4 else (0, labels)
-        own = [box for label, box in enumerate(boxes[channel], 1) if box and label in labels]
-        measured[name] = _measure_class(channels[channel], labels, own, spacing, voxel_ml, shape_side) if own else None
+        label_boxes = [box for label, box in enumerate(boxes[channel], 1) if box and label in labels]
+        if label_boxes:
+            measured[name] = _measure_class(channels[channel], labels, label_boxes, spacing, voxel_ml, shape_side)
+        else:
+            measured[name] = None
     return MaskMeasures(
         voxel_size=spacing.round(5).tolist(),
         field_of_view=(spacing * channels[0].shape).round(3).tolist(),

@@ -16,6 +16,8 @@ from monai_unc.measures.boxes import VoxelSet
 
 Activation = Literal["softmax", "sigmoid"]
 
+#: The maps with a volume for each class. Each is a field of `ClassStatistics`.
+CLASS_MAPS = ("mean", "std")
 #: An entropy term is at most 1/e, so this many times it fits into an int16.
 _TERM_STEPS = 2**16
 #: From so many samples on, rounding their mean to whole steps would lose too much of each.
@@ -23,14 +25,14 @@ _FEW_SAMPLES = 32
 
 
 def activated(logits: Tensor, activation: Activation) -> Tensor:
-    """The probabilities of ``(C, ...)``, without changing a channels-last layout."""
+    """Turn logits ``(C, ...)`` into probabilities, without changing a channels-last layout."""
     if activation == "sigmoid":
         return logits.sigmoid()
     return logits.movedim(0, -1).softmax(-1).movedim(-1, 0) if logits.stride(0) == 1 else logits.softmax(0)
 
 
 def hard_masks(probabilities: Tensor, activation: Activation) -> Tensor:
-    """One boolean mask per channel of ``(C, *spatial)``: the argmax for softmax, over 0.5 for sigmoid."""
+    """Return one boolean mask per channel of ``(C, *spatial)``: the argmax for softmax, over 0.5 for sigmoid."""
     if activation == "sigmoid":
         return probabilities > 0.5
     winner = probabilities.max(dim=0).indices  # many times faster than argmax over the first axis
@@ -38,18 +40,18 @@ def hard_masks(probabilities: Tensor, activation: Activation) -> Tensor:
 
 
 def foreground_channels(channels: int, activation: Activation) -> range:
-    """Channel 0 of a softmax is the background. A sigmoid has no such channel."""
+    """Return the channels that are not background: all but channel 0 of a softmax, and all of a sigmoid."""
     return range(1 if activation == "softmax" else 0, channels)
 
 
 def background_probability(channel: int, activation: Activation) -> float:
-    """A channel's probability in certain background."""
+    """Return a channel's probability in certain background."""
     return float(activation == "softmax" and channel == 0)
 
 
 @dataclass(frozen=True, eq=False)
 class ClassStatistics:
-    """What is known of one output channel. Tensors are ``(V,)``, with a value for each of ``voxels``.
+    """The statistics of one output channel. Tensors are ``(V,)``, with a value for each of ``voxels``.
 
     Attributes:
         rest: the channel's probability in all other voxels.
@@ -101,11 +103,14 @@ class RunningStatistics:
             self._values[name] = torch.cat([values, added.to(values.dtype)])
 
     def update(self, sample: Tensor) -> None:
-        values, extreme = self._values, sample.to(self._extreme_type)
+        """Add one sample's probabilities ``(V,)``."""
+        values = self._values
+        extreme = sample.to(self._extreme_type)
         if not self.count:
             values |= {"mean": sample.clone(), "minimum": extreme.clone(), "maximum": extreme.clone()}
         self.count += 1
-        weight, step = 1 / self.count, sample - values["mean"]
+        weight = 1 / self.count
+        step = sample - values["mean"]
         values["mean"].add_(step, alpha=weight)
         values["squares"].addcmul_(step, step, value=1 - weight)
         self._average_in("entropy_term", entropy_term(sample))
@@ -133,12 +138,8 @@ class RunningStatistics:
 
 
 def entropy_term(probabilities: Tensor) -> Tensor:
-    """``-p ln p``, and 0 at ``p = 0``."""
+    """Return ``-p ln p``, and 0 at ``p = 0``."""
     return probabilities.clamp_min(1e-30).log_().mul_(probabilities).neg_()
-
-
-#: The maps with a volume for each class. Each is a field of `ClassStatistics`.
-CLASS_MAPS = ("mean", "std")
 
 
 def _combined(
@@ -155,25 +156,27 @@ def _combined(
 
 
 def uncertainty(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
-    """The largest per-class standard deviation: 0 to 0.5."""
-    return _combined(classes, lambda one: one.std)
+    """Map the largest per-class standard deviation: 0 to 0.5."""
+    return _combined(classes, lambda channel: channel.std)
 
 
 def probability_range(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
-    """The largest per-class gap between the highest and lowest sample: 0 to 1."""
-    return _combined(classes, lambda one: one.maximum.float() - one.minimum)
+    """Map the largest per-class gap between the highest and lowest sample: 0 to 1."""
+    return _combined(classes, lambda channel: channel.maximum.float() - channel.minimum)
 
 
 def entropy(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
-    """Entropy of the mean probabilities in nats. Sigmoid: the largest binary entropy."""
+    """Map the entropy of the mean probabilities in nats. For a sigmoid, it is the largest binary entropy."""
     combine = torch.add if activation == "softmax" else torch.maximum
-    return _combined(classes, lambda one: _entropy_of(one.mean, activation), combine)
+    return _combined(classes, lambda channel: _entropy_of(channel.mean, activation), combine)
 
 
 def mutual_information(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
-    """Entropy of the mean less the mean entropy in nats. Sigmoid: the largest over channels."""
+    """Map the entropy of the mean less the mean entropy, in nats. For a sigmoid, it is the largest over channels."""
     combine = torch.add if activation == "softmax" else torch.maximum
-    return _combined(classes, lambda one: (_entropy_of(one.mean, activation) - one.entropy).clip(min=0), combine)
+    return _combined(
+        classes, lambda channel: (_entropy_of(channel.mean, activation) - channel.entropy).clip(min=0), combine
+    )
 
 
 def _entropy_of(probabilities: Tensor, activation: Activation) -> Tensor:
@@ -182,7 +185,7 @@ def _entropy_of(probabilities: Tensor, activation: Activation) -> Tensor:
 
 
 def class_error(mean: Tensor, mask: Tensor, activation: Activation) -> Tensor:
-    """One channel's chance that the mask is wrong. The largest over the channels is ``error_probability``.
+    """Return one channel's chance that the mask is wrong. The largest over the channels is ``error_probability``.
 
     For a softmax that is one minus the probability of the mask's label. Each channel of a sigmoid is a yes or no.
 
@@ -193,8 +196,8 @@ def class_error(mean: Tensor, mask: Tensor, activation: Activation) -> Tensor:
 
 
 def error_probability(classes: Sequence[ClassStatistics], activation: Activation) -> Tensor:
-    """For the network's own mask, before any postprocessing."""
-    return _combined(classes, lambda one: class_error(one.mean, one.predicted, activation))
+    """Map the chance that the network's own mask, before any postprocessing, is wrong: 0 to 1."""
+    return _combined(classes, lambda channel: class_error(channel.mean, channel.predicted, activation))
 
 
 #: The maps of one volume that need the samples alone.

@@ -17,23 +17,28 @@ from monai_unc.sampling.sites import Site, known_blocks
 from monai_unc.sampling.statistics import Probabilities
 from monai_unc.sampling.window_runner import Listener, NetworkPass, WindowRunner, plain_pass, zeros_like
 
+#: The most encoder stages whose features are pooled.
 _STAGES = 4
 #: Wide stages give only their first channels, which keeps a policy small.
 _CHANNELS = 96
 
+#: Makes something of the unperturbed output, which it gets as slabs ``(C, rows, *rest)``. It may change them.
+Deliver = Callable[[Iterator[Tensor]], Any]
 
-class EncoderPool:
-    """Each channel's mean and deviation over space at up to four encoder stages, averaged over windows."""
+
+class _EncoderPool:
+    """Pools each channel's mean and deviation over space at up to four encoder stages, averaged over windows."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
         blocks = known_blocks(network)
         stages = blocks.encoder if blocks else ()  # an unknown network is judged by its images alone
-        chosen = sorted({round(each) for each in np.linspace(0, len(stages) - 1, min(len(stages), _STAGES))})
+        chosen = sorted({round(position) for position in np.linspace(0, len(stages) - 1, min(len(stages), _STAGES))})
         self._pooled: dict[Site, list[Tensor]] = {stages[index]: [] for index in chosen}
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Pool the features of the passes in this context."""
         with ExitStack() as stack:
             for site in self._pooled:
                 stack.enter_context(
@@ -43,7 +48,8 @@ class EncoderPool:
 
     def _hook(self, site: Site, _module: nn.Module, _inputs: Any, output: Any) -> None:
         def pool(features: Tensor) -> Tensor:
-            kept, space = features[:1, :_CHANNELS].float(), tuple(range(2, features.ndim))
+            kept = features[:1, :_CHANNELS].float()
+            space = tuple(range(2, features.ndim))
             mean = kept.mean(space)
             self._pooled[site].append(torch.cat([mean, (kept.square().mean(space) - mean**2).clamp_min(0).sqrt()]))
             return features
@@ -51,12 +57,9 @@ class EncoderPool:
         site.perturb(output, pool)
 
     def features(self) -> dict[str, np.ndarray]:
+        """Return all pooled features as one vector named ``encoder``, or nothing if no stage was seen."""
         stages = [torch.stack(windows).mean(dim=0).flatten() for windows in self._pooled.values() if windows]
         return {"encoder": torch.cat(stages).cpu().numpy()} if stages else {}
-
-
-#: Makes something of the unperturbed output, which it gets as slabs ``(C, rows, *rest)``. It may change them.
-Deliver = Callable[[Iterator[Tensor]], Any]
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,8 @@ class EarlySamples:
 
 @dataclass(frozen=True)
 class Baseline:
-    """
+    """The unperturbed prediction of one image, and what was gathered beside it.
+
     Attributes:
         output: what ``deliver`` made of the output.
         features: pooled from the encoder, if its stages are known.
@@ -96,21 +100,24 @@ def predict(
     watcher: BlockFinder | None = None,
     probing: bool = False,
 ) -> Baseline:
-    """Run every fold and mirror of the model on ``(C, *spatial)``.
+    """Predict ``(C, *spatial)`` without perturbation, as the mean over the model's folds and mirrors.
 
     Args:
-        early: only for an output that may be held whole. They change nothing of the baseline.
+        early: samples to draw alongside, if the output may be held whole. They change nothing of the baseline.
         watcher: sees the first pass.
         probing: as for `Probabilities`.
     """
     predictor, early = runner.predictor, early or {}
     new_probabilities = partial(Probabilities, predictor, image.shape[1:], probing=probing)
-    pool, probabilities, members = EncoderPool(predictor.networks[0]), new_probabilities(), predictor.members()
+    pool = _EncoderPool(predictor.networks[0])
+    probabilities = new_probabilities()
+    members = predictor.members()
     listeners: list[Listener] = [pool.listening, watcher.listening] if watcher else [pool.listening]
     plain = {member: partial(plain_pass, listeners=listeners if member == members[0] else ()) for member in members}
     samples: dict[Member, list[Probabilities]] = {}
 
     def of_member(member: Member) -> Iterator[Tensor]:
+        """Yield a member's unperturbed slabs, and collect its early samples meanwhile."""
         extra = early.get(member, EarlySamples(()))
         passes: list[NetworkPass] = [plain[member], *(extra.passes or ())]
         samples[member] = [new_probabilities() for _ in (passes if extra.passes is None else extra.passes)]
@@ -120,6 +127,7 @@ def predict(
             yield slab[0]
 
     def recorded(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
+        """Pass the slabs on, after checking each and adding it to the probabilities."""
         for slab in slabs:
             if not slab.sum().isfinite():
                 raise not_finite()

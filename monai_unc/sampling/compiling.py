@@ -2,6 +2,8 @@
 
 Each stage of the network is compiled by itself. Dropout, replay and the encoder's features hook the stages' outputs,
 so they work as on any network. The weights are inputs of the compiled code, so all folds share it.
+
+While a stage is traced, calls of instance normalisation are intercepted: torch's own undoes the channels-last layout.
 """
 
 import copy
@@ -44,7 +46,8 @@ class Compiler:
     """
 
     def __init__(self, wanted: bool | None) -> None:
-        self._wanted, self._work = wanted, 0
+        self._wanted = wanted
+        self._work = 0
         self._compiled: Predictor | None = None
         self._lock = threading.Lock()
 
@@ -62,7 +65,7 @@ class Compiler:
 
 
 def _can_compile(predictor: Predictor, recipe: Recipe) -> bool:
-    """It needs windows of one size, and no hook or dropout site within a stage."""
+    """Whether the model allows autocast, has windows of one size, and has no hook, and no site within a stage."""
     if not (predictor.autocast and hasattr(predictor.windows, "patch")):
         return False
     modules = (module for network in predictor.networks for module in network.modules())
@@ -78,6 +81,7 @@ def _stage_names(network: nn.Module) -> set[str]:
 
 
 def _work_of_a_sweep(predictor: Predictor, image: Tensor) -> int:
+    """Return the work of one pass over all windows, in the unit of `WORTHWHILE_WORK`."""
     windows: Any = predictor.windows
     width = next(module.out_channels for module in predictor.networks[0].modules() if isinstance(module, _CONVOLUTIONS))
     return windows.count(image.shape[1:]) * math.prod(windows.patch) * width
@@ -91,14 +95,15 @@ def compiled_and_proved(predictor: Predictor, image: Tensor, dtype: torch.dtype)
         None if one differs, or if compiling fails, as it does on a machine without a compiler.
     """
     windows: Any = predictor.windows
-    window, graphs = windows.middle(image).to(predictor.device), dict[str, _Graph]()
+    window = windows.middle(image).to(predictor.device)
+    graphs: dict[str, _Graph] = {}
     try:
         networks = tuple(_with_compiled_stages(network, dtype, graphs) for network in predictor.networks)
         with _TRACING, _without_a_progress_thread(), ignoring_warnings(Warning):
-            found = [logits_of(network(window.clone())) for network in networks]
+            outputs = [logits_of(network(window.clone())) for network in networks]
     except Exception:  # torch has many kinds of error for this, and none is the user's concern
         return None
-    for network, output in zip(predictor.networks, found, strict=True):
+    for network, output in zip(predictor.networks, outputs, strict=True):
         with torch.autocast(window.device.type, dtype, enabled=dtype != torch.float):
             expected = logits_of(network(window.clone())).float()
         if not (output - expected).square_().mean().sqrt() <= _TOLERANCE * expected.std():
@@ -108,7 +113,7 @@ def compiled_and_proved(predictor: Predictor, image: Tensor, dtype: torch.dtype)
 
 @contextmanager
 def _without_a_progress_thread() -> Iterator[None]:
-    """Torch makes hidden progress bars while it compiles, and the first would start a thread that never ends."""
+    """Switch off tqdm's monitor thread, which never ends. Torch's hidden progress bars would start it."""
     from tqdm import tqdm  # it comes with nnU-Net
 
     interval, tqdm.monitor_interval = tqdm.monitor_interval, 0
@@ -134,10 +139,10 @@ def _compilable(network: nn.Module, sites: Collection[str]) -> list[str]:
     """List the outermost callable modules that hold a norm, and no site but at their own output."""
     chosen: list[str] = []
     for name, module in network.named_modules():
-        is_free = name and not any(name.startswith(f"{outer}.") for outer in chosen)
+        is_outermost = name and not any(name.startswith(f"{outer}.") for outer in chosen)
         holds_site = any(network.get_submodule(site) in set(module.modules()) - {module} for site in sites)
         has_norm = any(isinstance(inner, _NORMS) for inner in module.modules())
-        if is_free and has_norm and not holds_site and not isinstance(module, nn.ModuleList):
+        if is_outermost and has_norm and not holds_site and not isinstance(module, nn.ModuleList):
             chosen.append(name)
     return chosen
 
@@ -179,7 +184,10 @@ class _Graph:
             return self._code(features, *weights)
 
     def _compile(self, features: Tensor, weights: Sequence[Tensor]) -> Callable[..., Tensor]:
-        """Tracing gives each stage code of its own. Torch compiles shared code for only a few shapes."""
+        """Trace the stage and compile it.
+
+        Tracing gives each stage code of its own; torch compiles shared code for only a few shapes.
+        """
         from torch.fx.experimental.proxy_tensor import make_fx  # this takes a second, so not before it is needed
 
         def forward(features: Tensor, *weights: Tensor) -> Tensor:
@@ -200,7 +208,8 @@ class _LayoutKeepingNorm(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is not functional.instance_norm or not kwargs["use_input_stats"]:
             return func(*args, **kwargs)
-        (features,), space = args, tuple(range(2, args[0].ndim))
+        (features,) = args
+        space = tuple(range(2, features.ndim))
         variance, mean = torch.var_mean(features.float(), space, correction=0, keepdim=True)
         result = (features - mean) * (variance + kwargs["eps"]).rsqrt()
         if kwargs["weight"] is not None:

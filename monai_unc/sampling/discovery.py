@@ -1,8 +1,9 @@
 """Dropout for an unknown network: finding its steps by watching one pass, and a rate that keeps the effect in bounds.
 
-The pass gives a tree of module calls. Large branches are opened until only steps are left: a few layers with weights
-that end in one feature map. A step that is finer than an earlier one belongs to the decoder. A network that never
-goes back up, such as a dilated stack or a plain transformer, has its later half taken as the decoder.
+The pass is watched through hooks, because a network's attributes show neither the order of its calls nor the sizes of
+its feature maps. It gives a tree of module calls. Large branches are opened until only steps are left: a few layers
+with weights that end in one feature map. A step that is finer than an earlier one belongs to the decoder. A network
+that never goes back up, such as a dilated stack or a plain transformer, has its later half taken as the decoder.
 
 The effect is how far one draw moves the foreground probabilities, over the doubt that the model has by itself: the
 sum of each probability's distance from 0 or 1. Both grow on a hard scan, so their ratio mostly describes the network.
@@ -27,15 +28,25 @@ from monai_unc.sampling.sites import Blocks, Site, candidate_modules
 
 #: A call with more than this share of the network's layers is not one step.
 _LARGEST_STEP = 1 / 3
-#: In either half of a network without a decoder. More sites would make one rate ever stronger.
+#: The most sites in either half of a network without a decoder. More sites would make one rate ever stronger.
 _MOST_SITES = 4
 #: A network that crosses between resolutions again and again gets dropout after only its last few steps.
 _MOST_DECODER_SITES = 6
 
+#: The bounds of the effect. The known networks lie within them on ordinary scans.
+WEAKEST, STRONGEST = 0.1, 0.5
+_LOWEST_RATE, _HIGHEST_RATE = 1e-4, 0.5
+_TRIALS = 3
+#: A model that is sure of nearly every voxel still counts as doubting this share of its mask.
+_LEAST_DOUBT = 0.02
+
 
 @dataclass(eq=False)
 class _Call:
-    """``shape`` is that of its output, or of the one tensor among its outputs."""
+    """One call of a module, with the calls within it.
+
+    ``shape`` is that of its output, or of the one tensor among its outputs, whose position is ``item``.
+    """
 
     name: str
     module: nn.Module
@@ -46,15 +57,19 @@ class _Call:
     @property
     def layers(self) -> list["_Call"]:
         """The calls with weights of their own within this one. A norm's scale does not count."""
-        return self._inner_layers or [self] * any(each.ndim > 1 for each in self.module.parameters())
+        if self._inner_layers:
+            return self._inner_layers
+        return [self] if any(weight.ndim > 1 for weight in self.module.parameters()) else []
 
     @cached_property
     def _inner_layers(self) -> list["_Call"]:
-        return [layer for each in self.inner for layer in each.layers]
+        return [layer for call in self.inner for layer in call.layers]
 
 
 @dataclass(frozen=True)
 class _Step:
+    """A site where dropout could go, with the size of its feature map and its number of layers."""
+
     site: Site
     channels: int
     voxels: int
@@ -62,7 +77,7 @@ class _Step:
 
 
 class BlockFinder:
-    """Sees the first pass that happens while it is `listening`."""
+    """Finds a network's encoder and decoder steps from the first pass that happens while it is `listening`."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
@@ -71,6 +86,7 @@ class BlockFinder:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Record the tree of module calls in this context, unless a pass has been recorded already."""
         running = [_Call("", self._network)]
 
         def before(name: str, module: nn.Module, inputs: Any) -> None:
@@ -80,20 +96,23 @@ class BlockFinder:
             running[-2].inner.append(running[-1])
 
         def after(_module: nn.Module, _inputs: Any, output: Any) -> None:
-            call, items = running.pop(), output if isinstance(output, tuple | list) else [output]
-            tensors = [(n, each) for n, each in enumerate(items) if isinstance(each, Tensor)]
+            call = running.pop()
+            items = output if isinstance(output, tuple | list) else [output]
+            tensors = [(index, item) for index, item in enumerate(items) if isinstance(item, Tensor)]
             if len(tensors) == 1 or (tensors and len(running) == 1):
                 call.item, call.shape = tensors[0][0], tuple(tensors[0][1].shape)
 
         with ExitStack() as stack:
-            for name, module in self._network.named_modules() if self._root is None else ():
-                if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks
-                    stack.enter_context(module.register_forward_pre_hook(partial(before, name)))
-                    stack.enter_context(module.register_forward_hook(after))
+            if self._root is None:
+                for name, module in self._network.named_modules():
+                    if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks
+                        stack.enter_context(module.register_forward_pre_hook(partial(before, name)))
+                        stack.enter_context(module.register_forward_hook(after))
             yield
         self._root = self._root or next(iter(running[0].inner), None)
 
     def blocks(self) -> Blocks:
+        """Return the sites of the encoder and the decoder in the recorded pass."""
         steps = self._steps(self._root) if self._root else []
         if not steps:
             raise UncertaintyError(
@@ -108,18 +127,19 @@ class BlockFinder:
         if not decoder:
             half = len(steps) // 2
             encoder, decoder = _spread(steps[:half] or steps), _spread(steps[half:-1] or steps[-2:][:1])
-        return Blocks(*(tuple(step.site for step in part) for part in (encoder, decoder)))
+        return Blocks(tuple(step.site for step in encoder), tuple(step.site for step in decoder))
 
     def _steps(self, root: _Call) -> list[_Step]:
-        """Without heads, gates and modules that are called more than once."""
-        calls = Counter(each.name for each in _all_calls(root))
+        """List the steps in the order of the pass, without heads, gates and modules that are called more than once."""
+        call_counts = Counter(call.name for call in _all_calls(root))
         steps: list[_Step] = []
         last: _Call | None = None
-        for call in self._opened(root, len(root.layers), calls):
-            once = calls[call.name] == 1
+        for call in self._opened(root, len(root.layers), call_counts):
+            once = call_counts[call.name] == 1
             if call.layers:
                 step = self._step(call) if once else None
-                steps += [step] if step else []
+                if step:
+                    steps.append(step)
                 last = call if step else None
             elif last and call.shape == last.shape and once:  # its normalisation or activation
                 steps[-1] = replace(steps[-1], site=replace(steps[-1].site, module=call.name, item=call.item))
@@ -129,23 +149,25 @@ class BlockFinder:
         inner = [step for step in steps if step.voxels > 1 and step.channels > 1]
         return [step for step in inner if step.channels != classes or step.layers > 1] or inner[:-1] or steps
 
-    def _opened(self, call: _Call, all_layers: int, calls: Counter[str]) -> Iterator[_Call]:
-        for each in call.inner:
-            if each.layers in ([], [each]) or (calls[each.name] == 1 and self._is_one_step(each, all_layers)):
-                yield each
+    def _opened(self, call: _Call, all_layers: int, call_counts: Counter[str]) -> Iterator[_Call]:
+        """Yield the calls within this one, opening each that is more than a single step or layer."""
+        for inner in call.inner:
+            if inner.layers in ([], [inner]) or (call_counts[inner.name] == 1 and self._is_one_step(inner, all_layers)):
+                yield inner
             else:
-                yield from self._opened(each, all_layers, calls)
+                yield from self._opened(inner, all_layers, call_counts)
 
     def _is_one_step(self, call: _Call, all_layers: int) -> bool:
-        """A step is small, and changes the resolution at most once after its first layer."""
+        """Whether the call is small, and changes the resolution at most once after its first layer."""
         step, first = self._step(call), self._step(call.layers[0])
         if step is None or len(call.layers) > _LARGEST_STEP * all_layers or _nests(call):
             return False
         return first is None or abs(math.log2(step.voxels / first.voxels)) < len(self._window) + 0.5
 
     def _step(self, call: _Call) -> _Step | None:
-        """None unless the output is a feature map: channels first, channels last, or tokens on a grid."""
-        shape, layers, site = call.shape, call.layers, Site(call.name, call.item)
+        """Describe a call as a step, if it gives a feature map: channels first, channels last, or tokens on a grid."""
+        shape, layers = call.shape, call.layers
+        site = Site(call.name, call.item)
         if len(shape) == len(self._window) + 2 and layers:
             width = getattr(layers[-1].module, "out_features", None)  # a linear layer works on the last axis
             if shape[-1] == width and (shape[1] != width or layers[-1].shape == shape):
@@ -157,54 +179,49 @@ class BlockFinder:
 
 
 def _all_calls(call: _Call) -> Iterator[_Call]:
-    for each in call.inner:
-        yield each
-        yield from _all_calls(each)
+    for inner in call.inner:
+        yield inner
+        yield from _all_calls(inner)
 
 
 def _nests(call: _Call) -> bool:
-    """A U-Net may be written as a level that holds the next one."""
+    """Whether a module calls another of its own class: a U-Net may be written as a level that holds the next one."""
     kind = type(call.module)
-    return not kind.__module__.startswith("torch.") and any(type(each.module) is kind for each in _all_calls(call))
+    return not kind.__module__.startswith("torch.") and any(type(inner.module) is kind for inner in _all_calls(call))
 
 
 def _token_grid(tokens: int, window: Sequence[int]) -> tuple[int, ...] | None:
-    """For square patches, with or without a class token."""
+    """Find the grid of square patches that gives a window so many tokens, with or without a class token."""
     grids = (tuple(size // patch for size in window) for patch in range(1, min(window) + 1))
     return next((grid for grid in grids if math.prod(grid) in (tokens, tokens - 1) and math.prod(grid) > 1), None)
 
 
 def _spread(steps: Sequence[_Step]) -> list[_Step]:
+    """Select at most ``_MOST_SITES`` evenly spaced steps."""
     places = np.linspace(0, len(steps) - 1, min(len(steps), _MOST_SITES)).round().astype(int)
     return [steps[place] for place in places]
 
 
-#: The known networks lie within these bounds on ordinary scans.
-WEAKEST, STRONGEST = 0.1, 0.5
-_LOWEST_RATE, _HIGHEST_RATE = 1e-4, 0.5
-_TRIALS = 3
-#: A model that is sure of nearly every voxel still counts as doubting this share of its mask.
-_LEAST_DOUBT = 0.02
-
-
-def effect(classes: Sequence[ClassStatistics]) -> float | None:
-    """From the statistics of one draw. None if the model finds nothing."""
-    voxels = sum(int(each.predicted.sum()) for each in classes)
-    change = sum(float((each.mean - each.baseline).abs().sum()) for each in classes)
-    doubt = sum(float(each.baseline.minimum(1 - each.baseline).sum()) for each in classes)
+def _effect(classes: Sequence[ClassStatistics]) -> float | None:
+    """Return the effect of one draw, from its foreground classes' statistics. None if the model finds nothing."""
+    voxels = sum(int(channel.predicted.sum()) for channel in classes)
+    change = sum(float((channel.mean - channel.baseline).abs().sum()) for channel in classes)
+    doubt = sum(float(channel.baseline.minimum(1 - channel.baseline).sum()) for channel in classes)
     return float(change / max(doubt, _LEAST_DOUBT * voxels)) if voxels else None
 
 
 def suitable_rate(rate: float, draw: Callable[[float], Sequence[ClassStatistics]]) -> float:
-    """``rate`` itself if its effect is within bounds, and otherwise about the nearest rate whose effect is.
+    """Return ``rate`` if its effect is within bounds, and otherwise about the nearest rate whose effect is.
 
     The effect grows with the root of the rate. Aiming at the bound keeps two like scans from getting unlike rates.
     """
-    for _ in range(_TRIALS if rate else 0):
-        found = effect(draw(rate))
-        if found is None or WEAKEST <= found <= STRONGEST:
+    if not rate:
+        return rate
+    for _ in range(_TRIALS):
+        measured = _effect(draw(rate))
+        if measured is None or WEAKEST <= measured <= STRONGEST:
             break
-        factor = (np.clip(found, WEAKEST, STRONGEST) / max(found, 1e-6)) ** 2
+        factor = (np.clip(measured, WEAKEST, STRONGEST) / max(measured, 1e-6)) ** 2
         rate = float(np.clip(rate * factor, min(rate, _LOWEST_RATE), max(rate, _HIGHEST_RATE)))
         if 1 / 4 < factor < 4 or rate in (_LOWEST_RATE, _HIGHEST_RATE):  # a short step needs no second look
             break

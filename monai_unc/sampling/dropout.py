@@ -27,19 +27,23 @@ from monai_unc.sampling.sites import Blocks, RandomInput, Site, as_sites, candid
 CPU_CHUNK, GPU_CHUNK = 2**19, 2**25
 #: The two rounds of Chris Wellons's hash ``lowbias32``: a shift, and a multiplier as a signed number.
 _ROUNDS = (16, 0x7FEB352D), (15, 0x846CA68B - 2**32)
+_CHANNEL_DROPOUT = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+#: Guards the wrappers' counts of their calls.
+_counting = threading.Lock()
 
 
-def check_rate(rate: float) -> float:
+def _check_rate(rate: float) -> float:
     if not 0 <= rate < 1:
         raise UncertaintyError(f"rate is {rate!r}, but must be at least 0 and less than 1.")
     return rate
 
 
-class _Draws:
+class _RandomStream:
     """A stream of independent numbers that are uniform over all of int32. It is the same however it is cut up."""
 
     def __init__(self, rng: np.random.Generator, device: torch.device) -> None:
-        self._keys, self._device = rng.integers(-(2**31), 2**31, len(_ROUNDS)).tolist(), device
+        self._keys = rng.integers(-(2**31), 2**31, len(_ROUNDS)).tolist()
+        self._device = device
         self._taken = 0
 
     def take(self, shape: Sequence[int]) -> Tensor:
@@ -51,13 +55,14 @@ class _Draws:
 
 
 def _quantile(share: float) -> int:
-    """The value that this share of the draws lies below."""
+    """Return the value that this share of the draws lies below."""
     return min(round(share * 2**32), 2**32 - 1) - 2**31
 
 
 def signal_dropout(features: Tensor, rate: float, rng: np.random.Generator) -> Tensor:
     """Zero each element with probability ``rate``."""
-    draws, limit = _Draws(rng, features.device), _quantile(check_rate(rate))
+    draws = _RandomStream(rng, features.device)
+    limit = _quantile(_check_rate(rate))
     dropped = torch.empty(features.shape, dtype=torch.bool, device=features.device)
     for part in dropped.view(-1).split(_chunk_size(features)):
         torch.lt(draws.take(part.shape), limit, out=part)
@@ -88,13 +93,15 @@ def frequency_dropout(
         preserve_dc: never drop the zero frequency.
         preserve_energy: rescale each transformed map to its original sum of squares.
     """
-    if check_rate(rate) == 0:
+    if _check_rate(rate) == 0:
         return features
     last = tuple(range(-len(axes), 0))
     moved = features.movedim(tuple(axes), last)
     shape = tuple(moved.shape[-len(axes) :])
-    maps, draws = moved.reshape(-1, *shape), _Draws(rng, features.device)
-    result, step = maps.new_empty(maps.shape), max(_chunk_size(maps) // math.prod(shape), 1)
+    maps = moved.reshape(-1, *shape)
+    draws = _RandomStream(rng, features.device)
+    result = maps.new_empty(maps.shape)
+    step = max(_chunk_size(maps) // math.prod(shape), 1)
     for start in range(0, len(maps), step):
         chunk = maps[start : start + step].to(torch.float, memory_format=torch.contiguous_format)
         spectrum = torch.fft.rfftn(chunk, dim=last)
@@ -130,7 +137,7 @@ class SignalDropout(nn.Module):
 
     def __init__(self, rate: float, *, seed: int | None = None) -> None:
         super().__init__()
-        self.rate = check_rate(rate)
+        self.rate = _check_rate(rate)
         self.rng = np.random.default_rng(seed)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -153,7 +160,7 @@ class FrequencyDropout(nn.Module):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        self.rate = check_rate(rate)
+        self.rate = _check_rate(rate)
         self.axes = axes
         self.preserve_dc = preserve_dc
         self.preserve_energy = preserve_energy
@@ -168,10 +175,6 @@ class FrequencyDropout(nn.Module):
             preserve_dc=self.preserve_dc,
             preserve_energy=self.preserve_energy,
         )
-
-
-_CHANNEL_DROPOUT = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-_counting = threading.Lock()
 
 
 class DropoutWrapper(nn.Module):
@@ -211,7 +214,7 @@ class DropoutWrapper(nn.Module):
                 raise UncertaintyError(f"{name} is {value!r}, but must be one of {', '.join(get_args(valid))}.")
         self.network = network
         self.dropout = dropout
-        self.rate = check_rate(rate)
+        self.rate = _check_rate(rate)
         self.axes = axes
         self.preserve_dc = preserve_dc
         self.preserve_energy = preserve_energy
@@ -230,6 +233,7 @@ class DropoutWrapper(nn.Module):
         self._calls = 0
 
     def use(self, blocks: Blocks) -> None:
+        """Take the sites from the blocks that a `BlockFinder` has found."""
         self._set_sites(self._choose_sites(blocks, None))
         self.needs_watching = False
 
@@ -244,7 +248,9 @@ class DropoutWrapper(nn.Module):
             return ()
         if self.dropout == "native":
             kinds = (nn.Dropout, *_CHANNEL_DROPOUT)
-            layers = [name for name, each in self.network.named_modules() if isinstance(each, kinds) and 0 < each.p < 1]
+            layers = [
+                name for name, module in self.network.named_modules() if isinstance(module, kinds) and 0 < module.p < 1
+            ]
             if not layers:
                 raise UncertaintyError("The network has no dropout layers of its own; use dropout frequency or signal.")
             return as_sites(layers)
@@ -256,8 +262,10 @@ class DropoutWrapper(nn.Module):
         return chosen
 
     def _check_module(self, name: str) -> None:
+        """Refuse a module that is missing or takes no hooks. The empty name stands for the whole network."""
         module = self.network
-        for part in name.split(".") if name else ():  # TorchScript has no `get_submodule`
+        parts = name.split(".") if name else []
+        for part in parts:  # TorchScript has no `get_submodule`
             if not isinstance(inner := getattr(module, part, None), nn.Module):
                 raise UncertaintyError(
                     f"The network has no module {name!r}; candidates are {candidate_modules(self.network)}."
@@ -270,27 +278,27 @@ class DropoutWrapper(nn.Module):
             )
 
     def forward(self, *inputs: Any, key: tuple[int, int] | None = None, **keywords: Any) -> Any:
-        """The network's output under one draw. The same ``key`` (sample, window) repeats a draw."""
+        """Return the network's output under one draw. The same ``key`` (sample, window) repeats a draw."""
         if key is None:
             with _counting:
                 key = (self._calls, 0)
                 self._calls += 1
-        own = evaluation_copy(self.network)
+        private = evaluation_copy(self.network)
         if self.needs_watching:
-            watcher = BlockFinder(own)
+            watcher = BlockFinder(private)
             with torch.no_grad(), watcher.listening():
-                own(*(each.clone() if isinstance(each, Tensor) else each for each in inputs), **keywords)
+                private(*(value.clone() if isinstance(value, Tensor) else value for value in inputs), **keywords)
             self.use(watcher.blocks())
-        return self.draw(own, key, partial(own, *inputs, **keywords))
+        return self.draw(private, key, partial(private, *inputs, **keywords))
 
-    def draw(self, own: nn.Module, key: tuple[int, int], call: Callable[[], Any]) -> Any:
-        """What ``call`` returns while ``own``, a private copy of the network in eval mode, has this draw's hooks."""
+    def draw(self, private: nn.Module, key: tuple[int, int], call: Callable[[], Any]) -> Any:
+        """Return the result of ``call`` while ``private``, an `evaluation_copy`, has this draw's hooks."""
         fired: dict[str, tuple[int, ...]] = {}
         with ExitStack() as stack:
             for index, site in enumerate(self.sites):
                 rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*key, index)))
                 hook = partial(self._hook, site, rng, fired)
-                stack.enter_context(own.get_submodule(site.module).register_forward_hook(hook))
+                stack.enter_context(private.get_submodule(site.module).register_forward_hook(hook))
             output = call()
         self.fired = fired
         silent = [site.module for site in self.sites if site.module not in fired]
@@ -332,6 +340,7 @@ class DropoutWrapper(nn.Module):
         return perturb(output) if self.dropout == "native" else site.perturb(output, perturb)
 
     def _tensor_axes(self, site: Site, features: Tensor) -> list[int]:
+        """Return the axes of ``(B, C, *spatial)`` that frequency dropout transforms."""
         spatial = range(features.ndim - 2)
         if self.axes is not None and not set(self.axes) <= set(spatial):
             raise UncertaintyError(f"Site {site.module} has spatial axes {list(spatial)}, not {list(self.axes)}.")
@@ -339,7 +348,7 @@ class DropoutWrapper(nn.Module):
 
 
 def _native_dropout(features: Tensor, layer: Any, rng: np.random.Generator) -> Tensor:
-    """What the layer does in training, but drawn from ``rng`` and not from torch's global generator."""
+    """Do what the layer does in training, but draw from ``rng`` and not from torch's global generator."""
     shape = features.shape
     if isinstance(layer, _CHANNEL_DROPOUT):
         shape = torch.Size([*shape[:2], *[1] * (features.ndim - 2)])

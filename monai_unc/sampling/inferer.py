@@ -29,15 +29,17 @@ _CASE_KEY = "uncertainty_case"
 
 @dataclass(frozen=True)
 class _Case:
+    """One image of a batch, and its prediction."""
+
     image: Tensor
     prediction: Prediction
 
     def __deepcopy__(self, _memo: Any) -> "_Case":
         return self  # MONAI copies a tensor's attributes at every step
 
-    def located(self, found: Tensor) -> Tensor:
-        """On the image's device, and with its metadata and history if it has any."""
-        values = found.to(self.image.device)
+    def located(self, tensor: Tensor) -> Tensor:
+        """Put a tensor on the image's device, and give it the image's metadata and history if there are any."""
+        values = tensor.to(self.image.device)
         if not isinstance(self.image, MetaTensor):
             return values
         located = MetaTensor(values).copy_meta_from(self.image)
@@ -56,17 +58,18 @@ class InfererResult(MetaTensor):
 
     @classmethod
     def of(cls, inputs: Tensor, images: Sequence[Tensor], predictions: Sequence[Prediction]) -> "InfererResult":
-        """From a batch, its images, and their predictions."""
-        result = cls(torch.stack([each.output for each in predictions]))
+        """Build the result from a batch, its images, and their predictions."""
+        result = cls(torch.stack([prediction.output for prediction in predictions]))
         if isinstance(inputs, MetaTensor) and inputs.is_batch:
             result.copy_meta_from(inputs)
         else:
-            tracked = [each if isinstance(each, MetaTensor) else MetaTensor(each) for each in images]
+            tracked = [image if isinstance(image, MetaTensor) else MetaTensor(image) for image in images]
             result.copy_meta_from(tracked[0])
-            result.meta = default_collate([{k: v for k, v in each.meta.items() if _collates(v)} for each in tracked])
-            result.applied_operations = [list(each.applied_operations) for each in tracked]
+            metadata = [{key: value for key, value in image.meta.items() if _collates(value)} for image in tracked]
+            result.meta = default_collate(metadata)
+            result.applied_operations = [list(image.applied_operations) for image in tracked]
             result.is_batch = True
-        result._cases = {uuid.uuid4().hex: _Case(*each) for each in zip(images, predictions, strict=True)}
+        result._cases = {uuid.uuid4().hex: _Case(*pair) for pair in zip(images, predictions, strict=True)}
         result.meta[_CASE_KEY] = list(result._cases)
         return result
 
@@ -92,27 +95,28 @@ class InfererResult(MetaTensor):
 
     @property
     def mask(self) -> Tensor:
-        """See `Prediction.mask`."""
+        """The network's own mask; see `Prediction.mask`."""
         case = self._case()
         return case.located(case.prediction.mask)
 
     def map(self, name: str) -> Tensor:
-        """See `Prediction.map`."""
+        """Return a voxel map by its name; see `Prediction.map`."""
         case = self._case()
         return case.located(case.prediction.map(name))
 
     def images(self, *names: str) -> dict[str, Tensor]:
-        """The ``mask`` and any maps by name, each with a channel axis, as MONAI's transforms need them."""
+        """Return the ``mask`` and any maps by name, each with a channel axis, as MONAI's transforms need them."""
         case = self._case()
-        found = {name: case.prediction.mask if name == "mask" else case.prediction.map(name) for name in names}
+        volumes = {name: case.prediction.mask if name == "mask" else case.prediction.map(name) for name in names}
         shape = case.image.shape[1:]
-        return {name: case.located(values.reshape(-1, *shape).float()) for name, values in found.items()}
+        return {name: case.located(values.reshape(-1, *shape).float()) for name, values in volumes.items()}
 
     def scores(self) -> Scores:
         return self._case().prediction.scores()
 
 
 def _collates(value: Any) -> bool:
+    """Whether torch's ``default_collate`` can batch this value of an image's metadata."""
     numbers = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
     return numbers or isinstance(value, Tensor | str | int | float)
 
@@ -120,7 +124,7 @@ def _collates(value: Any) -> bool:
 def monai_predictor(
     network: nn.Module, inferer: Callable[..., Any], activation: Activation, mirror_axes: Sequence[int] | None
 ) -> Predictor:
-    """A network that is run through a MONAI inferer."""
+    """Build the `Predictor` for a network that is run through a MONAI inferer."""
     if activation not in get_args(Activation):
         raise UncertaintyError(f"activation is {activation!r}, but must be softmax or sigmoid.")
     if not isinstance(network, nn.Module):
@@ -165,7 +169,8 @@ class UncertaintyInferer(Inferer):
         self.activation = activation
         self.mirror_axes = mirror_axes
         self.cpu_kernels = cpu_kernels
-        self.recipe, self._settings = Recipe(**settings), settings
+        self.recipe = Recipe(**settings)
+        self._settings = settings
 
     def __call__(self, inputs: Tensor | np.ndarray, network: Any, *args: Any, **kwargs: Any) -> InfererResult:
         """Sample each image of ``(B, C, *spatial)``. A `MetaTensor` gives its spacing; otherwise that is 1."""
@@ -173,7 +178,8 @@ class UncertaintyInferer(Inferer):
             raise UncertaintyError("UncertaintyInferer passes only the image on; bind other inputs in a module.")
         batch = _as_batch(inputs)
         predictor = monai_predictor(network, self.windows, self.activation, self.mirror_axes)
-        predictor, images = replace(predictor, cpu_kernels=self.cpu_kernels), _images(batch)
+        predictor = replace(predictor, cpu_kernels=self.cpu_kernels)
+        images = _images(batch)
         recipe = self.recipe.model_copy(update={"adapt_rate": True} if rate_is_untried(network, self._settings) else {})
         samplers = (Sampler(image.as_subclass(Tensor), predictor, affine_of(image)) for image in images)
         return InfererResult.of(batch, images, [sampler.sample(recipe) for sampler in samplers])
@@ -195,12 +201,15 @@ def _as_batch(inputs: Any) -> Tensor:
 
 
 def _images(batch: Tensor) -> list[Tensor]:
-    """Each with its own metadata. A `MetaTensor` that no loader collated, such as ``image[None]``, has one for all."""
+    """Split a batch into images, each with its own metadata.
+
+    A `MetaTensor` that no loader collated, such as ``image[None]``, has one set of metadata for all.
+    """
     if not isinstance(batch, MetaTensor):
         return list(batch.detach())
     if batch.is_batch:
         return decollate_batch(batch)
-    images = [MetaTensor(each).copy_meta_from(batch) for each in batch.as_tensor().detach()]
+    images = [MetaTensor(values).copy_meta_from(batch) for values in batch.as_tensor().detach()]
     for image, affine in zip(images, batch.affine.expand(len(batch), -1, -1), strict=True):
         image.affine = affine
     return list(images)

@@ -1,4 +1,4 @@
-"""What sampling one image gives."""
+"""The result of sampling one image, from which its mask, maps and scores are taken."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ from monai_unc.measures.statistics import (
 
 @dataclass(frozen=True)
 class Prediction:
-    """The statistics lie on the grid of the image that went in, and on its device.
+    """A model's output for one image, and its samples' statistics on that image's grid and device.
 
     Attributes:
         output: what the sampler's ``deliver`` made of the unperturbed output. By default that is the output itself,
@@ -33,7 +33,7 @@ class Prediction:
         features: pooled from the encoder, if its stages are known.
         probed_only: the share of voxels that were judged by the probing samples alone.
         sites: the shape of the features at each site that fired.
-        rate: of the dropout, as it was used.
+        rate: the dropout rate that was used.
         seconds_per_sample: not counting the unperturbed passes.
     """
 
@@ -50,10 +50,12 @@ class Prediction:
 
     @property
     def samples(self) -> int:
+        """The number of samples."""
         return len(self.classes[0].overlaps)
 
     @property
     def foreground(self) -> range:
+        """The output channels that are not background."""
         return foreground_channels(len(self.classes), self.activation)
 
     @property
@@ -67,26 +69,36 @@ class Prediction:
         return labels
 
     def map(self, name: str) -> Tensor:
-        """``uncertainty``, ``error_probability``, ``entropy``, ``mutual_information`` or ``range`` as
-        ``(*spatial)``; ``mean`` or ``std`` as ``(C, *spatial)``."""
+        """Return a voxel map by its name.
+
+        ``uncertainty``, ``error_probability``, ``entropy``, ``mutual_information`` and ``range`` are ``(*spatial)``;
+        ``mean`` and ``std`` are ``(C, *spatial)``.
+        """
         if name in CLASS_MAPS:
-            return torch.stack(
-                [each.voxels.whole(getattr(each, name), each.rest * (name == "mean")) for each in self.classes]
-            )
+            volumes = [
+                channel.voxels.whole(getattr(channel, name), channel.rest if name == "mean" else 0.0)
+                for channel in self.classes
+            ]
+            return torch.stack(volumes)
         maps = {"error_probability": error_probability, **SAMPLE_MAPS}
         if name not in maps:
             raise UncertaintyError(f"There is no map {name!r}; choose from {', '.join([*maps, *CLASS_MAPS])}.")
         return maps[name](self.classes, self.activation)
 
     def only_for(self, maps: Collection[str]) -> "Prediction":
-        """Keeps only the statistics that these maps need, which saves a third of the memory. It has no scores."""
-        unused = ["minimum", "maximum"] * ("range" not in maps)
-        return self.without(*unused, *["entropy", "entropy_term"] * ("mutual_information" not in maps))
+        """Return a copy with only the statistics for these maps. It saves a third of the memory, but has no scores."""
+        unused: list[str] = []
+        if "range" not in maps:
+            unused += ["minimum", "maximum"]
+        if "mutual_information" not in maps:
+            unused += ["entropy", "entropy_term"]
+        return self.without(*unused)
 
     def without(self, *fields: str) -> "Prediction":
-        """With these statistics left empty, to free their memory."""
-        nothing: dict[str, Any] = dict.fromkeys(fields, torch.empty(0))
-        return replace(self, classes=[replace(each, **nothing) for each in self.classes])
+        """Return a copy in which these fields of `ClassStatistics` are empty, to free their memory."""
+        emptied: dict[str, Any] = dict.fromkeys(fields, torch.empty(0))
+        return replace(self, classes=[replace(channel, **emptied) for channel in self.classes])
 
     def scores(self) -> Scores:
+        """Compute the image-level scores of the foreground classes."""
         return summarise({channel: self.classes[channel] for channel in self.foreground}, self.spacing)

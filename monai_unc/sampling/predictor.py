@@ -28,13 +28,14 @@ def _whole_image(inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Predictor:
-    """
+    """A model's networks, and how they are run over an image to give probabilities.
+
     Attributes:
         networks: one for each fold.
         activation: what turns the networks' logits into probabilities.
         windows: a MONAI inferer that cuts an image into windows and blends the outputs. If it has a method ``slabs``
             that yields its result piece by piece along the first spatial axis, a large output is never held whole.
-        channels: of the output, if that is known before a pass.
+        channels: the number of output channels, if that is known before a pass.
         blend: whether windows, mirrors and folds are averaged as logits or as probabilities.
         mirror_axes: the image's spatial axes that may be mirrored; None if unknown.
         averages_mirrors: the model's own prediction is the average over all those mirrors.
@@ -60,16 +61,17 @@ class Predictor:
 
     @property
     def uses_cpu_kernels(self) -> bool:
-        """Whether they are allowed and really apply to these networks, where those are now."""
+        """Whether `CpuKernels` are allowed, and really apply to these networks on their present device."""
         return self.cpu_kernels and all(kernels_apply_to(network) for network in self.networks)
 
     @property
     def device(self) -> torch.device:
-        """Where the networks are."""
+        """The device that the networks are on."""
         weight = next(self.networks[0].parameters(), None)
         return torch.device("cpu") if weight is None else weight.device
 
     def grid(self, image: Tensor, affine: np.ndarray | None = None) -> Grid:
+        """Return the grid of an image ``(C, *spatial)``, with the axes that this model slices and mirrors."""
         if self.mirror_axes and max(self.mirror_axes) >= image.ndim - 1:
             raise UncertaintyError(f"mirror_axes is {list(self.mirror_axes)}, but the image is {image.ndim - 1}D.")
         return Grid.of(
@@ -77,23 +79,23 @@ class Predictor:
         )
 
     def window_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
-        """The image's spatial axes as the network numbers them."""
+        """Renumber the image's spatial axes as the network sees them, without the slice axis."""
         if self.slice_axis is None:
             return tuple(axes)
         return tuple(axis - (axis > self.slice_axis) for axis in axes if axis != self.slice_axis)
 
     def mirrors(self) -> list[tuple[int, ...]]:
-        """Every combination of the mirror axes, the empty one first."""
+        """List every combination of the mirror axes, the empty one first."""
         axes = self.window_axes(self.mirror_axes or ())
-        return [each for count in range(len(axes) + 1) for each in itertools.combinations(axes, count)]
+        return [mirror for count in range(len(axes) + 1) for mirror in itertools.combinations(axes, count)]
 
     def members(self, *, mirrored: bool = False) -> list[Member]:
-        """Those whose mean is the model's own output; or, if ``mirrored``, every fold under every allowed mirror."""
+        """List the members whose mean is the model's output; if ``mirrored``, each fold under each allowed mirror."""
         mirrors = self.mirrors() if mirrored or self.averages_mirrors else [()]
-        return [Member(*each) for each in itertools.product(range(len(self.networks)), mirrors)]
+        return [Member(fold, mirror) for fold in range(len(self.networks)) for mirror in mirrors]
 
     def probabilities(self, output: Tensor) -> Tensor:
-        """From a blended output ``(C, *spatial)``."""
+        """Turn a blended output ``(C, *spatial)`` into float32 probabilities."""
         return output.float() if self.blend == "probabilities" else activated(output.float(), self.activation)
 
 
@@ -102,7 +104,7 @@ def not_finite() -> UncertaintyError:
 
 
 def logits_of(output: Any) -> Tensor:
-    """A network's prediction. With deep supervision it returns several, the finest first."""
+    """Return the logits in a network's output. With deep supervision it returns several, the finest first."""
     if isinstance(output, list | tuple) and output:
         output = output[0]
     if not isinstance(output, Tensor):

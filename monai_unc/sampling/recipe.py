@@ -26,7 +26,10 @@ _PRESETS: dict[str, tuple[type[Augmentation], ...]] = {
 
 
 class Recipe(RecipeSettings):
-    """See ``docs/settings.md``. ``tta`` holds a preset's name, or each transform as MONAI's configs write it."""
+    """The validated settings that decide how samples are drawn; see ``docs/settings.md``.
+
+    ``tta`` holds a preset's name, or each transform as MONAI's configs write it.
+    """
 
     sites: list[str | Site] | None = None  # type: ignore[assignment]
 
@@ -40,7 +43,7 @@ class Recipe(RecipeSettings):
     @classmethod
     def _describe_transforms(cls, tta: Any) -> Any:
         if isinstance(tta, list | tuple):
-            return [_describe(_build(each)) for each in tta]
+            return [_describe(_build(transform)) for transform in tta]
         if not isinstance(tta, str) or tta not in _PRESETS:
             raise UncertaintyError(f"tta is {tta!r}, but must be {', '.join(_PRESETS)} or a list of TTA transforms.")
         return tta
@@ -52,7 +55,7 @@ class Recipe(RecipeSettings):
             sites = as_sites(sites)
         if not isinstance(sites, list | tuple | None):
             raise UncertaintyError(f"sites is {sites!r}, but must be a list of module names or sites.")
-        return None if sites is None else [_name_or_site(each) for each in sites]
+        return None if sites is None else [_name_or_site(site) for site in sites]
 
     @model_validator(mode="after")
     def _check_views(self) -> "Recipe":
@@ -61,23 +64,25 @@ class Recipe(RecipeSettings):
         return self
 
     def transforms(self) -> list[Augmentation]:
+        """Build the augmentations that ``tta`` names."""
         if isinstance(self.tta, str):
             return [kind() for kind in _PRESETS[self.tta]]
-        return [_build(each) for each in self.tta]
+        return [_build(description) for description in self.tta]
 
     def with_samples(self, most: int) -> "Recipe":
-        """A shorter version, for a trial."""
+        """Return a copy with at most so many samples, for a trial."""
         samples = min(self.samples, most)
-        return self.model_copy(update={"samples": samples, "views": self.views and min(self.views, samples)})
+        views = min(self.views, samples) if self.views else self.views
+        return self.model_copy(update={"samples": samples, "views": views})
 
     @property
     def reuses_members(self) -> bool:
-        """The samples are the fold and mirror passes that the mask needs, however many those are."""
+        """Whether the samples are the fold and mirror passes that the mask needs, however many those are."""
         return self.dropout == "none" and self.tta == "flip"
 
 
 def _name_or_site(site: Any) -> str | Site:
-    """A site without a layout is stored as its module's name, so that one recipe has one form."""
+    """Validate a site. One without a layout becomes its module's name, so that one recipe has one stored form."""
     if not isinstance(site, Site | Mapping):
         return as_sites([site])[0].module
     settings = asdict(site) if isinstance(site, Site) else dict(site)
@@ -93,7 +98,7 @@ def _name_or_site(site: Any) -> str | Site:
 
 
 def _build(transform: Any) -> Augmentation:
-    """From one of our MONAI transforms in either form, or from its description in a config."""
+    """Build an augmentation from one of our MONAI transforms in either form, or from its description in a config."""
     array_form = getattr(transform, "transform", transform)
     if isinstance(array_form, Augmentation):
         name, settings = type(array_form).__name__, asdict(array_form)
@@ -109,6 +114,7 @@ def _build(transform: Any) -> Augmentation:
 
 
 def _describe(augmentation: Augmentation) -> dict[str, Any]:
+    """Describe an augmentation as a MONAI config would."""
     as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(augmentation).items()}
     return {"_target_": f"monai_unc.TTA{type(augmentation).__name__}", **as_json}
 
@@ -121,20 +127,21 @@ class Draw(NamedTuple):
 
 
 def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple[View, list[Draw]]]:
-    """Each view of the whole image, with the samples that share it."""
-    folds, upright = len(predictor.networks), View(np.eye(len(grid.spacing)))
+    """Yield each view of the whole image, with the samples that share it."""
+    folds = len(predictor.networks)
+    upright = View(np.eye(len(grid.spacing)))
 
     def drawn(number: int) -> View:
         rng = np.random.default_rng(np.random.SeedSequence(recipe.seed, spawn_key=(number,)))
-        return reduce(View.then, [each.draw(rng, grid) for each in recipe.transforms()], upright)
+        return reduce(View.then, [transform.draw(rng, grid) for transform in recipe.transforms()], upright)
 
     if recipe.reuses_members:
-        yield upright, [Draw(*each) for each in enumerate(predictor.members(mirrored=True))]
+        yield upright, [Draw(number, member) for number, member in enumerate(predictor.members(mirrored=True))]
     elif recipe.tta == "light":
         # Few samples scatter less if their views cancel out. So the mirrors take turns, each followed by its opposite,
         # and every other view is the inverse of the last.
         allowed = predictor.mirrors()
-        mirrors = [each for pair in zip(allowed, reversed(allowed), strict=True) for each in pair]
+        mirrors = [mirror for pair in zip(allowed, reversed(allowed), strict=True) for mirror in pair]
         draws = [Draw(n, Member(n % folds, mirrors[n % len(allowed)])) for n in range(recipe.samples)]
         unmoved = max(recipe.samples // 3, 1)
         views = [(upright, draws[:unmoved])]
@@ -149,6 +156,7 @@ def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple
 
 
 def _shares(draws: list[Draw], views: int | None) -> list[list[Draw]]:
+    """Split the draws evenly among the views. By default each draw gets a view to itself."""
     count = min(views or len(draws), len(draws))
     return [draws[number * len(draws) // count : (number + 1) * len(draws) // count] for number in range(count)]
 
@@ -165,13 +173,14 @@ def sample_count(predictor: Predictor, recipe: Recipe) -> int:
 
 
 def fft_axes(predictor: Predictor, recipe: Recipe, grid: Grid) -> tuple[int, ...]:
-    """The image's axes that frequency dropout transforms."""
+    """Return the image's spatial axes that frequency dropout transforms."""
     if recipe.fft_axes == "all" and predictor.slice_axis is None:
         return tuple(range(len(grid.spacing)))
     return grid.plane if recipe.fft_axes == "in_plane" else grid.free_axes
 
 
 def dropout_wrapper(network: nn.Module, recipe: Recipe, axes: Sequence[int] | None) -> DropoutWrapper:
+    """Wrap a network in the recipe's dropout. ``axes`` are as for `DropoutWrapper`."""
     settings = {"dropout", "placement", "rate", "preserve_dc", "preserve_energy", "seed"}
     return DropoutWrapper(network, sites=recipe.sites, axes=axes, **recipe.model_dump(include=settings))
 
@@ -192,7 +201,7 @@ def check_variation(predictor: Predictor, recipe: Recipe) -> None:
             f"samples is {recipe.samples}, so some of the {folds} folds would never be sampled; use {folds} or more."
         )
     drops = recipe.dropout == "native" or (recipe.dropout != "none" and recipe.rate > 0)
-    draws_inputs = any(isinstance(each, RandomInput) for each in predictor.networks[0].modules())
+    draws_inputs = any(isinstance(module, RandomInput) for module in predictor.networks[0].modules())
     if not (drops or draws_inputs or _samples_differ(predictor, recipe)):
         raise UncertaintyError(
             "With these settings nothing varies between samples, so every mask would look certain; "
@@ -201,10 +210,11 @@ def check_variation(predictor: Predictor, recipe: Recipe) -> None:
 
 
 def _samples_differ(predictor: Predictor, recipe: Recipe) -> bool:
+    """Whether the samples differ without dropout: by fold, by mirror, or by how their views show a random image."""
     image = torch.rand(1, 6, 6, 6, generator=torch.Generator().manual_seed(0))
     grid = predictor.grid(image)
     views = list(schedule(predictor, recipe, grid))
     if len({draw.member for _, draws in views for draw in draws}) > 1:
         return True
     first, *others = (view.apply(image, grid.spacing) for view, _ in views)
-    return any(not torch.allclose(each, first, atol=1e-6) for each in others)
+    return any(not torch.allclose(other, first, atol=1e-6) for other in others)

@@ -3,6 +3,8 @@
 The first pass records the outermost module calls that end no later than the first site. Later passes get those
 outputs back without running the modules. This needs no knowledge of the network, but is right only if those
 modules keep no state, so nothing is replayed before a `ReplayProof` holds.
+
+A hook can replace a module's output but cannot stop it from running, so a replay patches ``forward`` on a private copy.
 """
 
 import copy
@@ -26,14 +28,16 @@ Pass = Callable[[nn.Module, Tensor], Any]
 
 _TOLERANCE = 1e-5
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.Size})
+#: Bytes that are kept at most: for one window, and for all folds and windows on the host or on a GPU.
+_ONE_WINDOW, _ON_HOST, _ON_DEVICE = 2**26, 2**31, 2**29
 
-#: By a network's first weight, because MedSAM wraps the same weights anew for each scan.
+#: The proofs' verdicts by a network's first weight, because MedSAM wraps the same weights anew for each scan.
 _verdicts = WeakIdKeyDictionary()
 _lock = threading.Lock()
 
 
-def fingerprint(network: nn.Module) -> int:
-    """Changes with the modules, their code, and the tensors and plain values that they hold directly."""
+def _fingerprint(network: nn.Module) -> int:
+    """Hash a network's modules, their code, and the tensors and plain values that they hold directly."""
     parts: list[Any] = []
     for name, module in network.named_modules():
         parts += [name, type(module)]
@@ -44,7 +48,7 @@ def fingerprint(network: nn.Module) -> int:
             if type(value) in _PLAIN:
                 parts.append(None if key == "training" else (key, value))
             elif type(value) is tuple:
-                parts += [each for each in value if type(each) in _PLAIN]
+                parts += [item for item in value if type(item) in _PLAIN]
             elif key == "forward":
                 parts.append(getattr(value, "__code__", type(value)))
             elif not isinstance(value, dict) and isinstance(value, Tensor):
@@ -53,43 +57,51 @@ def fingerprint(network: nn.Module) -> int:
 
 
 class ReplayProof:
-    """The verdict on one of the user's networks and a set of sites. It is remembered while the network is unchanged."""
+    """The verdict on whether replay is right for one of the user's networks and a set of sites.
+
+    It is remembered while the network is unchanged.
+    """
 
     def __init__(self, network: nn.Module, sites: Iterable[str]) -> None:
         self._network = network
-        hooks = tuple(key for each in network.modules() for key in (*each._forward_pre_hooks, *each._forward_hooks))
-        self._key = fingerprint(network), hooks, frozenset(sites)
+        hooks = tuple(
+            key for module in network.modules() for key in (*module._forward_pre_hooks, *module._forward_hooks)
+        )
+        self._key = _fingerprint(network), hooks, frozenset(sites)
         with _lock:
-            self._known: dict[Hashable, bool] = _verdicts.setdefault(next(network.parameters(), network), {})
+            self._verdicts: dict[Hashable, bool] = _verdicts.setdefault(next(network.parameters(), network), {})
 
     def for_copy_of(self, network: nn.Module) -> "ReplayProof":
-        """The same verdict, for another fold of the same architecture."""
+        """Return a proof that shares this verdict, for another fold of the same architecture."""
         shared = copy.copy(self)
         shared._network = network
         return shared
 
     @property
     def holds(self) -> bool | None:
-        """None until a window has been tried."""
-        return self._known.get(self._key)
+        """Whether a replay gave the same output as a real pass. None until a window has been tried."""
+        return self._verdicts.get(self._key)
 
     def attempt(self, window: Tensor, output: Any, real: Pass, replayed: Pass) -> None:
-        """Compare ``replayed`` with ``output``, which ``real`` gave for this window."""
+        """Reach a verdict by comparing ``replayed`` with ``output``, which ``real`` gave for this window.
+
+        The replay runs on a copy that has just seen another window, so any state shows as a difference.
+        """
         if window.flatten(2).diff().eq(0).all():
             return  # a blank window's output may not depend on the state
         trial = evaluation_copy(self._network)
         try:
-            real(trial, _another(window))
+            real(trial, _another_window(window))
             verdict = _agree(tree_leaves(replayed(trial, window)), tree_leaves(output))
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception:  # such as a pop from a list of skips that no module has filled
             verdict = False
-        self._known[self._key] = verdict
+        self._verdicts[self._key] = verdict
 
 
-def _another(window: Tensor) -> Tensor:
-    """A window that differs everywhere, within the same range of values."""
+def _another_window(window: Tensor) -> Tensor:
+    """Return a window that differs everywhere, within the same range of values."""
     low, high = window.aminmax()
     noise = torch.rand(window.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(window)
     return (window.flip(tuple(range(2, window.ndim))) + low + noise * (high - low)) / 2
@@ -97,41 +109,43 @@ def _another(window: Tensor) -> Tensor:
 
 def _agree(replayed: Sequence[Any], real: Sequence[Any]) -> bool:
     return all(
-        one.shape == other.shape and torch.allclose(one, other, rtol=_TOLERANCE, atol=_TOLERANCE)
-        for one, other in zip(replayed, real, strict=True)
-        if isinstance(other, Tensor)
+        actual.shape == expected.shape and torch.allclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+        for actual, expected in zip(replayed, real, strict=True)
+        if isinstance(expected, Tensor)
     )
 
 
-#: Bytes that are kept at most: for one window, and for all folds and windows on the host or on a GPU.
-_ONE_WINDOW, _ON_HOST, _ON_DEVICE = 2**26, 2**31, 2**29
-
-
 def _versions(*values: Any) -> list[int]:
-    """Torch counts the in-place changes of each tensor. Most modules take and give a bare one."""
-    leaves = (leaf for each in values for leaf in ([each] if isinstance(each, Tensor) else tree_leaves(each)))
+    """Return torch's count of in-place changes for each tensor. Most modules take and give a bare one."""
+    leaves = (leaf for value in values for leaf in ([value] if isinstance(value, Tensor) else tree_leaves(value)))
     return [leaf._version for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _repack(values: Any) -> Any:
-    """The same tensors in new containers: networks reverse and pop their lists of skips."""
+    """Put the same tensors into new containers, because networks reverse and pop their lists of skips."""
     return values if isinstance(values, Tensor) else tree_map(lambda leaf: leaf, values)
 
 
 @dataclass
 class _Call:
+    """One recorded call of a module."""
+
     module: str
     output: Any
     versions: list[int] | None  # None if the call changed its inputs, which a replay would not
 
     @property
     def reusable(self) -> bool:
+        """Whether the output is only tensors and numbers, and neither it nor the inputs were changed in place."""
         plain = all(isinstance(leaf, Tensor | int | float | None) for leaf in tree_leaves(self.output))
         return plain and self.versions == _versions(self.output)
 
 
-class Recording:
-    """What one window gave upstream of the sites. Modules go by name, so any copy of the network can replay it."""
+class _Recording:
+    """The module outputs of one window upstream of the sites.
+
+    Modules go by name, so any copy of the network can replay it.
+    """
 
     def __init__(self) -> None:
         self._calls: list[_Call] = []
@@ -142,8 +156,9 @@ class Recording:
         return sum(leaf.untyped_storage().nbytes() for leaf in outputs if isinstance(leaf, Tensor))
 
     def record(self, run: Pass, network: nn.Module, window: Tensor, sites: Collection[str]) -> Any:
-        """The output of a real pass."""
-        calls, ends = self._calls, {network.get_submodule(site) for site in sites}
+        """Do a real pass, record its calls up to the first site, and return its output."""
+        calls = self._calls
+        site_modules = {network.get_submodule(site) for site in sites}
         running: list[tuple[int, list[int]]] = []
         reached = False
 
@@ -157,7 +172,7 @@ class Recording:
                 first_inner, versions = running.pop()
                 untouched = versions == _versions(*inputs, *keywords.values())
                 calls[first_inner:] = [_Call(name, _repack(output), _versions(output) if untouched else None)]
-                reached = module in ends
+                reached = module in site_modules
 
         with ExitStack() as stack:
             for name, module in network.named_modules():
@@ -169,7 +184,7 @@ class Recording:
             return run(network, window)
 
     def replay(self, run: Pass, network: nn.Module, window: Tensor) -> Any:
-        """The output of a pass that skips the recorded calls."""
+        """Do a pass that skips the recorded calls, and return its output."""
         pending = deque(self._calls)
         nested = False
 
@@ -189,19 +204,21 @@ class Recording:
         with ExitStack() as stack:
             for name in {call.module for call in self._calls}:
                 module = network.get_submodule(name)
-                own = vars(module)
-                if "forward" in own:
-                    stack.callback(own.__setitem__, "forward", own["forward"])
+                attributes = vars(module)
+                if "forward" in attributes:
+                    stack.callback(attributes.__setitem__, "forward", attributes["forward"])
                 else:
-                    stack.callback(own.pop, "forward")
-                own["forward"] = partial(forward, name, module.forward)
+                    stack.callback(attributes.pop, "forward")
+                attributes["forward"] = partial(forward, name, module.forward)
             return run(network, window)
 
 
 @dataclass
-class _Kept:
+class _KeptRecording:
+    """A recording that is kept for later batches, with what shows whether it is still valid."""
+
     window: Tensor
-    recording: Recording
+    recording: _Recording
     state: int  # the network's fingerprint after the real pass
 
 
@@ -212,53 +229,59 @@ class ReplayBudget:
         self._taken = 0
 
     def take(self, size: int, device: torch.device) -> bool:
+        """Reserve ``size`` bytes if they fit, and return whether they did."""
         fits = size <= _ONE_WINDOW and self._taken + size <= (_ON_HOST if device.type == "cpu" else _ON_DEVICE)
-        self._taken += size * fits
+        if fits:
+            self._taken += size
         return fits
 
 
 class Replays:
-    """Runs the passes on one view's windows. Small recordings are kept from one batch of draws to the next, which
-    spares a heavy encoder with a compact output, such as SAM's.
+    """Runs the passes on one view's windows, and replays what they share.
+
+    Small recordings are kept from one batch of draws to the next, which spares a heavy encoder with a compact output,
+    such as SAM's.
 
     Args:
         network: a private copy, since its modules are hooked and patched.
         proof: for the network that it was copied from, and these sites.
-        room: None if no later batch will come.
+        budget: the memory for kept recordings; None if no later batch will come.
     """
 
     def __init__(
-        self, network: nn.Module, sites: Collection[str], proof: ReplayProof, room: ReplayBudget | None
+        self, network: nn.Module, sites: Collection[str], proof: ReplayProof, budget: ReplayBudget | None
     ) -> None:
         self._network, self._sites, self._proof = network, sites, proof
-        self._kept: dict[int, _Kept] = {}
-        self._room = room
+        self._kept: dict[int, _KeptRecording] = {}
+        self._budget = budget
 
     def run(self, passes: Sequence[Pass], window: Tensor, number: int) -> list[Any]:
-        """The output of each pass on the window with this number."""
-        network, outputs = self._network, []
+        """Return the output of each pass on the window with this number."""
+        network = self._network
+        outputs: list[Any] = []
         recording = self._kept_for(window, number)
-        if recording is None and self._proof.holds is not False and (self._room or len(passes) > 1):
+        if recording is None and self._proof.holds is not False and (self._budget or len(passes) > 1):
             first, *passes = passes
-            recording = Recording()
+            recording = _Recording()
             outputs.append(recording.record(first, network, window, self._sites))
             if self._proof.holds is None:
                 self._proof.attempt(window, outputs[0], first, partial(recording.replay, first))
             self._keep(window, number, recording)
         if recording is None or not self._proof.holds:
-            return outputs + [each(network, window) for each in passes]
-        return outputs + [recording.replay(each, network, window) for each in passes]
+            return outputs + [run_pass(network, window) for run_pass in passes]
+        return outputs + [recording.replay(run_pass, network, window) for run_pass in passes]
 
-    def _kept_for(self, window: Tensor, number: int) -> Recording | None:
-        """The number alone does not identify a window: an inferer may start again after running out of memory.
+    def _kept_for(self, window: Tensor, number: int) -> _Recording | None:
+        """Return this window's kept recording, if it is still valid.
 
+        The number alone does not identify a window: an inferer may start again after running out of memory.
         The fingerprint shows state that only some windows change, and the proof's may not have: a size, or a flag.
         """
         kept = self._kept.get(number)
-        if kept and kept.window.equal(window) and kept.state == fingerprint(self._network):
+        if kept and kept.window.equal(window) and kept.state == _fingerprint(self._network):
             return kept.recording
         return None
 
-    def _keep(self, window: Tensor, number: int, recording: Recording) -> None:
-        if self._room and self._room.take(recording.nbytes + window.nbytes, window.device):
-            self._kept[number] = _Kept(window.clone(), recording, fingerprint(self._network))
+    def _keep(self, window: Tensor, number: int, recording: _Recording) -> None:
+        if self._budget and self._budget.take(recording.nbytes + window.nbytes, window.device):
+            self._kept[number] = _KeptRecording(window.clone(), recording, _fingerprint(self._network))

@@ -26,9 +26,17 @@ from monai_unc.sampling.statistics import Probabilities, Statistics
 from monai_unc.sampling.views import Grid, View
 from monai_unc.sampling.window_runner import NetworkPass, WindowRunner, join_slabs, plain_pass, without_gradients
 
+#: Bytes of output that the samples of one sweep may hold at once.
+DRAW_BUDGET = 2**28
+#: The draw that tries out a rate. No real sample has its number.
+_TRIAL = Draw(MAX_SAMPLES, Member(0))
+
+#: Is called after each sample with the number done and the number in all.
+Progress = Callable[[int, int], None]
+
 
 @dataclass
-class UprightReplays:
+class _UprightReplays:
     """The replays of the untransformed image up to the first of ``sites``, such as SAM's embedding.
 
     Attributes:
@@ -38,23 +46,25 @@ class UprightReplays:
     lasting: bool
     sites: tuple[Site, ...] = ()
     by_member: dict[Member, Replays] = field(default_factory=dict)
-    room: ReplayBudget = field(default_factory=ReplayBudget)
+    budget: ReplayBudget = field(default_factory=ReplayBudget)
 
 
 class Draws:
-    """
+    """Makes the dropout passes of one recipe on each fold, and the replays that they share.
+
     Attributes:
         first: the dropout of the first fold, which stands for all.
         seconds: spent in the samples' passes so far.
     """
 
-    def __init__(self, runner: WindowRunner, recipe: Recipe, grid: Grid, upright: UprightReplays) -> None:
+    def __init__(self, runner: WindowRunner, recipe: Recipe, grid: Grid, upright: _UprightReplays) -> None:
         self._runner, self._recipe, self._upright = runner, recipe, upright
         predictor = runner.predictor
         axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
         self._wrappers = [dropout_wrapper(network, recipe, axes) for network in predictor.networks]
         self._proofs: dict[tuple[type, ...], ReplayProof] = {}
-        self.first, self.seconds = self._wrappers[0], 0.0
+        self.first = self._wrappers[0]
+        self.seconds = 0.0
 
     @property
     def can_replay(self) -> bool:
@@ -69,11 +79,13 @@ class Draws:
             wrapper.rate = rate
 
     def passes(self, draws: Sequence[Draw]) -> list[NetworkPass]:
+        """Return the network pass of each draw."""
         return [plain_pass if self._recipe.reuses_members else partial(self._run, draw) for draw in draws]
 
     def _run(self, draw: Draw, number: int, network: nn.Module, window: Tensor) -> Tensor:
-        """The window is copied, because a network may change its input."""
-        start, wrapper = time.perf_counter(), self._wrappers[draw.member.fold]
+        """Return a window's logits under one draw. The window is copied, because a network may change its input."""
+        start = time.perf_counter()
+        wrapper = self._wrappers[draw.member.fold]
         with self._runner.in_bfloat16() if self._recipe.precision == "bfloat16" else nullcontext():
             output = wrapper.draw(network, (draw.number, number), partial(network, window.clone()))
         self.seconds += time.perf_counter() - start
@@ -89,28 +101,22 @@ class Draws:
             return None
         upright = self._upright
         if upright.sites != self.first.sites:
-            upright.sites, upright.by_member, upright.room = self.first.sites, {}, ReplayBudget()
+            upright.sites = self.first.sites
+            upright.by_member = {}
+            upright.budget = ReplayBudget()
         if member not in upright.by_member:
             keeps = upright.lasting or (again and not self._recipe.transforms())
-            upright.by_member[member] = self.new_replays(member, upright.room if keeps else None)
+            upright.by_member[member] = self.new_replays(member, upright.budget if keeps else None)
         return upright.by_member[member]
 
-    def new_replays(self, member: Member, room: ReplayBudget | None) -> Replays:
-        """Folds of one architecture share a proof."""
+    def new_replays(self, member: Member, budget: ReplayBudget | None) -> Replays:
+        """Create a member's replays for one view. Folds of one architecture share a proof."""
         network, original = self._runner.predictor.networks[member.fold], self._runner.originals[member.fold]
         sites = [site.module for site in self._wrappers[member.fold].sites]
-        kinds = tuple(map(type, original.modules()))
-        if kinds not in self._proofs:
-            self._proofs[kinds] = ReplayProof(original, sites)
-        return Replays(network, sites, self._proofs[kinds].for_copy_of(original), room)
-
-
-#: Bytes of output that the samples of one sweep may hold at once.
-DRAW_BUDGET = 2**28
-_TRIAL = Draw(MAX_SAMPLES, Member(0))
-
-#: Is called after each sample with the number done and the number in all.
-Progress = Callable[[int, int], None]
+        architecture = tuple(map(type, original.modules()))
+        if architecture not in self._proofs:
+            self._proofs[architecture] = ReplayProof(original, sites)
+        return Replays(network, sites, self._proofs[architecture].for_copy_of(original), budget)
 
 
 class Sampler:
@@ -133,14 +139,15 @@ class Sampler:
         deliver: Deliver | None = None,
         many_recipes: bool = False,
     ) -> None:
-        self._image, self._grid = image.float(), predictor.grid(image, affine)
+        self._image = image.float()
+        self._grid = predictor.grid(image, affine)
         self._runner = WindowRunner(predictor)
         self._predictor = self._runner.predictor
         self._deliver = deliver or (lambda slabs: join_slabs(slabs, image.shape[1]).clone())
         self._watcher = BlockFinder(self._predictor.networks[0])
-        self._upright = UprightReplays(lasting=many_recipes)
+        self._upright = _UprightReplays(lasting=many_recipes)
         self._upright_view = View(np.eye(image.ndim - 1))
-        #: By whether the recipe probes, which decides the form of the probabilities.
+        #: The baselines so far, by whether the recipe probes, which decides the form of the probabilities.
         self._baselines: dict[bool, Baseline] = {}
 
     @without_gradients()
@@ -149,9 +156,11 @@ class Sampler:
         check_recipe(self._predictor, recipe)
         views = list(schedule(self._predictor, recipe, self._grid))
         draws = Draws(self._runner, recipe, self._grid, self._upright)
-        baseline, early = self._baseline(recipe, draws, views[0][1] if views[0][0].is_identity else [])
+        first_view, first_draws = views[0]
+        baseline, early = self._baseline(recipe, draws, first_draws if first_view.is_identity else [])
         self._settle_dropout(recipe, draws, baseline)
-        start, drawn_early = time.perf_counter() - draws.seconds, set(early)
+        start = time.perf_counter() - draws.seconds  # the samples drawn so far count too
+        drawn_early = set(early)
         statistics = Statistics(baseline.probabilities, self._grid.spacing)
         for view, planned in views:
             remaining = [draw for draw in planned if draw not in drawn_early]
@@ -196,12 +205,16 @@ class Sampler:
         self, recipe: Recipe, draws: Draws, upright: Sequence[Draw]
     ) -> tuple[Baseline, dict[Draw, Probabilities]]:
         """Predict the image if that has not been done, and return the ``upright`` samples that were drawn beside it."""
-        if (probing := recipe.probe > 0) in self._baselines:
+        probing = recipe.probe > 0
+        if probing in self._baselines:
             return self._baselines[probing], {}
         self._upright.by_member = {}  # the mask takes nothing from a sample's pass
         chosen, early = {}, {}
-        for member in () if self._runner.is_large(self._image) else self._predictor.members():
-            if planned := [draw for draw in upright if draw.member == member]:
+        if not self._runner.is_large(self._image):
+            for member in self._predictor.members():
+                planned = [draw for draw in upright if draw.member == member]
+                if not planned:
+                    continue
                 chosen[member] = planned if recipe.reuses_members else self._early_draws(planned, recipe, draws)
                 replays = draws.upright_replays(member, again=len(chosen[member]) < len(planned))
                 early[member] = EarlySamples(None if recipe.reuses_members else draws.passes(chosen[member]), replays)
@@ -216,10 +229,11 @@ class Sampler:
         """Select those of a member's samples that can reuse its unperturbed pass and that fit into memory."""
         if not (self._predictor.channels and draws.can_replay) or recipe.adapt_rate:
             return []
-        room = max(self._at_once(self._predictor.channels) // len(self._predictor.members()), 1)
-        return [draw for draw in planned if not 0 < recipe.probe <= draw.number][:room]
+        most = max(self._at_once(self._predictor.channels) // len(self._predictor.members()), 1)
+        return [draw for draw in planned if not 0 < recipe.probe <= draw.number][:most]
 
     def _at_once(self, channels: int) -> int:
+        """Return how many samples with so many channels fit into one sweep; at least 1."""
         return max(DRAW_BUDGET // (4 * channels * math.prod(self._image.shape[1:])), 1)
 
     def _settle_dropout(self, recipe: Recipe, draws: Draws, baseline: Baseline) -> None:
@@ -243,17 +257,18 @@ class Sampler:
         """Yield the samples that share one view, as it shows them."""
         if not planned:
             return
-        shown, probing = view.apply(self._image, self._grid.spacing), recipe.probe > 0
+        shown = view.apply(self._image, self._grid.spacing)
+        probing = recipe.probe > 0
         batches = list(_batches(planned, recipe.probe, self._at_once(statistics.channels)))
         replays: dict[Member, Replays | None] = {}
-        room = ReplayBudget()
-        for place, batch in enumerate(batches):
+        budget = ReplayBudget()
+        for index, batch in enumerate(batches):
             member = batch[0].member
-            again = any(later[0].member == member for later in batches[place + 1 :])
+            again = any(later[0].member == member for later in batches[index + 1 :])
             if view.is_identity:
                 replays[member] = draws.upright_replays(member, again=again)
             elif member not in replays and (again or len(batch) > 1):
-                replays[member] = draws.new_replays(member, room if again else None)
+                replays[member] = draws.new_replays(member, budget if again else None)
             probed = probing and recipe.probe <= statistics.count
             needed = view.needed_for(statistics.in_doubt(), self._grid.spacing) if probed else None
             samples = self._sweep(shown, batch, draws, replays.get(member), needed, probing=probing)

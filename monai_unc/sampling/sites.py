@@ -15,7 +15,7 @@ from monai_unc.records.settings import Placement
 
 @dataclass(frozen=True)
 class Site:
-    """The output of a module, and how its spatial axes are laid out.
+    """A place for dropout: the output of a module, and how its spatial axes are laid out.
 
     Attributes:
         module: the module's name, as in ``network.named_modules()``.
@@ -33,7 +33,7 @@ class Site:
     first_call: bool = False
 
     def perturb(self, output: Any, dropout: Callable[[Tensor], Tensor]) -> Any:
-        """The module's output after ``dropout``, which sees the features as ``(B, C, *spatial)``."""
+        """Apply ``dropout`` to the module's output. It sees the features as ``(B, C, *spatial)``."""
         if isinstance(output, tuple | list):
             items = list(output)
             items[self.item] = self.perturb(items[self.item], dropout)
@@ -49,21 +49,22 @@ class Site:
 
 
 class RandomInput(nn.Identity):
-    """A value that a network wants drawn anew for each sample, beside any dropout: a prompt's position, say."""
+    """Marks a value that a network wants drawn anew for each sample, beside any dropout: a prompt's position, say."""
 
     def draw(self, values: Tensor, rng: np.random.Generator) -> Tensor:
+        """Return the values as one sample sees them."""
         raise NotImplementedError
 
 
 def as_sites(sites: str | Sequence[str | Site]) -> tuple[Site, ...]:
-    """Sites from module names, given as a list or separated by commas."""
+    """Turn module names, given as a list or separated by commas, into sites."""
     listed = sites.split(",") if isinstance(sites, str) else sites
     return tuple(site if isinstance(site, Site) else Site(str(site).strip()) for site in listed)
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Every encoder step, bottleneck included, and every decoder step but the last, full-resolution one.
+    """The sites after every encoder step, bottleneck included, and every decoder step but the full-resolution one.
 
     A network of your own can hold one of these as its ``dropout_blocks`` attribute.
     """
@@ -72,6 +73,7 @@ class Blocks:
     decoder: tuple[Site, ...]
 
     def at(self, placement: Placement) -> tuple[Site, ...]:
+        """Return the sites of a placement."""
         return {"encoder": self.encoder, "decoder": self.decoder, "global": self.encoder + self.decoder}[placement]
 
 
@@ -80,6 +82,7 @@ def _children(network: nn.Module, name: str) -> list[str]:
 
 
 def _staged(network: Any) -> Blocks:
+    """Return the blocks of nnU-Net's architectures, whose encoder and decoder are lists of stages."""
     return Blocks(as_sites(_children(network, "encoder.stages")), as_sites(_children(network, "decoder.stages")[:-1]))
 
 
@@ -99,8 +102,9 @@ def _segresnet(network: Any) -> Blocks:
 
 
 def _segresnet_ds(network: Any) -> Blocks:
-    """Its levels are dictionaries that are never called themselves."""
-    encoder, decoder = ([f"{n}.blocks" for n in _children(network, part)] for part in ("encoder.layers", "up_layers"))
+    """Return the ``blocks`` within each level, since the levels are dictionaries that are never called themselves."""
+    encoder = [f"{level}.blocks" for level in _children(network, "encoder.layers")]
+    decoder = [f"{level}.blocks" for level in _children(network, "up_layers")]
     return Blocks(as_sites(encoder), as_sites(decoder[:-1]))
 
 
@@ -124,6 +128,7 @@ def _swin_unetr(_network: Any) -> Blocks:
     return Blocks(as_sites(encoder), as_sites("decoder5,decoder4,decoder3,decoder2"))
 
 
+#: By each architecture's package and class name.
 _FINDERS: dict[str, Callable[[Any], Blocks]] = {
     "dynamic_network_architectures.PlainConvUNet": _staged,
     "dynamic_network_architectures.ResidualEncoderUNet": _staged,
@@ -139,6 +144,7 @@ _FINDERS: dict[str, Callable[[Any], Blocks]] = {
 
 
 def _own_blocks(module: nn.Module) -> Blocks | None:
+    """Return the blocks that the module states itself, or that are known for its class or a base class."""
     stated = getattr(module, "dropout_blocks", None)
     if isinstance(stated, Blocks):
         return stated
@@ -149,7 +155,7 @@ def _own_blocks(module: nn.Module) -> Blocks | None:
 
 
 def known_blocks(network: nn.Module) -> Blocks | None:
-    """The blocks of a known architecture, also where it sits alone inside a wrapper module."""
+    """Return the blocks of a known architecture, also where it sits alone inside a wrapper module; else None."""
     if blocks := _own_blocks(network):
         return blocks
     inner = [(name, blocks) for name, module in network.named_modules() if (blocks := _own_blocks(module))]
@@ -164,13 +170,13 @@ def known_blocks(network: nn.Module) -> Blocks | None:
 
 
 def candidate_modules(network: nn.Module, limit: int = 24) -> str:
-    """The outermost modules that hold weights and can be called, for an error message."""
-    found = [
+    """List the outermost modules that hold weights and can be called, for an error message."""
+    candidates = [
         name
         for name, module in network.named_modules()
         if name
         and not isinstance(module, nn.ModuleList | nn.ModuleDict)
         and any(weight.ndim > 1 for weight in module.parameters())
     ]
-    outermost = set(sorted(found, key=lambda name: name.count("."))[:limit])
-    return ", ".join(name for name in found if name in outermost) or "none"
+    outermost = set(sorted(candidates, key=lambda name: name.count("."))[:limit])
+    return ", ".join(name for name in candidates if name in outermost) or "none"

@@ -18,6 +18,7 @@ from monai_unc.sampling.views import Flip, Gamma, Grid, Noise, Rotate, Scale, Vi
 
 
 def affine_of(image: Tensor) -> np.ndarray | None:
+    """Return the affine of a `MetaTensor`, or None for a plain tensor."""
     return np.asarray(image.affine.cpu()) if isinstance(image, MetaTensor) else None
 
 
@@ -34,7 +35,10 @@ class TTATransform(Randomizable, InvertibleTransform):
         self._seed = self.R.randint(2**31)
 
     def __call__(self, image: Tensor, randomize: bool = True, mode: str = "bilinear") -> MetaTensor:
-        """``randomize=False`` repeats the last draw. ``mode`` is ``bilinear``, or ``nearest`` for labels."""
+        """Draw a view and return the image as it shows it.
+
+        ``randomize=False`` repeats the last draw. ``mode`` is ``bilinear``, or ``nearest`` for labels.
+        """
         if randomize:
             self.randomize()
         tracked = convert_to_tensor(image, track_meta=True)
@@ -73,7 +77,7 @@ class TTAGamma(TTATransform, Gamma):
 
 
 class TTATransformd(Randomizable, MapTransform, InvertibleTransform):
-    """Applies one draw to every key.
+    """The dictionary form of a `TTATransform`, which applies one draw to every key.
 
     Args:
         keys: the images to transform.

@@ -19,12 +19,14 @@ from monai_unc.measures.boxes import Box, tiles
 from monai_unc.measures.interpolation import affine_positions, interpolate_at
 
 #: Slices count as thick above this ratio of largest to smallest spacing.
-THICK_RATIO = 3.0
+_THICK_RATIO = 3.0
+#: Voxels that are resampled at once. Their positions take several times the memory of the result.
+_TILE_VOXELS = 2**21
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Spatial axes are counted from 0.
+    """What TTA and dropout need to know of an image's voxel grid. Spatial axes are counted from 0.
 
     Attributes:
         spacing: voxel size in mm.
@@ -50,14 +52,14 @@ class Grid:
         mirror_axes: tuple[int, ...] | None = None,
         image_channels: int | None = None,
     ) -> "Grid":
-        """The grid of ``(C, *spatial)``, whose affine gives its spacing in mm. Without one, the spacing is 1."""
+        """Describe the grid of ``(C, *spatial)``. Its affine gives the spacing in mm, which is otherwise 1."""
         dims = image.ndim - 1
         columns = np.eye(dims) if affine is None else affine[:-1, :dims]
         spacing = np.linalg.norm(columns, axis=0)
         planar = slice_axis is not None
         if dims == 3 and slice_axis is None:
             single = [axis for axis, size in enumerate(image.shape[1:]) if size == 1]
-            planar = bool(single or spacing.max() > THICK_RATIO * spacing.min() * (1 + 1e-6))
+            planar = bool(single or spacing.max() > _THICK_RATIO * spacing.min() * (1 + 1e-6))
             # Among equally coarse axes, the one nearest to head-to-foot lies across the slices.
             coarsest = np.flatnonzero(spacing > spacing.max() * 0.999)
             slice_axis = single[0] if single else int(coarsest[np.abs(columns[2, coarsest]).argmax()])
@@ -74,13 +76,9 @@ class Grid:
         return self.plane if self.planar else tuple(range(len(self.spacing)))
 
 
-#: Voxels that are resampled at once. Their positions take several times the memory of the result.
-_TILE_VOXELS = 2**21
-
-
 @dataclass(frozen=True, eq=False)
 class View:
-    """Changes of value, and then one linear map about the image's centre. The grid itself stays as it is.
+    """One augmentation of an image: changes of value, then a linear map about its centre. The grid stays as it is.
 
     Attributes:
         matrix: where the anatomy moves, in mm along the grid's axes.
@@ -91,7 +89,7 @@ class View:
     edits: tuple[Callable[[Tensor], Tensor], ...] = ()
 
     def then(self, other: "View") -> "View":
-        """Both views as one, so that the image is resampled once."""
+        """Compose this view and the next into one, so that the image is resampled once."""
         return View(other.matrix @ self.matrix, self.edits + other.edits)
 
     @property
@@ -99,7 +97,7 @@ class View:
         return not self.edits and np.array_equal(self.matrix, np.eye(len(self.matrix)))
 
     def inverse(self) -> "View":
-        """The opposite movement, without the changes of value."""
+        """Return the opposite movement, without the changes of value."""
         return View(np.linalg.inv(self.matrix))
 
     def apply(self, image: Tensor, spacing: Sequence[float], mode: str = "bilinear") -> Tensor:
@@ -162,7 +160,7 @@ class PlacedBox:
         return interpolate_at(shown, affine_positions(self._linear, offset, self._box, shown.device), mode)
 
     def in_view(self, device: torch.device) -> Tensor:
-        """Boolean ``(*box)``: the voxels that the view still shows."""
+        """Return which voxels of the box the view still shows, as boolean ``(*box)``."""
         from_centre = self._offset - np.subtract(self._shape, 1) / 2
         halves = np.divide(self._shape, 2)
         positions = affine_positions(self._linear / halves[:, None], from_centre / halves, self._box, device)
@@ -170,7 +168,7 @@ class PlacedBox:
 
 
 def _only_mirrors(matrix: np.ndarray) -> bool:
-    """Whether it needs no interpolation and loses no voxel."""
+    """Whether the matrix at most mirrors axes, which needs no interpolation and loses no voxel."""
     return np.array_equal(np.abs(matrix), np.eye(len(matrix)))
 
 
@@ -181,7 +179,10 @@ def _mirrored(image: Tensor, matrix: np.ndarray) -> Tensor:
 
 @dataclass(eq=False)
 class Augmentation:
-    """A subclass has its settings as fields, checks them in ``__post_init__``, and implements `draw`."""
+    """A kind of test-time augmentation, which draws random views.
+
+    A subclass has its settings as fields, checks them in ``__post_init__``, and implements `draw`.
+    """
 
     def __post_init__(self) -> None:
         pass
@@ -191,12 +192,14 @@ class Augmentation:
 
 
 def bounded(name: str, value: float, limit: float) -> float:
+    """Return a setting as a float, and refuse it unless it is a number from 0 to ``limit``."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= limit:
         raise UncertaintyError(f"{name} is {value!r}, but must be a number from 0 to {limit}.")
     return float(value)
 
 
 def as_axes(name: str, axes: int | Sequence[int]) -> tuple[int, ...]:
+    """Return a setting as sorted, distinct spatial axes, and refuse any outside 0 to 2."""
     listed = tuple(axes) if isinstance(axes, Sequence) else (axes,)
     if any(type(axis) is not int or not 0 <= axis <= 2 for axis in listed):
         raise UncertaintyError(f"{name} is {axes!r}, but must list spatial axes from 0 to 2.")
@@ -281,7 +284,7 @@ class Gamma(Augmentation):
         self.strength = bounded("strength", self.strength, 10)
 
     def draw(self, rng: np.random.Generator, grid: Grid) -> View:
-        edit = partial(_raise, gamma=(1 + self.strength) ** rng.uniform(-1, 1), channels=grid.image_channels)
+        edit = partial(_apply_gamma, gamma=(1 + self.strength) ** rng.uniform(-1, 1), channels=grid.image_channels)
         return View(np.eye(len(grid.spacing)), (edit,))
 
 
@@ -294,7 +297,7 @@ def _add_noise(image: Tensor, *, std: float, seed: int, channels: int) -> Tensor
     return result
 
 
-def _raise(image: Tensor, *, gamma: float, channels: int) -> Tensor:
+def _apply_gamma(image: Tensor, *, gamma: float, channels: int) -> Tensor:
     result = image.to(torch.float32, copy=True)
     for channel in result[:channels]:
         low, high = channel.aminmax()
@@ -303,7 +306,7 @@ def _raise(image: Tensor, *, gamma: float, channels: int) -> Tensor:
     return result
 
 
-#: By the names of their MONAI transforms, which a stored recipe uses.
+#: The augmentations by the names of their MONAI transforms, which a stored recipe uses.
 AUGMENTATIONS: dict[str, type[Augmentation]] = {
     f"TTA{kind.__name__}": kind for kind in (Flip, Rotate, Scale, Noise, Gamma)
 }

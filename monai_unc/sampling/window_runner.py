@@ -19,9 +19,19 @@ from monai_unc.sampling.predictor import Member, Predictor, logits_of
 from monai_unc.sampling.private_copy import evaluation_copy, private_copy
 from monai_unc.sampling.replay import Replays
 
+#: Gives the outputs ``(1, C, *spatial)`` for one window, which comes with its number.
+WindowPasses = Callable[[Tensor, int], list[Tensor]]
+#: Gives a network's logits for a window and its number, and leaves the window as it is.
+NetworkPass = Callable[[int, nn.Module, Tensor], Tensor]
+#: Installs hooks on the network for one pass.
+Listener = Callable[[], AbstractContextManager[object]]
+
+#: An output of up to so many bytes may be held whole.
+WHOLE_OUTPUT_BYTES = 2**31
+
 
 def join_slabs(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
-    """Slabs along ``dim`` as one tensor. A single slab is not copied."""
+    """Concatenate slabs along ``dim``, where they have ``rows`` rows in all. A single slab is not copied."""
     result, start = torch.empty(0), 0
     for slab in slabs:
         if slab.shape[dim] == rows:
@@ -35,26 +45,15 @@ def join_slabs(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
 
 
 def zeros_like(output: Tensor, shape: Sequence[int]) -> Tensor:
-    """``(C, *shape)``, channels-last if ``output`` is."""
+    """Return zeros ``(C, *shape)`` with the channels, type and device of ``output``; channels-last if that is."""
     if output.stride(0) == 1:
         return output.new_zeros(*shape, len(output)).movedim(-1, 0)
     return output.new_zeros(len(output), *shape)
 
 
-#: Gives the outputs ``(1, C, *spatial)`` for one window, which comes with its number.
-WindowPasses = Callable[[Tensor, int], list[Tensor]]
-#: Gives a network's logits for a window and its number, and leaves the window as it is.
-NetworkPass = Callable[[int, nn.Module, Tensor], Tensor]
-#: Hooks that see one pass of the network.
-Listener = Callable[[], AbstractContextManager[object]]
-
-#: An output of up to so many bytes may be held whole.
-WHOLE_OUTPUT_BYTES = 2**31
-
-
 @contextmanager
 def without_gradients() -> Iterator[None]:
-    """Inference mode would do too, but it drops the version counters that replay needs."""
+    """Switch gradients off. Inference mode would do too, but it drops the version counters that replay needs."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -68,7 +67,7 @@ def unpinned(inferer: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def plain_pass(_number: int, network: nn.Module, window: Tensor, listeners: Sequence[Listener] = ()) -> Tensor:
-    """The window is copied, because a network may change its input."""
+    """Return the network's logits without dropout. The window is copied, because a network may change its input."""
     with ExitStack() as stack:
         for listener in listeners:
             stack.enter_context(listener())
@@ -76,7 +75,7 @@ def plain_pass(_number: int, network: nn.Module, window: Tensor, listeners: Sequ
 
 
 class WindowRunner:
-    """Serves one case. Use it within `without_gradients`.
+    """Runs a predictor's networks over the windows of one case. Use it within `without_gradients`.
 
     Attributes:
         predictor: has private copies of the networks in eval mode, so that the ``originals`` are never touched.
@@ -90,7 +89,11 @@ class WindowRunner:
         self._kernels = CpuKernels(networks) if self.predictor.uses_cpu_kernels else None
 
     def passes(self, member: Member, runs: Sequence[NetworkPass], replays: Replays | None = None) -> WindowPasses:
-        """Windows are mirrored one by one, as in nnU-Net."""
+        """Return a function that does each of ``runs`` on a window, with this member's fold and mirror.
+
+        Its outputs are logits or probabilities, whichever the predictor blends. Windows are mirrored one by one, as in
+        nnU-Net.
+        """
         network, dims = self.predictor.networks[member.fold], [axis + 2 for axis in member.mirror]
         weight = next(network.parameters(), None)
 
@@ -100,17 +103,17 @@ class WindowRunner:
             calls = [partial(run, number) for run in runs]
             calls[:-1] = [partial(_copied, call) for call in calls[:-1]]  # a network may reuse its output's buffer
             with self._computing(shown, share_skips=len(calls) > 1):
-                found = replays.run(calls, shown, number) if replays else [call(network, shown) for call in calls]
-            for place, each in enumerate(found):
-                each = (each.flip(dims) if dims else each).float()
-                blends_logits = self.predictor.blend == "logits"
-                found[place] = each if blends_logits else activated(each[0], self.predictor.activation)[None]
-            return found
+                results = replays.run(calls, shown, number) if replays else [call(network, shown) for call in calls]
+            blends_logits = self.predictor.blend == "logits"
+            for index, logits in enumerate(results):
+                logits = (logits.flip(dims) if dims else logits).float()
+                results[index] = logits if blends_logits else activated(logits[0], self.predictor.activation)[None]
+            return results
 
         return outputs
 
     def mean_of(self, members: Mapping[Member, NetworkPass]) -> WindowPasses:
-        """Average these members' outputs, window by window."""
+        """Return a function that averages these members' outputs on a window."""
         first, *others = (self.passes(member, [run]) for member, run in members.items())
 
         def mean(window: Tensor, number: int) -> list[Tensor]:
@@ -123,7 +126,7 @@ class WindowRunner:
         return mean
 
     def halved(self, passes: WindowPasses) -> WindowPasses:
-        """Gives the outputs in half precision, which halves the memory that blends them. Not for the mask.
+        """Convert the outputs to half precision, which halves the memory that blends them. Not for the mask.
 
         A softmax's logits are measured from each voxel's largest, which changes no probability and keeps those that
         matter small enough to be precise.
@@ -131,17 +134,18 @@ class WindowRunner:
         shifts = self.predictor.activation == "softmax" and self.predictor.blend == "logits"
 
         def outputs(window: Tensor, number: int) -> list[Tensor]:
-            found = passes(window, number)
-            shifted = (each.sub_(each.amax(dim=1, keepdim=True)) if shifts else each for each in found)
-            return [each.clamp_(-3e4, 3e4).half() for each in shifted]
+            results = passes(window, number)
+            shifted = (output.sub_(output.amax(dim=1, keepdim=True)) if shifts else output for output in results)
+            return [output.clamp_(-3e4, 3e4).half() for output in shifted]
 
         return outputs
 
     def in_bfloat16(self) -> AbstractContextManager[None]:
-        """For one pass, where the CPU kernels apply."""
+        """Return a context in which one pass convolves in bfloat16, where the CPU kernels apply."""
         return self._kernels.in_bfloat16() if self._kernels else nullcontext()
 
     def _computing(self, window: Tensor, *, share_skips: bool) -> AbstractContextManager[object]:
+        """Return the context for a window's passes: the CPU kernels, CUDA's autocast, or neither."""
         if self._kernels:
             return self._kernels.window(share_skips=share_skips)
         return torch.autocast("cuda") if self.predictor.autocast and window.is_cuda else nullcontext()
@@ -149,7 +153,7 @@ class WindowRunner:
     def slabs(self, image: Tensor, passes: WindowPasses, count: int, needed: Tensor | None = None) -> Iterator[Tensor]:
         """Blend ``count`` outputs, and yield them as ``(count, C, rows, *rest)``. A slab holds until the next is taken.
 
-        The outputs ride through the inferer as extra channels, so any inferer will do. Windows run one at a time,
+        The outputs pass through the inferer as extra channels, so any inferer will do. Windows run one at a time,
         so that no result depends on the inferer's batch size.
 
         Args:
@@ -170,7 +174,7 @@ class WindowRunner:
         def predict(batch: Tensor) -> Tensor:
             if len(batch) == 1:
                 return predict_one(batch)
-            return torch.cat([predict_one(each).clone() for each in batch.split(1)])
+            return torch.cat([predict_one(window).clone() for window in batch.split(1)])
 
         inputs = (image if needed is None else torch.cat([image, needed[None].to(image.device)]))[None]
         windows = self.predictor.windows
@@ -181,11 +185,12 @@ class WindowRunner:
                 yield self._checked(slab, (slab.shape[2], *image.shape[2:]), count)
 
     def is_large(self, image: Tensor) -> bool:
-        """Whether its output is too large to be held whole, and need not be."""
+        """Whether the image's output is too large to be held whole, and the inferer can yield it in slabs."""
         output_bytes = 4 * (self.predictor.channels or 0) * math.prod(image.shape[1:])
         return output_bytes > WHOLE_OUTPUT_BYTES and hasattr(self.predictor.windows, "slabs")
 
     def _checked(self, result: Tensor, shape: Sequence[int], count: int) -> Tensor:
+        """Check a blended result's shape, and split its channels into ``(count, C, *shape)``."""
         if result.shape[2:] != tuple(shape):
             raise UncertaintyError(
                 f"The network turns {dimensions(shape)} voxels into {dimensions(result.shape[2:])}, "
@@ -201,7 +206,7 @@ def _copied(call: Callable[[nn.Module, Tensor], Tensor], network: nn.Module, win
 
 
 def _side_by_side(outputs: Sequence[Tensor]) -> Tensor:
-    """Outputs ``(1, C, *spatial)`` as the channels of one."""
+    """Concatenate outputs ``(1, C, *spatial)`` along their channels."""
     if outputs[0].shape[1] < MANY_CHANNELS:
-        outputs = [each.contiguous() for each in outputs]
+        outputs = [output.contiguous() for output in outputs]
     return outputs[0] if len(outputs) == 1 else torch.cat(tuple(outputs), dim=1)
