@@ -28,7 +28,7 @@ from monai.deploy.core import ConditionType, Fragment, Operator, OperatorSpec  #
 
 
 class UncertaintyOperator(Operator):
-    """Takes ``study_selected_series_list`` from a ``DICOMSeriesSelectorOperator``.
+    """An operator that segments the ``study_selected_series_list`` from a ``DICOMSeriesSelectorOperator``.
 
     A study's selected series are the model's channels, in the order of the selection rules. For a model of one
     channel, each is a case. The output ``cases`` is a list with each case's JSON as a dictionary. A case that fails is
@@ -69,12 +69,11 @@ class UncertaintyOperator(Operator):
         batch = Batch(self._model, cases, self._output, observers, resume=True, export=self._export)
         with suppress(CasesFailed):
             batch.run()
-        op_output.emit(
-            [json.loads(batch.folder.record_file(each.name).read_bytes()) for each in batch.plan.cases], "cases"
-        )
+        records = [json.loads(batch.folder.record_file(case.name).read_bytes()) for case in batch.plan.cases]
+        op_output.emit(records, "cases")
 
     def _cases(self, study: Any, left_out: list[LeftOut]) -> list[Case]:
-        """The study's cases. Its series that are no scans are added to ``left_out``.
+        """Return a study's cases. Its series that are no scans are added to ``left_out``.
 
         The SDK drops images of a series that share a position, so each series is read again from its folders.
         """
@@ -92,7 +91,7 @@ class UncertaintyOperator(Operator):
 
 
 def _case_or_failure(channels: list[list[Path]]) -> Case:
-    """A series that cannot be listed fails as a case of its own, so that the others still run."""
+    """Make one case from its channels' files. If they cannot be listed, only this case fails and the others run."""
     try:
         return named_case(channels)
     except UncertaintyError as error:

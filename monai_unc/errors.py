@@ -1,13 +1,9 @@
-"""The exceptions whose messages are written for users."""
+"""The exceptions whose messages are written for users, and helpers that word those messages."""
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
-
-if TYPE_CHECKING:
-    from pydantic import ValidationError
 
 
 class UncertaintyError(ValueError):
@@ -23,24 +19,25 @@ class CasesFailed(UncertaintyError):
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """The error worth showing: MONAI wraps whatever a config item or a transform raises in a RuntimeError."""
+    """Return the error worth showing, as MONAI wraps whatever a config item or a transform raises in a RuntimeError."""
     while not isinstance(error, UncertaintyError) and error.__cause__ is not None:
         error = error.__cause__
     return error
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to end one of our sentences."""
+    """Return the first line of a library's error without its full stop, to end one of our sentences."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def dimensions(shape: Iterable[float]) -> str:
+    """Write a shape as in ``512 x 512 x 90``."""
     return " x ".join(str(int(size)) for size in shape)
 
 
-def explain(error: "ValidationError", names: Iterable[str]) -> str:
-    """Pydantic's first complaint as one sentence. ``names`` are the valid fields."""
+def explain(error: ValidationError, names: Iterable[str]) -> str:
+    """Word pydantic's first complaint as one sentence. ``names`` are the valid fields."""
     problem = error.errors()[0]
     name = ".".join(str(part) for part in problem["loc"]) or "the content"
     if isinstance(cause := problem.get("ctx", {}).get("error"), UncertaintyError):
@@ -52,9 +49,7 @@ def explain(error: "ValidationError", names: Iterable[str]) -> str:
     return f"{name} is {reprlib.repr(problem['input'])}, but {problem['msg'].removeprefix('Input ')}."
 
 
-_EXAMPLES = 8
-
-
-def first_few(names: Sequence[str], most: int = _EXAMPLES) -> str:
+def first_few(names: Sequence[str], most: int = 8) -> str:
+    """Join the first ``most`` names with commas, and say how many more there are."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -1,4 +1,7 @@
-"""Files as everything else needs them: writing one whole or not at all, reading text, hashing and unpacking."""
+"""Writing a file whole or not at all, reading text, hashing and unpacking, and finding what is installed.
+
+The installed things are our bundles, manifests and demo scans, the font, and the optional libraries.
+"""
 
 import hashlib
 import importlib.util
@@ -21,13 +24,25 @@ from monai_unc.errors import UncertaintyError, first_line
 if TYPE_CHECKING:
     from PIL.ImageFont import FreeTypeFont
 
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds these folders inside the package; a checkout holds them beside it.
+_ROOT = _PACKAGE if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent
+
+BUNDLES = _ROOT / "bundles"
+MANIFESTS = _ROOT / "data_manifests"
+DEMO_SCANS = _PACKAGE / "demo_scans"
+
+# zipfile raises RuntimeError for a password, and NotImplementedError for a compression that it lacks.
+_ARCHIVE_ERRORS = (ValueError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+
 
 class WriteError(UncertaintyError):
-    """No later case would fare better, so this ends the run."""
+    """A file cannot be written. No later case would fare better, so this ends the run."""
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an ``OSError`` inside into a `WriteError` that names ``path``."""
     try:
         yield
     except OSError as error:
@@ -35,13 +50,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def partial_path(path: Path) -> Path:
-    """The hidden name that a file or folder has until it is whole."""
+    """Return the hidden name that a file or folder has until it is whole."""
     return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Write under a hidden name, and rename once the bytes are on the disk."""
+    """Open a file for atomic writing: it has a hidden name, and is renamed once its bytes are on the disk."""
     partial = partial_path(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,11 +71,13 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
+    """Write text atomically, as `whole_file` does."""
     with whole_file(path) as stream:
         stream.write(text.encode(encoding))
 
 
 def read_text(path: Path) -> str:
+    """Read UTF-8 text, with or without a byte order mark. An unreadable file is an `UncertaintyError`."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -76,27 +93,24 @@ def read_json(path: Path) -> Any:
         raise UncertaintyError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}.") from None
 
 
-# zipfile raises RuntimeError for a password, and NotImplementedError for a compression that it lacks.
-_DAMAGE = (ValueError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
-
-
 class BadArchive(UncertaintyError):
-    """The fault lies in the file, so there is no point in keeping it."""
+    """An archive cannot be unpacked. The fault lies in the file, so there is no point in keeping it."""
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading_archive(path: Path) -> Iterator[None]:
+    """Turn the errors that a damaged archive causes into `BadArchive`."""
     try:
         yield
     except UncertaintyError:
         raise
-    except _DAMAGE as error:
+    except _ARCHIVE_ERRORS as error:
         raise BadArchive(f"{path.name} cannot be unpacked ({first_line(error)}); get a new copy.") from None
 
 
 def zip_members(path: Path) -> list[zipfile.ZipInfo]:
-    """The files, named with forward slashes, which some Windows tools do not use."""
-    with _reading(path), zipfile.ZipFile(path) as archive:
+    """List the files in a zip archive, named with forward slashes, which some Windows tools do not use."""
+    with _reading_archive(path), zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     for member in members:
         member.filename = member.filename.replace("\\", "/")
@@ -104,21 +118,24 @@ def zip_members(path: Path) -> list[zipfile.ZipInfo]:
 
 
 def unpack(path: Path, folder: Path) -> None:
-    """Links, and paths that lead outside, are refused. MONAI's ``extractall`` would log to standard output."""
+    """Unpack a zip or tar archive into a folder. Links, and paths that lead outside, are refused.
+
+    MONAI's ``extractall`` is not used, because it would log to standard output.
+    """
     from monai.apps.utils import safe_extract_member  # importing MONAI takes seconds, so only when it is needed
 
     folder.mkdir(parents=True, exist_ok=True)
-    with _reading(path):
+    with _reading_archive(path):
         if path.suffix.lower() == ".zip":
             members = zip_members(path)
-            _check_room(path, folder, sum(member.file_size for member in members))
+            _check_disk_space(path, folder, sum(member.file_size for member in members))
             with zipfile.ZipFile(path) as zipped:
                 for member in members:
                     safe_extract_member(member, folder)
                     zipped.extract(member, folder)
             return
         with tarfile.open(path) as tar:
-            _check_room(path, folder, sum(entry.size for entry in tar))
+            _check_disk_space(path, folder, sum(entry.size for entry in tar))
             for entry in tar:
                 target = Path(safe_extract_member(entry, folder))
                 if entry.isfile() and (content := tar.extractfile(entry)):
@@ -127,7 +144,7 @@ def unpack(path: Path, folder: Path) -> None:
                         shutil.copyfileobj(content, stream)
 
 
-def _check_room(path: Path, folder: Path, size: int) -> None:
+def _check_disk_space(path: Path, folder: Path, size: int) -> None:
     if size > shutil.disk_usage(folder).free:
         raise UncertaintyError(
             f"{path.name} needs {size / 1e9:.1f} GB unpacked, more than is free; set MONAI_UNC_CACHE to a larger disk."
@@ -135,18 +152,10 @@ def _check_room(path: Path, folder: Path, size: int) -> None:
 
 
 def require(module: str, extra: str, subject: str = "This model") -> None:
+    """Refuse to go on without an optional module, and give the command that installs its ``extra``."""
     if importlib.util.find_spec(module) is None:
         command = shlex.join([sys.executable, "-m", "pip", "install", f"monai-unc[{extra}]"])
         raise UncertaintyError(f"{subject} needs {module}; install it with: {command}")
-
-
-_PACKAGE = Path(__file__).resolve().parent
-# A wheel holds these folders inside the package; a checkout holds them beside it.
-_ROOT = _PACKAGE if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent
-
-BUNDLES = _ROOT / "bundles"
-MANIFESTS = _ROOT / "data_manifests"
-DEMO_SCANS = _PACKAGE / "demo_scans"
 
 
 def inference_config(folder: Path) -> Path | None:
@@ -156,16 +165,17 @@ def inference_config(folder: Path) -> Path | None:
 
 
 def printable(text: str | Path) -> str:
-    """A path as text that any encoder takes, even if its bytes are not UTF-8."""
+    """Return a path as text that any encoder takes, even if its bytes are not UTF-8."""
     return os.fsencode(text).decode(errors="backslashreplace")
 
 
 def hash_json(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON, with sorted keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def hash_files(paths: Iterable[Path]) -> str | None:
-    """SHA-256 of the files' bytes one after another; None if one cannot be read."""
+    """Return the SHA-256 of the files' bytes one after another, or None if one cannot be read."""
     digest = hashlib.sha256()
     try:
         for path in paths:

@@ -1,7 +1,8 @@
-"""The machine's cores and memory: how much there is, and how to share it with other work.
+"""The machine's cores and memory: working in threads, measuring and reusing memory, and sharing busy cores.
 
-Between operations the threads spin, which is a third faster than waking them each time. But when other work competes
-for the cores, a spinning thread holds up the very thread that it waits for, and a case takes many times as long.
+Between operations torch's threads spin, which is a third faster than waking them each time. But when other work
+competes for the cores, a spinning thread holds up the very thread that it waits for, and a case takes many times as
+long.
 
 GNU OpenMP reads its waiting policy only when it is loaded. It does, however, all but stop spinning while it has more
 threads than the process has cores. So whenever our threads are kept waiting for a core, we give it spare threads
@@ -33,6 +34,18 @@ _MOST_THREADS = 8
 #: For a smaller image, Python itself does most of the work, and threads would only get in each other's way.
 _LEAST_VOXELS = 2**21
 
+#: Where Linux lists the control groups of this process, and where it shows their limits.
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+#: glibc's numbers for the settings, with their names in the environment and our values in bytes.
+_MALLOC_SETTINGS = {-1: ("MALLOC_TRIM_THRESHOLD_", 2**28), -3: ("MALLOC_MMAP_THRESHOLD_", 2**25)}
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+_LOOK_EVERY_SECONDS = 0.1
+#: The machine is busy if the threads together wait for this share of the time, and idle after so many calm looks.
+_BUSY_SHARE, _CALM_LOOKS = 0.2, 10
+_TASKS = Path("/proc/self/task")
+
 
 def parallel_map(
     function: Callable[[_Item], _Result], items: Iterable[_Item], shape: Sequence[int]
@@ -42,7 +55,7 @@ def parallel_map(
     Items are taken in the caller's thread, and only as threads become free. The threads end when the generator does.
 
     Args:
-        shape: of the image that the work is for.
+        shape: the shape of the image that the work is for.
     """
     threads = min(torch.get_num_threads(), _MOST_THREADS)
     if threads == 1 or math.prod(shape) < _LEAST_VOXELS:
@@ -58,25 +71,21 @@ def parallel_map(
             yield pending.popleft().result()
 
 
-#: Where Linux lists the control groups of this process, and where it shows their limits.
-OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-
-
 class LacksMemory(UncertaintyError):
     """A case was refused because too little memory was free at the time."""
 
 
 def available_bytes() -> int:
-    """The least of what the machine has free, and what a container, a scheduler and ``ulimit -v`` leave."""
+    """Return the free memory: the least that the machine, a container, a scheduler and ``ulimit -v`` leave."""
     process = psutil.Process()
     used = process.memory_info()
-    rooms = [psutil.virtual_memory().available + psutil.swap_memory().free]
+    free = [psutil.virtual_memory().available + psutil.swap_memory().free]
     for path in _limit_files():
         with suppress(OSError, ValueError):  # it says "max" where there is no limit
-            rooms.append(int(path.read_text()) - used.rss)
+            free.append(int(path.read_text()) - used.rss)
     if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        rooms.append(limit - used.vms)
-    return max(min(rooms), 0)
+        free.append(limit - used.vms)
+    return max(min(free), 0)
 
 
 def _limit_files() -> Iterator[Path]:
@@ -102,48 +111,46 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def lacks_memory(cause: str, needed: float, available: float) -> LacksMemory:
+    """Make the error for a scan that does not fit. ``cause`` begins the sentence, and the sizes are in bytes."""
     return LacksMemory(
         f"{cause} {needed / 1e9:.3g} GB of memory, but only {available / 1e9:.3g} GB are free; "
         "crop the scan, or use a machine with more."
     )
 
 
-#: glibc's numbers for the settings, with their names in the environment and our values in bytes.
-_SETTINGS = {-1: ("MALLOC_TRIM_THRESHOLD_", 2**28), -3: ("MALLOC_MMAP_THRESHOLD_", 2**25)}
-_IS_GLIBC = platform.libc_ver()[0] == "glibc"
-
-
 def keep_freed_memory() -> None:
-    """By default glibc hands a feature map's pages back to the system at once, and every pass faults them in anew."""
-    if _IS_GLIBC and not any(name in os.environ for name, _ in _SETTINGS.values()):
-        for number, (_, value) in _SETTINGS.items():
+    """Make glibc keep freed memory for reuse, unless the user has set its thresholds.
+
+    By default it hands a feature map's pages back to the system at once, and every pass faults them in anew.
+    """
+    if _IS_GLIBC and not any(name in os.environ for name, _ in _MALLOC_SETTINGS.values()):
+        for number, (_, value) in _MALLOC_SETTINGS.items():
             ctypes.CDLL(None).mallopt(number, value)
 
 
 def release_freed_memory() -> None:
+    """Hand the freed memory that glibc has kept back to the system."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-_LOOK_EVERY_SECONDS = 0.1
-#: The machine is busy if the threads together wait for this share of the time, and idle after so many calm looks.
-_WAITING, _CALM_LOOKS = 0.2, 10
-_TASKS = Path("/proc/self/task")
-
-
 @contextmanager
 def sparing_a_busy_machine() -> Iterator[None]:
-    """Does nothing where the user has chosen a policy, or without Linux and GNU OpenMP."""
-    chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    """Stop torch's threads from spinning whenever other work competes for the cores.
+
+    This does nothing where the user has chosen a waiting policy, or without Linux and GNU OpenMP.
+    """
+    user_policy = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
     with ExitStack() as stack:
-        if not chosen and torch.get_num_threads() > 1 and _TASKS.is_dir() and hasattr(_torch(), "GOMP_parallel"):
-            stack.enter_context(_in_background(_watch))
+        may_help = not user_policy and torch.get_num_threads() > 1
+        if may_help and _TASKS.is_dir() and hasattr(_torch(), "GOMP_parallel"):
+            stack.enter_context(_in_background(_watch_load))
         yield
 
 
 @contextmanager
 def _in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
-    """``work`` must return once its event is set, which happens when the block ends."""
+    """Run ``work`` in a thread. It must return once its event is set, which happens when the block ends."""
     ended = threading.Event()
     thread = threading.Thread(target=work, args=(ended,), daemon=True)
     thread.start()
@@ -155,12 +162,12 @@ def _in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
 
 
 def _torch() -> ctypes.CDLL:
-    """Finds the names of the OpenMP that torch was linked with."""
+    """Open torch's native library, which resolves the names of the OpenMP that it was linked with."""
     return ctypes.CDLL(torch._C.__file__)
 
 
 def _seconds_waited() -> float:
-    """By all threads of this process, while they were ready to run."""
+    """Return the total time for which this process's threads were ready to run but had no core."""
     total = 0
     for task in _TASKS.iterdir():
         with suppress(OSError):  # it has just ended, or the kernel keeps no such figure
@@ -168,20 +175,25 @@ def _seconds_waited() -> float:
     return total / 1e9
 
 
-def _watch(done: threading.Event) -> None:
-    waited, calm = _seconds_waited(), _CALM_LOOKS
+def _watch_load(done: threading.Event) -> None:
+    """Keep spare OpenMP threads whenever the machine is busy, until ``done`` is set."""
+    waited = _seconds_waited()
+    calm_looks = _CALM_LOOKS
     with ExitStack() as spares:
         while not done.wait(_LOOK_EVERY_SECONDS):
             before, waited = waited, _seconds_waited()
-            busy = waited - before > _WAITING * _LOOK_EVERY_SECONDS
-            if busy and calm >= _CALM_LOOKS:
+            busy = waited - before > _BUSY_SHARE * _LOOK_EVERY_SECONDS
+            if busy and calm_looks >= _CALM_LOOKS:
                 spares.enter_context(_in_background(_hold_spare_threads))
-            calm = 0 if busy else calm + 1
-            if calm == _CALM_LOOKS:
+            calm_looks = 0 if busy else calm_looks + 1
+            if calm_looks == _CALM_LOOKS:
                 spares.close()
 
 
 def _hold_spare_threads(released: threading.Event) -> None:
-    """OpenMP keeps a team's threads for as long as the thread lives that started them."""
+    """Start an OpenMP team of more threads than cores, and keep it idle until ``released`` is set.
+
+    OpenMP keeps a team's threads for as long as the thread lives that started them.
+    """
     _torch().GOMP_parallel(ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
     released.wait()

@@ -1,7 +1,8 @@
 """Changing, for one thread alone, what Python keeps for the whole process.
 
 ``redirect_stdout``, ``catch_warnings`` and their like save a global and put it back. They silence other threads
-meanwhile, and two that overlap leave the wrong value behind.
+meanwhile, and two that overlap leave the wrong value behind. So this module patches functions, streams and
+warning filters with stand-ins that check which thread is calling.
 """
 
 import logging
@@ -50,7 +51,7 @@ class _ThisThread:
         self._thread: int | None = threading.get_ident()
 
     def match(self, _message: str = "") -> bool:
-        """Named as a pattern's method, so that it can stand for one in a warnings filter."""
+        """Tell whether that thread is calling. The name lets this object stand for a pattern in a warnings filter."""
         return threading.get_ident() == self._thread
 
     def close(self) -> None:
@@ -91,6 +92,7 @@ class _MutedStream:
 
 @contextmanager
 def _muted(name: str) -> Iterator[None]:
+    """Drop what this thread writes to ``sys.stdout`` or ``sys.stderr``, whichever is named."""
     stream, thread = getattr(sys, name), _ThisThread()
     muted = stream and _MutedStream(stream, thread)  # a program without a console has None
     setattr(sys, name, muted)

@@ -29,6 +29,14 @@ from monai_unc.cli.process import importing
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import BUNDLES
 
+Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output file of this command.")]
+Patients = Annotated[
+    str | None,
+    typer.Option(metavar="PATTERN", help="A regular expression for the part of a case's name that names its patient."),
+]
+_LABELS = typer.Option(metavar="DIR", help="A folder with a label image for each case, or for some.")
+
 app = typer.Typer(
     cls=PlainGroup,
     help="Find the masks of a trained segmentation model that a person should look at, and show where. "
@@ -37,6 +45,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _warn(sentence: str) -> None:
+    typer.echo(sentence, err=True)
 
 
 def _print_version(asked: bool) -> None:
@@ -133,19 +145,6 @@ def check(
     with one_sentence():
         case = find_cases(scan, series=series or ())[0]
         print_check(check(load(model, **settings), case))
-
-
-Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output file of this command.")]
-Patients = Annotated[
-    str | None,
-    typer.Option(metavar="PATTERN", help="A regular expression for the part of a case's name that names its patient."),
-]
-_LABELS = typer.Option(metavar="DIR", help="A folder with a label image for each case, or for some.")
-
-
-def _warn(sentence: str) -> None:
-    typer.echo(sentence, err=True)
 
 
 @with_settings
@@ -353,7 +352,7 @@ def bundles(
     name: Annotated[str | None, typer.Argument(metavar="NAME", help="One bundle, such as nnunet.")] = None,
 ) -> None:
     """Print the folder of the packaged bundles, or of one, for `python -m monai.bundle run`."""
-    names = sorted(each.name for each in BUNDLES.iterdir() if each.is_dir())
+    names = sorted(folder.name for folder in BUNDLES.iterdir() if folder.is_dir())
     with one_sentence():
         if name not in (None, *names):
             raise UncertaintyError(f"There is no bundle named {name!r}; the names are {', '.join(names)}.")
@@ -369,7 +368,7 @@ def download(
 
     with one_sentence():
         if name is None:
-            for each in manifest_names():
-                typer.echo(f"{each:22}{manifest(each).title}")
+            for available in manifest_names():
+                typer.echo(f"{available:22}{manifest(available).title}")
         else:
             typer.echo(download(name))

@@ -1,6 +1,7 @@
 """The options that several commands share, and help that names what to type.
 
-Each option is named as its argument of `load`.
+Each option is named as its argument of `load`. Typer reads a command's options from its signature, so `with_settings`
+rewrites that signature to spare each command a copy of the shared ones.
 """
 
 import functools
@@ -42,7 +43,7 @@ Export = Annotated[
 
 
 def _option_type(annotation: Any) -> type:
-    """Numbers and switches are typed as such, and all else as text."""
+    """Return the type of a setting's option: its own for numbers and switches, and text for all else."""
     return next((kind for kind in (bool, int, float) if annotation in (kind, kind | None)), str)
 
 
@@ -107,11 +108,12 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     },
 }
 _METAVARS = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH"}
+#: The options that are parsed as JSON, each with the template that makes its text a JSON document.
 _AS_JSON = {"mirror_axes": "[{}]", "classes": "{}"}
 
 
 def with_model_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """`with_settings` without the recipe's."""
+    """Give a command the shared options as `with_settings` does, but without those of the recipe."""
     return with_settings(command, without="Recipe")
 
 
@@ -134,7 +136,8 @@ def with_settings(command: Callable[..., None], without: str = "") -> Callable[.
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        given = {each.name: value for each in shared if (value := arguments.pop(each.name)) is not None}
+        values = {parameter.name: arguments.pop(parameter.name) for parameter in shared}
+        given = {name: value for name, value in values.items() if value is not None}
         for name in _AS_JSON.keys() & given.keys():
             try:
                 given[name] = json.loads(_AS_JSON[name].format(given[name].strip("[]")))
@@ -142,18 +145,19 @@ def with_settings(command: Callable[..., None], without: str = "") -> Callable[.
                 raise typer.BadParameter(f"{given[name]!r} cannot be read as {name}; see --help.") from None
         command(settings=given, **arguments)
 
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
-    wrapper.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
+    specific = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
+    wrapper.__signature__ = inspect.Signature(specific + shared)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in specific + shared}
     return wrapper
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
-    for each in parameters:
-        if each.param_type_name == "argument":
-            each.display_type_rich = lambda ctx: None
-        elif each.is_flag:
-            each.metavar = ""
+    """Keep the help from showing the types of arguments, and a placeholder after switches."""
+    for parameter in parameters:
+        if parameter.param_type_name == "argument":
+            parameter.display_type_rich = lambda ctx: None
+        elif parameter.is_flag:
+            parameter.metavar = ""
     return parameters
 
 
@@ -167,11 +171,12 @@ class PlainCommand(TyperCommand):
         return _without_types(super().get_params(ctx))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """What must be given, and then the rest."""
-        parameters: list[Any] = [each for each in self.params if not getattr(each, "hidden", False)]
-        arguments = [each for each in parameters if each.param_type_name == "argument"]
+        """List the parts of the usage line: the arguments, the required options, and then ``[OPTIONS]``."""
+        parameters: list[Any] = [parameter for parameter in self.params if not getattr(parameter, "hidden", False)]
+        arguments = [parameter for parameter in parameters if parameter.param_type_name == "argument"]
+        required_options = [parameter for parameter in parameters if parameter.required and parameter not in arguments]
         return [
-            *(each.metavar if each.required else f"[{each.metavar}]" for each in arguments),
-            *(f"{each.opts[-1]} {each.metavar}" for each in parameters if each.required and each not in arguments),
+            *(argument.metavar if argument.required else f"[{argument.metavar}]" for argument in arguments),
+            *(f"{option.opts[-1]} {option.metavar}" for option in required_options),
             "[OPTIONS]",
         ]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def one_sentence() -> Iterator[None]:
-    """End with the refusal's sentence and exit code instead of a traceback."""
+    """End the command on an `UncertaintyError` with its message and exit code, instead of a traceback."""
     try:
         yield
     except UncertaintyError as error:
@@ -29,7 +29,7 @@ def one_sentence() -> Iterator[None]:
 
 @contextmanager
 def rehearsal_progress() -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and elsewhere a line for every tenth."""
+    """Yield a callback ``(done, total)`` that shows a bar on a terminal, and elsewhere a line for every tenth."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Rehearsing", visible=False)
@@ -54,9 +54,11 @@ def _figure(value: float | None) -> str:
 
 
 def print_verdicts(records: Iterable["CaseRecord"]) -> None:
+    """Print a table of the cases' flags and main scores, with the most doubtful first."""
     from monai_unc.report.worklist import most_doubtful_first
 
-    answers, scores = {True: "yes", False: "no", None: "-"}, ("risk", "fiu_od")
+    answers = {True: "yes", False: "no", None: "-"}
+    scores = ("risk", "fiu_od")
     rows = [
         [
             record.case,
@@ -74,7 +76,8 @@ def print_evaluation(evaluation: "Evaluation") -> None:
         p_value = next(iter(estimate.p_against.values()), None)
         interval = "" if estimate.low is None else f" [{_figure(estimate.low)}, {_figure(estimate.high)}]"
         counted = "" if estimate.total is None else f"{estimate.count} of {estimate.total}: "
-        return counted + _figure(estimate.value) + interval + ("*" if p_value is not None and p_value < 0.05 else "")
+        star = "*" if p_value is not None and p_value < 0.05 else ""
+        return counted + _figure(estimate.value) + interval + star
 
     for run, counts in evaluation.counts.items():
         typer.echo(f"{run}: {', '.join(f'{count} {name}' for name, count in counts.items())}")
@@ -87,11 +90,13 @@ def print_evaluation(evaluation: "Evaluation") -> None:
 
 
 def print_tuning(tuning: dict[str, Any]) -> None:
+    """Print the first ten recipes of a search, and say if its time ran out."""
     figures = ("average_precision", "uce_near", "uce_std", "drift", "seconds_per_sample")
     rows = []
     for row in tuning["table"][:10]:
         where = [row["placement"], str(row["rate"])] if row["dropout"] in ("frequency", "signal") else ["-", "-"]
-        rows.append([row["dropout"], *where, str(row["tta"]), str(row["cases"]), *(_figure(row[n]) for n in figures)])
+        cells = [_figure(row[name]) for name in figures]
+        rows.append([row["dropout"], *where, str(row["tta"]), str(row["cases"]), *cells])
     _print_table(["dropout", "placement", "rate", "tta", "cases", *figures], rows)
     if not tuning["finished"]:
         typer.echo("The time ran out; run the same command again to go on from here.")
@@ -100,6 +105,8 @@ def print_tuning(tuning: dict[str, Any]) -> None:
 def print_check(check: "CheckReport") -> None:
     spacing = " x ".join(f"{step:.3g}" for step in check.spacing)
     sites = [f"{name} ({dimensions(shape)})" for name, shape in check.sites.items()]
+    if check.found_sites:
+        sites.append("These were found by watching one pass.")
     masks = "no mask to compare" if check.mask_dice is None else f"mask Dice {check.mask_dice:.3f}"
     drift = [f"{name} {change:+.1%}" for name, change in check.drift.items()]
     rate = f"{check.rate:.2g}"
@@ -108,7 +115,7 @@ def print_check(check: "CheckReport") -> None:
         rate += f", as {check.recipe.rate:g} is too {fault} for this network"
     rows = {
         "Network grid": [f"{dimensions(check.shape)} voxels of {spacing} mm"],
-        "Sites that fired": [*sites, *["These were found by watching one pass."] * check.found_sites] or ["none"],
+        "Sites that fired": sites or ["none"],
         **({"Dropout rate": [rate]} if check.recipe.dropout in ("frequency", "signal") else {}),
         "FFT axes": [", ".join(check.fft_axes) or "none"],
         "Round trip": [f"image correlation {check.image_correlation:.3f}, {masks} (1 is a perfect overlay)"],

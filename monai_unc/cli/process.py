@@ -8,14 +8,17 @@ from contextlib import contextmanager
 
 
 def set_environment() -> None:
-    """What the user has set stays."""
+    """Set the environment variables that speed up torch, unless the user has set them."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare large tensors most of their page faults
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(os.cpu_count() or 1, 8)))
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Torch and MONAI make a million objects that live to the end. Searching them for garbage takes seconds."""
+    """Pause the garbage collector while torch and MONAI are imported, and exempt what they made from it.
+
+    They make a million objects that live to the end, and searching those for garbage takes seconds.
+    """
     if "torch" in sys.modules:  # in someone else's process
         yield
         return

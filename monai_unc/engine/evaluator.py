@@ -20,14 +20,15 @@ from monai_unc.scans.case import Case
 
 #: The switches of `Batch`.
 BATCH_FLAGS = ("resume", "overwrite", "retry")
-#: Its settings that hold names.
+#: The settings of `Batch` that hold names.
 BATCH_LISTS = ("export", "columns")
 
 
 class UncertaintyEvaluator(Evaluator):
-    """Has one iteration for each case. Our handlers write the files, and any others get Ignite's usual events.
+    """A MONAI evaluator that runs a batch, with one iteration for each case.
 
-    A failed case does not stop the batch, but `run` raises `CasesFailed` at its end.
+    Our handlers write the files, and any others get Ignite's usual events. A failed case does not stop the batch, but
+    `run` raises `CasesFailed` at its end.
 
     Args:
         device: where the networks are.
@@ -68,26 +69,30 @@ class UncertaintyEvaluator(Evaluator):
             missing = "output_dir" if self.cases else "dataset_dir"
             raise UncertaintyError(f"{missing} is not set; pass --{missing}.")
         self._output = Path(self.output_dir)
-        with ExitStack() as self._held:
+        with ExitStack() as self._exit_stack:
             super().run(global_epoch)
 
     def load_weights(self) -> None:
-        """For using the segmenter without `run`: let a bundle's handlers do what they do at the start."""
+        """Fire the event at which a bundle's handlers load the weights, to use the segmenter without `run`."""
         self.fire_event(Events.STARTED)
 
     def _begin(self) -> None:
+        """Build the model and start the batch, which stays open until `run` ends."""
         model = Model(self.segmenter, resuming=self._output if self._flags["resume"] else None, **self.settings)
         self._batch = Batch(model, self.cases, self._output, self.observers, **self._flags)
-        self._held.enter_context(self._batch.running())
-        self._todo = self._held.enter_context(closing(self._batch.run_todo()))
+        self._exit_stack.enter_context(self._batch.running())
+        self._todo = self._exit_stack.enter_context(closing(self._batch.run_todo()))
 
     def _iteration(self, engine: Engine, _case: Case) -> list[dict[str, Any]]:  # type: ignore[override]
-        """There is an iteration for every case of the batch, so that events fire on a rank that has none to do."""
+        """Run the next case that is left to do, if any.
+
+        There is an iteration for every case of the batch, so that events fire on a rank that has none to do.
+        """
         if case := next(self._todo, None):
             engine.state.batch = case  # type: ignore[assignment]
         return [{}]  # what a bundle's own handlers expect: a decollated batch
 
 
 def _raise(engine: Engine, error: BaseException) -> None:
-    """Comes before a bundle's ``StatsHandler``, which would log a traceback."""
+    """Raise an error again before a bundle's ``StatsHandler`` sees it, which would log a traceback."""
     raise error

@@ -1,4 +1,9 @@
-"""What our configs call so that ``python -m monai.bundle run`` behaves as a command should."""
+"""What our configs call so that ``python -m monai.bundle run`` behaves as a command should.
+
+MONAI gives a config's expressions no access to the parser or the workflow that evaluates them, and an expression cannot
+refer to an id that may be missing. So these functions find both among their callers on the stack. They read
+``sys.argv`` because the options reach the config only after Fire has converted them.
+"""
 
 import difflib
 import inspect
@@ -26,25 +31,24 @@ from monai_unc.models.segmenter import Segmenter
 from monai_unc.records.results import ModelSource
 from monai_unc.scans.case import Case
 
+#: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
+_OVERLAY_PREFIX = "uncertainty#"
+
 
 def current_workflow() -> ConfigWorkflow | None:
-    """None where the config is evaluated by a parser alone."""
+    """Return the workflow that is evaluating the config, or None if a parser alone does."""
     workflow = nearest_caller(ConfigWorkflow)
     return workflow if workflow and workflow.parser is nearest_caller(ConfigParser) else None
 
 
 def config_value(name: str) -> Any:
-    """The value of an id, which the config need not declare for it to be set. None if it is not."""
+    """Return the value of an id in the running config, or None if it is not set. It need not be declared there."""
     parser = nearest_caller(ConfigParser)
     return parser.get_parsed_content(name) if parser is not None and name in parser else None
 
 
-#: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
-OVERLAY_PREFIX = "uncertainty#"
-
-
 def _typed_options() -> dict[str, str]:
-    """The options as they were typed, if this process is ``monai.bundle run``."""
+    """Return the options as they were typed, by id, or none unless this process is ``monai.bundle run``."""
     if getattr(sys.modules["__main__"].__spec__, "name", "") != "monai.bundle.__main__" or not current_workflow():
         return {}
     options = {}
@@ -56,6 +60,7 @@ def _typed_options() -> dict[str, str]:
 
 
 def _typed_configs() -> tuple[str, ...]:
+    """Return the files that were given as ``--config_file``."""
     typed = _typed_options().get("config_file")
     return ensure_tuple(DefaultParseValue(typed)) if typed else ()
 
@@ -71,19 +76,21 @@ def start() -> None:
     if not (configs := _typed_configs()):
         return
     content = ConfigParser.load_config_files(configs)
-    nested = [OVERLAY_PREFIX + name for name in content.get(OVERLAY_PREFIX[:-1], ())]
-    settings = _setting_ids(OVERLAY_PREFIX if nested else "").values()
-    known = [*content, *nested, *settings, "series", *inspect.signature(run).parameters, "initialize", "finalize"]
+    nested = [_OVERLAY_PREFIX + name for name in content.get(_OVERLAY_PREFIX[:-1], ())]
+    settings = _setting_ids(_OVERLAY_PREFIX if nested else "").values()
+    valid_ids = [*content, *nested, *settings, "series", *inspect.signature(run).parameters, "initialize", "finalize"]
     for option in options:
-        name = "#".join(option.lstrip("+").split("#")[: 2 if option.startswith(OVERLAY_PREFIX) else 1])
-        if name not in known and not re.search(rf"[@%]{re.escape(name)}\b", f"{options} {content}"):
-            bare = name.removeprefix(OVERLAY_PREFIX)
-            names = {each.removeprefix(OVERLAY_PREFIX): each for each in known}
-            hints = [f"; did you mean --{names[each]}?" for each in difflib.get_close_matches(bare, names, n=1)]
-            raise UncertaintyError(f"This bundle has no setting --{option}{hints[0] if hints else '.'}")
+        name = "#".join(option.lstrip("+").split("#")[: 2 if option.startswith(_OVERLAY_PREFIX) else 1])
+        if name not in valid_ids and not re.search(rf"[@%]{re.escape(name)}\b", f"{options} {content}"):
+            bare = name.removeprefix(_OVERLAY_PREFIX)
+            names = {valid_id.removeprefix(_OVERLAY_PREFIX): valid_id for valid_id in valid_ids}
+            matches = difflib.get_close_matches(bare, names, n=1)
+            ending = f"; did you mean --{names[matches[0]]}?" if matches else "."
+            raise UncertaintyError(f"This bundle has no setting --{option}{ending}")
 
 
 def _one_sentence(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    """Print a user's mistake as one sentence, and any other error with its traceback, as `sys.excepthook`."""
     if cause := as_refusal(error):
         print(f"Error: {cause}", file=sys.stderr)
         sys.exit(cause.exit_code)
@@ -91,7 +98,10 @@ def _one_sentence(kind: type[BaseException], error: BaseException, traceback: Tr
 
 
 def optional_path(option: str, value: Any) -> Path | None:
-    """A path setting. ``monai.bundle run`` turns ``2024_01`` into a number and cuts at ``#``, so ask what was typed."""
+    """Return a setting as a path, or None if it is not set.
+
+    ``monai.bundle run`` turns ``2024_01`` into a number and cuts at ``#``, so what was typed wins over ``value``.
+    """
     typed = _typed_options().get(option, "")
     if typed and not typed.startswith(("$", "@", "%", "--")):
         parsed = DefaultParseValue(typed)
@@ -103,20 +113,22 @@ def optional_path(option: str, value: Any) -> Path | None:
 
 
 def path(option: str, value: Any) -> Path:
-    found = optional_path(option, value)
-    if found is None:
+    """Return a setting as a path, as `optional_path` does, but refuse one that is not set."""
+    given = optional_path(option, value)
+    if given is None:
         raise UncertaintyError(f"{option} is not set; pass --{option}.")
-    return found
+    return given
 
 
 def cases(dataset_dir: Any, output_dir: Any) -> list[Case]:
+    """Find the cases in ``dataset_dir``. There are none while it is not set."""
     source = optional_path("dataset_dir", dataset_dir)
-    series = [str(each) for each in ensure_tuple(config_value("series") or ())]
+    series = [str(description) for description in ensure_tuple(config_value("series") or ())]
     return [] if source is None else find_cases(source, optional_path("output_dir", output_dir), series)
 
 
 def bundle_root(name: str = "this bundle") -> str:
-    """The folder of the workflow's first config, so that a copy of a bundle runs its own weights."""
+    """Return the bundle folder of the workflow's first config, so that a copy of a bundle runs its own weights."""
     if (workflow := current_workflow()) is None:
         raise UncertaintyError(f"bundle_root is not set; set it to the folder of {name}.")
     folder = workflow.config_root_path.resolve()
@@ -126,7 +138,7 @@ def bundle_root(name: str = "this bundle") -> str:
 def evaluator(
     segmenter: Segmenter, cases: Sequence[Case], handlers: Sequence[Any], prefix: str = ""
 ) -> UncertaintyEvaluator:
-    """The evaluator for the config's ids. Every setting of a run may be one, whether or not the config lists it.
+    """Build the evaluator from the config's ids. Any setting of a run may be an id, even if the config omits it.
 
     Args:
         prefix: what stands before the ids of the recipe.
@@ -148,6 +160,7 @@ def evaluator(
 
 
 def _model_source(prefix: str) -> ModelSource | None:
+    """Describe the running bundle and its plain settings for the run's record, or return None without a workflow."""
     if (workflow := current_workflow()) is None:
         return None
     names = ("activation", "mirror_axes", "classes") if prefix else settings_of(workflow.parser.get())
@@ -157,5 +170,6 @@ def _model_source(prefix: str) -> ModelSource | None:
 
 
 def _setting_ids(prefix: str) -> dict[str, str]:
+    """Map each setting of a run to its id in the config. Those of the recipe and the model take the prefix."""
     bare = ("policy", "maps", *BATCH_LISTS, *BATCH_FLAGS)
     return {name: name if name in bare else prefix + name for name in (*MODEL_SETTINGS, *BATCH_LISTS, *BATCH_FLAGS)}

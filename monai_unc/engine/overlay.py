@@ -1,4 +1,4 @@
-"""The overlay's way in, ahead of its host's ``initialize``.
+"""The entry point of the overlay config, which runs before the host bundle's ``initialize``.
 
 A config cannot wrap another's ids, and the only thing that MONAI evaluates before them is an import. So importing
 ``loading`` from here begins a new `Loading` each time, which the overlay hands to its segmenter to close.

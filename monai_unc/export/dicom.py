@@ -18,13 +18,13 @@ from monai_unc.scans.dicom.header import quietly, read_dataset
 _ENCODING = 2
 
 
-def export_dicom(folder: RunFolder, record: CaseRecord, standing: MaskStatus) -> None:
+def export_dicom(folder: RunFolder, record: CaseRecord, status: MaskStatus) -> None:
     """Make those of a case's objects that are missing, or that show something else than its results now do."""
     if not record.series_files:
         raise UncertaintyError("the scan did not come as DICOM, so there is no study to refer to.")
     require("highdicom", "dicom", "it")
     with quietly():
-        _Objects(folder, record, standing).update()
+        _CaseObjects(folder, record, status).update()
 
 
 def withdraw_dicom(folder: RunFolder, record: CaseRecord) -> None:
@@ -39,20 +39,21 @@ def _ledger(folder: RunFolder, record: CaseRecord) -> Ledger:
     return folder.ledger(f"{record.case}/{DICOM_FOLDER}")
 
 
-class _Objects:
-    """A case's objects, each known by the stem of its file's name."""
+class _CaseObjects:
+    """A case's DICOM objects, each known by the stem of its file's name."""
 
-    def __init__(self, folder: RunFolder, record: CaseRecord, standing: MaskStatus) -> None:
-        self._folder, self._record, self._standing = folder, record, standing
+    def __init__(self, folder: RunFolder, record: CaseRecord, status: MaskStatus) -> None:
+        self._folder, self._record, self._status = folder, record, status
         self._ledger = _ledger(folder, record)
         self._reasons = [reason for reason in record.reasons if reason not in record.export_notes.values()]
-        self._warning = str(standing) if standing.is_warning else ""
+        self._warning = str(status) if status.is_warning else ""
         self._maps = ["uncertainty", CALIBRATED_MAP] if record.policy_sha256 else ["uncertainty"]
         self._volumes = {name: folder.volume_file(record.case, name) for name in ("seg", *self._maps)}
         self._hashes = {name: hash_files([path]) for name, path in self._volumes.items()}
         self._uids = self._derive_uids()
 
     def update(self) -> None:
+        """Encode and write the objects that are missing or outdated."""
         if CALIBRATED_MAP not in self._maps:
             self._ledger.remove(self._path(CALIBRATED_MAP))
         outdated = [name for name in self._uids if not self._is_current(name)]
@@ -82,18 +83,23 @@ class _Objects:
         return self._ledger.folder / f"{name}.dcm"
 
     def _derive_uids(self) -> dict[str, str]:
-        """Hash what each object shows. The volumes count by their files, as a GPU gives other maps than a CPU."""
+        """Derive each object's SOP instance UID from a hash of what it shows.
+
+        The volumes count by their files, as a GPU gives other maps than a CPU.
+        """
         record = self._record.model_dump(mode="json")
-        provenance, labels = record["provenance"], list(self._record.class_labels.items())
+        provenance = record["provenance"]
+        labels = list(self._record.class_labels.items())
         model = provenance["model"], provenance["versions"].get("monai-unc")
         mask = _ENCODING, self._record.mask_origin, model, labels, self._hashes["seg"]
         uids = {"seg": uid_of("seg", mask, self._warning)}
         uids |= {name: uid_of(name, mask, provenance["recipe"], self._hashes[name]) for name in self._maps}
         results = [record[field] for field in ("review", "unfamiliar", "scores", "classes", "regions")]
-        verdict = uids["seg"], uids[self._maps[-1]], self._standing, self._reasons, results
+        verdict = uids["seg"], uids[self._maps[-1]], self._status, self._reasons, results
         return uids | {name: uid_of(name, verdict) for name in ("report", "summary")}
 
     def _is_current(self, name: str) -> bool:
+        """Tell whether an object's file is as we wrote it, and has the UID of the present results."""
         from pydicom.filereader import read_file_meta_info
 
         path = self._path(name)
@@ -105,7 +111,7 @@ class _Objects:
 
         The mask and the uncertainty map are still the model's, so they stay unless a reviewer doubts the mask.
         """
-        lasting = ["uncertainty"] if self._standing.is_doubted else ["uncertainty", "seg"]
+        lasting = ["uncertainty"] if self._status.is_doubted else ["uncertainty", "seg"]
         paths = [self._path(name) for name in outdated if name not in lasting]
         for path in paths:
             if self._ledger.owner(path) is Owner.US:
@@ -115,6 +121,7 @@ class _Objects:
         return " The earlier objects cannot be brought up to date." if self._ledger.entries.files else ""
 
     def _encode(self, source: SourceSeries, name: str) -> Any:
+        """Build the dataset of one object. The report refers to the Segmentation, which must be on disk by then."""
         from monai_unc.export import dicom_objects, dicom_summary
 
         uid = self._uids[name]
@@ -122,14 +129,14 @@ class _Objects:
             return dicom_objects.parametric_map(source, uid, name, read_result(self._volumes[name])[0])
         if name == "report":
             segmentation = read_dataset(self._path("seg"), stop_before_pixels=True)
-            return dicom_objects.structured_report(source, uid, segmentation, self._standing, self._reasons)
+            return dicom_objects.structured_report(source, uid, segmentation, self._status, self._reasons)
         segments = segments_of(self._folder, self._record, filled_classes(self._record))
         if name == "seg":
             return dicom_objects.segmentation(source, uid, segments, self._warning)
         shown = self._maps[-1]
         values = read_result(self._volumes[shown])[0]
-        picture = dicom_summary.draw_summary(source, self._standing, self._reasons, segments, shown, values)
-        return dicom_summary.secondary_capture(source, uid, self._standing, picture)
+        picture = dicom_summary.draw_summary(source, self._status, self._reasons, segments, shown, values)
+        return dicom_summary.secondary_capture(source, uid, self._status, picture)
 
 
 def _without_values(message: str, source: SourceSeries) -> str:

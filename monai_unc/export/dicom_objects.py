@@ -17,16 +17,27 @@ from monai_unc.export.dicom_source import MAKER, SourceSeries, short_text, uid_o
 from monai_unc.export.segments import MaskStatus, class_colour, filled_classes
 from monai_unc.records.results import CaseRecord, ClassRecord
 
-NO_UNITS = Code("1", "UCUM", "no units")
+_NO_UNITS = Code("1", "UCUM", "no units")
 #: A class's name says nothing that a code could be sure of.
-TISSUE = Code("85756007", "SCT", "Tissue")
+_TISSUE = Code("85756007", "SCT", "Tissue")
 #: For each map its series number, its title and its highest value.
 MAPS = {"uncertainty": (2, "Uncertainty", 0.5), "calibrated_error": (3, "Calibrated error", 1.0)}
 
 
-def own_code(name: str, meaning: str) -> Code:
+def _private_code(name: str, meaning: str) -> Code:
     """Make a private code for a concept that no standard has."""
     return Code(name[:16], "99MONAIUNC", meaning)
+
+
+_ANSWERS = {
+    True: Code("373066001", "SCT", "Yes"),
+    False: Code("373067005", "SCT", "No"),
+    None: Code("373068000", "SCT", "Undetermined"),
+}
+_VOLUME, _MILLILITRES = Code("118565006", "SCT", "Volume"), Code("mL", "UCUM", "mL")
+_FIU_OD, _REVIEW = _private_code("fiu_od", "FIU-OD"), _private_code("review", "Needs review")
+#: OHIF shows a report's text under any title but the usual one, under which it looks only for drawn measurements.
+_TITLE = _private_code("quality_report", "Segmentation Quality Report")
 
 
 def segmentation(source: SourceSeries, uid: str, segments: np.ndarray, warning: str) -> Any:
@@ -38,8 +49,8 @@ def segmentation(source: SourceSeries, uid: str, segments: np.ndarray, warning: 
         hd.seg.SegmentDescription(
             segment_number=number,
             segment_label=short_text(name) or "unnamed",
-            segmented_property_category=TISSUE,
-            segmented_property_type=TISSUE,
+            segmented_property_category=_TISSUE,
+            segmented_property_type=_TISSUE,
             algorithm_type="AUTOMATIC",
             algorithm_identification=algorithm,
             tracking_uid=uid_of("segment", uid, number),
@@ -67,7 +78,7 @@ def parametric_map(source: SourceSeries, uid: str, name: str, values: np.ndarray
     """Encode a map as float32, because neither dcmqi nor OHIF applies a slope to integers."""
     number, title, top = MAPS[name]
     mapping = hd.pm.RealWorldValueMapping(
-        name.upper()[:16], title, NO_UNITS, (0.0, 1.0), 1.0, 0.0, quantity_definition=own_code(name, title)
+        name.upper()[:16], title, _NO_UNITS, (0.0, 1.0), 1.0, 0.0, quantity_definition=_private_code(name, title)
     )
     pixels = source.stack.as_frames(values).astype("<f4", copy=False)
     dataset = hd.pm.ParametricMap(
@@ -83,7 +94,7 @@ def parametric_map(source: SourceSeries, uid: str, name: str, values: np.ndarray
     _sort_frames(dataset, source, pixels)
     source.refer_to_images(dataset)
     anatomy = Dataset()  # dcmqi crashes without it
-    anatomy.AnatomicRegionSequence = [hd.sr.CodedConcept.from_code(TISSUE)]
+    anatomy.AnatomicRegionSequence = [hd.sr.CodedConcept.from_code(_TISSUE)]
     anatomy.FrameLaterality = source.fields["Laterality"] or "U"
     dataset.SharedFunctionalGroupsSequence[0].FrameAnatomySequence = [anatomy]
     return dataset
@@ -101,20 +112,7 @@ def _sort_frames(dataset: Any, source: SourceSeries, pixels: np.ndarray) -> None
     dataset.FloatPixelData = b"".join(np.ascontiguousarray(pixels[place]).data for place in order)
 
 
-_ANSWERS = {
-    True: Code("373066001", "SCT", "Yes"),
-    False: Code("373067005", "SCT", "No"),
-    None: Code("373068000", "SCT", "Undetermined"),
-}
-_VOLUME, _MILLILITRES = Code("118565006", "SCT", "Volume"), Code("mL", "UCUM", "mL")
-_FIU_OD, _REVIEW = own_code("fiu_od", "FIU-OD"), own_code("review", "Needs review")
-#: OHIF shows a report's text under any title but the usual one, under which it looks only for drawn measurements.
-_TITLE = own_code("quality_report", "Segmentation Quality Report")
-
-
-def structured_report(
-    source: SourceSeries, uid: str, segmentation: Any, standing: MaskStatus, reasons: list[str]
-) -> Any:
+def structured_report(source: SourceSeries, uid: str, segmentation: Any, status: MaskStatus, reasons: list[str]) -> Any:
     """Encode the report on a Segmentation. Its observer is a device, and it is neither final nor verified."""
     device = hd.sr.DeviceObserverIdentifyingAttributes(
         uid_of(MAKER, source.algorithm), MAKER, model_name=source.algorithm
@@ -127,30 +125,32 @@ def structured_report(
         title=_TITLE,
     )
     items = content[0].ContentSequence
-    items.insert(len(items) - 1, _case_evaluations(source.record, standing, reasons))
+    items.insert(len(items) - 1, _case_evaluations(source.record, status, reasons))
     if source.record.status == "empty":  # Slicer loads no empty segment, and fails on a TID 1500 report without one
         del content[0].ContentTemplateSequence
-    identity = source.identity(uid, 4, f"{standing}: report on the algorithm's mask")
+    identity = source.identity(uid, 4, f"{status}: report on the algorithm's mask")
     return hd.sr.ComprehensiveSR([*source.images, segmentation], content, is_complete=True, **identity)
 
 
 def _text(name: Code, text: str) -> Any:
+    """Make a text item of the report, with unprintable characters blanked out."""
     printable = "".join(character if character.isprintable() else " " for character in text)
     return hd.sr.TextContentItem(name, printable, "CONTAINS")
 
 
-def _case_evaluations(record: CaseRecord, standing: MaskStatus, reasons: list[str]) -> Any:
-    items = [_text(own_code("verdict", "Verdict"), standing.headline)]
-    items += [_text(own_code("reason", "Reason"), reason) for reason in reasons]
+def _case_evaluations(record: CaseRecord, status: MaskStatus, reasons: list[str]) -> Any:
+    """Make the report's container for what concerns the whole case, such as the verdict and its reasons."""
+    items = [_text(_private_code("verdict", "Verdict"), status.headline)]
+    items += [_text(_private_code("reason", "Reason"), reason) for reason in reasons]
     answers = {
-        _REVIEW: standing.is_doubted or record.review,
-        own_code("unfamiliar", "Unfamiliar image"): record.unfamiliar,
+        _REVIEW: status.is_doubted or record.review,
+        _private_code("unfamiliar", "Unfamiliar image"): record.unfamiliar,
     }
     items += [hd.sr.CodeContentItem(name, _ANSWERS[answer], "CONTAINS") for name, answer in answers.items()]
-    if empty := [name for name, found in record.classes.items() if not found.voxels]:
-        items.append(_text(own_code("not_found", "Not in the mask"), ", ".join(empty)))
+    if empty := [name for name, class_record in record.classes.items() if not class_record.voxels]:
+        items.append(_text(_private_code("not_found", "Not in the mask"), ", ".join(empty)))
     if (score := record.scores.get("fiu_od")) is not None:
-        items.append(_text(own_code("mask_fiu_od", "FIU-OD of the whole mask"), f"{score:.6g}"))
+        items.append(_text(_private_code("mask_fiu_od", "FIU-OD of the whole mask"), f"{score:.6g}"))
     container = hd.sr.ContainerContentItem(
         Code("C0034375", "UMLS", "Qualitative Evaluations"), is_content_continuous=False, relationship_type="CONTAINS"
     )
@@ -158,44 +158,46 @@ def _case_evaluations(record: CaseRecord, standing: MaskStatus, reasons: list[st
     return container
 
 
-def _numbers(found: ClassRecord) -> dict[Code, float | None]:
-    dice, low, high = (found.expected.dice, *found.expected.dice_interval) if found.expected else (None, None, None)
+def _numbers(class_record: ClassRecord) -> dict[Code, float | None]:
+    """Return a class's measurements by their codes, with None for those that it lacks."""
+    expected = class_record.expected
+    dice, low, high = (expected.dice, *expected.dice_interval) if expected else (None, None, None)
     return {
-        _VOLUME: found.volume_ml,
-        _FIU_OD: found.score("fiu_od"),
-        own_code("risk", "Chance that the mask is bad"): found.risk,
-        own_code("expected_dice", "Expected Dice"): dice,
-        own_code("dice_low", "Low end of the 90% interval of Dice"): low,
-        own_code("dice_high", "High end of the 90% interval of Dice"): high,
+        _VOLUME: class_record.volume_ml,
+        _FIU_OD: class_record.score("fiu_od"),
+        _private_code("risk", "Chance that the mask is bad"): class_record.risk,
+        _private_code("expected_dice", "Expected Dice"): dice,
+        _private_code("dice_low", "Low end of the 90% interval of Dice"): low,
+        _private_code("dice_high", "High end of the 90% interval of Dice"): high,
     }
 
 
 def _segment_groups(source: SourceSeries, segmentation: Any) -> list[Any]:
     """Make a group for each segment. A number that only some segments have is given as text in all groups."""
     classes = [source.record.classes[name] for name in filled_classes(source.record)]
-    rows = [_numbers(found) for found in classes]
-    measured = [name for name in rows[0] if all(row[name] is not None for row in rows)]
-    worded = [name for name in rows[0] if name not in measured and any(row[name] is not None for row in rows)]
+    rows = [_numbers(class_record) for class_record in classes]
+    as_numbers = [name for name in rows[0] if all(row[name] is not None for row in rows)]
+    as_text = [name for name in rows[0] if name not in as_numbers and any(row[name] is not None for row in rows)]
     series = hd.sr.SourceSeriesForSegmentation(source.fields["SeriesInstanceUID"])
     groups = []
-    for segment, found, row in zip(segmentation.SegmentSequence, classes, rows, strict=True):
+    for segment, class_record, row in zip(segmentation.SegmentSequence, classes, rows, strict=True):
         texts = {name: "not known" if value is None else f"{value:.6g}" for name, value in row.items()}
         group = hd.sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
             hd.sr.TrackingIdentifier(segment.TrackingUID, segment.TrackingID),
             referenced_segment=hd.sr.ReferencedSegment(
                 segmentation.SOPClassUID, segmentation.SOPInstanceUID, segment.SegmentNumber, source_series=series
             ),
-            finding_type=TISSUE,
+            finding_type=_TISSUE,
             algorithm_id=hd.sr.AlgorithmIdentification(source.algorithm, source.version),
             measurements=[
-                hd.sr.Measurement(name, float(texts[name]), _MILLILITRES if name == _VOLUME else NO_UNITS)
-                for name in measured
+                hd.sr.Measurement(name, float(texts[name]), _MILLILITRES if name == _VOLUME else _NO_UNITS)
+                for name in as_numbers
             ],
-            qualitative_evaluations=[hd.sr.QualitativeEvaluation(_REVIEW, _ANSWERS[found.review])],
+            qualitative_evaluations=[hd.sr.QualitativeEvaluation(_REVIEW, _ANSWERS[class_record.review])],
         )
         if not UID(series.value).is_valid:  # as from old systems; dcmqi would read nothing of the report
             del group[0].ContentSequence[list(group[0].ContentSequence).index(series)]
-        group[0].ContentSequence.extend(_text(name, texts[name]) for name in worded)
+        group[0].ContentSequence.extend(_text(name, texts[name]) for name in as_text)
         group[0].ContinuityOfContent = "SEPARATE"
         groups.append(group)
     return groups

@@ -1,4 +1,7 @@
-"""The series that a case was read from, as something that new DICOM objects can refer to."""
+"""The series that a case was read from, as something that new DICOM objects can refer to.
+
+Its headers may break the standard, so each field that our objects copy from them is first mended, or else emptied.
+"""
 
 import os
 import re
@@ -21,6 +24,15 @@ from monai_unc.scans.dicom.read import open_stack
 from monai_unc.scans.dicom.stack import Frame, Stack
 from monai_unc.scans.read import UnreadableScan
 
+MAKER = "monai_unc"
+
+_SERIES_UIDS = ("SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")
+_IMAGE_UIDS = ("SOPClassUID", "SOPInstanceUID")
+_SINGLE_FRAME_CLASS = "1.2.840.10008.5.1.4.1.1.4"
+
+#: How far from unit length and from a right angle the validator dciodvfy lets direction cosines be.
+_COSINE_TOLERANCE = 1e-4
+
 #: For each kind of text in our objects, how long a value may be.
 _MOST_BYTES = {"SH": 16, "LO": 64, "PN": 64, "ST": 1024, "UT": 2**32 - 2}
 
@@ -36,23 +48,24 @@ def _one_value(text: str) -> str:
 
 
 def _identifier(text: str, length: int = 64) -> str:
-    """Empty one that is too long, because a part of it could be someone else's."""
+    """Clean an identifier, or empty it if it is too long, because a part of it could be someone else's."""
     return _one_value(text) if len(_one_value(text)) <= length else ""
 
 
 def _name(text: str) -> str:
-    """Keep up to three spellings of five components and 64 characters each."""
+    """Clean a person's name, keeping up to three spellings of five components and 64 characters each."""
     spellings = _one_value(text).split("=")[:3]
     return "=".join("^".join(spelling.split("^")[:5])[:64] for spelling in spellings)
 
 
 def _date(text: str) -> str:
-    """Accept only dates that begin with the year, since 01.02.1970 may be in either of two months."""
+    """Write a date as ``YYYYMMDD``. It must begin with the year, since 01.02.1970 may be in either of two months."""
     parts = re.fullmatch(r"([12]\d{3})[-./ ]?(\d\d)[-./ ]?(\d\d)", text)
     return f"{date(*map(int, parts.groups())):%Y%m%d}" if parts else ""
 
 
 def _time(text: str) -> str:
+    """Write a time as ``HHMMSS.FFFFFF``, as far as it is given, or return nothing if it is invalid."""
     digits = re.sub(r"^(\d):", r"0\1", text).replace(":", "")
     valid = re.fullmatch(r"(([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?)((?<=\.\d{6})\d+)?", digits)
     return valid[1] if valid else ""
@@ -72,7 +85,7 @@ def _one_of(*words: str) -> Callable[[str], str]:
     return lambda text: letters.get(text.upper(), "")
 
 
-#: These must be present, but may be empty.
+#: The function that mends each field. These fields must be present, but may be empty.
 _REQUIRED: dict[str, Callable[[str], str]] = {
     "PatientName": _name,
     "PatientID": _identifier,
@@ -86,6 +99,7 @@ _REQUIRED: dict[str, Callable[[str], str]] = {
     "PositionReferenceIndicator": short_text,
     "Laterality": _one_of("LEFT", "RIGHT"),
 }
+#: These are left out if they are empty.
 _OPTIONAL: dict[str, Callable[[str], str]] = {
     "IssuerOfPatientID": _identifier,
     "PatientAge": _age,
@@ -96,7 +110,7 @@ _OPTIONAL: dict[str, Callable[[str], str]] = {
 }
 
 
-def mended_fields(header: Any) -> dict[str, str]:
+def _mended_fields(header: Any) -> dict[str, str]:
     """Give valid values, by keyword, for the fields that file an object under this image's patient and study."""
     fields = {keyword: _mended(header, keyword, mend) for keyword, mend in _REQUIRED.items()}
     fields |= {keyword: value for keyword, mend in _OPTIONAL.items() if (value := _mended(header, keyword, mend))}
@@ -122,12 +136,13 @@ def fit_character_set(dataset: Any, header: Any) -> None:
         dataset.SpecificCharacterSet = stated
 
 
-def stated_number(header: Any, keyword: str) -> str:
+def _stated_number(header: Any, keyword: str) -> str:
     """Give a field's digits, or nothing if it holds no whole number."""
     return _mended(header, keyword, lambda text: str(int(text)))
 
 
 def _mended(header: Any, keyword: str, mend: Callable[[str], str]) -> str:
+    """Return a header's field as text that ``mend`` has made valid, or nothing if that cannot be done."""
     try:
         element = header[keyword]
         if element.is_empty or element.VR == "SQ" or isinstance(element.value, bytes):
@@ -135,16 +150,6 @@ def _mended(header: Any, keyword: str, mend: Callable[[str], str]) -> str:
         return mend(" ".join(map(str, element.value if element.VM > 1 else [element.value])).strip())
     except Exception:  # the field is absent, pydicom cannot convert it, or it is no date or number
         return ""
-
-
-MAKER = "monai_unc"
-
-_SERIES_UIDS = ("SeriesInstanceUID", "StudyInstanceUID", "FrameOfReferenceUID")
-_IMAGE_UIDS = ("SOPClassUID", "SOPInstanceUID")
-_SINGLE_FRAME_CLASS = "1.2.840.10008.5.1.4.1.1.4"
-
-#: How far from unit length and from a right angle the validator dciodvfy lets direction cosines be.
-_COSINE_TOLERANCE = 1e-4
 
 
 def uid_of(*parts: object) -> str:
@@ -164,9 +169,10 @@ def _orientation(header: Any, frame: Frame) -> np.ndarray:
 
     OHIF shows a map only if its cosines equal those of the lowest slice to the last digit.
     """
-    own = (header.get("PerFrameFunctionalGroupsSequence") or [])[frame.number : frame.number + 1]
-    groups = [*own, *(header.get("SharedFunctionalGroupsSequence") or [])]
-    holders = [*(item for group in groups for item in group.get("PlaneOrientationSequence") or []), header]
+    per_frame = (header.get("PerFrameFunctionalGroupsSequence") or [])[frame.number : frame.number + 1]
+    groups = [*per_frame, *(header.get("SharedFunctionalGroupsSequence") or [])]
+    holders = [item for group in groups for item in group.get("PlaneOrientationSequence") or []]
+    holders.append(header)
     stated = next(value for holder in holders if (value := holder.get("ImageOrientationPatient")))
     cosines = np.array(stated, float).reshape(2, 3)
     errors = [*(np.linalg.norm(cosines, axis=1) - 1), cosines[0] @ cosines[1]]
@@ -177,14 +183,16 @@ def _orientation(header: Any, frame: Frame) -> np.ndarray:
 
 
 def _image_uid(header: Any, keyword: str) -> str:
+    """Return an image's SOP class or instance UID, from the file meta information if the header lacks it."""
     return header.get(keyword) or header.file_meta.get(f"MediaStorage{keyword}")
 
 
 @dataclass(frozen=True)
 class SourceSeries:
-    """
+    """The DICOM series that a case was segmented from, with valid headers to derive new objects from.
+
     Attributes:
-        files: those of the first channel's series, on whose grid the results lie.
+        files: the files of the first channel's series, on whose grid the results lie.
         fields: what every object takes from the series' headers, by keyword.
     """
 
@@ -195,6 +203,7 @@ class SourceSeries:
 
     @classmethod
     def of(cls, record: CaseRecord) -> "SourceSeries":
+        """Open a case's series. Refuse one that has changed since the run, or that lacks a UID to refer to."""
         case = case_of(record)
         if hash_input(case) != record.input_sha256:
             raise UncertaintyError("the series has moved or changed since the run.")
@@ -209,9 +218,10 @@ class SourceSeries:
         headers = [stack.datasets[frame.file] for frame in stack.frames]
         uids = {name: next((header.get(name) for header in headers if header.get(name)), "") for name in _SERIES_UIDS}
         lacking = [name for name in _IMAGE_UIDS if not all(_image_uid(header, name) for header in headers)]
-        if lacking := lacking + [name for name, uid in uids.items() if not uid]:
+        lacking += [name for name, uid in uids.items() if not uid]
+        if lacking:
             raise UncertaintyError(f"the series cannot be referenced without its {' and '.join(lacking)}.")
-        return cls(record, files, stack, mended_fields(headers[0]) | uids)
+        return cls(record, files, stack, _mended_fields(headers[0]) | uids)
 
     @cached_property
     def frames(self) -> list[Frame]:
@@ -264,7 +274,7 @@ class SourceSeries:
         """Name one of `frames` by the numbers that a viewer shows for it, as far as its header has them."""
         frame = self.frames[place]
         header = self.stack.datasets[frame.file]
-        numbers = {"series": stated_number(header, "SeriesNumber"), "image": stated_number(header, "InstanceNumber")}
+        numbers = {"series": _stated_number(header, "SeriesNumber"), "image": _stated_number(header, "InstanceNumber")}
         if "PerFrameFunctionalGroupsSequence" in header:
             numbers["frame"] = str(frame.number + 1)
         return ", ".join(f"{name} {number}" for name, number in numbers.items() if number) or "an unnumbered image"
@@ -283,7 +293,8 @@ class SourceSeries:
         """Measure the grid. A header's own slice thickness and spacing may be absent, or stale after a reformat."""
         first, last = self.stack.frames[0], self.stack.frames[-1]
         header = self.stack.datasets[first.file]
-        orientation, gaps = _orientation(header, first), len(self.frames) - 1
+        orientation = _orientation(header, first)
+        gaps = len(self.frames) - 1
         normal = np.cross(*first.directions) / np.linalg.norm(np.cross(*first.directions))
         step = (last.position - first.position) @ normal / gaps if gaps else abs(first.thickness) or 1
         return {
@@ -297,10 +308,12 @@ class SourceSeries:
 
     @property
     def version(self) -> str:
+        """The version of this package that segmented the case."""
         return self.record.provenance.versions.get("monai-unc", "unknown")
 
     @property
     def algorithm(self) -> str:
+        """The model's family, and the start of its weights' hash."""
         model = self.record.provenance.model
         return f"{model.family} {model.weights_sha256[:12]}"
 

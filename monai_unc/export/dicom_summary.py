@@ -27,8 +27,8 @@ _WHITE, _GREY, _AMBER = "#ffffff", "#a9b2bf", "#ffb224"
 _Line = tuple[str, int, str | tuple[int, int, int]]
 
 
-def secondary_capture(source: SourceSeries, uid: str, standing: MaskStatus, picture: np.ndarray) -> Any:
-    """Encode the picture that `draw_summary` gives."""
+def secondary_capture(source: SourceSeries, uid: str, status: MaskStatus, picture: np.ndarray) -> Any:
+    """Encode the RGB picture from `draw_summary` as a Secondary Capture."""
     dataset: Any = hd.sc.SCImage.from_ref_dataset(
         source.images[0],
         picture,
@@ -37,7 +37,7 @@ def secondary_capture(source: SourceSeries, uid: str, standing: MaskStatus, pict
         "PATIENT",
         patient_orientation=("L", "P"),
         transfer_syntax_uid=ExplicitVRLittleEndian,
-        **source.identity(uid, 0, f"{standing}: summary of the algorithm's mask"),
+        **source.identity(uid, 0, f"{status}: summary of the algorithm's mask"),
     )
     dataset.copy_patient_and_study_information(source.images[0])
     dataset.PatientOrientation = None  # a viewer would print it around the text; the panels have their own letters
@@ -48,7 +48,7 @@ def secondary_capture(source: SourceSeries, uid: str, standing: MaskStatus, pict
 
 def draw_summary(
     source: SourceSeries,
-    standing: MaskStatus,
+    status: MaskStatus,
     reasons: list[str],
     segments: np.ndarray,
     map_name: str,
@@ -63,13 +63,15 @@ def draw_summary(
     record = source.record
     place, box = _choose_view(source, segments)
     plane = source.stack.as_frames(segments)[place]
-    names = filled_classes(record)
-    masks = {name: plane[..., index] > 0 if plane.ndim == 3 else plane == index + 1 for index, name in enumerate(names)}
-    masks = {name: mask for name, mask in masks.items() if mask.any()}
+    masks = {}
+    for index, name in enumerate(filled_classes(record)):
+        mask = plane[..., index] > 0 if plane.ndim == 3 else plane == index + 1
+        if mask.any():
+            masks[name] = mask
     _, title, top = MAPS[map_name]
     panel = _Panel(source, place, masks, box)
 
-    head: list[_Line] = [(standing.headline, 30, _AMBER if standing.is_warning else _WHITE)]
+    head: list[_Line] = [(status.headline, 30, _AMBER if status.is_warning else _WHITE)]
     head += [(reason, 18, _WHITE) for reason in reasons[:_MOST_REASONS]]
     if len(reasons) > _MOST_REASONS:
         head.append((f"The structured report has all {len(reasons)} reasons.", 18, _WHITE))
@@ -96,7 +98,8 @@ def _choose_view(source: SourceSeries, segments: np.ndarray) -> tuple[int, tuple
         areas = [np.count_nonzero(plane) for plane in source.stack.as_frames(segments)]
         middle = source.frames.index(source.stack.frames[len(areas) // 2])
         return (int(np.argmax(areas)) if any(areas) else middle), None
-    region, marks = source.record.regions[0], np.zeros(segments.shape[:3], np.uint8)
+    region = source.record.regions[0]
+    marks = np.zeros(segments.shape[:3], np.uint8)
     marks[tuple(slice(*span) for span in region.box)] = 1
     marks[tuple(region.centre_voxel)] = 2
     marks = source.stack.as_frames(marks)
@@ -105,6 +108,7 @@ def _choose_view(source: SourceSeries, segments: np.ndarray) -> tuple[int, tuple
 
 
 def _draw_text(lines: list[_Line]) -> Image.Image:
+    """Draw lines of text as a strip of the picture's width, wrapping each into at most three rows."""
     rows = [
         (row, size, colour)
         for text, size, colour in lines
@@ -155,7 +159,8 @@ class _Panel:
 
     def _draw(self, centre: np.ndarray, side: float, shares: np.ndarray) -> Image.Image:
         """Draw a square of this side in mm, with the contrast set by what it shows."""
-        corner, mm_per_pixel = centre - side / 2, side / _SIDE
+        corner = centre - side / 2
+        mm_per_pixel = side / _SIDE
         zoom = mm_per_pixel / self._spacing
         offset = corner / self._spacing + (zoom - 1) / 2
 
@@ -163,7 +168,8 @@ class _Panel:
             return ndimage.affine_transform(plane, zoom, offset, (_SIDE, _SIDE), order=order, mode=mode)
 
         inside = enlarged(np.ones(self._scan.shape, bool))
-        scan, shares = enlarged(self._scan, 1, "nearest"), enlarged(shares).clip(0, 1)
+        scan = enlarged(self._scan, 1, "nearest")
+        shares = enlarged(shares).clip(0, 1)
         low, high = np.percentile(scan[inside], [0.5, 99.5])
         grey = 0.85 * np.clip((scan - low) / (high - low or 1), 0, 1)
         opacity = np.minimum(2 * shares, 0.75)[..., None]

@@ -43,7 +43,7 @@ def filled_classes(record: CaseRecord) -> list[str]:
     Slicer names the segments that have voxels by their position, so an empty one would misname all later ones. A
     Segmentation needs at least one segment, so an empty mask keeps its first class.
     """
-    return [name for name, found in record.classes.items() if found.voxels] or list(record.classes)[:1]
+    return [name for name, class_record in record.classes.items() if class_record.voxels] or list(record.classes)[:1]
 
 
 def segments_of(folder: RunFolder, record: CaseRecord, names: Sequence[str]) -> np.ndarray:
@@ -65,14 +65,18 @@ def segments_of(folder: RunFolder, record: CaseRecord, names: Sequence[str]) -> 
 
 
 def label_names(record: CaseRecord) -> Iterator[tuple[int, int, str]]:
-    """For each label of the mask file, the number and name of the smallest class that has it."""
-    classes = sorted(enumerate(record.class_labels.items()), key=lambda each: len(each[1][1]))
+    """Yield each label of the mask file, with the number and name of the class of fewest labels that has it."""
+    classes = [(number, name, labels) for number, (name, labels) in enumerate(record.class_labels.items())]
+    classes.sort(key=lambda entry: len(entry[2]))
     for label in sorted({label for labels in record.class_labels.values() for label in labels} - {0}):
-        yield next((label, number, name) for number, (name, labels) in classes if label in labels)
+        yield next((label, number, name) for number, name, labels in classes if label in labels)
 
 
 class MaskStatus(StrEnum):
-    """The values are short, because a viewer's list of series shows only a description's first words."""
+    """What an export says of a mask: the policy's flag, or what became of the mask in review.
+
+    The values are short, because a viewer's list of series shows only a description's first words.
+    """
 
     NOT_FLAGGED = "Not flagged"
     NOT_CALIBRATED = "Not calibrated"
@@ -93,11 +97,12 @@ class MaskStatus(StrEnum):
 
     @property
     def is_withdrawn(self) -> bool:
+        """Whether the mask was rejected or corrected, so that it is no longer exported."""
         return self in (MaskStatus.REJECTED, MaskStatus.CORRECTED)
 
     @property
     def meaning(self) -> str:
-        """A clause in lower case."""
+        """The status explained as a clause in lower case."""
         return _MEANINGS[self]
 
     @property
@@ -119,7 +124,7 @@ _BY_FLAG = {True: MaskStatus.REVIEW, False: MaskStatus.NOT_FLAGGED, None: MaskSt
 
 
 def mask_status(folder: RunFolder, record: CaseRecord) -> MaskStatus:
-    """Find the standing of a case that has not failed. Accepting a mask does not change it."""
+    """Find the status of the mask of a case that has not failed. Accepting a mask does not change it."""
     if folder.corrected_masks(record.case):
         return MaskStatus.CORRECTED
     review = folder.decisions().by_case([record]).get(record.case)

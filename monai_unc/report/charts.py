@@ -1,4 +1,4 @@
-"""What the report says of the cohort as a whole, in sentences and in SVG charts."""
+"""What the report shows of the cohort as a whole: SVG charts, and the groups and values for its script to plot."""
 
 import base64
 import io
@@ -20,8 +20,8 @@ from monai_unc.report import worklist
 from monai_unc.report.worklist import SCORES
 from monai_unc.runs.table import without_folders
 
-MOST_GROUPS = 12
-NOT_GIVEN, OTHERS = "not given", "others"
+_MOST_GROUPS = 12
+_NOT_GIVEN, _OTHERS = "not given", "others"
 
 _YEAR = r"(?P<year>(?:19|20)\d\d)"
 _DATES = (
@@ -30,50 +30,11 @@ _DATES = (
     re.compile(rf"\d\d?[-/]\d\d?[-/]{_YEAR}(?: .*)?"),  # the month may come first or second
 )
 
-
-def groupings(cases: Sequence[str], columns: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:
-    """For each such column, each case's group. A column with a value of its own for each case, such as a patient's
-    name, makes no groups, and so stays out of the page."""
-    headings = dict.fromkeys(heading for case in cases for heading in columns.get(case, {}))
-    cells = {
-        heading: [without_folders(columns.get(case, {}).get(heading, "")) for case in cases] for heading in headings
-    }
-    return {heading: groups for heading, values in cells.items() if (groups := _groups(values))}
-
-
-def _groups(values: list[str]) -> list[str] | None:
-    """Dates go by day, month or year, whichever first gives few enough groups."""
-    coarser: list[Callable[[str], str]] = [str, _month, _year]
-    for coarsen in coarser:
-        groups = [coarsen(each) or NOT_GIVEN for each in values]
-        given = [each for each in groups if each != NOT_GIVEN]
-        if 1 < len(set(groups)) <= MOST_GROUPS and len(set(given)) < len(given):
-            return groups
-    counts = Counter(filter(None, values))
-    if not MOST_GROUPS < len(counts) <= len(values) / 5:
-        return None
-    common = dict(counts.most_common(MOST_GROUPS - 1))
-    return [each if each in common else OTHERS if each else NOT_GIVEN for each in values]
-
-
-def _date(value: str) -> dict[str, str]:
-    return next((match.groupdict() for each in _DATES if (match := each.fullmatch(value))), {})
-
-
-def _month(value: str) -> str:
-    date = _date(value)
-    return f"{date['year']}-{int(date['month']):02}" if "month" in date else _year(value)
-
-
-def _year(value: str) -> str:
-    return _date(value).get("year", value)
-
-
 #: A point of the reliability diagram with fewer voxels than this is mostly chance.
-FEW = 100
+_FEW_VOXELS = 100
 
 _INK, _FAINT, _LIMIT = "#14181f", "#6b7584", "#b96a00"
-_LINES = ("#0072b2", "#c77700", "#b04a94", "#00875f", "#7a7000")
+_LINE_COLOURS = ("#0072b2", "#c77700", "#b04a94", "#00875f", "#7a7000")
 _DASHES = ("-", "--", "-.", ":", (0, (6, 2)))
 _STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.labelcolor", "ytick.labelcolor"), _INK),
@@ -89,12 +50,71 @@ _STYLE: dict[Any, Any] = {
     "text.usetex": False,
 }
 
+_WORST_SHOWN = 10
 
-def bad_end(higher_is_better: bool) -> str:
+_SCORE_TITLES = {"fiu_od": "FIU-OD", "soft_dice": "One pass", "volume": "Volume alone"}
+_MAP_TITLES = {
+    "uncertainty": "Uncertainty",
+    "error_probability": "Error probability",
+    "one_pass": "One pass",
+    "calibrated_error": "Calibrated error",
+}
+
+
+def groupings(cases: Sequence[str], columns: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:
+    """Return each case's group under each column of the list of cases that divides the cases into groups.
+
+    A column with a different value for each case, such as a patient's name, makes no groups, and so stays out of the
+    page.
+    """
+    headings = dict.fromkeys(heading for case in cases for heading in columns.get(case, {}))
+    by_heading = {}
+    for heading in headings:
+        cells = [without_folders(columns.get(case, {}).get(heading, "")) for case in cases]
+        if groups := _groups(cells):
+            by_heading[heading] = groups
+    return by_heading
+
+
+def _groups(values: list[str]) -> list[str] | None:
+    """Return the group of each of a column's cells, or None if the column does not divide the cases usefully.
+
+    Dates go by day, month or year, whichever first gives few enough groups. Where many values recur, the rarer ones
+    share a group.
+    """
+    coarser: list[Callable[[str], str]] = [str, _month, _year]
+    for coarsen in coarser:
+        groups = [coarsen(value) or _NOT_GIVEN for value in values]
+        given = [group for group in groups if group != _NOT_GIVEN]
+        if 1 < len(set(groups)) <= _MOST_GROUPS and len(set(given)) < len(given):
+            return groups
+    counts = Counter(filter(None, values))
+    if not _MOST_GROUPS < len(counts) <= len(values) / 5:
+        return None
+    common = dict(counts.most_common(_MOST_GROUPS - 1))
+    return [(value if value in common else _OTHERS) if value else _NOT_GIVEN for value in values]
+
+
+def _date(value: str) -> dict[str, str]:
+    """Parse a date's year and, where it is unambiguous, its month. Other text gives an empty dictionary."""
+    return next((match.groupdict() for pattern in _DATES if (match := pattern.fullmatch(value))), {})
+
+
+def _month(value: str) -> str:
+    date = _date(value)
+    return f"{date['year']}-{int(date['month']):02}" if "month" in date else _year(value)
+
+
+def _year(value: str) -> str:
+    return _date(value).get("year", value)
+
+
+def _bad_end(higher_is_better: bool) -> str:
     return "lower is worse" if higher_is_better else "higher is worse"
 
 
 def _svg(figure: Figure) -> str:
+    """Encode a figure as an SVG data URI."""
     stream = io.BytesIO()
     figure.savefig(stream, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Type")))
     return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
@@ -102,26 +122,27 @@ def _svg(figure: Figure) -> str:
 
 @style.context(_STYLE, after_reset=True)
 def distributions(scores: Mapping[str, Sequence[float]], scales: Mapping[str, Scale]) -> str:
-    """A histogram of each score, over that of the calibration cases and with the policy's threshold."""
+    """Draw a histogram of each score, over that of the calibration cases and with the policy's threshold."""
     columns = min(len(scores), 4)
     rows = math.ceil(len(scores) / columns)
     figure = Figure(figsize=(13, 2.5 * rows + 0.3))
     edge = 1 / figure.get_figheight()
     figure.subplots_adjust(0.05, 0.5 * edge, 0.99, 1 - 0.6 * edge, wspace=0.22, hspace=0.6)
     for number, (name, values) in enumerate(scores.items(), 1):
-        axes, scale = figure.add_subplot(rows, 4, number), scales.get(name)
-        ordinary = scale.values if scale else []
-        bins = np.histogram_bin_edges([*values, *ordinary], 24)
-        if ordinary:
-            shares = np.histogram(ordinary, bins)[0] / len(ordinary)
+        axes = figure.add_subplot(rows, 4, number)
+        scale = scales.get(name)
+        calibration = scale.values if scale else []
+        bins = np.histogram_bin_edges([*values, *calibration], 24)
+        if calibration:
+            shares = np.histogram(calibration, bins)[0] / len(calibration)
             axes.stairs(100 * shares, bins, fill=True, color="#b9c1cc", label="calibration cases")
         shares = np.histogram(values, bins)[0] / len(values)
-        axes.stairs(100 * shares, bins, color=_LINES[0], fill=not scales, linewidth=1.6, label="this run")
+        axes.stairs(100 * shares, bins, color=_LINE_COLOURS[0], fill=not scales, linewidth=1.6, label="this run")
         if scale and scale.threshold is not None:
             axes.axvline(scale.threshold, color=_LIMIT, linestyle="--", label="threshold for review")
         axes.set(
             title=SCORES[name][0],
-            xlabel=bad_end(higher_is_better(name)),
+            xlabel=_bad_end(higher_is_better(name)),
             ylabel="% of cases" if number % 4 == 1 else "",
         )
         axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -133,11 +154,12 @@ def distributions(scores: Mapping[str, Sequence[float]], scales: Mapping[str, Sc
 
 @style.context(_STYLE, after_reset=True)
 def curves(lines: Mapping[str, Curve], xlabel: str, ylabel: str, *, diagonal: bool) -> str:
+    """Draw named curves in one chart, as an SVG data URI."""
     figure = Figure(figsize=(4.2, 3.8))
     axes = figure.add_axes((0.16, 0.13, 0.81, 0.84), xlabel=xlabel, ylabel=ylabel, xlim=(-0.02, 1.02))
     if diagonal:
         axes.plot([0, 1], [0, 1], color=_FAINT, linewidth=0.7)
-    for (name, line), colour, dashes in zip(lines.items(), _LINES, _DASHES, strict=False):
+    for (name, line), colour, dashes in zip(lines.items(), _LINE_COLOURS, _DASHES, strict=False):
         axes.plot(line.x, line.y, color=colour, linestyle=dashes, label=name)
     axes.legend(loc="best")
     return _svg(figure)
@@ -145,7 +167,7 @@ def curves(lines: Mapping[str, Curve], xlabel: str, ylabel: str, *, diagonal: bo
 
 @style.context(_STYLE, after_reset=True)
 def reliability(lines: Mapping[str, Curve]) -> str:
-    """With the number of voxels in each bin below. A line joins only the bins that have enough."""
+    """Draw a reliability diagram, with each bin's number of voxels below. A line joins only bins with enough."""
     figure = Figure(figsize=(4.2, 4.9))
     limits = (-0.02, 1.02)
     axes = figure.add_axes((0.16, 0.34, 0.81, 0.64), ylabel="share of wrong voxels", xlim=limits, xticklabels=[])
@@ -153,10 +175,10 @@ def reliability(lines: Mapping[str, Curve]) -> str:
         (0.16, 0.1, 0.81, 0.2), xlabel="value of the map", ylabel="voxels", xlim=limits, yscale="log"
     )
     axes.plot([0, 1], [0, 1], color=_FAINT, linewidth=0.7)
-    for (name, line), colour, dashes in zip(lines.items(), _LINES, _DASHES, strict=False):
+    for (name, line), colour, dashes in zip(lines.items(), _LINE_COLOURS, _DASHES, strict=False):
         x, y = np.array(line.x), np.array(line.y)
         counts = np.array(line.counts) if line.counts else np.full(len(x), np.nan)
-        few = counts < FEW
+        few = counts < _FEW_VOXELS
         axes.plot(x[~few], y[~few], color=colour, linestyle=dashes, marker=".", label=name)
         axes.plot(x[few], y[few], "o", color=colour, fillstyle="none", markersize=4)
         for at, height, count in zip(x[few], y[few], counts[few], strict=True):
@@ -168,87 +190,87 @@ def reliability(lines: Mapping[str, Curve]) -> str:
     return _svg(figure)
 
 
-WORST_SHOWN = 10
-
-_SCORE_LINES = {"fiu_od": "FIU-OD", "soft_dice": "One pass", "volume": "Volume alone"}
-_MAP_LINES = {
-    "uncertainty": "Uncertainty",
-    "error_probability": "Error probability",
-    "one_pass": "One pass",
-    "calibrated_error": "Calibrated error",
-}
-
-
 class Chart(NamedTuple):
+    """A chart of the evaluation. ``image`` is an SVG data URI."""
+
     title: str
     caption: str
     image: str
 
 
 def score_values(records: Sequence[CaseRecord]) -> dict[str, list[float]]:
-    """Each score that some case has, without the two that only restate the policy's others."""
+    """Collect each score's values over the cases with a mask, except the two scores that only restate others."""
     names = [name for name in SCORES if name not in ("p_value", "extremity")]
     with_a_mask = [record for record in records if record.status == "ok"]
-    values = {name: [value for each in with_a_mask if (value := each.scores.get(name)) is not None] for name in names}
-    return {name: found for name, found in values.items() if found}
+    by_score = {}
+    for name in names:
+        scores = [record.scores.get(name) for record in with_a_mask]
+        if values := [score for score in scores if score is not None]:
+            by_score[name] = values
+    return by_score
 
 
 def estimated(records: Sequence[CaseRecord]) -> str:
-    """What the policy estimates of a structure."""
-    found = (worklist.estimate(each, worklist.worst_class(each)) for each in records)
-    return next((each.title for each in found if each), "expected Dice")
+    """Name what the policy estimates of a structure: its expected Dice or its expected agreement."""
+    estimates = (worklist.estimate(record, worklist.worst_class(record)) for record in records)
+    return next((estimate.title for estimate in estimates if estimate), "expected Dice")
 
 
 def series(records: Sequence[CaseRecord], dice: Mapping[str, float]) -> list[dict[str, Any]]:
-    """What the grouped charts show: for each its title, the end that is bad, and each case's value."""
-    estimates = [worklist.estimate(each, worklist.worst_class(each)) for each in records]
-    found = [
-        ("Dice against the labels", True, [dice.get(each.case) for each in records]),
-        (f"The worst structure's {estimated(records)}", True, [each and each.value for each in estimates]),
-        *((SCORES[n][0], higher_is_better(n), [each.scores.get(n) for each in records]) for n in score_values(records)),
+    """List what the grouped charts show: each quantity's title, the end that is bad, and each case's value."""
+    estimates = [worklist.estimate(record, worklist.worst_class(record)) for record in records]
+    expected = [estimate.value if estimate else None for estimate in estimates]
+    quantities = [
+        ("Dice against the labels", True, [dice.get(record.case) for record in records]),
+        (f"The worst structure's {estimated(records)}", True, expected),
     ]
+    for name in score_values(records):
+        quantities.append((SCORES[name][0], higher_is_better(name), [record.scores.get(name) for record in records]))
     return [
-        {"title": title, "bad": bad_end(higher), "values": values}
-        for title, higher, values in found
-        if any(each is not None for each in values)
+        {"title": title, "bad": _bad_end(higher), "values": values}
+        for title, higher, values in quantities
+        if any(value is not None for value in values)
     ]
 
 
 def evaluation_charts(evaluation: Evaluation, policy_sha256: str | None) -> list[Chart]:
-    """A policy's curve is shown only if it is the one that flagged the cases."""
-    same = evaluation.policy_sha256 == policy_sha256
-    scores = _SCORE_LINES | ({"risk": "Risk", "extremity": "Policy"} if same else {})
-    maps = {name: title for name, title in _MAP_LINES.items() if same or name != "calibrated_error"}
+    """Draw the curves of an evaluation. A policy's curve is shown only if that policy flagged the cases."""
+    same_policy = evaluation.policy_sha256 == policy_sha256
+    scores = _SCORE_TITLES | ({"risk": "Risk", "extremity": "Policy"} if same_policy else {})
+    maps = {name: title for name, title in _MAP_TITLES.items() if same_policy or name != "calibrated_error"}
 
     def named(lines: Mapping[str, Curve], titles: Mapping[str, str]) -> dict[str, Curve]:
         return {title: lines[key] for key, title in titles.items() if key in lines}
 
-    found, unfamiliar = [], [name for name in evaluation.curves if name.startswith("unfamiliar ")]
+    charts = []
+    unfamiliar = [name for name in evaluation.curves if name.startswith("unfamiliar ")]
     for name, lines in evaluation.curves.items():
         if name == "reliability":
             caption = (
                 "Voxels near the structure. On the diagonal, a map's value is the true chance of an error. Above it is "
-                f"the bad side: the map hides errors. A hollow point has under {FEW} voxels, "
+                f"the bad side: the map hides errors. A hollow point has under {_FEW_VOXELS} voxels, "
                 "and shows their number."
             )
-            found.append(Chart("Reliability", caption, reliability(named(lines, maps))))
+            charts.append(Chart("Reliability", caption, reliability(named(lines, maps))))
         elif name == "risk_coverage":
             caption = "The error that remains if only the least doubtful cases are accepted. Higher is worse."
             labels = "share of cases accepted", "their mean error, 1 \N{MINUS SIGN} Dice"
-            found.append(Chart("Risk and coverage", caption, curves(named(lines, scores), *labels, diagonal=False)))
+            charts.append(Chart("Risk and coverage", caption, curves(named(lines, scores), *labels, diagonal=False)))
         else:
             which = f" of run {unfamiliar.index(name) + 1} after --ood" if len(unfamiliar) > 1 else ""
             caption = f"Against the unfamiliar scans{which}. Further from the top left is worse."
             labels = "share of unfamiliar scans that pass", "share of these scans that pass"
-            found.append(Chart("ROC", caption, curves(named(lines, scores), *labels, diagonal=True)))
-    return found
+            charts.append(Chart("ROC", caption, curves(named(lines, scores), *labels, diagonal=True)))
+    return charts
 
 
 def dice_of(evaluation: Evaluation | None) -> dict[str, float]:
+    """Return each labelled case's Dice, by its name."""
     cases = evaluation.cases if evaluation else {}
     return {case: dice for case, figures in cases.items() if (dice := figures.get("dice")) is not None}
 
 
 def worst_unflagged(records: Sequence[CaseRecord], dice: Mapping[str, float]) -> list[CaseRecord]:
-    passed = [each for each in records if not each.review and each.case in dice]
-    return sorted(passed, key=lambda each: dice[each.case])[:WORST_SHOWN]
+    """Select the labelled cases with the lowest Dice among those that were not flagged."""
+    unflagged = [record for record in records if not record.review and record.case in dice]
+    return sorted(unflagged, key=lambda record: dice[record.case])[:_WORST_SHOWN]

@@ -18,30 +18,12 @@ from monai_unc.records.results import Record
 
 #: The highest value of each map that is drawn. A standard deviation of probabilities cannot exceed 0.5.
 TOPS = {"uncertainty": 0.5, "calibrated_error": 1.0}
-#: Of the box around a region.
+#: The colour of the box around a region.
 MARK = "#ff7ad9"
+#: The number of steps in the colour scale of a map.
 LEVELS = 20
 
-_OUTLINES = ("#4dd9ff", "#ffffff", "#2ee66b", "#6f8cff", "#b8b8b8")
-
-
-def outline_colour(number: int) -> str:
-    """Cool or neutral, so that no outline can be taken for uncertainty."""
-    return _OUTLINES[number % len(_OUTLINES)]
-
-
-@cache
-def scale() -> np.ndarray:
-    """Uint8 RGBA ``(LEVELS, 4)`` for equal steps from 0 to a map's top. The lowest step is clear."""
-    colours = colormaps["inferno"](np.linspace(0.4, 0.98, LEVELS))
-    colours[:, 3] = np.interp(np.arange(LEVELS), [0, 1, 8], [0, 0.25, 0.8])
-    return (255 * colours).round().astype(np.uint8)
-
-
-def levels(values: np.ndarray, top: float) -> np.ndarray:
-    """Return the step of the `scale` that each of a map's values has, as uint8."""
-    return np.minimum(values * np.float32(LEVELS / top), LEVELS - 1).astype(np.uint8, order="C")
-
+_OUTLINE_COLOURS = ("#4dd9ff", "#ffffff", "#2ee66b", "#6f8cff", "#b8b8b8")
 
 #: The longest side of a slice in pixels, and of the copy for a crowded page.
 SHARP, SMALL = 512, 224
@@ -55,6 +37,13 @@ _CONTOURS: dict[str, Any] = {
 }
 _WEBP = "data:image/webp;base64,"
 
+#: Bytes that all cases share. With the worklist of 500 cases and the charts, the page stays under 50 MB.
+CASES_BUDGET = 46_000_000
+#: A flagged case gets this many times the room of another.
+FLAGGED_SHARE = 3
+#: Slices stay sharp if each plane can have this many.
+_ENOUGH_SLICES = 5
+
 Picture = Annotated[str, StringConstraints(pattern=f"^{_WEBP}")]
 #: Left, top, right and bottom, in voxels.
 Rectangle = tuple[int, int, int, int]
@@ -62,17 +51,42 @@ Rectangle = tuple[int, int, int, int]
 Outlines = list[list[list[int]]]
 
 
+def outline_colour(number: int) -> str:
+    """Return the colour of a class's outline. All are cool or neutral, so that none can be taken for uncertainty."""
+    return _OUTLINE_COLOURS[number % len(_OUTLINE_COLOURS)]
+
+
+@cache
+def scale() -> np.ndarray:
+    """Return the colour scale as uint8 RGBA ``(LEVELS, 4)``, in equal steps from 0 to a map's top.
+
+    The lowest step is transparent.
+    """
+    colours = colormaps["inferno"](np.linspace(0.4, 0.98, LEVELS))
+    colours[:, 3] = np.interp(np.arange(LEVELS), [0, 1, 8], [0, 0.25, 0.8])
+    return (255 * colours).round().astype(np.uint8)
+
+
+def levels(values: np.ndarray, top: float) -> np.ndarray:
+    """Return the step of the `scale` that each of a map's values has, as uint8."""
+    return np.minimum(values * np.float32(LEVELS / top), LEVELS - 1).astype(np.uint8, order="C")
+
+
 class Layers(BaseModel):
+    """The images of one slice, as WebP data URIs: the scan, and the maps to lay over it."""
+
     scan: Picture | None
     uncertainty: Picture
     calibrated_error: Picture | None = None
 
 
 class Slice(BaseModel):
-    """
+    """One slice of a plane, with its images and outlines.
+
     Attributes:
         number: counted from 1 along the file's own axis, as viewers count.
-        outlines, reference: of the mask, and of the labels.
+        small: the layers at a lower resolution, for a crowded page.
+        outlines, reference: the outlines of the mask, and those of the labels.
     """
 
     number: int
@@ -92,11 +106,12 @@ class RegionMark(BaseModel):
 
 
 class Plane(BaseModel):
-    """
+    """The slices of a case in one anatomical plane, or its single 2D image.
+
     Attributes:
         size, spacing: width and height in voxels, and a voxel's in mm.
-        letters: at the left, right, top and bottom; empty for a 2D image, whose anatomy is unknown.
-        box: of the whole mask.
+        letters: the directions at the left, right, top and bottom; empty for a 2D image, whose anatomy is unknown.
+        box: the bounding box of the whole mask.
         slices: the one to open on first, and then in the order in which they are worth showing.
         with_mask: how many of all ``count`` slices hold the mask.
     """
@@ -113,8 +128,11 @@ class Plane(BaseModel):
 
 
 class SliceImages(Record):
-    """``window`` is None where the scan could not be shown. The hashes say which policy and labels are drawn,
-    and ``correction`` is the id of the corrected mask if the outlines are not the model's."""
+    """The slices of a case in all planes, as they are saved.
+
+    ``window`` is None where the scan could not be shown. The hashes say which policy and labels are drawn, and
+    ``correction`` is the id of the corrected mask if the outlines are not the model's.
+    """
 
     window: str | None
     planes: list[Plane]
@@ -124,6 +142,7 @@ class SliceImages(Record):
 
 
 def _encode(pixels: np.ndarray, side: int, **settings: Any) -> str:
+    """Encode pixels as a WebP data URI, shrunk so that neither side exceeds ``side`` pixels."""
     picture, stream = Image.fromarray(pixels), io.BytesIO()
     picture.thumbnail((side, side), Image.Resampling.BOX, reducing_gap=None)
     picture.save(stream, "WEBP", **settings)
@@ -131,11 +150,15 @@ def _encode(pixels: np.ndarray, side: int, **settings: Any) -> str:
 
 
 def decode(picture: str) -> Image.Image:
+    """Open the image in a WebP data URI."""
     return Image.open(io.BytesIO(base64.b64decode(picture.removeprefix(_WEBP))), formats=["WEBP"])
 
 
 def layers(pixels: np.ndarray | None, maps: dict[str, np.ndarray], side: int) -> Layers:
-    quality = 90 if maps["uncertainty"].size < 128**2 else 70 if side == SHARP else 50
+    """Encode a slice of the scan and of each map, with at most ``side`` pixels along either side."""
+    quality = 70 if side == SHARP else 50
+    if maps["uncertainty"].size < 128**2:
+        quality = 90
     return Layers(
         scan=None if pixels is None else _encode(pixels, side, quality=quality, method=2),
         **{name: _map_picture(values, TOPS[name], side) for name, values in maps.items()},
@@ -143,22 +166,26 @@ def layers(pixels: np.ndarray | None, maps: dict[str, np.ndarray], side: int) ->
 
 
 def _map_picture(values: np.ndarray, top: float, side: int) -> str:
-    """A large map is shrunk by its maxima, so that no small spot of doubt is averaged away."""
+    """Colour and encode a slice of a map. A large one is shrunk by its maxima, so that no small spot fades away."""
     shades = levels(values, top)
     if (factor := max(values.shape) / side) > 1:
-        size = [max(round(each / factor), 1) for each in values.shape[::-1]]
+        size = [max(round(length / factor), 1) for length in values.shape[::-1]]
         widened = Image.fromarray(ndimage.maximum_filter(shades, 2 * math.ceil(factor / 2) + 1))
         shades = np.asarray(widened.resize((size[0], size[1]), Image.Resampling.NEAREST))
     return _encode(scale().take(shades, axis=0), side, lossless=True, quality=20, method=1)
 
 
 def rectangle(mask: np.ndarray) -> Rectangle | None:
+    """Return the bounding box of a ``(height, width)`` mask, or None if it is empty."""
     rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
     return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else None
 
 
 def outlines(mask: np.ndarray) -> list[list[int]]:
-    """Of ``(height, width)``, as `Outlines` holds them for one class. The centre of voxel 0 lies at 1."""
+    """Trace a ``(height, width)`` mask into loops, as `Outlines` holds them for one class.
+
+    The unit is half a voxel, and the centre of voxel 0 lies at 1.
+    """
     if not (box := rectangle(mask)):
         return []
     left, top, right, bottom = box
@@ -178,36 +205,30 @@ def outlines(mask: np.ndarray) -> list[list[int]]:
     return [numbers[start:end] for start, end in itertools.pairwise((2 * starts).tolist())]
 
 
-#: Bytes that all cases share. With the worklist of 500 cases and the charts, the page stays under 50 MB.
-CASES_BUDGET = 46_000_000
-#: A flagged case gets this many times the room of another.
-FLAGGED_SHARE = 3
-#: Slices stay sharp if each plane can have this many.
-_ENOUGH = 5
-
-
 def size_of(shown: Slice) -> int:
+    """Return the bytes that a slice takes in the page, not counting its small copy."""
     return len(shown.model_dump_json(exclude={"small"}, exclude_none=True))
 
 
 def most_for_one_of(cases: int) -> float:
-    """The bytes that a page of so many cases might give to one, if that is flagged."""
+    """Return the most bytes that a page of so many cases might give to a flagged one."""
     return CASES_BUDGET * FLAGGED_SHARE / (FLAGGED_SHARE + cases - 1)
 
 
 def fitted(views: SliceImages, allowance: float, room: int) -> tuple[SliceImages, int]:
-    """The slices that are most worth showing, and their bytes.
+    """Select the most informative slices that fit into the page, and return them with their size in bytes.
 
-    Each plane's first slice may exceed the case's ``allowance``, but not the page's ``room``.
+    Each plane's first slice may exceed the case's ``allowance``, but not the page's remaining ``room``.
     """
-    crowded = sum(size_of(each) for plane in views.planes for each in plane.slices[:_ENOUGH]) > allowance
+    crowded = sum(size_of(image) for plane in views.planes for image in plane.slices[:_ENOUGH_SLICES]) > allowance
     kept: list[list[Slice]] = [[] for _ in views.planes]
     used = 0
     for rank in range(max((len(plane.slices) for plane in views.planes), default=0)):
         for plane, slices in zip(views.planes, kept, strict=True):
             if len(slices) == rank < len(plane.slices):
-                found = plane.slices[rank]
-                shown = found.model_copy(update={"layers": (crowded and found.small) or found.layers, "small": None})
+                candidate = plane.slices[rank]
+                chosen = candidate.small if crowded and candidate.small else candidate.layers
+                shown = candidate.model_copy(update={"layers": chosen, "small": None})
                 if rank == 0 or used + size_of(shown) <= allowance:
                     slices.append(shown)
                     used += size_of(shown)

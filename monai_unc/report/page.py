@@ -1,4 +1,4 @@
-"""``report.html``: one file that loads nothing from anywhere."""
+"""Writing ``report.html``, a single file that holds its own pictures, styles and scripts."""
 
 import json
 from collections import Counter
@@ -14,15 +14,20 @@ from monai_unc.policy.plain_rule import scales_of
 from monai_unc.policy.saved_cases import applied_policy, drift_warning
 from monai_unc.records.results import CaseRecord, Evaluation, RunRecord
 from monai_unc.report import charts, images, worklist
-from monai_unc.report.charts import groupings
 from monai_unc.report.images import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.pictures import NoPictures, drawing, slices_of
-from monai_unc.report.worklist import case_facts, entry_facts
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.table import for_sharing, known_files, shown_columns, without_folders
 
 _MOST_VOLUME_COLUMNS = 4
+
+
+def _page_share(record: CaseRecord) -> int:
+    """Return a case's weight when the page's bytes are divided among the pictures."""
+    if record.status == "failed":
+        return 0
+    return FLAGGED_SHARE if record.review else 1
 
 
 def _cases(
@@ -33,13 +38,15 @@ def _cases(
     evaluation: Evaluation | None,
     may_go_on: Callable[[], None],
 ) -> Iterator[dict[str, Any]]:
-    """What the page's script shows of each case. One case's pictures are in memory at a time."""
-    shares = [0 if each.status == "failed" else FLAGGED_SHARE if each.review else 1 for each in records]
-    facts, dice = [case_facts(each) for each in records], charts.dice_of(evaluation)
-    source = evaluation and evaluation.labels
+    """Yield what the page's script shows of each case. Only one case's pictures are in memory at a time."""
+    shares = [_page_share(record) for record in records]
+    facts = [worklist.case_facts(record) for record in records]
+    dice = charts.dice_of(evaluation)
+    source = evaluation.labels if evaluation else None
     labels = Labels(source) if source and Path(source).exists() else None
-    room, waiting = CASES_BUDGET - len(json.dumps(facts)), sum(shares)
-    for record, share, text in zip(records, shares, facts, strict=True):
+    bytes_left = CASES_BUDGET - len(json.dumps(facts))
+    shares_left = sum(shares)
+    for record, share, case_facts in zip(records, shares, facts, strict=True):
         may_go_on()
         views, problem = None, ""
         if share:
@@ -47,17 +54,17 @@ def _cases(
                 with drawing():
                     reference = labels if record.case in dice else None
                     drawn = slices_of(folder, record, len(records), reference, corrections.get(record.case))
-                views, used = fitted(drawn, room * share / waiting, room)
+                views, used = fitted(drawn, bytes_left * share / shares_left, bytes_left)
                 problem = "" if views.planes else f"The page is full; see {folder.preview_file(record.case).name}."
-                room -= used
+                bytes_left -= used
             except NoPictures as error:
                 problem = without_folders(printable(str(error)), known_files(folder, run, record))
-            waiting -= share
-        yield text | {"views": views and views.model_dump(exclude_none=True), "problem": problem}
+            shares_left -= share
+        yield case_facts | {"views": views and views.model_dump(exclude_none=True), "problem": problem}
 
 
 def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None) -> None:
-    """From the saved files of a finished run. Hold the folder's lock.
+    """Write the review page from the saved files of a finished run. The caller must hold the folder's lock.
 
     Args:
         may_go_on: is called now and then. If it raises, the earlier page stays.
@@ -65,25 +72,29 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     run, records = folder.finished()
     may_go_on()
     records = worklist.most_doubtful_first(for_sharing(folder, run, record) for record in records)
-    log, corrections = folder.decisions(), folder.corrections(records)
-    policy, evaluation = applied_policy(folder, run.policy_sha256), folder.evaluation()
+    log = folder.decisions()
+    corrections = folder.corrections(records)
+    policy = applied_policy(folder, run.policy_sha256)
+    evaluation = folder.evaluation()
     scales = scales_of(policy) if policy else {}
-    dice, values = charts.dice_of(evaluation), charts.score_values(records)
+    dice = charts.dice_of(evaluation)
+    values = charts.score_values(records)
     if policy:
-        among = {name: scales[name]._asdict() for name in policy.scores}
+        score_scales = {name: scales[name]._asdict() for name in policy.scores}
     else:
-        among = {"fiu_od": {"values": values.get("fiu_od", []), "threshold": None}}
-    classes = list(dict.fromkeys(name for each in records for name in each.classes))
+        score_scales = {"fiu_od": {"values": values.get("fiu_od", []), "threshold": None}}
+    classes = list(dict.fromkeys(name for record in records for name in record.classes))
     with_a_mask = [record for record in records if record.status == "ok"]
-    groups = groupings([each.case for each in records], shown_columns(run))
+    scores = [name for name in worklist.SCORES if any(record.scores.get(name) is not None for record in with_a_mask)]
+    groups = charts.groupings([record.case for record in records], shown_columns(run))
     shared = {
-        "among": among,
+        "among": score_scales,
         "calibrated": bool(policy),
         "scores": worklist.SCORES,
         "flags": worklist.FLAGS,
         "decisions": worklist.DECISIONS,
         "tops": images.TOPS,
-        "kept": [[entry_facts(entry) for entry in log.standing(record.mask_id)] for record in records],
+        "kept": [[worklist.entry_facts(entry) for entry in log.standing(record.mask_id)] for record in records],
         "groups": list(groups.values()),
         "series": charts.series(records, dice) if groups else [],
     }
@@ -97,7 +108,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         corrections=corrections,
         counts=Counter(map(worklist.flag, records)),
         estimated=charts.estimated(records),
-        scores=[name for name in worklist.SCORES if any(each.scores.get(name) is not None for each in with_a_mask)],
+        scores=scores,
         classes=classes[:_MOST_VOLUME_COLUMNS],
         cases=_cases(folder, run, records, corrections, evaluation, may_go_on),
         shared=shared,

@@ -1,4 +1,4 @@
-"""Making and keeping a case's PNG and slices, so that a report needs neither inference nor the scans."""
+"""Drawing and saving a case's preview PNG and slices, so that a report needs neither inference nor the scans."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,22 +23,22 @@ from monai_unc.scans.case import Case, hash_input, read_first_channel
 from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
 from monai_unc.scans.scan import Geometry, Scan
 
+#: The layout of the preview, in pixels.
 _SIDE, _MARGIN, _HEAD, _FOOT, _NARROWEST = 320, 22, 76, 66, 640
 _THUMBNAIL = 150
 _TEXT, _FAINT = "#f2f4f7", "#a9b2bf"
 
 
 def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
-    """The slice that is nearest to this region's centre, if the case has regions."""
+    """Draw the slice nearest to the centre of a region, or the plane's first slice if the case has no regions."""
     width, height = np.maximum(np.multiply(plane.size, plane.spacing) * pixels_per_mm, 1).round().astype(int).tolist()
     mark = plane.regions[region] if plane.regions else None
-    shown = min(plane.slices, key=lambda each: abs(each.number - mark.centre) if mark else 0)
+    shown = min(plane.slices, key=lambda image: abs(image.number - mark.centre) if mark else 0)
     overlay = decode(shown.layers.calibrated_error or shown.layers.uncertainty).convert("RGBA")
-    panel = (
-        decode(shown.layers.scan).convert("L").resize(overlay.size)
-        if shown.layers.scan
-        else Image.new("L", overlay.size)
-    )
+    if shown.layers.scan:
+        panel = decode(shown.layers.scan).convert("L").resize(overlay.size)
+    else:
+        panel = Image.new("L", overlay.size)
     panel = Image.alpha_composite(panel.convert("RGBA"), overlay).convert("RGB")
     panel = panel.resize((width, height), Image.Resampling.BILINEAR)
     pen = ImageDraw.Draw(panel)
@@ -55,35 +55,38 @@ def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
 
 
 def _legend(pen: ImageDraw.ImageDraw, record: CaseRecord, views: SliceImages, top: int) -> None:
+    """Draw the map's colour scale and the classes' names, starting at the pixel row ``top``."""
+
     def label(left: float, text: str, fill: str = _FAINT) -> float:
         pen.text((left, top + 7), text, fill, font(13), anchor="lm")
         return left + pen.textlength(text, font(13)) + 8
 
-    shown = "calibrated_error" if views.policy_sha256 else "uncertainty"
-    left = label(_MARGIN, f"{shown.replace('_', ' ')} 0")
+    map_name = "calibrated_error" if views.policy_sha256 else "uncertainty"
+    left = label(_MARGIN, f"{map_name.replace('_', ' ')} 0")
     for step, rgba in enumerate(images.scale()):
         pen.rectangle((left + 5 * step, top, left + 5 * step + 4, top + 14), tuple(rgba))
-    left = label(left + 5 * images.LEVELS + 6, f"{images.TOPS[shown]:g}") + 10
-    for number, (name, found) in enumerate(record.classes.items()):
-        if found.voxels:
+    left = label(left + 5 * images.LEVELS + 6, f"{images.TOPS[map_name]:g}") + 10
+    for number, (name, class_record) in enumerate(record.classes.items()):
+        if class_record.voxels:
             left = label(left, f"\N{EM DASH} {name}", images.outline_colour(number)) + 4
     pen.text((_MARGIN, top + 22), "Low uncertainty does not prove the mask right.", _FAINT, font(13))
 
 
 def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
-    """All planes share one scale in mm."""
-    longest = max((max(np.multiply(each.size, each.spacing)) for each in views.planes), default=1)
+    """Draw a case's preview: a slice of each plane at one scale in mm, and thumbnails of its further regions."""
+    longest = max((max(np.multiply(plane.size, plane.spacing)) for plane in views.planes), default=1)
     side = _SIDE if len(views.planes) > 1 else _NARROWEST - 2 * _MARGIN
-    panels = [_panel(each, side / longest) for each in views.planes]
-    tallest = max((each.height for each in panels), default=0) + 2 * _MARGIN
-    width = max(sum(each.width + 2 * _MARGIN for each in panels), _NARROWEST)
-    others = range(1, min((len(each.regions) for each in views.planes), default=0))
-    thumbnails = [_panel(views.planes[0], (_THUMBNAIL - 10) / longest, number) for number in others]
-    strip = max((each.height + 44 for each in thumbnails), default=0)
-    sheet = Image.new("RGB", (width, _HEAD + tallest + strip + _FOOT), "black")
+    panels = [_panel(plane, side / longest) for plane in views.planes]
+    tallest = max((panel.height for panel in panels), default=0) + 2 * _MARGIN
+    width = max(sum(panel.width + 2 * _MARGIN for panel in panels), _NARROWEST)
+    further_regions = range(1, min((len(plane.regions) for plane in views.planes), default=0))
+    thumbnails = [_panel(views.planes[0], (_THUMBNAIL - 10) / longest, number) for number in further_regions]
+    strip_height = max((thumbnail.height + 44 for thumbnail in thumbnails), default=0)
+    sheet = Image.new("RGB", (width, _HEAD + tallest + strip_height + _FOOT), "black")
     pen = ImageDraw.Draw(sheet, "RGBA")
     score = record.scores["fiu_od"]
-    summary = "empty mask" if record.status == "empty" else "" if score is None else f"FIU-OD {score:.3f}"
+    score_text = "" if score is None else f"FIU-OD {score:.3f}"
+    summary = "empty mask" if record.status == "empty" else score_text
     if views.correction:
         summary = f"corrected mask (the model's: {summary or 'no score'})"
     pen.text((_MARGIN, 10), f"{record.case}   {summary}", _TEXT, font(17))
@@ -101,21 +104,22 @@ def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
         for letter, place in zip(plane.letters, sides + ends, strict=False):
             pen.text(place, letter, _TEXT, font(13), anchor="mm")
         left += panel.width + 2 * _MARGIN
-    for number, thumbnail in zip(others, thumbnails, strict=True):
-        region, left, top = record.regions[number], _MARGIN + (number - 1) * _THUMBNAIL, _HEAD + tallest + 4
+    for number, thumbnail in zip(further_regions, thumbnails, strict=True):
+        region = record.regions[number]
+        left, top = _MARGIN + (number - 1) * _THUMBNAIL, _HEAD + tallest + 4
         pen.text((left, top), f"{number + 1}. {region.class_name[:16]}\n{REGION_KINDS[region.kind]}", _FAINT, font(12))
         sheet.paste(thumbnail, (left, top + 34))
-    _legend(pen, record, views, _HEAD + tallest + strip + 12)
+    _legend(pen, record, views, _HEAD + tallest + strip_height + 12)
     return sheet
 
 
 class NoPictures(UncertaintyError):
-    """A case's pictures could not be drawn. Its results are none the worse."""
+    """A case's pictures could not be drawn. Its results are not affected."""
 
 
 @contextmanager
 def drawing() -> Iterator[None]:
-    """Whatever goes wrong inside becomes `NoPictures`, unless the disk is full."""
+    """Turn any error inside into `NoPictures`, except a `WriteError`, such as from a full disk."""
     try:
         yield
     except WriteError:
@@ -136,19 +140,21 @@ def save_pictures(
     earlier: SliceImages | None = None,
     correction: str | None = None,
 ) -> SliceImages:
-    """The scan is shown only while its file is still the one that was segmented, or from ``earlier`` slices. Until then
-    nothing is kept.
+    """Cut a case's slices, save them with its preview, and return them.
+
+    The scan is shown only while its file is still the one that was segmented, or from ``earlier`` slices. If it cannot
+    be shown, nothing is saved.
 
     Args:
         volumes: the mask as ``seg``, and the maps.
-        cases: how many share the page.
+        cases: how many cases share the page.
         correction: the mask's id, if it is a corrected one.
     """
     scan = source if isinstance(source, Scan) else None
     if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
         with suppress(UnreadableScan, MemoryError):
             scan = read_first_channel(source)
-    true = labels and labels.true_mask(case_of(record), geometry, scheme_of(folder, record, volumes["seg"]))
+    truth = labels.true_mask(case_of(record), geometry, scheme_of(folder, record, volumes["seg"])) if labels else None
     views = cut_slices(
         scan.geometry if scan else geometry,
         scan,
@@ -156,13 +162,13 @@ def save_pictures(
         list(record.class_labels.values()),
         {name: volumes[name] for name in images.TOPS if name in volumes},
         regions=record.regions,
-        reference=true.voxels if true else None,
+        reference=truth.voxels if truth else None,
         earlier=None if scan else earlier,
         budget=most_for_one_of(cases),
     )
-    policy = record.policy_sha256 if CALIBRATED_MAP in volumes else None
-    drawn = {"policy_sha256": policy, "labels_sha256": _hash_labels(record, labels), "correction": correction}
-    views = views.model_copy(update=drawn)
+    policy_sha256 = record.policy_sha256 if CALIBRATED_MAP in volumes else None
+    identity = {"policy_sha256": policy_sha256, "labels_sha256": _hash_labels(record, labels), "correction": correction}
+    views = views.model_copy(update=identity)
     if views.window:
         with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
             draw_preview(record, views).save(stream, "PNG", compress_level=1)
@@ -180,7 +186,8 @@ def _corrected_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, 
     path, *others = folder.corrected_masks(record.case)
     if others:
         raise UncertaintyError(f"both {path.name} and {others[0].name} were changed, so either may be the mask")
-    mask, ending = read_image(path), ".nrrd" if path.suffix == ".nrrd" else ".nii.gz"
+    mask = read_image(path)
+    ending = ".nrrd" if path.suffix == ".nrrd" else ".nii.gz"
     grid = read_geometry(folder.volume_file(record.case, "uncertainty", ending))
     if not mask.geometry.matches(grid) or len(mask.data) not in (1, len(record.classes)):
         raise UncertaintyError("the corrected mask does not lie on the grid of its scan")
@@ -192,22 +199,23 @@ def slices_of(
     folder: RunFolder, record: CaseRecord, cases: int, labels: Labels | None, correction: str | None
 ) -> SliceImages:
     """Return the saved views, or draw new ones if those lack the policy's map, the labels or the mask's correction."""
-    views, labelled = SliceImages.load_if_whole(folder.slices_file(record.case)), _hash_labels(record, labels)
+    views = SliceImages.load_if_whole(folder.slices_file(record.case))
+    labels_sha256 = _hash_labels(record, labels)
     calibrated = bool(record.policy_sha256) and folder.volume_file(record.case, CALIBRATED_MAP).is_file()
-    policy = record.policy_sha256 if calibrated else None
+    policy_sha256 = record.policy_sha256 if calibrated else None
     if (
         views
-        and (views.policy_sha256, views.correction) == (policy, correction)
-        and labelled in (None, views.labels_sha256)
+        and (views.policy_sha256, views.correction) == (policy_sha256, correction)
+        and labels_sha256 in (None, views.labels_sha256)
     ):
         return views
     if crash_count(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")
     with attempt(folder, record.case, record.mask_origin):
         mask, geometry = _corrected_mask(folder, record) if correction else models_mask(folder, record)
-        names = ["uncertainty", *[CALIBRATED_MAP] * calibrated]
+        names = ["uncertainty", CALIBRATED_MAP] if calibrated else ["uncertainty"]
         volumes = {"seg": mask} | {name: read_image(folder.volume_file(record.case, name)).data[0] for name in names}
-        labels = labels if labelled else None
+        labels = labels if labels_sha256 else None
         return save_pictures(
             folder,
             record,

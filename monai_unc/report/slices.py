@@ -19,34 +19,6 @@ from monai_unc.scans.scan import Geometry, Scan
 #: By the median inside the mask: up to which Hounsfield value each window applies, its name, level and width.
 _CT_WINDOWS = ((-300, "lung", -600, 1500), (300, "soft tissue", 40, 400), (np.inf, "bone", 400, 1800))
 
-
-class Window(NamedTuple):
-    low: float
-    high: float
-    name: str
-
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        return (np.clip((values - self.low) / (self.high - self.low), 0, 1) * 255).round().astype(np.uint8)
-
-
-def choose_window(scan: Scan, structure: np.ndarray) -> Window:
-    """For the first channel, or a picture's colours. A scan is taken for CT if it holds air at about -1000."""
-    voxels = scan.data[0]
-    if scan.geometry.is_picture and scan.data.max() <= 255:
-        return Window(0, 255, "as stored")
-    step = max(round((voxels.size / 2**20) ** (1 / scan.geometry.dims)), 1)
-    thinned = voxels[::step, ::step, ::step]
-    if np.mean(np.abs(thinned + 1000) < 100) > 0.01:
-        inside = np.median(voxels[structure]) if structure.any() else 0
-        name, level, width = next(each[1:] for each in _CT_WINDOWS if inside <= each[0])
-        return Window(level - width / 2, level + width / 2, f"{name}, level {level}, width {width}")
-    low, high = np.percentile(thinned, [0.5, 99.5]).tolist()
-    if low == high:
-        low, high = float(voxels.min()), max(float(voxels.max()), low + 1e-6)
-    high += 0.15 * (high - low)  # overlays are hard to see on white
-    return Window(low, high, f"{low:.4g} to {high:.4g}" + (", first channel" if len(scan.data) > 1 else ""))
-
-
 #: So many slices of each plane are drawn whatever the budget. Only these may lie outside the mask.
 FIRST_SLICES = 16
 
@@ -55,9 +27,42 @@ FIRST_SLICES = 16
 _PLANES = {"Axial": (2, 0, 1, "RLAP"), "Coronal": (1, 0, 2, "RLSI"), "Sagittal": (0, 1, 2, "APSI")}
 
 
+class Window(NamedTuple):
+    """A grey window: the intensities that become black and white, and its name in the page."""
+
+    low: float
+    high: float
+    name: str
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        """Map intensities to uint8 grey values."""
+        return (np.clip((values - self.low) / (self.high - self.low), 0, 1) * 255).round().astype(np.uint8)
+
+
+def choose_window(scan: Scan, structure: np.ndarray) -> Window:
+    """Choose the grey window for a scan's first channel, or for a picture's colours.
+
+    A scan is taken for CT if it holds air at about -1000. The median inside ``structure`` then selects the window.
+    """
+    voxels = scan.data[0]
+    if scan.geometry.is_picture and scan.data.max() <= 255:
+        return Window(0, 255, "as stored")
+    step = max(round((voxels.size / 2**20) ** (1 / scan.geometry.dims)), 1)
+    subsample = voxels[::step, ::step, ::step]
+    if np.mean(np.abs(subsample + 1000) < 100) > 0.01:
+        median = np.median(voxels[structure]) if structure.any() else 0
+        name, level, width = next(window[1:] for window in _CT_WINDOWS if median <= window[0])
+        return Window(level - width / 2, level + width / 2, f"{name}, level {level}, width {width}")
+    low, high = np.percentile(subsample, [0.5, 99.5]).tolist()
+    if low == high:
+        low, high = float(voxels.min()), max(float(voxels.max()), low + 1e-6)
+    high += 0.15 * (high - low)  # overlays are hard to see on white
+    return Window(low, high, f"{low:.4g} to {high:.4g}" + (", first channel" if len(scan.data) > 1 else ""))
+
+
 @dataclass(frozen=True)
-class _Turning:
-    """One plane. Slices stay in the file's order, and nothing is resampled.
+class _PlaneOrientation:
+    """How to orient a volume to show one plane. Slices stay in the file's order, and nothing is resampled.
 
     Attributes:
         axes: the file's axes for its slices, rows and columns.
@@ -70,56 +75,69 @@ class _Turning:
     steps: list[int]
 
     def __call__(self, voxels: np.ndarray) -> np.ndarray:
-        """A view of ``(i, j, k, ...)``."""
+        """Return a view of ``(i, j, k, ...)`` as ``(slices, rows, columns, ...)``."""
         return voxels.transpose(*self.axes, *range(3, voxels.ndim))[:, :: self.steps[0], :: self.steps[1]]
 
     def mark(self, region: RegionRecord, shape: Sequence[int]) -> RegionMark:
+        """Locate a region in this plane, for a volume of this ``shape``."""
         through, *others = self.axes
         (top, bottom), (left, right) = (
             region.box[axis] if step > 0 else (shape[axis] - region.box[axis][1], shape[axis] - region.box[axis][0])
             for axis, step in zip(others, self.steps, strict=True)
         )
-        (start, stop), centre = region.box[through], region.centre_voxel[through]
+        start, stop = region.box[through]
+        centre = region.centre_voxel[through]
         return RegionMark(first=start + 1, centre=centre + 1, last=stop, box=(left, top, right, bottom))
 
 
-def _turnings(geometry: Geometry) -> Iterator[_Turning]:
+def _orientations(geometry: Geometry) -> Iterator[_PlaneOrientation]:
+    """Yield the orientation of each plane whose slices are more than one voxel wide and high."""
     world, signs = nib.io_orientation(geometry.affine).T
-    own = np.argsort(world)
+    file_axes = np.argsort(world)
     for name, (through, across, down, letters) in _PLANES.items():
-        axes = own[[through, down, across]].tolist()
+        axes = file_axes[[through, down, across]].tolist()
         if min(geometry.shape[axis] for axis in axes[1:]) > 1:
             steps = [-int(signs[axis]) for axis in axes[1:]]
-            yield _Turning(name, letters, axes, steps) if geometry.dims == 3 else _Turning("Image", "", axes, steps)
+            if geometry.dims == 3:
+                yield _PlaneOrientation(name, letters, axes, steps)
+            else:
+                yield _PlaneOrientation("Image", "", axes, steps)
 
 
-def slices_that_matter(doubt: np.ndarray, held: np.ndarray, first: Sequence[int] = ()) -> list[int]:
-    """``first`` or the most doubtful slice, and then each time the one with the most doubt furthest from those chosen.
+def slices_that_matter(uncertainty: np.ndarray, has_mask: np.ndarray, first: Sequence[int] = ()) -> list[int]:
+    """Return the indices of a plane's slices in the order in which they are worth showing.
+
+    The list starts with ``first``, or else with the most uncertain slice. Each next one has the largest product of its
+    uncertainty and its distance from those already chosen.
 
     Args:
-        doubt, held: each slice's summed uncertainty, and whether the mask is in it. Without any mask, the reader has
-            to look for the structure, so every slice matters alike.
+        uncertainty: each slice's summed uncertainty.
+        has_mask: whether the mask is in each slice. Without any mask, the reader has to look for the structure, so
+            every slice matters alike.
     """
-    places = np.arange(len(doubt))
-    searched = held if held.any() else np.ones_like(held)
-    share = doubt / max(doubt.max(), 1e-12)
+    indices = np.arange(len(uncertainty))
+    searched = has_mask if has_mask.any() else np.ones_like(has_mask)
+    share = uncertainty / max(uncertainty.max(), 1e-12)
     weight = np.where(searched, np.maximum(share, 0.1), share * (share > 0.02))
-    start = int(doubt.argmax()) if doubt.any() else int(places[searched][searched.sum() // 2])
+    start = int(uncertainty.argmax()) if uncertainty.any() else int(indices[searched][searched.sum() // 2])
     chosen = list(dict.fromkeys(first)) or [start]
-    distance = np.abs(places[:, None] - chosen).min(axis=1)
-    while (worth := weight * distance * (held | (len(chosen) < FIRST_SLICES))).any():
+    distance = np.abs(indices[:, None] - chosen).min(axis=1)
+    while True:
+        eligible = has_mask | (len(chosen) < FIRST_SLICES)
+        worth = weight * distance * eligible
+        if not worth.any():
+            return chosen
         chosen.append(int(worth.argmax()))
-        distance = np.minimum(distance, np.abs(places - chosen[-1]))
-    return chosen
+        distance = np.minimum(distance, np.abs(indices - chosen[-1]))
 
 
 def _outlines(shown: np.ndarray, classes: Sequence[Sequence[int]]) -> Outlines:
-    """Of labels ``(height, width)``, or of a channel for each class ``(height, width, C)``."""
+    """Trace each class in a slice of labels ``(height, width)``, or of class channels ``(height, width, C)``."""
     if shown.ndim == 3:
-        return [images.outlines(each > 0) for each in np.moveaxis(shown, -1, 0)]
+        return [images.outlines(channel > 0) for channel in np.moveaxis(shown, -1, 0)]
     shown = np.ascontiguousarray(shown)
     present = set(np.unique(shown[shown > 0]).tolist())
-    return [images.outlines(is_among(shown, each)) if present.intersection(each) else [] for each in classes]
+    return [images.outlines(is_among(shown, labels)) if present.intersection(labels) else [] for labels in classes]
 
 
 def cut_slices(
@@ -134,7 +152,7 @@ def cut_slices(
     earlier: SliceImages | None = None,
     budget: float = CASES_BUDGET,
 ) -> SliceImages:
-    """Every slice of the mask, until ``budget`` bytes are drawn.
+    """Draw the slices of a case in each plane: all that hold the mask, or as many as ``budget`` bytes allow.
 
     Args:
         mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
@@ -147,63 +165,70 @@ def cut_slices(
     if reference is not None and reference.ndim == 4:
         reference = np.moveaxis(reference, 0, -1)
     structure = (mask.max(axis=0) if mask.ndim == 4 else mask) > 0
-    window = scan and choose_window(scan, structure)
-    kept = {
-        (plane.name, each.number - 1): each for plane in (earlier.planes if earlier else ()) for each in plane.slices
-    }
+    window = choose_window(scan, structure) if scan else None
+    earlier_planes = earlier.planes if earlier else []
+    earlier_slices = {(plane.name, image.number - 1): image for plane in earlier_planes for image in plane.slices}
 
-    def cut(turn: _Turning, index: int, rank: int) -> Slice:
-        shown, pixels = {name: turn(values)[index] for name, values in maps.items()}, None
+    def cut(orient: _PlaneOrientation, index: int, rank: int) -> Slice:
+        map_slices = {name: orient(values)[index] for name, values in maps.items()}
+        pixels = None
         if scan and window:
             in_colour = geometry.is_picture and len(scan.data) == 3
-            pixels = window.apply(turn(np.moveaxis(scan.data, 0, -1) if in_colour else scan.data[0])[index])
-        shrinks = rank < FIRST_SLICES and max(shown["uncertainty"].shape) > SMALL
-        sharp, small = images.layers(pixels, shown, SHARP), images.layers(pixels, shown, SMALL) if shrinks else None
-        if before := kept.get((turn.name, index)):
+            pixels = window.apply(orient(np.moveaxis(scan.data, 0, -1) if in_colour else scan.data[0])[index])
+        shrinks = rank < FIRST_SLICES and max(map_slices["uncertainty"].shape) > SMALL
+        sharp = images.layers(pixels, map_slices, SHARP)
+        small = images.layers(pixels, map_slices, SMALL) if shrinks else None
+        if before := earlier_slices.get((orient.name, index)):
             sharp.scan = before.layers.scan
-            small = small and small.model_copy(update={"scan": (before.small or before.layers).scan})
+            if small:
+                small = small.model_copy(update={"scan": (before.small or before.layers).scan})
         return Slice(
             number=index + 1,
             layers=sharp,
             small=small,
-            outlines=_outlines(turn(labels)[index], classes),
-            reference=None if reference is None else _outlines(turn(reference)[index], classes),
+            outlines=_outlines(orient(labels)[index], classes),
+            reference=None if reference is None else _outlines(orient(reference)[index], classes),
         )
 
-    turnings, planes, orders = list(_turnings(geometry)), [], []
-    for turn in turnings:
-        through, down, across = turn.axes
-        marks, held = [turn.mark(each, geometry.shape) for each in regions], turn(structure).max(axis=(1, 2))
-        either = held if reference is None else held | turn(reference).any(axis=tuple(range(1, reference.ndim)))
-        doubt = turn(maps["uncertainty"]).sum(axis=(1, 2))
-        order = slices_that_matter(doubt, either, [each.centre - 1 for each in marks])
-        if kept:  # the nearest that still show the scan
-            known = np.array([index for name, index in kept if name == turn.name])
-            order = list(dict.fromkeys(known[np.abs(known - np.c_[order]).argmin(axis=1)].tolist()))
+    orientations = list(_orientations(geometry))
+    planes, orders = [], []
+    for orient in orientations:
+        through, down, across = orient.axes
+        marks = [orient.mark(region, geometry.shape) for region in regions]
+        has_mask = orient(structure).max(axis=(1, 2))
+        has_either = has_mask
+        if reference is not None:
+            has_either = has_mask | orient(reference).any(axis=tuple(range(1, reference.ndim)))
+        uncertainty = orient(maps["uncertainty"]).sum(axis=(1, 2))
+        order = slices_that_matter(uncertainty, has_either, [mark.centre - 1 for mark in marks])
+        if earlier_slices:  # take the nearest slices that still show the scan
+            available = np.array([index for name, index in earlier_slices if name == orient.name])
+            order = list(dict.fromkeys(available[np.abs(available - np.c_[order]).argmin(axis=1)].tolist()))
         orders.append(order)
         planes.append(
             Plane(
-                name=turn.name,
+                name=orient.name,
                 size=(geometry.shape[across], geometry.shape[down]),
                 spacing=(geometry.spacing[across], geometry.spacing[down]),
-                letters=turn.letters,
+                letters=orient.letters,
                 count=geometry.shape[through],
-                box=images.rectangle(turn(structure).max(axis=0)),
+                box=images.rectangle(orient(structure).max(axis=0)),
                 slices=[],
                 regions=marks,
-                with_mask=int(held.sum()),
+                with_mask=int(has_mask.sum()),
             )
         )
     wanted = [
-        (plane, turn, index, rank)
+        (plane, orient, index, rank)
         for rank, indices in enumerate(itertools.zip_longest(*orders))
-        for turn, plane, index in zip(turnings, planes, indices, strict=True)
+        for orient, plane, index in zip(orientations, planes, indices, strict=True)
         if index is not None
     ]
-    with closing(parallel_map(lambda place: cut(*place[1:]), wanted, geometry.shape)) as drawn:
+    with closing(parallel_map(lambda job: cut(*job[1:]), wanted, geometry.shape)) as drawn:
         for plane, _, _, rank in wanted:
             if rank >= FIRST_SLICES and budget <= 0:
                 break
             plane.slices.append(next(drawn))
             budget -= size_of(plane.slices[-1])
-    return SliceImages(window=window.name if window else earlier.window if earlier else None, planes=planes)
+    earlier_window = earlier.window if earlier else None
+    return SliceImages(window=window.name if window else earlier_window, planes=planes)

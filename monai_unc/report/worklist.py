@@ -7,7 +7,7 @@ from monai_unc.measures import scores
 from monai_unc.policy.wording import percent, region_text, sentences
 from monai_unc.records.decisions import Entry
 from monai_unc.records.results import CaseRecord, ClassRecord
-from monai_unc.report import images, worklist
+from monai_unc.report import images
 from monai_unc.runs.table import NOT_KNOWN
 
 _MEASURED = [
@@ -23,7 +23,7 @@ SCORES = {
     "extremity": ("Extremity", "How bad the mask looks beside the calibration masks."),
     **dict(_MEASURED[1:]),
 }
-#: In the worklist's order. No case is ever called good.
+#: Each flag's label, in the worklist's order. No case is ever called good.
 FLAGS = {
     "failed": "Failed",
     "empty": "Empty mask",
@@ -46,41 +46,50 @@ class EstimateText(NamedTuple):
 
 
 def flag(record: CaseRecord) -> str:
+    """Return the key of `FLAGS` that applies to a case."""
     if record.status != "ok":
         return record.status
     return {True: "review", False: "unflagged", None: "uncalibrated"}[record.review]
 
 
 def estimate(record: CaseRecord, name: str | None) -> EstimateText | None:
-    """Version 0.2.0, which gave no ``unfamiliar``, expected a Dice even without evidence, so that is not shown."""
-    found = record.classes.get(name) if name is not None and record.unfamiliar is not None else None
-    if found and found.expected:
-        return EstimateText("expected Dice", found.expected.dice, found.expected.dice_interval)
-    if found and (agreement := found.expected_agreement):
+    """Return a class's expected Dice or expected agreement, if it has one to show.
+
+    Version 0.2.0, whose records have no ``unfamiliar``, expected a Dice even without evidence, so that is not shown.
+    """
+    class_record = record.classes.get(name) if name is not None and record.unfamiliar is not None else None
+    if class_record and class_record.expected:
+        return EstimateText("expected Dice", class_record.expected.dice, class_record.expected.dice_interval)
+    if class_record and (agreement := class_record.expected_agreement):
         return EstimateText("expected agreement", agreement.value, agreement.interval)
     return None
 
 
-def worst_first(record: CaseRecord) -> list[str]:
-    """The classes: flagged ones first, then by risk, estimate and FIU-OD. Rightly absent ones come last."""
+def _worst_first(record: CaseRecord) -> list[str]:
+    """Sort a case's classes: flagged ones first, then by risk, estimate and FIU-OD. Rightly absent ones come last."""
 
     def order(name: str) -> tuple[bool, bool, float, float, float]:
-        found, known = record.classes[name], estimate(record, name)
-        unknown = -1 if found.review else 2
-        absent = not found.voxels and not found.review
-        risk = float(bool(found.review)) if found.risk is None else found.risk
-        return not found.review, absent, -risk, known.value if known else unknown, -(found.score("fiu_od") or 0)
+        class_record = record.classes[name]
+        expected = estimate(record, name)
+        without_estimate = -1 if class_record.review else 2
+        quality = expected.value if expected else without_estimate
+        absent = not class_record.voxels and not class_record.review
+        risk = float(bool(class_record.review)) if class_record.risk is None else class_record.risk
+        return not class_record.review, absent, -risk, quality, -(class_record.score("fiu_od") or 0)
 
     return sorted(record.classes, key=order)
 
 
 def worst_class(record: CaseRecord) -> str | None:
-    return next(iter(worst_first(record)), None) if record.status == "ok" else None
+    """Return the name of a case's most doubtful class, or None if the case failed or its mask is empty."""
+    return next(iter(_worst_first(record)), None) if record.status == "ok" else None
 
 
 def verdict(record: CaseRecord) -> str:
-    """In plain words, with the worst structure."""
-    kinds, worst = {each.kind for each in record.findings}, worst_class(record)
+    """Word the verdict on a case in plain sentences, naming its worst structure."""
+    kinds = {finding.kind for finding in record.findings}
+    class_kinds = {finding.kind for finding in record.findings if finding.class_name}
+    worst = worst_class(record)
     if record.status != "ok":
         return {"failed": "The case failed, so there is no mask.", "empty": "The model found nothing."}[record.status]
     risk = record.scores.get("risk")
@@ -93,14 +102,14 @@ def verdict(record: CaseRecord) -> str:
         lead = "The mask is probably bad."
     elif kinds & {"at_risk", "maybe_missed"} and "far_out" not in kinds:
         lead = "The mask may be bad."
-    elif "unstable" in kinds or any(each.class_name and each.kind != "unknown_quality" for each in record.findings):
+    elif "unstable" in kinds or class_kinds - {"unknown_quality"}:
         lead = "The mask is unusual, and may be bad."
     else:
         lead = "The mask cannot be judged."
-    return f"{lead} Worst structure: {', '.join([str(worst), *class_estimates(record, str(worst))])}."
+    return f"{lead} Worst structure: {', '.join([str(worst), *_class_estimates(record, str(worst))])}."
 
 
-def class_estimates(record: CaseRecord, name: str) -> list[str]:
+def _class_estimates(record: CaseRecord, name: str) -> list[str]:
     """Word a class's risk, where it has one, and under a policy its expected Dice."""
     risk = record.classes[name].risk
     texts = [] if risk is None else [f"risk {percent(risk)}"]
@@ -110,10 +119,13 @@ def class_estimates(record: CaseRecord, name: str) -> list[str]:
 
 
 def reasons(record: CaseRecord) -> list[str]:
-    """With the scores under their titles. A record of 0.2.0 has no findings, only their sentences."""
+    """List a case's findings and notes as sentences that call the scores by their titles.
+
+    A record of version 0.2.0 has no findings, only their sentences.
+    """
     titles = {name: title for name, (title, _) in SCORES.items()}
-    found = [*sentences(record.findings, titles, flat=record.voxel_ml is None), *record.notes]
-    return found if record.findings else record.reasons
+    texts = [*sentences(record.findings, titles, flat=record.voxel_ml is None), *record.notes]
+    return texts if record.findings else record.reasons
 
 
 def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:
@@ -126,26 +138,29 @@ def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:
     return sorted(records, key=order)
 
 
-def volume(found: ClassRecord) -> tuple[float, str]:
-    """The number to sort by, and its text."""
-    if found.volume_ml is None:
-        return found.voxels, f"{found.voxels} px"
-    return found.volume_ml, f"{found.volume_ml:.{2 if found.volume_ml < 10 else 1}f} mL"
+def volume(class_record: ClassRecord) -> tuple[float, str]:
+    """Return a class's volume as a number to sort by and as text: in mL, or in pixels if that is not known."""
+    if class_record.volume_ml is None:
+        return class_record.voxels, f"{class_record.voxels} px"
+    return class_record.volume_ml, f"{class_record.volume_ml:.{2 if class_record.volume_ml < 10 else 1}f} mL"
 
 
 def case_facts(record: CaseRecord) -> dict[str, Any]:
-    """``classes`` is in the order of the outlines, and ``listed`` has their numbers with the worst first."""
+    """Give a case in the form that the page's script uses.
+
+    ``classes`` is in the order of the outlines, and ``listed`` has their numbers with the worst first.
+    """
     numbers = {name: number for number, name in enumerate(record.classes)}
     return {
         "case": record.case,
-        "flag": worklist.flag(record),
-        "verdict": worklist.verdict(record),
-        "reasons": worklist.reasons(record),
-        "regions": [region_text(each) for each in record.regions],
-        "regionClasses": [numbers[each.class_name] for each in record.regions],
+        "flag": flag(record),
+        "verdict": verdict(record),
+        "reasons": reasons(record),
+        "regions": [region_text(region) for region in record.regions],
+        "regionClasses": [numbers[region.class_name] for region in record.regions],
         "scores": record.scores,
         "classes": [_class_facts(record, name, number) for name, number in numbers.items()],
-        "listed": [numbers[name] for name in worklist.worst_first(record)],
+        "listed": [numbers[name] for name in _worst_first(record)],
     }
 
 
@@ -164,7 +179,7 @@ def entry_facts(entry: Entry) -> dict[str, Any]:
 
 
 def _class_facts(record: CaseRecord, name: str, number: int) -> dict[str, Any]:
-    found = record.classes[name]
-    facts = [worklist.volume(found)[1], *worklist.class_estimates(record, name)]
-    band = {key: [round(value, 3) for value in values] for key, values in found.membership}
+    class_record = record.classes[name]
+    facts = [volume(class_record)[1], *_class_estimates(record, name)]
+    band = {key: [round(value, 3) for value in values] for key, values in class_record.membership}
     return {"name": name, "colour": images.outline_colour(number), "facts": ", ".join(facts), **band}
