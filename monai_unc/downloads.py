@@ -1,4 +1,7 @@
-"""Fetching what ``data_manifests/`` lists into a cache, over a connection that may drop."""
+"""Downloading the weights and data sets that ``data_manifests/`` lists into a cache.
+
+A transfer resumes after a dropped connection, and is verified against the manifest's checksum or else Zenodo's.
+"""
 
 import hashlib
 import json
@@ -29,36 +32,43 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import MANIFESTS, BadArchive, partial_path, unpack, writing
 from monai_unc.records.results import Record
 
+#: Zenodo's address. Its API is asked for the checksums of the files that it hosts.
+SITE = "https://org"
 #: Seconds before each further try. The count starts again whenever a try got further than any before it.
 WAITS = (1, 2, 4, 8, 16)
 #: The longest ``Retry-After`` that is waited out, in seconds.
-LONGEST_WAIT = 600
-NETWORK_ERRORS = (OSError, HTTPException)
+_LONGEST_WAIT = 600
+_NETWORK_ERRORS = (OSError, HTTPException)
 _SECONDS_BETWEEN_LINES = 30
 
 T = TypeVar("T")
 
 
-def request(url: str, headers: Mapping[str, str] | None = None) -> Any:
-    """Zenodo has refused the User-Agents that libraries send by default."""
+def _request(url: str, headers: Mapping[str, str] | None = None) -> Any:
+    """Open a URL under this package's own User-Agent, as Zenodo has refused those that libraries send by default."""
     return urlopen(
         Request(url, headers={"User-Agent": f"monai-unc/{version('monai-unc')}", **(headers or {})}), timeout=60
     )
 
 
-def with_retries(attempt: Callable[[], T], reached: Callable[[], int] = int) -> T:
-    """``reached`` tells how far the work has got."""
-    failures, furthest = 0, reached()
+def _with_retries(attempt: Callable[[], T], reached: Callable[[], int] = lambda: 0) -> T:
+    """Call ``attempt``, and again after each transient network error until `WAITS` is used up.
+
+    ``reached`` tells how far the work has got, such as the bytes received.
+    """
+    failures = 0
+    furthest = reached()
     while True:
         try:
             return attempt()
-        except NETWORK_ERRORS as error:
+        except _NETWORK_ERRORS as error:
             if reached() > furthest:
-                failures, furthest = 0, reached()
-            if failures == len(WAITS) or not _may_pass(error):
+                failures = 0
+                furthest = reached()
+            if failures == len(WAITS) or not _is_transient(error):
                 raise
             wait = max(WAITS[failures], _asked_wait(error))
-            if wait > LONGEST_WAIT:
+            if wait > _LONGEST_WAIT:
                 raise UncertaintyError(
                     f"The server is busy ({first_line(error)}) and asks to wait for {math.ceil(wait / 60)} minutes; "
                     "run the command again then, and the download will go on."
@@ -77,16 +87,17 @@ def _asked_wait(error: Exception) -> int:
     return math.ceil(mktime_tz(date) - time.time()) if date else 0
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
+    """Whether a network error may pass by itself, so that another try is worthwhile."""
     if isinstance(error, HTTPError):
         return error.code >= 500 or error.code in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
     reason = error.reason if isinstance(error, URLError) else error
     return not isinstance(reason, str | FileNotFoundError | PermissionError | IsADirectoryError)
 
 
-def fetch(url: str, path: Path) -> None:
-    """Complete ``path``, which may hold the start of the file from an earlier try or command."""
-    with_retries(lambda: _fetch_rest(url, path), lambda: _size(path))
+def _fetch(url: str, path: Path) -> None:
+    """Download a URL to ``path``, which may hold the start of the file from an earlier try or command."""
+    _with_retries(lambda: _fetch_rest(url, path), lambda: _size(path))
 
 
 def _size(path: Path) -> int:
@@ -94,13 +105,18 @@ def _size(path: Path) -> int:
 
 
 def _fetch_rest(url: str, path: Path) -> None:
-    """With ``If-Range``, a server whose file has changed since sends the new one whole."""
-    stamp, start = path.with_name(f"{path.name}.stamp"), _size(path)
+    """Try once to download the bytes that ``path`` still lacks.
+
+    A ``.stamp`` file beside it keeps the ETag or date for ``If-Range``, so that a server whose file has changed since
+    sends the new one whole.
+    """
+    stamp = path.with_name(f"{path.name}.stamp")
+    start = _size(path)
     headers = {"Range": f"bytes={start}-"} if start else {}
     if start and _size(stamp):
         headers["If-Range"] = stamp.read_text()
     try:
-        response = request(url, headers)
+        response = _request(url, headers)
     except HTTPError as error:
         if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE or not start:
             raise
@@ -126,7 +142,7 @@ def _fetch_rest(url: str, path: Path) -> None:
 
 
 def _extent(response: Any, asked_from: int) -> tuple[int, int | None]:
-    """Where in the file the answer starts, and the file's size. A server is free to ignore ``Range``."""
+    """Return the offset at which a response starts, and the file's size if known. A server may ignore ``Range``."""
     if response.status != HTTPStatus.PARTIAL_CONTENT:
         length = response.headers.get("Content-Length", "")
         return 0, int(length) if length.isdigit() else None
@@ -138,7 +154,10 @@ def _extent(response: Any, asked_from: int) -> tuple[int, int | None]:
 
 @contextmanager
 def _progress(name: str, start: int, size: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. Elsewhere, as in a job's log, a line for each tenth and at least every half minute."""
+    """Yield a function that shows how many bytes have arrived.
+
+    A terminal gets a bar. Elsewhere, as in a job's log, there is a line for each tenth and at least every half minute.
+    """
     resumed = f", of which {decimal(start)} are here already" if start else ""
     print(f"Downloading {name}: {decimal(size) if size else 'size unknown'}{resumed}.", file=sys.stderr)
     console = Console(stderr=True)
@@ -160,27 +179,26 @@ def _progress(name: str, start: int, size: int | None) -> Iterator[Callable[[int
     yield show
 
 
-SITE = "https://org"
-
-
-def record_url(file_url: str) -> str | None:
-    """None for a file that is not Zenodo's."""
+def _zenodo_record_url(file_url: str) -> str | None:
+    """Return the API address of the Zenodo record that holds a file, or None for a file that is not Zenodo's."""
     match = re.match(rf"{re.escape(SITE)}/records?/(\d+)/files/", file_url)
     return f"{SITE}/api/records/{match[1]}" if match else None
 
 
-def listed_md5(record: str, file_name: str) -> str:
-    """The API has had two forms: ``key`` with ``md5:VALUE``, and ``filename`` with the bare value."""
+def _zenodo_md5(record: str, file_name: str) -> str:
+    """Ask Zenodo for the MD5 of a file in a record.
+
+    The API has had two forms: ``key`` with ``md5:VALUE``, and ``filename`` with the bare value.
+    """
 
     def read() -> bytes:
-        with request(record, {"Accept": "application/json"}) as response:
+        with _request(record, {"Accept": "application/json"}) as response:
             return response.read()
 
     try:
-        listed = {
-            each.get("key") or each["filename"]: each["checksum"] for each in json.loads(with_retries(read))["files"]
-        }
-        md5 = listed[file_name].removeprefix("md5:")
+        files = json.loads(_with_retries(read))["files"]
+        checksums = {file.get("key") or file["filename"]: file["checksum"] for file in files}
+        md5 = checksums[file_name].removeprefix("md5:")
     except (ValueError, KeyError, TypeError, AttributeError):
         md5 = ""
     if not re.fullmatch(r"[0-9a-f]{32}", md5):
@@ -193,14 +211,14 @@ class Checksum(BaseModel):
     value: str
 
     def matches(self, path: Path) -> bool:
-        """MONAI's ``check_hash`` would log to standard output."""
+        """Whether a file has this checksum. MONAI's ``check_hash`` would log to standard output."""
         with path.open("rb") as stream:
             digest = hashlib.file_digest(stream, lambda: hashlib.new(self.algorithm, usedforsecurity=False))
         return digest.hexdigest() == self.value
 
 
 class RemoteFile(BaseModel):
-    """``checksum`` is None where none is published, or where Zenodo is asked for it."""
+    """One file of a download. ``checksum`` is None where none is published, or where Zenodo is asked for it."""
 
     url: str
     name: str
@@ -208,6 +226,8 @@ class RemoteFile(BaseModel):
 
 
 class Manifest(Record):
+    """An entry of ``data_manifests/``: a download's files, with their credit and licence."""
+
     title: str
     licence: str
     credit: str
@@ -226,13 +246,14 @@ def manifest(name: str) -> Manifest:
 
 
 def cache_folder() -> Path:
+    """Return ``$MONAI_UNC_CACHE``, or else ``monai_unc`` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "monai_unc"
     return Path(os.environ.get("MONAI_UNC_CACHE") or default)
 
 
 @contextmanager
 def locked(target: Path) -> Iterator[None]:
-    """One process at a time fills a folder of the cache."""
+    """Hold a lock on a folder of the cache, so that one process at a time fills it."""
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
@@ -241,7 +262,7 @@ def locked(target: Path) -> Iterator[None]:
 
 @contextmanager
 def whole_folder(target: Path) -> Iterator[Path]:
-    """An empty hidden folder that becomes ``target`` once it is filled."""
+    """Yield an empty hidden folder that replaces ``target`` if the block succeeds, and is removed if not."""
     staging = partial_path(target)
     shutil.rmtree(staging, ignore_errors=True)
     try:
@@ -254,7 +275,10 @@ def whole_folder(target: Path) -> Iterator[Path]:
 
 
 def download(name: str) -> Path:
-    """The folder with the entry's files, unpacked. It appears whole or not at all, and is fetched once."""
+    """Return the cache folder with a manifest's files, downloading and unpacking them the first time.
+
+    The folder appears whole or not at all.
+    """
     entry = manifest(name)
     print(f"{entry.title}. Credit: {entry.credit}. Licence: {entry.licence}.", file=sys.stderr)
     target = cache_folder() / name
@@ -275,17 +299,20 @@ def download(name: str) -> Path:
 
 
 def _receive(source: RemoteFile, path: Path) -> None:
-    """MONAI's ``download_url`` has no time-out, and neither it nor pooch resumes."""
+    """Download one file, from ``$MONAI_UNC_MIRROR`` if that is set, and verify its checksum if it has one.
+
+    MONAI's ``download_url`` has no time-out, and neither it nor pooch resumes.
+    """
     mirror = os.environ.get("MONAI_UNC_MIRROR")
     url = f"{mirror.rstrip('/')}/{source.name}" if mirror else source.url
     try:
-        checksum = source.checksum or (None if mirror else _zenodos_checksum(source))
+        checksum = source.checksum or (None if mirror else _zenodo_checksum(source))
         if checksum and path.is_file() and checksum.matches(path):
             return
-        fetch(url, path)
+        _fetch(url, path)
     except UncertaintyError:
         raise
-    except (*NETWORK_ERRORS, ValueError) as error:
+    except (*_NETWORK_ERRORS, ValueError) as error:
         raise UncertaintyError(
             f"Cannot download {url} ({first_line(error)}); run the command again to resume, or copy the file to this "
             f"machine as FOLDER/{source.name} and set MONAI_UNC_MIRROR=file:///FOLDER."
@@ -293,7 +320,7 @@ def _receive(source: RemoteFile, path: Path) -> None:
     if checksum is None:
         reason = (
             "Zenodo is not asked for the checksum of a mirror's"
-            if record_url(source.url)
+            if _zenodo_record_url(source.url)
             else "No checksum is published for"
         )
         print(f"{reason} {source.name}, so it is not verified.", file=sys.stderr)
@@ -304,12 +331,13 @@ def _receive(source: RemoteFile, path: Path) -> None:
         raise UncertaintyError(f"{url} does not have the published {checksum.algorithm} checksum; try again.")
 
 
-def _zenodos_checksum(source: RemoteFile) -> Checksum | None:
-    record = record_url(source.url)
-    return Checksum(algorithm="md5", value=listed_md5(record, source.name)) if record else None
+def _zenodo_checksum(source: RemoteFile) -> Checksum | None:
+    record = _zenodo_record_url(source.url)
+    return Checksum(algorithm="md5", value=_zenodo_md5(record, source.name)) if record else None
 
 
 def _install(path: Path, folder: Path) -> None:
+    """Unpack an archive into the folder, or move any other file there. A bad archive is deleted."""
     if path.suffix not in (".zip", ".tar"):
         path.rename(folder / path.name)
         return

@@ -22,22 +22,34 @@ from monai_unc.scans.dicom.header import is_dicom
 from monai_unc.scans.read import is_mask
 
 #: More numbered files than this are a series of scans, such as ``test_0000.png`` to ``test_0599.png``.
-MAX_CHANNEL_FILES = 8
+_MAX_CHANNEL_FILES = 8
 
 _CHANNEL_FILE = re.compile(r"(.+)_(\d{4})")
+_IMAGE_COLUMN = re.compile(r"(image|scan|file|path|filename|(?:image|file)_(?:path|file|name))(?:_?(\d+))?")
+
+_RESULTS = "results of monai-unc"
+_HIDDEN = "hidden files and folders"
+_SKIPPED_FOLDERS = {
+    **dict.fromkeys(["labelsTr", "labelsTs", "labelsVal"], "folders of labels"),
+    "derivatives": "BIDS derivatives",
+}
+_RESULT_ENDINGS = ("_preview.png", *(f"_{name}{ending}" for name in DEFAULT_MAPS for ending in (".nii.gz", ".nrrd")))
 
 
-def group_channels(files: Iterable[Path]) -> list[Case]:
-    """The cases' names are those that the files suggest, and may still clash."""
-    series: dict[tuple[Any, ...], dict[int, Path]] = defaultdict(dict)
+def _group_channels(files: Iterable[Path]) -> list[Case]:
+    """Make a case of each file, or of each set of channel files numbered ``_0000``, ``_0001`` and so on.
+
+    The cases' names are those that the files suggest, and may still clash.
+    """
+    groups: dict[tuple[Any, ...], dict[int, Path]] = defaultdict(dict)
     for path in files:
         if match := _CHANNEL_FILE.fullmatch(formats.stem(path)):
-            series[path.parent, path.name[match.end() :], match[1]][int(match[2])] = path
+            groups[path.parent, path.name[match.end() :], match[1]][int(match[2])] = path
         else:
-            series[(path,)][-1] = path
+            groups[(path,)][-1] = path
     cases = []
-    for key, numbered in series.items():
-        if sorted(numbered) == list(range(len(numbered))) and len(numbered) <= MAX_CHANNEL_FILES:
+    for key, numbered in groups.items():
+        if sorted(numbered) == list(range(len(numbered))) and len(numbered) <= _MAX_CHANNEL_FILES:
             cases.append(Case(key[-1], tuple(numbered[number] for number in sorted(numbered))))
         else:
             cases += [Case(formats.stem(path), (path,)) for path in numbered.values()]
@@ -45,15 +57,14 @@ def group_channels(files: Iterable[Path]) -> list[Case]:
 
 
 def with_other_channels(path: Path) -> Case:
+    """Make the case of one file. A file named ``*_0000`` brings the other channels beside it."""
     if not formats.stem(path).endswith("_0000"):
         return Case(formats.stem(path), (path,))
-    return next(case for case in group_channels(sorted(path.parent.iterdir())) if path in case.files)
+    return next(case for case in _group_channels(sorted(path.parent.iterdir())) if path in case.files)
 
 
-_IMAGE_COLUMN = re.compile(r"(image|scan|file|path|filename|(?:image|file)_(?:path|file|name))(?:_?(\d+))?")
-
-
-def from_dataset_json(path: Path) -> tuple[list[Case], list[LeftOut]]:
+def _from_dataset_json(path: Path) -> tuple[list[Case], list[LeftOut]]:
+    """Return the cases in all splits of a Decathlon ``dataset.json``, and the repeats that were left out."""
     content = read_json(path)
     splits = [
         key for key in ("training", "validation", "test", "testing") if isinstance(content, dict) and key in content
@@ -66,14 +77,15 @@ def from_dataset_json(path: Path) -> tuple[list[Case], list[LeftOut]]:
             raise UncertaintyError(f"{path}: `{split}` is not a list of scans.")
         for number, entry in enumerate(content[split], 1):
             image = entry.get("image") if isinstance(entry, dict) else entry
-            listed: list[Any] = image if isinstance(image, list) else [image]
-            if not listed or not all(isinstance(each, str) and each.strip() for each in listed):
+            names: list[Any] = image if isinstance(image, list) else [image]
+            if not names or not all(isinstance(name, str) and name.strip() for name in names):
                 raise UncertaintyError(f"{path}: entry {number} of `{split}` names no image.")
-            entries.append((f"{path}, entry {number} of `{split}`", _listed_case(path, listed)))
+            entries.append((f"{path}, entry {number} of `{split}`", _listed_case(path, names)))
     return _without_repeats(entries)
 
 
-def from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case], list[LeftOut]]:
+def _from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case], list[LeftOut]]:
+    """Return the cases in a CSV file or workbook, and the comments and repeats that were left out."""
     sheet = read_sheet(
         path, ListLayout("an `image` column", lambda names: bool(_image_columns(names)), _names_an_image)
     )
@@ -96,7 +108,7 @@ def from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case]
 
 
 def _image_columns(names: Collection[str]) -> dict[str, list[str]]:
-    """Each word that heads a column of images, such as ``image``, with its numbered columns in order."""
+    """Map each word that heads a column of images, such as ``image``, to its numbered columns in order."""
     matches = [match for name in names if (match := _IMAGE_COLUMN.fullmatch(name))]
     kinds = defaultdict(list)
     for match in sorted(matches, key=lambda match: int(match[2] or -1)):
@@ -109,6 +121,7 @@ def _names_an_image(row: Mapping[str, str]) -> bool:
 
 
 def _without_repeats(entries: Iterable[tuple[str, Case]]) -> tuple[list[Case], list[LeftOut]]:
+    """Keep the first of equal cases, and report the others by their place in the list."""
     cases: dict[Case, None] = {}
     repeats = []
     for place, case in entries:
@@ -119,7 +132,10 @@ def _without_repeats(entries: Iterable[tuple[str, Case]]) -> tuple[list[Case], l
 
 
 def _listed_case(listing: Path, names: list[str], series: Sequence[str] = ()) -> Case:
-    """Paths are relative to the list's folder. As in nnU-Net v1, ``case.nii.gz`` may stand for its channel files."""
+    """Make the case of one entry in a list, from its paths relative to the list's folder.
+
+    As in nnU-Net v1, ``case.nii.gz`` may stand for its channel files.
+    """
     files = tuple(Path(os.path.normpath(listing.parent / name.strip().replace("\\", "/"))) for name in names)
     name = formats.stem(files[0])
     if not formats.ending(files[0]) and names_dicom(files[0]):
@@ -135,26 +151,28 @@ def _listed_case(listing: Path, names: list[str], series: Sequence[str] = ()) ->
     return Case(name, files)
 
 
-_RESULTS, _HIDDEN = "results of monai-unc", "hidden files and folders"
-_SKIPPED_FOLDERS = {
-    **dict.fromkeys(["labelsTr", "labelsTs", "labelsVal"], "folders of labels"),
-    "derivatives": "BIDS derivatives",
-}
-_RESULT_ENDINGS = ("_preview.png", *(f"_{name}{ending}" for name in DEFAULT_MAPS for ending in (".nii.gz", ".nrrd")))
-
-
 def search_folder(
     root: Path, series: Sequence[str] = (), *, is_inbox: bool = False
 ) -> tuple[list[Case], list[LeftOut]]:
+    """Return the cases in a folder tree, and what was left out, such as masks and earlier results.
+
+    ``is_inbox`` says that ``root`` is watched, so that more DICOM series may arrive in it.
+    """
     left_out: dict[Path, str] = {}
-    files = list(_files(root, left_out))
+    files = list(_candidate_files(root, left_out))
     images = [path for path in files if formats.ending(path)]
     accounted = {part for path in images for part in formats.with_data_file(path)}
-    others = {path: not path.name.startswith(".") and is_dicom(path) for path in files if path not in accounted}
-    left_out |= {path: _why_not_an_image(path) for path, dicom in others.items() if not dicom}
-    dicom_cases = series_cases(filter(others.get, others), series, left_out, root if is_inbox else None)
+    dicom_files = []
+    for path in files:
+        if path in accounted:
+            continue
+        if not path.name.startswith(".") and is_dicom(path):
+            dicom_files.append(path)
+        else:
+            left_out[path] = _why_not_an_image(path)
+    dicom_cases = series_cases(dicom_files, series, left_out, root if is_inbox else None)
     cases = []
-    for case in group_channels(images):
+    for case in _group_channels(images):
         if len(case.files) == 1 and case.files[0].is_file() and is_mask(case.files[0]):
             left_out[case.files[0]] = "masks"
         else:
@@ -162,13 +180,17 @@ def search_folder(
     return cases + dicom_cases, [LeftOut.of(path, reason) for path, reason in sorted(left_out.items())]
 
 
-def _files(root: Path, left_out: dict[Path, str]) -> Iterator[Path]:
-    """The files that could be scans. The results of a run are left out under the name of its folder."""
+def _candidate_files(root: Path, left_out: dict[Path, str]) -> Iterator[Path]:
+    """Yield the files under ``root`` that could be scans, and note what is skipped in ``left_out``.
+
+    The results of a run are left out under the name of its folder.
+    """
 
     def refuse(error: OSError) -> None:
         raise UncertaintyError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    seen, results = set(), set[Path]()
+    seen = set()
+    results: set[Path] = set()
     if RunFolder(root.parent).holds_a_run():
         results.update(RunFolder(root.parent).written_files())
     for name, folders, names in os.walk(root, onerror=refuse, followlinks=True):
@@ -181,10 +203,10 @@ def _files(root: Path, left_out: dict[Path, str]) -> Iterator[Path]:
         if RunFolder(folder).holds_a_run():
             results.update(RunFolder(folder).written_files(), [folder / SET_ASIDE])
             left_out[folder] = _RESULTS
-        skipped = {each: _HIDDEN if each.startswith(".") else _SKIPPED_FOLDERS.get(each) for each in folders}
-        left_out |= {folder / each: reason for each, reason in skipped.items() if reason}
-        folders[:] = sorted(each for each in folders if not skipped[each] and folder / each not in results)
-        for path in sorted(folder / each for each in names):
+        skipped = {child: _HIDDEN if child.startswith(".") else _SKIPPED_FOLDERS.get(child) for child in folders}
+        left_out |= {folder / child: reason for child, reason in skipped.items() if reason}
+        folders[:] = sorted(child for child in folders if not skipped[child] and folder / child not in results)
+        for path in sorted(folder / file_name for file_name in names):
             if path in results:
                 continue
             if path.name.endswith(_RESULT_ENDINGS):
@@ -206,14 +228,15 @@ class Cases(list[Case]):
 
     def __init__(self, cases: Iterable[Case] = (), left_out: Iterable[LeftOut] = ()) -> None:
         super().__init__(cases)
-        strays = [LeftOut.of(*stray) for case in self for series in case.series for stray in series.left_out.items()]
+        all_series = [series for case in self for series in case.series]
+        strays = [LeftOut.of(path, reason) for series in all_series for path, reason in series.left_out.items()]
         self.left_out = list(dict.fromkeys([*left_out, *strays]))
 
 
 def find_cases(
     source: str | os.PathLike[str], exclude: str | os.PathLike[str] | None = None, series: Sequence[str] = ()
 ) -> Cases:
-    """Every case in ``source``, in a fixed order and under a name of its own. No cases is an error.
+    """Find every case in ``source``, in a fixed order and under a unique name. Finding none is an error.
 
     Args:
         exclude: the output folder, which may lie inside ``source`` but cannot be ``source`` itself.
@@ -226,24 +249,25 @@ def find_cases(
     if path.is_dir():
         if exclude is not None and path.resolve() == Path(exclude).resolve():
             raise UncertaintyError(f"The output folder is the folder of scans, {path}; choose another.")
-        found, left_out = search_folder(path, series)
+        cases, left_out = search_folder(path, series)
     elif path.suffix.lower() == ".json":
-        found, left_out = from_dataset_json(path)
+        cases, left_out = _from_dataset_json(path)
     elif path.suffix.lower() in spreadsheet.ENDINGS:
-        found, left_out = from_spreadsheet(path, series)
+        cases, left_out = _from_spreadsheet(path, series)
     elif formats.ending(path):
-        found, left_out = [with_other_channels(path)], []
+        cases, left_out = [with_other_channels(path)], []
     elif is_dicom(path):
-        found, left_out = [named_case([path])], []
+        cases, left_out = [named_case([path])], []
     else:
         raise UncertaintyError(
             f"{source} is neither a scan (DICOM, {endings}) nor a list of cases (.csv, .xlsx, .json)."
         )
-    if not found:
-        why = (
-            f"left out were {'; '.join(describe_left_out(left_out))}" if left_out else f"the endings read are {endings}"
-        )
+    if not cases:
+        if left_out:
+            why = f"left out were {'; '.join(describe_left_out(left_out))}"
+        else:
+            why = f"the endings read are {endings}"
         raise UncertaintyError(f"There are no scans in {source}; {why}.")
-    if series and not any(each.series for each in found):
+    if series and not any(case.series for case in cases):
         raise UncertaintyError(f"--series chooses among DICOM series, but {source} holds none.")
-    return Cases(name_cases(found), left_out)
+    return Cases(name_cases(cases), left_out)

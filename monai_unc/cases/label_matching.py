@@ -20,7 +20,7 @@ NAMES_FILE = "segment_names.json"
 _PLACEHOLDER = re.compile(r"(new )?(segment|label|class|foreground|mask)?[\s\d_.-]*", re.IGNORECASE)
 
 #: The classes that a segment's voxels belong to, or None if they are to be ignored.
-Meaning = frozenset[str] | None
+_Meaning = frozenset[str] | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class LabelScheme:
 
     @property
     def labels(self) -> set[int]:
+        """The labels of all classes, without the background's 0."""
         return {label for labels in self.classes.values() for label in labels} - {0}
 
     def classes_with(self, labels: Iterable[int]) -> frozenset[str]:
@@ -47,19 +48,21 @@ class LabelScheme:
         return frozenset(name for name, held in self.classes.items() if wanted <= set(held))
 
     def check_labels(self, labels: Iterable[int], source: Path) -> None:
+        """Refuse any label that is not the background, the ignore label or part of a class."""
         if unknown := set(labels) - {0, self.ignore_label, *self.labels}:
             raise UncertaintyError(
                 f"{source} has label {min(unknown)}, which is none of the model's classes {self.classes}."
             )
 
-    def meanings(self) -> dict[tuple[str, ...], Meaning]:
-        """Give the meaning of each name that a segment may have, under its `_words`."""
-        known: dict[tuple[str, ...], Meaning] = {("background",): frozenset(), ("ignore",): None}
+    def meanings(self) -> dict[tuple[str, ...], _Meaning]:
+        """Map each name that a segment may have, split by `_words`, to the classes that it stands for."""
+        meanings: dict[tuple[str, ...], _Meaning] = {("background",): frozenset(), ("ignore",): None}
         for name, labels in self.classes.items():
-            known.setdefault(tuple(sorted(_words(name))), self.classes_with(labels))
-        return known | {_words(name): self.classes_with(labels) for name, labels in self.classes.items()}
+            meanings.setdefault(tuple(sorted(_words(name))), self.classes_with(labels))
+        return meanings | {_words(name): self.classes_with(labels) for name, labels in self.classes.items()}
 
-    def meaning_of(self, label: int) -> Meaning:
+    def meaning_of(self, label: int) -> _Meaning:
+        """Return the classes that hold a label: none for the background, and None for the ignore label."""
         if label == self.ignore_label:
             return None
         return self.classes_with([label]) if label else frozenset()
@@ -83,7 +86,7 @@ class TrueMask:
 
     @classmethod
     def numbered(cls, labels: np.ndarray, scheme: LabelScheme, source: Path) -> "TrueMask":
-        """Take labels that are numbered as the model's."""
+        """Make the true mask from labels ``(i, j, k)`` that are already numbered as the model's."""
         present = np.unique(labels).tolist()
         scheme.check_labels(present, source)
         if scheme.ignore_label not in present:
@@ -104,44 +107,50 @@ class SegmentMatcher:
         """Give a label image the model's numbers, or refuse it if its segments could mean several things."""
         if not annotation.segments:
             return _without_names(annotation.layers, scheme, source)
-        sizes, known = annotation.drawn(), self._known_names(scheme)
-        keys = {segment: _key(segment.name, known) for segment in [*annotation.segments, *sizes]}
-        meanings = {segment: known[key] for segment, key in keys.items() if key is not None}
+        sizes = annotation.drawn()
+        known_names = self._known_names(scheme)
+        keys = {segment: _known_key(segment.name, known_names) for segment in [*annotation.segments, *sizes]}
+        meanings = {segment: known_names[key] for segment, key in keys.items() if key is not None}
         unknown = [segment for segment in sizes if segment not in meanings]
         unnamed = [name for name, labels in scheme.classes.items() if not _is_named(labels, meanings.values(), scheme)]
-        remarks, by_number = [], False
+        remarks = []
+        by_number = False
         if unknown and not unnamed and not any(_may_be_meant(segment, scheme) for segment in unknown):
             others = sorted({printable(segment.name) for segment in unknown})
             remarks.append(f"whose labels also have {first_few(others)} (taken as background)")
         elif unknown:
-            self._check_numbers(unknown, {each: meanings[each] for each in sizes if each in meanings}, scheme, source)
+            matched = {segment: meanings[segment] for segment in sizes if segment in meanings}
+            self._check_numbers(unknown, matched, scheme, source)
             meanings |= {segment: scheme.meaning_of(segment.value) for segment in unknown}
             by_number = True
             remarks.append("whose labels were matched by number, not by name")
         elif unnamed:
             remarks.append(f"whose labels do not name {first_few(unnamed)} (taken as absent)")
         # Smaller segments come last, so that a tumour that was drawn on top of its organ stays one.
-        ordered = {each: meanings[each] for each in sorted(sizes, key=sizes.__getitem__)[::-1] if each in meanings}
+        largest_first = sorted(sizes, key=sizes.__getitem__)[::-1]
+        ordered = {segment: meanings[segment] for segment in largest_first if segment in meanings}
         voxels, ignored = _painted(annotation.layers, ordered, scheme)
         return TrueMask(voxels, ignored, by_number, tuple(remarks))
 
-    def _known_names(self, scheme: LabelScheme) -> dict[tuple[str, ...], Meaning]:
-        known, stated = scheme.meanings(), {}
+    def _known_names(self, scheme: LabelScheme) -> dict[tuple[str, ...], _Meaning]:
+        """Map the model's class names, and the names in the user's `NAMES_FILE`, to their classes."""
+        model_names = scheme.meanings()
+        user_names = {}
         for name, target in self.stated.items():
-            if isinstance(target, str) and _words(target) in known:
-                stated[_words(name)] = known[_words(target)]
+            if isinstance(target, str) and _words(target) in model_names:
+                user_names[_words(name)] = model_names[_words(target)]
             elif str(target).isdecimal():
                 scheme.check_labels([int(target)], self._names_file)
-                stated[_words(name)] = scheme.meaning_of(int(target))
+                user_names[_words(name)] = scheme.meaning_of(int(target))
             else:
                 raise UncertaintyError(
                     f"{self._names_file} takes {name!r} for {target!r}, which is none of the model's classes "
                     f"({first_few(list(scheme.classes))}), nor background or ignore."
                 )
-        return known | stated
+        return model_names | user_names
 
     def _check_numbers(
-        self, unknown: list[Segment], matched: Mapping[Segment, Meaning], scheme: LabelScheme, source: Path
+        self, unknown: list[Segment], matched: Mapping[Segment, _Meaning], scheme: LabelScheme, source: Path
     ) -> None:
         """Refuse to go by the numbers of these segments wherever a name or another number speaks against it."""
         model_has_names = not all(map(_PLACEHOLDER.fullmatch, scheme.classes))
@@ -198,18 +207,18 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(re.sub(r"(?<=\w{3})our(?=s?$)", "or", word) for word in words)
 
 
-def _key(name: str, known: Collection[tuple[str, ...]]) -> tuple[str, ...] | None:
+def _known_key(name: str, known_names: Collection[tuple[str, ...]]) -> tuple[str, ...] | None:
     """Find a segment's name among the known ones. Its words may come in another order, or with a piece's number."""
     words = _words(name)
     is_piece = len(words) > 1 and words[-1].isdecimal() and not _PLACEHOLDER.fullmatch(name)
     stem = words[:-1] if is_piece else words
-    return next((key for key in (words, tuple(sorted(words)), stem, tuple(sorted(stem))) if key in known), None)
+    return next((key for key in (words, tuple(sorted(words)), stem, tuple(sorted(stem))) if key in known_names), None)
 
 
-def _is_named(labels: list[int], meanings: Iterable[Meaning], scheme: LabelScheme) -> bool:
+def _is_named(labels: list[int], meanings: Iterable[_Meaning], scheme: LabelScheme) -> bool:
     """Whether a class has a segment of its own, or one for each of its labels."""
-    found = set(meanings)
-    return scheme.classes_with(labels) in found or all(scheme.meaning_of(label) in found for label in labels)
+    present = set(meanings)
+    return scheme.classes_with(labels) in present or all(scheme.meaning_of(label) in present for label in labels)
 
 
 def _may_be_meant(segment: Segment, scheme: LabelScheme) -> bool:
@@ -218,10 +227,11 @@ def _may_be_meant(segment: Segment, scheme: LabelScheme) -> bool:
 
 
 def _painted(
-    layers: np.ndarray, meanings: Mapping[Segment, Meaning], scheme: LabelScheme
+    layers: np.ndarray, meanings: Mapping[Segment, _Meaning], scheme: LabelScheme
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Paint the segments in order, in the form of the model's mask. Also return the ignored voxels."""
-    shape, names = layers.shape[1:], list(scheme.classes)
+    shape = layers.shape[1:]
+    names = list(scheme.classes)
     voxels = np.zeros((len(names), *shape) if scheme.channelled else shape, np.min_scalar_type(max(scheme.labels)))
     members = {label: scheme.classes_with([label]) for label in sorted(scheme.labels)}
     ignored = None
@@ -233,14 +243,14 @@ def _painted(
             for name in classes:
                 voxels[names.index(name)][inside] = 1
         elif classes:
-            voxels[inside] = _over_each_label(classes, members)[voxels[inside]]
+            voxels[inside] = _overpaint_table(classes, members)[voxels[inside]]
     if ignored is not None:
         voxels *= ~ignored
     return voxels, ignored
 
 
-def _over_each_label(classes: frozenset[str], members: Mapping[int, frozenset[str]]) -> np.ndarray:
-    """For each label, find what it becomes under a segment of these classes.
+def _overpaint_table(classes: frozenset[str], members: Mapping[int, frozenset[str]]) -> np.ndarray:
+    """Make a look-up table of what each label becomes when a segment of these classes is painted over it.
 
     That is the label of both where the model has one, as with nnU-Net's regions, and otherwise the segment's own.
     """

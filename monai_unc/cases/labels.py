@@ -38,7 +38,8 @@ class Labels:
     """
 
     def __init__(self, source: str | os.PathLike[str], *, reference: bool = True) -> None:
-        self.source, self._reference = Path(source), reference
+        self.source = Path(source)
+        self._reference = reference
         if not self.source.exists():
             raise UncertaintyError(f"{source} does not exist.")
         self._folder = self.source if self.source.is_dir() else self.source.parent
@@ -46,7 +47,7 @@ class Labels:
         self._remarks: dict[str, tuple[str, ...]] = {}
         self._files: dict[str, list[Path]] = {}
         self._loosely_named: dict[str, list[Path]] = {}
-        self._passed_over = False
+        self._skipped_model_masks = False
         for path in _images(self.source):
             folders = path.parent.relative_to(self.source).parts
             for depth in range(len(folders) + 1):  # site_a/scan also answers to site_a_scan
@@ -59,42 +60,53 @@ class Labels:
         return SegmentMatcher(self._folder)
 
     def find(self, case: Case) -> Path | None:
-        """The file that is named as the case, or with a word such as ``_seg`` or ``_label`` behind."""
+        """Find the case's label image, if any. It has the case's name, perhaps with a word such as ``_seg``."""
         if self.source.is_file():
             return self._choose(case, [self.source])
         named = [path for suffix in _SUFFIXES for path in self._files.get(case.name + suffix, [])]
         return self._choose(case, named) or self._choose(case, self._loosely_named.get(case.name, []))
 
     def _choose(self, case: Case, named: list[Path]) -> Path | None:
+        """Select the label image among the files named like the case, or refuse if several remain.
+
+        The scan itself is never taken. Preferred are, in turn, a file in a folder of classes, one that looks like a
+        mask, and one in a folder named as the scan's.
+        """
         scans = {path.resolve() for path in case.files}
         distinct = {path.resolve(): path for path in named}
-        found = [path for real, path in distinct.items() if real not in scans]
-        if self._reference and (own := [path for path in found if _is_the_models(path)]):
-            self._passed_over, found = True, [path for path in found if path not in own]
-        for narrower in (
+        candidates = [path for real, path in distinct.items() if real not in scans]
+        if self._reference:
+            model_masks = [path for path in candidates if _is_model_output(path)]
+            if model_masks:
+                self._skipped_model_masks = True
+                candidates = [path for path in candidates if path not in model_masks]
+        for is_preferred in (
             lambda path: path.parent.name in _CLASS_FOLDERS,
             is_mask,
             lambda path: case.files and path.parent.name == case.files[0].parent.name,
         ):
-            found = list(filter(narrower, found)) or found if len(found) > 1 else found
-        if len(found) > 1:
-            raise UncertaintyError(f"Both {found[0]} and {found[1]} could be the labels of case {case.name}.")
-        return found[0] if found else None
+            if len(candidates) > 1:
+                candidates = list(filter(is_preferred, candidates)) or candidates
+        if len(candidates) > 1:
+            raise UncertaintyError(f"Both {candidates[0]} and {candidates[1]} could be the labels of case {case.name}.")
+        return candidates[0] if candidates else None
 
     def file(self, case: Case) -> Path:
+        """Find the case's label image, which must exist."""
         if (path := self.find(case)) is None:
             raise self._missing(f"case {case.name}")
         return path
 
     def labelled(self, cases: Sequence[Case]) -> list[Case]:
-        """The cases that have a label image. It is an error if none has."""
-        found = [case for case in cases if self.find(case)]
-        if not found:
-            raise self._missing(f"case {cases[0].name}" + " or any other" * (len(cases) > 1))
-        return found
+        """Select the cases that have a label image. It is an error if none has."""
+        labelled = [case for case in cases if self.find(case)]
+        if not labelled:
+            others = " or any other" if len(cases) > 1 else ""
+            raise self._missing(f"case {cases[0].name}{others}")
+        return labelled
 
     def _missing(self, which: str) -> UncertaintyError:
-        if self._passed_over:
+        if self._skipped_model_masks:
             return UncertaintyError(
                 f"{self.source} holds a model's own masks, which are no labels; give a folder of reference labels."
             )
@@ -107,14 +119,14 @@ class Labels:
     def true_mask(self, case: Case, geometry: Geometry, scheme: LabelScheme) -> TrueMask:
         """Read the case's labels on the scan's grid, numbered as the model numbers its classes."""
         path = self.file(case)
-        found = self._matcher.match(read_annotation(path, geometry, self._legend(case), scheme.labels), scheme, path)
-        if found.ignored is not None and found.ignored.all():
+        mask = self._matcher.match(read_annotation(path, geometry, self._legend(case), scheme.labels), scheme, path)
+        if mask.ignored is not None and mask.ignored.all():
             raise UncertaintyError(f"Every voxel of {path} is to be ignored; leave the file out.")
-        self._remarks[case.name] = found.remarks
-        return found
+        self._remarks[case.name] = mask.remarks
+        return mask
 
     def remarks(self) -> dict[str, int]:
-        """Count the cases read so far whose segments did not simply have the names of the model's classes."""
+        """Count the cases read so far that have each remark on how their segments were matched to classes."""
         return Counter(remark for remarks in self._remarks.values() for remark in remarks)
 
     def notes(self) -> list[str]:
@@ -139,7 +151,7 @@ class Labels:
         return next(filter(None, legends), [])
 
 
-def _is_the_models(path: Path) -> bool:
+def _is_model_output(path: Path) -> bool:
     """Whether the file is a run's mask, or a run's export for Slicer that nobody has saved again."""
     real = path.resolve()
     return is_a_runs_mask(real) or (
@@ -148,7 +160,7 @@ def _is_the_models(path: Path) -> bool:
 
 
 def _images(root: Path) -> Iterator[Path]:
-    """Linked folders are followed, each once."""
+    """Yield the image files under a folder. Linked folders are followed, each once."""
     seen = set()
     for name, folders, names in os.walk(root, followlinks=True):
         folder = Path(name)
@@ -156,5 +168,7 @@ def _images(root: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(folder.resolve())
-        folders[:] = sorted(each for each in folders if each != SET_ASIDE)
-        yield from (folder / each for each in sorted(names) if formats.ending(Path(each)) and not each.startswith("._"))
+        folders[:] = sorted(entry for entry in folders if entry != SET_ASIDE)
+        for entry in sorted(names):
+            if formats.ending(Path(entry)) and not entry.startswith("._"):
+                yield folder / entry

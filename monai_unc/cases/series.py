@@ -1,4 +1,7 @@
-"""Sorting DICOM files into series, and choosing among a study's. Only headers are read."""
+"""Sorting DICOM files into series, and making cases of them.
+
+Headers decide. Pixels are decoded only to compare images that lie at the same position.
+"""
 
 import hashlib
 import os
@@ -15,16 +18,18 @@ from monai_unc.scans.dicom.header import DAMAGED, Header, is_dicom, quietly, rea
 from monai_unc.scans.dicom.read import is_stated_whole, open_stack
 from monai_unc.scans.dicom.stack import find_strays
 
-NOT_CHOSEN = "DICOM series that --series did not choose"
+_NOT_CHOSEN = "DICOM series that --series did not choose"
 #: By about here, the file meta information of a DICOM file has given its UID.
 _META_BYTES = 256
 #: Among this many files from either end of a neighbouring folder, a DICOM file is looked for.
-_PROBED = 10
+_PROBED_FILES = 10
+#: A message lists at most this many of a study's series.
+_MOST_LISTED = 30
 
 
 @dataclass(eq=False)
-class _Found:
-    """One series.
+class _SeriesFiles:
+    """The files that were found of one DICOM series, with their headers.
 
     Attributes:
         left_out: the files with its UID that are no part of its volume, each with the reason.
@@ -43,6 +48,7 @@ class _Found:
 
     @property
     def places(self) -> set[object]:
+        """The distinct positions of the images, with those of magnitude images told from the others."""
         return {(header.place, header.is_magnitude) for header in self.files.values()}
 
     def as_series(self) -> Series:
@@ -54,17 +60,17 @@ class _Found:
         return f'{number}"{self.header.description}" ({len(self.files)} files)'
 
 
-def _common_folder(series: Iterable[_Found]) -> Path:
-    return Path(os.path.commonpath(list({path.parent for each in series for path in each.files})))
+def _common_folder(group: Iterable[_SeriesFiles]) -> Path:
+    return Path(os.path.commonpath(list({path.parent for series in group for path in series.files})))
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(os.fsencode(" ".join(map(str, parts)))).hexdigest()[:32]
 
 
-def _group(files: Iterable[Path], left_out: dict[Path, str]) -> list[_Found]:
+def _group_series(files: Iterable[Path], left_out: dict[Path, str]) -> list[_SeriesFiles]:
     """Sort files into series, which may be spread over several folders. The rest go into ``left_out``."""
-    in_folders: dict[tuple[Path, str], _Found] = {}
+    in_folders: dict[tuple[Path, str], _SeriesFiles] = {}
     damaged: dict[Path, list[Path]] = defaultdict(list)
     no_images: dict[str, dict[Path, str]] = defaultdict(dict)
     for path in files:
@@ -78,10 +84,10 @@ def _group(files: Iterable[Path], left_out: dict[Path, str]) -> list[_Found]:
             continue
         identity = header.series or _digest(path.parent, header.study, header.number, header.description)
         if (path.parent, identity) not in in_folders:
-            in_folders[path.parent, identity] = _Found(identity, header.study or _digest(path.parent.parent))
+            in_folders[path.parent, identity] = _SeriesFiles(identity, header.study or _digest(path.parent.parent))
         in_folders[path.parent, identity].files[path] = header
     per_folder = Counter(folder for folder, _ in in_folders)
-    copies: dict[str, list[_Found]] = defaultdict(list)
+    copies: dict[str, list[_SeriesFiles]] = defaultdict(list)
     for (folder, identity), part in in_folders.items():
         if per_folder[folder] == 1:
             part.damaged = damaged[folder]
@@ -92,24 +98,24 @@ def _group(files: Iterable[Path], left_out: dict[Path, str]) -> list[_Found]:
             whole.damaged = whole.damaged + part.damaged
         else:
             copies[identity].append(part)
-    series = [found for parts in copies.values() for found in parts]
-    for found in series:
-        folders = {path.parent for path in found.files}
-        beside = {path: reason for path, reason in no_images[found.identity].items() if path.parent in folders}
-        found.left_out = find_strays(found.files) | beside
-        found.files = {path: header for path, header in found.files.items() if path not in found.left_out}
-        left_out |= found.left_out
-    return series
+    all_series = [series for parts in copies.values() for series in parts]
+    for series in all_series:
+        folders = {path.parent for path in series.files}
+        beside = {path: reason for path, reason in no_images[series.identity].items() if path.parent in folders}
+        series.left_out = find_strays(series.files) | beside
+        series.files = {path: header for path, header in series.files.items() if path not in series.left_out}
+        left_out |= series.left_out
+    return all_series
 
 
-def _belong_together(one: _Found, other: _Found) -> bool:
+def _belong_together(first: _SeriesFiles, second: _SeriesFiles) -> bool:
     """Whether the files of one UID in two folders make one volume. If they are mostly the same, each is a copy."""
-    shared = one.places & other.places
+    shared = first.places & second.places
     if not shared:
         return True
-    if 2 * len(shared) > max(len(one.places), len(other.places)):
+    if 2 * len(shared) > max(len(first.places), len(second.places)):
         return False
-    images = one.files | other.files
+    images = first.files | second.files
     strays = find_strays(images)
     return len({header.place for path, header in images.items() if path not in strays}) == len(images) - len(strays)
 
@@ -117,25 +123,28 @@ def _belong_together(one: _Found, other: _Found) -> bool:
 def series_cases(
     files: Iterable[Path], wanted: Sequence[str], left_out: dict[Path, str], inbox: Path | None = None
 ) -> list[Case]:
-    """A case for each series; or for each study, with the series that ``wanted`` picks as its channels.
+    """Make a case of each series; or of each study, with the series that ``wanted`` picks as its channels.
 
     A case is named after the folder that holds it. Where that holds others too, or will as it is an ``inbox``, a hash
-    of the UID follows.
+    of the UID follows. Files that belong to no case are added to ``left_out``.
     """
     studies = defaultdict(list)
-    for found in _group(files, left_out):
-        studies[found.study].append(found)
+    for series in _group_series(files, left_out):
+        studies[series.study].append(series)
     cases, folders = [], []
     for study in studies.values():
-        listing = ", ".join(map(str, study[:30])) + f" and {len(study) - 30} more" * (len(study) > 30)
-        for unit in [study] if wanted else [[each] for each in study]:
-            folders.append(_common_folder(unit))
-            chosen, problem = _choose(unit, wanted) if wanted else (unit, "")
-            left_out |= {next(iter(each.files)): NOT_CHOSEN for each in unit if each not in chosen}
-            case = _case(folders[-1].name, chosen, unit[0].study if wanted else unit[0].identity, listing)
-            cases.append(
-                replace(case, problem=f"{case.files[0]}: {problem}; the study has {listing}.") if problem else case
-            )
+        listing = ", ".join(map(str, study[:_MOST_LISTED]))
+        if len(study) > _MOST_LISTED:
+            listing += f" and {len(study) - _MOST_LISTED} more"
+        groups = [study] if wanted else [[series] for series in study]
+        for group in groups:
+            folders.append(_common_folder(group))
+            chosen, problem = _choose(group, wanted) if wanted else (group, "")
+            left_out |= {next(iter(series.files)): _NOT_CHOSEN for series in group if series not in chosen}
+            case = _case(folders[-1].name, chosen, group[0].study if wanted else group[0].identity, listing)
+            if problem:
+                case = replace(case, problem=f"{case.files[0]}: {problem}; the study has {listing}.")
+            cases.append(case)
     counts = Counter([*folders, inbox])
     return [
         replace(case, name=f"{case.name}_{case.identity!s:.8}") if counts[folder] > 1 else case
@@ -143,23 +152,26 @@ def series_cases(
     ]
 
 
-def _case(name: str, channels: Sequence[_Found], identity: str, study: str = "") -> Case:
-    series = tuple(each.as_series() for each in channels)
-    damaged = next((path for found in channels if (path := _lost_slice(found))), None)
+def _case(name: str, channels: Sequence[_SeriesFiles], identity: str, study: str = "") -> Case:
+    series = tuple(channel.as_series() for channel in channels)
+    damaged = next(filter(None, map(_lost_slice, channels)), None)
     problem = f"{damaged}: the file is damaged or cut short, so its series may be incomplete." if damaged else ""
-    files = tuple(each.files[0] for each in series)
+    files = tuple(channel.files[0] for channel in series)
     return Case(name, files, series=series, identity=identity, problem=problem, study=study)
 
 
-def _lost_slice(found: _Found) -> Path | None:
-    """A damaged file that may be a slice of the series: it is no broken copy, and no header says that all are there."""
-    suspects = [path for path in found.damaged if not _is_a_broken_copy(path, found.files)]
-    if not suspects:
+def _lost_slice(series: _SeriesFiles) -> Path | None:
+    """Find a damaged file that may be a slice of the series.
+
+    That is one which is no broken copy of another, unless the headers say that all slices are there.
+    """
+    candidates = [path for path in series.damaged if not _is_a_broken_copy(path, series.files)]
+    if not candidates:
         return None
     with suppress(UncertaintyError), quietly():
-        if is_stated_whole(open_stack(list(found.files))):
+        if is_stated_whole(open_stack(list(series.files))):
             return None
-    return suspects[-1]
+    return candidates[-1]
 
 
 def _is_a_broken_copy(damaged: Path, files: Iterable[Path]) -> bool:
@@ -175,8 +187,8 @@ def _first_bytes(path: Path) -> bytes:
         return stream.read(2**14)
 
 
-def _choose(study: list[_Found], wanted: Sequence[str]) -> tuple[list[_Found], str]:
-    """A series for each text; or the whole study, and why not."""
+def _choose(study: list[_SeriesFiles], wanted: Sequence[str]) -> tuple[list[_SeriesFiles], str]:
+    """Select a series for each text of ``--series``. On failure, return the whole study and the reason."""
     chosen = []
     for text in wanted:
         exact = [
@@ -184,12 +196,14 @@ def _choose(study: list[_Found], wanted: Sequence[str]) -> tuple[list[_Found], s
             for series in study
             if text == f"#{series.header.number}" or series.header.is_described_as(text, wholly=True)
         ]
-        found = exact or [series for series in study if series.header.is_described_as(text)]
-        if len(found) != 1:
-            hint = ", so give its whole description or #NUMBER" * bool(found)
-            return study, f"--series {text!r} matches {len(found) or 'no'} series{hint}"
-        chosen += found
-    return (chosen, "") if len(set(chosen)) == len(chosen) else (study, "--series picks one series for two channels")
+        matches = exact or [series for series in study if series.header.is_described_as(text)]
+        if len(matches) != 1:
+            hint = ", so give its whole description or #NUMBER" if matches else ""
+            return study, f"--series {text!r} matches {len(matches) or 'no'} series{hint}"
+        chosen += matches
+    if len(set(chosen)) < len(chosen):
+        return study, "--series picks one series for two channels"
+    return chosen, ""
 
 
 def names_dicom(path: Path) -> bool:
@@ -198,11 +212,11 @@ def names_dicom(path: Path) -> bool:
 
 
 def _files_under(path: Path) -> Iterable[Path]:
-    return (each for each in path.rglob("[!.]*") if each.is_file()) if path.is_dir() else [path]
+    return (file for file in path.rglob("[!.]*") if file.is_file()) if path.is_dir() else [path]
 
 
 def named_case(channels: Sequence[Path | Sequence[Path]], wanted: Sequence[str] = ()) -> Case:
-    """One scan. Each channel is a folder, one file of a series, or a list of all its files.
+    """Make one case from DICOM paths. Each channel is a folder, one file of a series, or a list of all its files.
 
     If they name one study or one series, ``wanted`` chooses within it.
     """
@@ -210,18 +224,23 @@ def named_case(channels: Sequence[Path | Sequence[Path]], wanted: Sequence[str] 
     for channel in channels:
         if isinstance(channel, Path) and any(_holds(case, channel) for case in cases):
             continue  # a list of one series' files
-        files, first = _files_of(channel), channel if isinstance(channel, Path) else channel[0]
-        found = series_cases(files, wanted if len(channels) == 1 and first.is_dir() else (), {})
-        found = [case for case in found if first.is_dir() or _holds(case, first)]
-        if not found:
+        files = _files_of(channel)
+        first = channel if isinstance(channel, Path) else channel[0]
+        candidates = series_cases(files, wanted if len(channels) == 1 and first.is_dir() else (), {})
+        candidates = [case for case in candidates if first.is_dir() or _holds(case, first)]
+        if not candidates:
             raise UncertaintyError(
                 f"{files[0]} is no CT or MR series; it is among the {read_header(files[0]).left_out}."
             )
-        if len(found) > 1:
+        if len(candidates) > 1:
             raise UncertaintyError(
-                f"The folder holds {len(found)} DICOM scans; name one, or choose with --series among {found[0].study}."
+                f"The folder holds {len(candidates)} DICOM scans; name one, or choose with --series among "
+                f"{candidates[0].study}."
             )
-        cases[replace(found[0], name=first.stem) if read_header(first).is_multiframe else found[0]] = None
+        channel_case = candidates[0]
+        if read_header(first).is_multiframe:
+            channel_case = replace(channel_case, name=first.stem)
+        cases[channel_case] = None
     first_case = next(iter(cases))
     return replace(
         first_case,
@@ -236,6 +255,7 @@ def _holds(case: Case, path: Path) -> bool:
 
 
 def _files_of(channel: Path | Sequence[Path]) -> list[Path]:
+    """List the DICOM files among which a channel's series is to be found."""
     if not isinstance(channel, Path):
         return list(channel)
     if channel.is_dir():
@@ -244,17 +264,20 @@ def _files_of(channel: Path | Sequence[Path]) -> list[Path]:
 
 
 def files_around(known: Sequence[Path]) -> list[Path]:
-    """The DICOM files of the folders that hold a part of one series, beginning with the first that is known of it.
+    """List the DICOM files in all folders that hold a part of one series, beginning with ``known[0]``.
 
     These are the known files' folders, and those above, beside and within them that hold the same series. Of an
     archive's other studies only two files in each folder are read.
     """
-    header, folders = read_header(known[0]), {path.parent for path in known}
+    header = read_header(known[0])
+    folders = {path.parent for path in known}
     if header.series:
         parents = {folder.parent for folder in folders}
         near = parents.union(*(_listing(folder)[0] for folder in folders | parents))
         for folder in near - folders:
-            candidates = filter(is_dicom, _listing(folder)[1]) if header.study in _studies_in(folder) else ()
+            if header.study not in _studies_in(folder):
+                continue
+            candidates = filter(is_dicom, _listing(folder)[1])
             if any(read_header(path).series == header.series for path in candidates):
                 folders.add(folder)
     files = sorted(path for folder in folders for path in _listing(folder)[1] if is_dicom(path))
@@ -262,7 +285,7 @@ def files_around(known: Sequence[Path]) -> list[Path]:
 
 
 def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
-    """A folder's visible folders and files. One that cannot be listed has none."""
+    """List a folder's visible subfolders and files. One that cannot be listed has none."""
     _, folders, files = next(os.walk(folder), ("", [], []))
     return _visible(folder, folders), _visible(folder, files)
 
@@ -272,7 +295,10 @@ def _visible(folder: Path, names: Iterable[str]) -> list[Path]:
 
 
 def _studies_in(folder: Path) -> frozenset[str]:
-    """The studies of a folder's first and last DICOM files. A list may ask this of each folder for each of its rows."""
+    """Return the studies of a folder's first and last DICOM files.
+
+    The answer is cached, as a list of cases may ask this of each folder for each of its rows.
+    """
     try:
         return _cached_studies(folder, folder.stat().st_ctime_ns)
     except OSError:
@@ -282,5 +308,5 @@ def _studies_in(folder: Path) -> frozenset[str]:
 @lru_cache(maxsize=2**16)
 def _cached_studies(folder: Path, _stamp: int) -> frozenset[str]:
     files = _listing(folder)[1]
-    ends = (next(filter(is_dicom, some), None) for some in (files[:_PROBED], files[::-1][:_PROBED]))
+    ends = (next(filter(is_dicom, probed), None) for probed in (files[:_PROBED_FILES], files[::-1][:_PROBED_FILES]))
     return frozenset(read_header(path).study for path in ends if path)

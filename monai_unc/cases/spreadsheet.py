@@ -15,8 +15,8 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.records.results import LeftOut
 from monai_unc.runs.table import column_name
 
-WORKBOOKS = (".xlsx", ".xlsm")
-ENDINGS = (".csv", ".tsv", ".txt", *WORKBOOKS)
+_WORKBOOKS = (".xlsx", ".xlsm")
+ENDINGS = (".csv", ".tsv", ".txt", *_WORKBOOKS)
 
 #: What no Western text has, and what Cyrillic or Greek looks like in Windows-1252: three characters in a row that are
 #: not ASCII, or a word of accented letters alone, other than the few such as the French "à".
@@ -32,7 +32,7 @@ class ListLayout:
 
     Attributes:
         header: completes "has no header with ...".
-        is_header: takes a row's cells as column names.
+        is_header: whether a row's cells, taken as column names, are the list's header.
         is_entry: whether a row, keyed by column name, holds what an entry of the list does.
     """
 
@@ -43,8 +43,14 @@ class ListLayout:
 
 @dataclass
 class Sheet:
-    """``rows`` holds each row's line number, and its cells by lower-case column name. ``headings`` has those names as
-    they were typed. A workbook has no ``delimiter``."""
+    """The content of a list below its header.
+
+    Attributes:
+        rows: each row's line number, and its cells by lower-case column name.
+        comments: the rows that were left out as comments.
+        headings: each column name as it was typed.
+        delimiter: None for a workbook.
+    """
 
     rows: list[tuple[int, dict[str, str]]] = field(default_factory=list)
     comments: list[LeftOut] = field(default_factory=list)
@@ -53,12 +59,13 @@ class Sheet:
 
 
 def read_sheet(path: Path, layout: ListLayout) -> Sheet:
-    """The rows below the header. Titles may stand above it; empty rows and repeats of the header are skipped."""
+    """Read the rows below a list's header. Titles may stand above it; empty rows and repeated headers are skipped."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise UncertaintyError(f"Cannot read {path}: {error.strerror}.") from None
-    sheet = (_from_workbook if path.suffix.lower() in WORKBOOKS else _from_csv)(path, content, layout)
+    parse = _from_workbook if path.suffix.lower() in _WORKBOOKS else _from_csv
+    sheet = parse(path, content, layout)
     if sheet is None:
         raise UncertaintyError(f"{path} has no header with {layout.header}.")
     return sheet
@@ -79,22 +86,24 @@ def _from_workbook(path: Path, content: bytes, layout: ListLayout) -> Sheet | No
 
 
 def _cell_text(value: object) -> str:
-    """Excel stores a date as its midnight."""
+    """Return a workbook cell's value as text. A date loses the midnight that Excel stores with it."""
     if isinstance(value, datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value)
 
 
 def _from_csv(path: Path, content: bytes, layout: ListLayout) -> Sheet | None:
-    text = _text(path, content)
+    """Parse a CSV with the first of comma, semicolon and tab that gives it a header."""
+    text = _decode(path, content)
     sheets = (_sheet(path, _csv_lines(path, text, delimiter), layout, delimiter) for delimiter in ",;\t")
     return next(filter(None, sheets), None)
 
 
-def _text(path: Path, content: bytes) -> str:
+def _decode(path: Path, content: bytes) -> str:
     """Decode a list. A Windows code page does not name itself, so text that is not plainly Western is refused."""
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
-    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    text = decoded.unicode_markup or ""
+    encoding = decoded.original_encoding or "utf-8"
     is_western = encoding == "windows-1252" and not _NOT_WESTERN.search(text)
     is_unicode = encoding.startswith("utf") and not decoded.contains_replacement_characters
     if text and not (is_unicode or is_western):
@@ -116,7 +125,7 @@ def _csv_lines(path: Path, text: str, delimiter: str) -> Iterator[_Line]:
 
 
 def _sheet(path: Path, lines: Iterable[_Line], layout: ListLayout, delimiter: str | None = None) -> Sheet | None:
-    """None if no line is a header."""
+    """Collect the rows below the first line that is a header, or return None if no line is one."""
     header: list[str] | None = None
     sheet = Sheet(delimiter=delimiter)
     for line, raw in lines:
@@ -127,11 +136,7 @@ def _sheet(path: Path, lines: Iterable[_Line], layout: ListLayout, delimiter: st
         if header is None:
             continue
         where = f"{path}, line {line}"
-        swallowed = (text.split(delimiter) for cell in cells if delimiter for text in cell.splitlines()[1:])
-        if any(
-            layout.is_entry(dict(zip(header, (part.strip(' "') for part in parts), strict=False)))
-            for parts in swallowed
-        ):
+        if delimiter and _swallows_entries(cells, header, delimiter, layout):
             raise UncertaintyError(f"{where}: a quote is left open and takes in the rows below; close or remove it.")
         if not any(cells) or names == header:
             continue
@@ -146,7 +151,18 @@ def _sheet(path: Path, lines: Iterable[_Line], layout: ListLayout, delimiter: st
     return None if header is None else sheet
 
 
+def _swallows_entries(cells: list[str], header: list[str], delimiter: str, layout: ListLayout) -> bool:
+    """Whether a cell's further lines read as entries of the list, as they do after a quote that was left open."""
+    for cell in cells:
+        for text in cell.splitlines()[1:]:
+            parts = [part.strip(' "') for part in text.split(delimiter)]
+            if layout.is_entry(dict(zip(header, parts, strict=False))):
+                return True
+    return False
+
+
 def _row(where: str, header: list[str], cells: list[str]) -> dict[str, str]:
+    """Key a row's cells by column name, with empty cells for those that it lacks."""
     if any(cells[len(header) :]):
         raise UncertaintyError(f"{where}: there are more cells than columns; quote cells with commas.")
     row: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""A finished case's mask beside its reference labels, and refusing labels that cannot be the truth about it."""
+"""Comparing a finished case's mask with its reference labels, and refusing labels that cannot be its truth."""
 
 import itertools
 import re
@@ -21,8 +21,12 @@ from monai_unc.scans.case import Case, Series
 from monai_unc.scans.read import UnreadableScan, read_image
 from monai_unc.scans.scan import Geometry
 
+#: With a Dice under this for every class, labels and masks have nothing to do with each other.
+_UNRELATED_DICE = 0.05
+
 
 def case_of(record: CaseRecord) -> Case:
+    """Rebuild the case that a record was made from."""
     series = tuple(Series(tuple(map(Path, files))) for files in record.series_files)
     return Case(record.case, tuple(map(Path, record.files)), series=series, identity=record.series_sha256)
 
@@ -43,16 +47,18 @@ def patient_of(case: str, pattern: str | None) -> str:
 def labelled_records(
     folder: RunFolder, records: Sequence[CaseRecord], labels: Labels
 ) -> tuple[list[CaseRecord], list[CaseRecord]]:
-    """The cases that can be measured against their labels, and those whose mask is no longer the model's."""
-    names = {case.name for case in labels.labelled([case_of(each) for each in records])}
-    corrected = [each for each in records if each.case in names and folder.is_corrected(folder.mask_file(each.case))]
-    names -= {each.case for each in corrected}
+    """Return the records that can be measured against labels, and the labelled ones whose mask was corrected since."""
+    names = {case.name for case in labels.labelled([case_of(record) for record in records])}
+    corrected = [
+        record for record in records if record.case in names and folder.is_corrected(folder.mask_file(record.case))
+    ]
+    names -= {record.case for record in corrected}
     if not names:
         raise UncertaintyError(
             f"The masks of all labelled cases in {folder.path} were changed after the run, so they no longer show what "
             "the model did; run it again into another folder."
         )
-    return [each for each in records if each.case in names], corrected
+    return [record for record in records if record.case in names], corrected
 
 
 def scheme_of(folder: RunFolder, record: CaseRecord, mask: np.ndarray) -> LabelScheme:
@@ -68,14 +74,17 @@ def _ignore_label(run_file: Path, *_stamps: int) -> int | None:
     return RunRecord.load(run_file).ignore_label
 
 
-def are_swapped(dice: Callable[[str, str], float], name: str, other: str) -> bool:
+def _are_swapped(dice: Callable[[str, str], float], name: str, other: str) -> bool:
     """Whether one class of the mask lies on another of the labels. ``dice`` takes a predicted and a true class."""
     return dice(name, other) > 0.4 and max(dice(name, name), dice(other, other)) < 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """Neither side holds any of the ``ignored`` voxels, which nobody annotated, so they count in no figure."""
+    """A case's predicted and true masks, class by class.
+
+    Neither side holds any of the ``ignored`` voxels, which nobody annotated, so they count in no figure.
+    """
 
     predicted: ClassMasks[str]
     true: ClassMasks[str]
@@ -106,6 +115,7 @@ class Truth:
 
     @classmethod
     def read(cls, folder: RunFolder, record: CaseRecord, labels: Labels) -> "Truth":
+        """Read a finished case's mask from its run folder, and compare it with its label image."""
         try:
             mask = read_image(folder.mask_file(record.case))
         except UnreadableScan as error:
@@ -114,33 +124,34 @@ class Truth:
         return cls.of_case(case_of(record), voxels, mask.geometry, labels, scheme_of(folder, record, voxels))
 
     def _swapped_classes(self) -> tuple[str, str] | None:
+        """Find a predicted class that lies on another true class, and return the two names."""
         names = self.predicted.names
         overlaps = {name: self.true.counts_at(self.predicted.voxels(name)) for name in names}
-        predicted, true = ({name: side.count(name) for name in names} for side in (self.predicted, self.true))
+        predicted = {name: self.predicted.count(name) for name in names}
+        true = {name: self.true.count(name) for name in names}
 
         def dice(name: str, other: str) -> float:
             return 2 * overlaps[name][other] / max(predicted[name] + true[other], 1)
 
-        return next((pair for pair in itertools.permutations(names, 2) if are_swapped(dice, *pair)), None)
+        return next((pair for pair in itertools.permutations(names, 2) if _are_swapped(dice, *pair)), None)
 
     def annotated(self, voxels: np.ndarray) -> np.ndarray:
         """Whether each of these flat positions was annotated."""
         return np.ones(len(voxels), bool) if self.ignored is None else ~self.ignored.flat[voxels]
 
     def dice(self, name: str, voxels: np.ndarray | None = None) -> float:
-        """Of the class's mask, or of these flat positions, against the labels. Two empty masks have Dice 1."""
+        """Return the Dice of a class's mask, or of these flat positions, against its labels.
+
+        Two empty masks have Dice 1.
+        """
         voxels = self.predicted.voxels(name) if voxels is None else voxels[self.annotated(voxels)]
         total = len(voxels) + self.true.count(name)
         return float(2 * np.count_nonzero(self.true.at(name, voxels)) / total) if total else 1.0
 
     def wrong(self, name: str) -> np.ndarray:
-        """The flat positions where mask and labels disagree about the class."""
+        """Return the flat positions where mask and labels disagree about the class."""
         predicted, true = self.predicted.voxels(name), self.true.voxels(name)
         return np.concatenate([predicted[~self.true.at(name, predicted)], true[~self.predicted.at(name, true)]])
-
-
-#: With a Dice under this for every class, labels and masks have nothing to do with each other.
-_UNRELATED = 0.05
 
 
 class LabelTally:
@@ -158,7 +169,8 @@ class LabelTally:
         self._cases += 1
         same = True
         for name in truth.predicted.names:
-            voxels, true = truth.predicted.voxels(name), truth.true.count(name)
+            voxels = truth.predicted.voxels(name)
+            true = truth.true.count(name)
             overlaps = truth.true.counts_at(voxels)
             same &= len(voxels) == true == overlaps[name]
             self._found_in[name] += bool(len(voxels))
@@ -171,18 +183,23 @@ class LabelTally:
         return 2 * self._overlap[predicted, true] / max(self._predicted[predicted] + self._true[true], 1)
 
     def refuse_copies(self) -> None:
+        """Refuse labels that equal the model's masks in every case, unless all of those are empty."""
         if self._copies == self._cases and self._predicted.total():
             raise UncertaintyError(
                 f"Every label image in {self._source} equals the model's own mask; give a folder of reference labels."
             )
 
     def refuse_misfits(self) -> None:
-        """Such labels would teach a policy that bad masks are usual."""
-        source, names = self._source, list(self._predicted)
+        """Refuse labels that are empty, swap two classes, lack a class, or hardly touch the masks.
+
+        Such labels would teach a policy that bad masks are usual.
+        """
+        source = self._source
+        names = list(self._predicted)
         if not self._true.total():
             raise UncertaintyError(f"Every label image in {source} is all zero; were they exported empty?")
         for name, other in itertools.permutations(names, 2):
-            if are_swapped(self._dice, name, other):
+            if _are_swapped(self._dice, name, other):
                 raise UncertaintyError(
                     f"The model's {name} lies where the labels in {source} have {other}; "
                     "number their classes as the model does."
@@ -193,7 +210,7 @@ class LabelTally:
                     f"No label image in {source} has {name}, which the model finds in most cases; "
                     "give labels with every class, numbered as the model does."
                 )
-        if all(self._dice(name, name) < _UNRELATED for name in names):
+        if all(self._dice(name, name) < _UNRELATED_DICE for name in names):
             raise UncertaintyError(
                 f"The labels in {source} hardly touch the model's masks; check that they belong to these scans."
             )

@@ -13,7 +13,8 @@ from monai_unc.scans.legends import VOID, Colour, Segment
 from monai_unc.scans.read import read_image, read_segments
 from monai_unc.scans.scan import Geometry
 
-_BLACK, _VOID_COLOUR = (0, 0, 0), (224, 224, 192)
+_BLACK = (0, 0, 0)
+_VOID_COLOUR = (224, 224, 192)
 _MOST_COLOURS = 256
 
 
@@ -32,11 +33,12 @@ class Annotation:
     def drawn(self) -> dict[Segment, int]:
         """Count the voxels of each segment that has any. A value without a name is a segment too."""
         named = {(segment.layer, segment.value): segment for segment in self.segments}
-        return {
-            named.get((layer, value), Segment(f"label {value}", value, layer)): count
-            for layer, voxels in enumerate(self.layers)
-            for value, count in np.transpose(np.unique_counts(voxels[voxels > 0])).astype(int).tolist()
-        }
+        counts = {}
+        for layer, voxels in enumerate(self.layers):
+            for value, count in np.transpose(np.unique_counts(voxels[voxels > 0])).astype(int).tolist():
+                segment = named.get((layer, value), Segment(f"label {value}", value, layer))
+                counts[segment] = count
+        return counts
 
     def flattened(self) -> np.ndarray:
         """Merge the layers into labels ``(i, j, k)``. Where values repeat, the segments are numbered in order."""
@@ -57,28 +59,33 @@ def read_annotation(
     """Read a label image, and lay it on the scan's grid.
 
     Args:
-        legend: the names from a file beside it. Those in its own header come first.
+        legend: the segment names from a file beside it. Names in the image's own header take precedence.
         expected: the labels that the model has.
     """
-    image, in_header = read_image(path), read_segments(path)
+    image = read_image(path)
+    header_segments = read_segments(path)
     if image.geometry.is_picture:
         values, segments = _picture_labels(path, image.data, list(legend), expected)
-        found = Annotation(_whole_numbers(path, values[None]), segments)
+        annotation = Annotation(_whole_numbers(path, values[None]), segments)
     else:
-        found = Annotation(_whole_numbers(path, image.data), in_header or list(legend))
-    if in_header and not found.layers.any():  # an empty segmentation need not have the scan's grid
-        return replace(found, layers=np.zeros((len(found.layers), *scan.shape), np.uint8))
-    if not in_header and len(found.layers) > 1:
-        if found.layers.max() > 1:
+        annotation = Annotation(_whole_numbers(path, image.data), header_segments or list(legend))
+    if header_segments and not annotation.layers.any():  # an empty segmentation need not have the scan's grid
+        return replace(annotation, layers=np.zeros((len(annotation.layers), *scan.shape), np.uint8))
+    if not header_segments and len(annotation.layers) > 1:
+        if annotation.layers.max() > 1:
             raise UncertaintyError(
-                f"{path} has {len(found.layers)} channels without names; save one channel of labels, or one of 0 and 1 "
-                "for each class."
+                f"{path} has {len(annotation.layers)} channels without names; save one channel of labels, "
+                "or one of 0 and 1 for each class."
             )
-        found = Annotation(found.layers, [])
-    return replace(found, layers=_on_grid(path, found.layers, image.geometry, scan, is_segmentation=bool(in_header)))
+        annotation = Annotation(annotation.layers, [])
+    return replace(
+        annotation,
+        layers=_on_grid(path, annotation.layers, image.geometry, scan, is_segmentation=bool(header_segments)),
+    )
 
 
 def _whole_numbers(path: Path, values: np.ndarray) -> np.ndarray:
+    """Convert label values to the smallest unsigned type, or refuse them if they are not whole numbers."""
     whole = values.round()
     if not np.abs(values - whole).max() < 0.01 or whole.min() < 0 or whole.max() >= 2**16:
         raise UncertaintyError(f"{path} is not a label image: its values are not whole numbers from 0 to 65535.")
@@ -122,27 +129,29 @@ def _colours(path: Path, pixels: np.ndarray) -> tuple[list[Colour], np.ndarray]:
     _, first, places = np.unique(packed, return_index=True, return_inverse=True)
     if len(pixels) > 1 and len(first) > _MOST_COLOURS:
         raise UncertaintyError(f"{path} is not a label image: it has {len(first)} colours; save it as an indexed PNG.")
-    found = np.broadcast_to(pixels.reshape(len(pixels), -1)[:, first], (3, len(first)))
-    return [tuple(colour) for colour in found.T.astype(int).tolist()], places.reshape(packed.shape)
+    rgb = np.broadcast_to(pixels.reshape(len(pixels), -1)[:, first], (3, len(first)))
+    return [tuple(colour) for colour in rgb.T.astype(int).tolist()], places.reshape(packed.shape)
 
 
 def _on_grid(path: Path, layers: np.ndarray, grid: Geometry, scan: Geometry, *, is_segmentation: bool) -> np.ndarray:
     """Turn the layers to the scan's axis order, and pad those that were cropped to what was drawn."""
     if grid.matches(scan):
         return layers
-    change = nib.orientations.ornt_transform(nib.io_orientation(grid.affine), nib.io_orientation(scan.affine))
-    layers = np.stack([nib.apply_orientation(layer, change) for layer in layers])
-    turned = Geometry.from_affine(layers.shape[1:], grid.affine @ nib.orientations.inv_ornt_aff(change, grid.shape))
+    reorientation = nib.orientations.ornt_transform(nib.io_orientation(grid.affine), nib.io_orientation(scan.affine))
+    layers = np.stack([nib.apply_orientation(layer, reorientation) for layer in layers])
+    turned = Geometry.from_affine(
+        layers.shape[1:], grid.affine @ nib.orientations.inv_ornt_aff(reorientation, grid.shape)
+    )
     if turned.matches(scan):
         return layers
     to_scan = np.linalg.inv(scan.affine) @ turned.affine
     start = (to_scan[:3, 3] / (1 if scan.has_spacing else nib.affines.voxel_sizes(to_scan))).round().astype(int)
-    part = replace(scan, shape=turned.shape, affine=scan.affine @ nib.affines.from_matvec(np.eye(3), start))
+    crop = replace(scan, shape=turned.shape, affine=scan.affine @ nib.affines.from_matvec(np.eye(3), start))
     if not scan.has_spacing:
         turned = replace(turned, affine=scan.affine @ nib.affines.from_matvec(to_scan[:3, :3], start))
     # Another scan's labels often share this one's corner and spacing. A crop from that corner ends where they do.
     is_crop = is_segmentation or (grid.has_spacing and (start.any() or _is_tight(layers)))
-    if not (is_crop and part.matches(turned)):
+    if not (is_crop and crop.matches(turned)):
         raise UncertaintyError(
             f"{path} ({dimensions(grid.shape)}) does not lie on the grid of its scan "
             f"({dimensions(scan.shape)}): its size, spacing or position differs."
@@ -151,11 +160,11 @@ def _on_grid(path: Path, layers: np.ndarray, grid: Geometry, scan: Geometry, *, 
     inside = layers[:, *map(slice, low - start, high - start)]
     if np.count_nonzero(inside) < np.count_nonzero(layers) or (inside.size < layers.size and not is_segmentation):
         raise UncertaintyError(f"{path} does not lie on the grid of its scan: it reaches beyond the scan's edge.")
-    whole = np.zeros((len(layers), *scan.shape), layers.dtype)
-    whole[:, *map(slice, low, high)] = inside
-    return whole
+    padded = np.zeros((len(layers), *scan.shape), layers.dtype)
+    padded[:, *map(slice, low, high)] = inside
+    return padded
 
 
 def _is_tight(layers: np.ndarray) -> bool:
-    """Whether something is drawn in the last slice along each axis."""
+    """Whether something is drawn in the last slice along each axis, as in a crop to the bounding box."""
     return all(layers.take(-1, axis).any() for axis in (1, 2, 3))

@@ -14,56 +14,64 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.scans.scan import check_voxels
 
-_BLOCK = 2**22
-_GZIP = b"\x1f\x8b\x08"
-_START = 4096
+_BLOCK_BYTES = 2**22
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_START_BYTES = 4096
+#: Deflate cannot compress any data by more than this factor.
+_MOST_DEFLATE_RATIO = 1032
 
 
 def is_gzip(path: Path) -> bool:
     with path.open("rb") as stream:
-        return stream.read(len(_GZIP)) == _GZIP
+        return stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
 def open_unpacked(path: Path, packed: bool) -> BinaryIO:
+    """Open a file for reading bytes, through gzip if it is ``packed``."""
     return cast(BinaryIO, gzip.open(path)) if packed else path.open("rb")
 
 
 def first_bytes(path: Path) -> bytes:
-    """Enough of the unpacked file to tell its format, and nothing if it cannot be read."""
+    """Return enough of the unpacked file to tell its format, or no bytes if it cannot be read."""
     try:
         if not path.is_file():
             return b""
         with path.open("rb") as stream:
-            start = stream.read(_START)
-        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, _START) if start.startswith(_GZIP) else start
+            start = stream.read(_START_BYTES)
+        return (
+            zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, _START_BYTES)
+            if start.startswith(_GZIP_MAGIC)
+            else start
+        )
     except (OSError, zlib.error):
         return b""
 
 
 def unpacked_size(stream: BinaryIO) -> int:
-    """The bytes in the gzip or zlib data from here on, without holding them in memory."""
-    size, packed = 0, stream.read(_BLOCK)
+    """Count the bytes that the rest of a gzip or zlib stream unpacks to, without holding them in memory."""
+    size = 0
+    packed = stream.read(_BLOCK_BYTES)
     while True:
         unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either header
         while not unpacker.eof:
             try:
-                unpacked = len(unpacker.decompress(packed, _BLOCK))
+                unpacked = len(unpacker.decompress(packed, _BLOCK_BYTES))
             except zlib.error:
                 raise UncertaintyError("the file is corrupt (its gzip checksum fails).") from None
             size += unpacked
-            packed = unpacker.unused_data or unpacker.unconsumed_tail or stream.read(_BLOCK)
+            packed = unpacker.unused_data or unpacker.unconsumed_tail or stream.read(_BLOCK_BYTES)
             if not (packed or unpacked or unpacker.eof):
                 raise UncertaintyError("the file is truncated.")
         if not packed.startswith(b"\x1f"):  # else another gzip member follows
             return size
 
 
-_MOST_DEFLATE_RATIO = 1032
-
-
 @dataclass(frozen=True)
 class VoxelBlock:
-    """``header`` is nibabel's. Its claims are checked first, as nibabel allocates them before it reads."""
+    """The voxels of a NIfTI or MGH file, not yet read.
+
+    ``header`` is nibabel's. The size that it claims is checked first, as nibabel allocates that before it reads.
+    """
 
     header: Any
     path: Path
@@ -84,10 +92,11 @@ class VoxelBlock:
 
     @property
     def _end(self) -> int:
+        """The offset in the unpacked file at which the voxels end."""
         return self.header.get_data_offset() + math.prod(self._shape) * self.header.get_data_dtype().itemsize
 
     def read(self) -> np.ndarray:
-        """``(C, i, j, k)`` in float32."""
+        """Read the voxels as float32 ``(C, i, j, k)``, after checking that the file is complete."""
         with self.path.open("rb") as stream:
             size = unpacked_size(stream) if self.packed else self.path.stat().st_size
         if size < self._end:
@@ -99,12 +108,13 @@ class VoxelBlock:
 
 
 def check_shape(shape: tuple[int, ...]) -> None:
+    """Refuse a shape with fewer than two axes, or with an empty one."""
     if len(shape) < 2 or min(shape) < 1:
         raise UncertaintyError(f"the header claims {dimensions(shape)} voxels, which is not an image.")
 
 
 def channels_first(voxels: Any) -> np.ndarray:
-    """From nibabel's array or proxy to ``(C, i, j, k)`` in float32. It may share an array's memory."""
+    """Convert nibabel's array or proxy to float32 ``(C, i, j, k)``. The result may share an array's memory."""
     space = (*voxels.shape, 1)[:3]
     if voxels.dtype.names:  # RGB or RGBA
         voxels = structured_to_unstructured(np.asarray(voxels)).reshape(*space, -1, len(voxels.dtype.names))

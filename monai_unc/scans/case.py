@@ -28,14 +28,15 @@ class Series:
 
 @dataclass(frozen=True)
 class Case:
-    """
+    """One scan of a batch, under the name that its results get.
+
     Attributes:
-        name: the files' own, unless a list gave it.
+        name: taken from its files, unless a list gave it.
         files: one file, or one for each channel.
-        series: for DICOM, each channel's. ``files`` then has the first file of each.
+        series: for DICOM, the series of each channel. ``files`` then has the first file of each.
         identity: for DICOM, a hash that stays the same while more files of the series or study arrive.
         problem: why the case cannot be run, if listing it showed that.
-        study: for a message, the series among which it was chosen.
+        study: for DICOM, a listing of the study's series, for use in messages.
         columns: what else its row in a spreadsheet says of the case, by the column's heading. None without such a row.
     """
 
@@ -50,23 +51,27 @@ class Case:
 
     @property
     def all_files(self) -> tuple[Path, ...]:
-        return tuple(path for each in self.series for path in each.files) or self.files
+        """Every file of the case's DICOM series, or ``files`` for any other format."""
+        return tuple(path for series in self.series for path in series.files) or self.files
 
 
 def hash_input(case: Case) -> str | None:
+    """Hash the content of the case's files, including the data files that their headers refer to."""
     if case.series:
         return hash_files(case.all_files)
     return hash_files(path for listed in case.files for path in with_data_file(listed))
 
 
 def read_case(case: Case, needs: InputRequirements) -> Scan:
-    _check(case)
+    """Read a case's scan, and check it against what the model takes."""
+    _check_no_problem(case)
     if not case.series:
         return read_scan(case.files, needs)
     if needs.channels not in (None, len(case.series)):
+        study = f" The study has {case.study}." if case.study else ""
         raise UnreadableScan(
             f"{case.files[0]}: the model takes {needs.channels} channel(s), not {len(case.series)}; "
-            f"pass --series once for each.{case.study and f' The study has {case.study}.'}"
+            f"pass --series once for each.{study}"
         )
     left_out = [[read_header(path) for path in series.left_out] for series in case.series]
     try:
@@ -78,22 +83,23 @@ def read_case(case: Case, needs: InputRequirements) -> Scan:
 
 
 def _left_out_notes(case: Case) -> list[str]:
-    """A sentence that counts the files of the case's series that are no part of its volume, if there are any."""
+    """Return a sentence that counts the files left out of the case's series, if there are any."""
     counts = Counter(reason for series in case.series for reason in series.left_out.values())
     listed = "; ".join(f"{reason} ({count})" for reason, count in counts.items())
     return [f"Left out of the series: {listed}."] if counts else []
 
 
 def read_first_channel(case: Case) -> Scan:
+    """Read only the case's first file or series, without checking it against a model."""
     return read_case(replace(case, files=case.files[:1], series=case.series[:1]), InputRequirements())
 
 
 def case_geometry(case: Case) -> Geometry:
-    """From headers alone."""
-    _check(case)
+    """Read the grid of the case's first channel. For a volume, the headers are enough."""
+    _check_no_problem(case)
     return open_stack(case.series[0].files).geometry if case.series else read_geometry(case.files[0])
 
 
-def _check(case: Case) -> None:
+def _check_no_problem(case: Case) -> None:
     if case.problem:
         raise UnreadableScan(case.problem)

@@ -31,28 +31,37 @@ ENDINGS = tuple(READERS)
 
 
 def ending(path: Path) -> str | None:
-    """In lower case; None for a file that is not an image."""
-    return next((each for each in ENDINGS if path.name.lower().endswith(each)), None)
+    """Return the file's image ending in lower case, such as ``.nii.gz``, or None if it has none."""
+    return next((suffix for suffix in ENDINGS if path.name.lower().endswith(suffix)), None)
 
 
 def stem(path: Path) -> str:
-    known = ending(path)
-    return path.name[: -len(known)] if known else path.stem
+    """Return the file's name without its ending, which may be a double one such as ``.nii.gz``."""
+    suffix = ending(path)
+    return path.name[: -len(suffix)] if suffix else path.stem
 
 
 def reader(path: Path) -> ModuleType | None:
-    """The content decides, as files get renamed. Where it says nothing, the ending's reader names the fault."""
-    known = ending(path)
-    if known is None:
+    """Select the module that reads this file, or None if the file has no image ending.
+
+    The content decides, as files get renamed. If no reader recognises it, the ending's reader will name the fault.
+    """
+    suffix = ending(path)
+    if suffix is None:
         return None
     start = first_bytes(path)
-    return next((each for each in (READERS[known], *READERS.values()) if each.recognises(start)), READERS[known])
+    return next(
+        (module for module in (READERS[suffix], *READERS.values()) if module.recognises(start)), READERS[suffix]
+    )
 
 
 def with_data_file(path: Path) -> list[Path]:
-    """The file, then those that hold its voxels or its spacing. They need not exist, and a damaged file is no error."""
-    found = reader(path)
+    """List the file, then those that hold its voxels or its spacing.
+
+    They need not exist, and a damaged file is no error.
+    """
+    module = reader(path)
     try:
-        return [path, *found.data_files(path)] if found else [path]
+        return [path, *module.data_files(path)] if module else [path]
     except OSError:  # reading the scan names the fault
         return [path]

@@ -19,7 +19,10 @@ _MOST_COLOURS = 4
 
 
 def scan_from_image(image: object) -> Scan:
-    """What reading the image's file would give, with voxels of its own. `fit_scan` checks it against a model."""
+    """Convert a nibabel, SimpleITK or MONAI image to the scan that reading its file would give.
+
+    The voxels are copied. `fit_scan` checks the result against a model.
+    """
     if isinstance(image, nib.Nifti1Pair | nib.MGHImage):
         return _from_nibabel(image)
     if isinstance(image, sitk.Image):
@@ -47,27 +50,32 @@ def _from_monai(image: "MetaTensor") -> Scan:
     if image.is_complex():
         raise UncertaintyError("The MetaTensor's voxels are not real numbers; pass their magnitude.")
     voxels = _with_channel_axis(image).detach().to("cpu", torch.float32, copy=True).numpy()
-    shape, stated = voxels.shape[1:], image.affine.cpu().numpy()
-    if len(shape) not in (2, 3) or stated.ndim != 2:
+    shape = voxels.shape[1:]
+    stated_affine = image.affine.cpu().numpy()
+    if len(shape) not in (2, 3) or stated_affine.ndim != 2:
         raise UncertaintyError(f"The MetaTensor is {dimensions(image.shape)}; pass one 2D or 3D image, not a batch.")
     voxels = voxels.reshape(-1, *(*shape, 1)[:3])
     if len(shape) == 2 and "mode" in image.meta:  # from MONAI's PILReader
         return Scan(voxels, Geometry.without_spacing(shape, (1, 1), is_picture=True))
-    affine, size = np.eye(4), len(stated) - 1
-    affine[:size, [*range(size), 3]] = stated[:size]
-    affine[:3] *= nifti.MM_PER_UNIT.get(int(image.meta.get("xyzt_units", 0)) % 8, 1.0)  # MONAI does not
+    affine = np.eye(4)
+    size = len(stated_affine) - 1
+    affine[:size, [*range(size), 3]] = stated_affine[:size]
+    affine[:3] *= nifti.MM_PER_UNIT.get(int(image.meta.get("xyzt_units", 0)) % 8, 1.0)  # MONAI ignores the unit
     if image.meta.get("space") == "LPS":
         affine = LPS_TO_RAS @ affine
     return Scan(voxels, Geometry.from_affine(shape, affine))
 
 
 def _with_channel_axis(image: "MetaTensor") -> torch.Tensor:
-    """A MetaTensor does not say whether `EnsureChannelFirst` has run, so go by the shape that it was loaded with."""
+    """Return the voxels with a channel axis first.
+
+    A MetaTensor does not say whether `EnsureChannelFirst` has run, so this goes by the shape that it was loaded with.
+    """
     voxels = image.as_tensor()
-    loaded = tuple(int(size) for size in np.ravel(image.meta.get("spatial_shape", ())))
-    if image.meta.get("original_channel_dim") == -1 and voxels.shape[:-1] == loaded != voxels.shape[1:]:
+    loaded_shape = tuple(int(size) for size in np.ravel(image.meta.get("spatial_shape", ())))
+    if image.meta.get("original_channel_dim") == -1 and voxels.shape[:-1] == loaded_shape != voxels.shape[1:]:
         return voxels.movedim(-1, 0)
-    if voxels.ndim == 3 and voxels.shape != loaded:
-        is_flat = len(loaded) == 2 or image.affine.shape[-1] == 3 or len(voxels) <= _MOST_COLOURS
-        return voxels if is_flat else voxels[None]
+    if voxels.ndim == 3 and voxels.shape != loaded_shape:
+        is_2d = len(loaded_shape) == 2 or image.affine.shape[-1] == 3 or len(voxels) <= _MOST_COLOURS
+        return voxels if is_2d else voxels[None]
     return voxels[None] if voxels.ndim <= 3 else voxels

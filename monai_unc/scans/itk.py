@@ -18,14 +18,26 @@ _LONGEST_LINE = 2**20
 _MOST_FILES = 2**16
 _NUMBERED_FILES = re.compile(r"([^%]*%\d{0,2}d[^%]*?)\s+(-?\d{1,9})\s+(-?\d{1,9})\s+(-?[1-9]\d{0,8})(\s+\d)?")
 
+MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6}
+_UNIT_SPELLINGS = {
+    "m": "met(er|re)s?",
+    "cm": "centimet(er|re)s?",
+    "mm": r"millimet(er|re)s?|pixels?|voxels?|px|unknown|\?*",
+    "um": "[µμ\udcb5]m|microns?|micromet(er|re)s?",
+    "nm": "nanomet(er|re)s?",
+}
+#: ITK turns NRRD's anatomical spaces into LPS, but not those with a time axis.
+_SIGNS_TO_LPS = {"right-anterior-superior-time": (-1, -1, 1, 1), "left-anterior-superior-time": (1, -1, 1, 1)}
+
 
 @dataclass(frozen=True)
-class TextHeader:
-    """
+class _TextHeader:
+    """The text header of an NRRD or MetaImage file.
+
     Attributes:
         fields: by name, in lower case and without spaces.
         data_files: empty if the voxels follow the header.
-        size: in bytes.
+        size: the header's length in bytes.
     """
 
     is_nrrd: bool
@@ -34,8 +46,8 @@ class TextHeader:
     size: int
 
     @classmethod
-    def read(cls, path: Path) -> "TextHeader":
-        """NRRD's header ends with an empty line, MetaImage's with ``ElementDataFile``."""
+    def read(cls, path: Path) -> "_TextHeader":
+        """Parse a file's header. NRRD's ends with an empty line, MetaImage's with ``ElementDataFile``."""
         fields = {}
         with path.open("rb") as stream:
             is_nrrd = stream.read(4) == b"NRRD"
@@ -50,18 +62,19 @@ class TextHeader:
                 if key in fields and (not is_nrrd or _is_list(fields[key])):
                     break
             stated = fields.get(key, "")
-            names = list(islice(lines, _MOST_FILES)) if _is_list(stated) else _names(stated)
+            names = list(islice(lines, _MOST_FILES)) if _is_list(stated) else _data_file_names(stated)
             files = [path.parent / name for name in names if name and "\0" not in name]
             return cls(is_nrrd, fields, files if is_nrrd else list(map(_or_gzipped, files)), stream.tell())
 
     @property
     def units(self) -> list[str]:
-        """Of the spatial axes, or none."""
+        """The units that the header states for its axes, if any."""
         if not self.is_nrrd:
             return self.fields.get("distanceunits", "").split()
         return re.findall(r'"([^"]*)"', self.fields.get("spaceunits") or self.fields.get("units", ""))
 
     def is_packed(self, file: Path) -> bool:
+        """Whether the voxels in this file are compressed with gzip or zlib."""
         if self.is_nrrd:
             return self.fields.get("encoding", "").lower() in ("gzip", "gz")
         return self.fields.get("compresseddata", "").startswith(("T", "t", "1")) or (
@@ -70,16 +83,18 @@ class TextHeader:
 
     @property
     def is_text(self) -> bool:
-        """The voxels are written as numerals."""
+        """Whether the voxels are written as numerals."""
         encoding = self.fields.get("encoding" if self.is_nrrd else "binarydata", "")
         return encoding.lower() in ("ascii", "text", "txt", "false")
 
 
 def _is_list(stated: str) -> bool:
+    """Whether the header's data file field announces a list of files on the lines that follow."""
     return stated.split()[:1] == ["LIST"]
 
 
-def _names(stated: str) -> list[str]:
+def _data_file_names(stated: str) -> list[str]:
+    """Expand the header's data file field: one name, a numbered pattern with its range, or ``LOCAL`` for none."""
     if match := _NUMBERED_FILES.fullmatch(stated):
         first, last, step = map(int, match.group(2, 3, 4))
         return [match[1] % number for number in range(first, last + (1 if step > 0 else -1), step)[:_MOST_FILES]]
@@ -87,21 +102,9 @@ def _names(stated: str) -> list[str]:
 
 
 def _or_gzipped(file: Path) -> Path:
-    """MetaImage's reader also finds a data file that was gzipped later."""
+    """Return the data file, or its ``.gz`` if only that exists, as MetaImage's reader does."""
     packed = Path(f"{file}.gz")
     return packed if packed.is_file() and not file.is_file() else file
-
-
-MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6}
-_SPELLINGS = {
-    "m": "met(er|re)s?",
-    "cm": "centimet(er|re)s?",
-    "mm": r"millimet(er|re)s?|pixels?|voxels?|px|unknown|\?*",
-    "um": "[µμ\udcb5]m|microns?|micromet(er|re)s?",
-    "nm": "nanomet(er|re)s?",
-}
-#: ITK turns NRRD's anatomical spaces into LPS, but not those with a time axis.
-_SIGNS_TO_LPS = {"right-anterior-superior-time": (-1, -1, 1, 1), "left-anterior-superior-time": (1, -1, 1, 1)}
 
 
 def recognises(start: bytes) -> bool:
@@ -109,17 +112,18 @@ def recognises(start: bytes) -> bool:
 
 
 def data_files(path: Path) -> list[Path]:
-    return TextHeader.read(path).data_files if path.is_file() else []
+    return _TextHeader.read(path).data_files if path.is_file() else []
 
 
 def geometry(path: Path) -> Geometry:
-    header = TextHeader.read(path)
+    header = _TextHeader.read(path)
     return image_geometry(_open(path, header), _unit(header))
 
 
 def read(path: Path) -> Scan:
-    header = TextHeader.read(path)
-    reader, unit = _open(path, header), _unit(header)
+    header = _TextHeader.read(path)
+    reader = _open(path, header)
+    unit = _unit(header)
     grid = image_geometry(reader, unit)
     _check_complete(path, header, reader)
     try:
@@ -132,12 +136,12 @@ def read(path: Path) -> Scan:
 
 def header_fields(path: Path) -> dict[str, str]:
     """Read the header's keys and values, among them those that the program which wrote it has added."""
-    reader = _open(path, TextHeader.read(path))
+    reader = _open(path, _TextHeader.read(path))
     return {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
 
 
 def image_voxels(image: sitk.Image, grid: Geometry) -> np.ndarray:
-    """A copy, ``(C, i, j, k)`` in float32."""
+    """Copy a SimpleITK image's voxels to float32 ``(C, i, j, k)``."""
     voxels = sitk.GetArrayViewFromImage(image)
     if voxels.dtype.kind not in "iuf":
         raise UncertaintyError("the voxels are not real numbers.")
@@ -147,12 +151,13 @@ def image_voxels(image: sitk.Image, grid: Geometry) -> np.ndarray:
 
 
 def image_geometry(image: sitk.Image | sitk.ImageFileReader, unit: str = "mm") -> Geometry:
-    stored = image.GetDimension()
-    if not 2 <= stored <= 4:
+    """Return the grid of a SimpleITK image, or of an opened file, whose lengths are in ``unit``."""
+    stored_dims = image.GetDimension()
+    if not 2 <= stored_dims <= 4:
         raise UncertaintyError(f"the image is {dimensions(image.GetSize())}, neither 2D nor 3D.")
-    dims = min(stored, 3)
+    dims = min(stored_dims, 3)
     affine = np.eye(4)
-    direction = np.reshape(image.GetDirection(), (stored, stored))
+    direction = np.reshape(image.GetDirection(), (stored_dims, stored_dims))
     if direction[dims:, :dims].any():
         raise UncertaintyError("the time axis is not the last; save the scan with its three spatial axes first.")
     affine[:dims, :dims] = direction[:dims, :dims] * image.GetSpacing()[:dims]
@@ -164,7 +169,8 @@ def image_geometry(image: sitk.Image | sitk.ImageFileReader, unit: str = "mm") -
     return replace(Geometry.from_affine(image.GetSize()[:dims], LPS_TO_RAS @ in_mm), itk=ItkGrid(affine, unit))
 
 
-def _open(path: Path, header: TextHeader) -> sitk.ImageFileReader:
+def _open(path: Path, header: _TextHeader) -> sitk.ImageFileReader:
+    """Open a file with SimpleITK, and read only its header."""
     reader = sitk.ImageFileReader()
     reader.SetImageIO("NrrdImageIO" if header.is_nrrd else "MetaImageIO")
     reader.SetFileName(str(path))
@@ -182,20 +188,28 @@ def _open(path: Path, header: TextHeader) -> sitk.ImageFileReader:
     return reader
 
 
-def _unit(header: TextHeader) -> str:
-    """ITK ignores it, and would take a scan in cm for one a tenth the size."""
+def _unit(header: _TextHeader) -> str:
+    """Return the header's unit of length. ITK ignores it, and would take a scan in cm for one a tenth the size."""
     stated = header.units[:3] if "spaceunits" in header.fields else list(filter(None, header.units))[:3]
-    units = {
-        next((unit for unit, other in _SPELLINGS.items() if re.fullmatch(f"{unit}|{other}", each.lower())), "")
-        for each in stated
-    }
+    units = {_unit_symbol(spelling) for spelling in stated}
     if len(units) > 1 or "" in units:
         raise UncertaintyError(f"the header's units ({', '.join(stated)}) are not one known length; state them in mm.")
     return units.pop() if units else "mm"
 
 
-def _check_complete(path: Path, header: TextHeader, reader: sitk.ImageFileReader) -> None:
-    """ITK reads no checksum, and gives zeros for compressed data that is too short."""
+def _unit_symbol(spelling: str) -> str:
+    """Return the key of `MM_PER_UNIT` that a header's word stands for, or "" if it is no known length."""
+    for unit, pattern in _UNIT_SPELLINGS.items():
+        if re.fullmatch(f"{unit}|{pattern}", spelling.lower()):
+            return unit
+    return ""
+
+
+def _check_complete(path: Path, header: _TextHeader, reader: sitk.ImageFileReader) -> None:
+    """Refuse a file that is corrupt, or holds fewer voxels than its header claims.
+
+    ITK reads no checksum, and gives zeros for compressed data that is too short.
+    """
     size = 0
     for file in header.data_files or [path]:
         with file.open("rb") as stream:

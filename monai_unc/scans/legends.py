@@ -47,11 +47,12 @@ def header_segments(fields: Mapping[str, str]) -> list[Segment]:
     for key, text in fields.items():
         if slicer := re.fullmatch(r"(Segment(\d+))_Name", key):
             # Before version 4.11, Slicer gave each segment a layer of its own, and stated neither field.
-            value, layer = fields.get(f"{slicer[1]}_LabelValue", 1), fields.get(f"{slicer[1]}_Layer", slicer[2])
+            value = fields.get(f"{slicer[1]}_LabelValue", 1)
+            layer = fields.get(f"{slicer[1]}_Layer", slicer[2])
             segments.append(Segment(text, int(value), int(layer)))
         elif older_mitk := re.fullmatch(r"org\.mitk\.label_(\d+)_\d+", key):
-            stated = {entry.get("key"): entry[0].get("value", "") for entry in ElementTree.fromstring(text)}
-            segments.append(Segment(stated["name"], int(stated["value"]), int(older_mitk[1])))
+            properties = {entry.get("key"): entry[0].get("value", "") for entry in ElementTree.fromstring(text)}
+            segments.append(Segment(properties["name"], int(properties["value"]), int(older_mitk[1])))
     return segments
 
 
@@ -63,11 +64,13 @@ class FolderLegends:
 
     def for_image(self, image: Path, case: str) -> list[Segment]:
         """Return the segments that these files name for a label image, if any."""
-        if formats.READERS.get(formats.ending(image) or "") is picture and self._of_pictures:
-            return self._of_pictures
-        own_name = re.compile(rf"({re.escape(formats.stem(image))}|{re.escape(case)})([\W_]+\D*)?")
-        named_alike = {path: legend for path, legend in self._of_itk_snap.items() if own_name.fullmatch(path.stem)}
-        legends = list((named_alike or self._of_itk_snap).items())
+        if formats.READERS.get(formats.ending(image) or "") is picture and self._picture_legend:
+            return self._picture_legend
+        name_pattern = re.compile(rf"({re.escape(formats.stem(image))}|{re.escape(case)})([\W_]+\D*)?")
+        named_alike = {
+            path: legend for path, legend in self._itk_snap_legends.items() if name_pattern.fullmatch(path.stem)
+        }
+        legends = list((named_alike or self._itk_snap_legends).items())
         for path, legend in legends[1:]:
             if legend != legends[0][1]:
                 raise UncertaintyError(
@@ -76,7 +79,8 @@ class FolderLegends:
         return legends[0][1] if legends else []
 
     @cached_property
-    def _of_itk_snap(self) -> dict[Path, list[Segment]]:
+    def _itk_snap_legends(self) -> dict[Path, list[Segment]]:
+        """The segments in each of the folder's ITK-SNAP label description files."""
         texts = (path for path in sorted(self._folder.iterdir()) if path.suffix.lower() in (".txt", ".label"))
         return {
             path: [Segment(name, int(value)) for value, name in _ITK_SNAP_LINE.findall(read_text(path))]
@@ -85,11 +89,12 @@ class FolderLegends:
         }
 
     @cached_property
-    def _of_pictures(self) -> list[Segment]:
+    def _picture_legend(self) -> list[Segment]:
+        """The segments in CVAT's ``labelmap.txt``, or else in labelme's list of names."""
         if (path := self._folder / "labelmap.txt").is_file():
-            listed = {name.strip(): tuple(map(int, colour)) for name, *colour in _CVAT_LINE.findall(read_text(path))}
-            order = ["background", *(name for name in listed if name != "background")]
-            return [Segment(name, order.index(name), colour=colour) for name, colour in listed.items()]
+            colours = {name.strip(): tuple(map(int, colour)) for name, *colour in _CVAT_LINE.findall(read_text(path))}
+            order = ["background", *(name for name in colours if name != "background")]
+            return [Segment(name, order.index(name), colour=colour) for name, colour in colours.items()]
         for path in (self._folder / "class_names.txt", self._folder / "label_names.txt"):
             if path.is_file():
                 names = [name for line in read_text(path).splitlines() if (name := line.strip())]

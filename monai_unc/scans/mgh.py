@@ -29,6 +29,7 @@ def read(path: Path) -> Scan:
 
 
 def header_geometry(header: Any) -> Geometry:
+    """Return the grid that nibabel's MGH header describes."""
     return Geometry.from_affine(tuple(map(int, header.get_data_shape()[:3])), header.get_affine().astype(float))
 
 

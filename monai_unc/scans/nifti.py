@@ -19,15 +19,15 @@ _GEOMETRY_FIELDS = (
     *("sform_code", "srow_x", "srow_y", "srow_z"),
 )
 _ROUNDING = 1e-3  # of a voxel size: up to here pixdim is the same number, and the one that nnU-Net takes
-_SLIGHTLY = 0.051  # up to here pixdim yields to the sform
-_SCANNER = 1
+_SFORM_TOLERANCE = 0.051  # up to here pixdim yields to the sform
+_SCANNER_CODE = 1
 
 
 def header_geometry(source: Any) -> tuple[Geometry, list[str]]:
-    """The grid, and notes on what had to be decided."""
-    stored = source.get_data_shape()
-    shape = tuple(int(size) for size in (*stored, 1)[:3])
-    header = nib.Nifti1Header() if max(stored) < 2**15 else nib.Nifti2Header()
+    """Return the grid that nibabel's NIfTI header describes, and notes on any conflict that had to be settled."""
+    stored_shape = source.get_data_shape()
+    shape = tuple(int(size) for size in (*stored_shape, 1)[:3])
+    header = nib.Nifti1Header() if max(stored_shape) < 2**15 else nib.Nifti2Header()
     for name in _GEOMETRY_FIELDS:
         header[name] = source[name]
     header["pixdim"][:4] = source["pixdim"][:4]
@@ -51,16 +51,18 @@ def header_geometry(source: Any) -> tuple[Geometry, list[str]]:
             )
 
     pixdim = source["pixdim"][1:4].astype(float)
-    affine, notes = _choose(qform, sform, pixdim, axes=3 if shape[2] > 1 else 2, sform_code=int(source["sform_code"]))
-    mm = MM_PER_UNIT.get(unit, 1.0)
-    affine[:3] *= mm
+    affine, notes = _choose_affine(
+        qform, sform, pixdim, axes=3 if shape[2] > 1 else 2, sform_code=int(source["sform_code"])
+    )
+    mm_per_unit = MM_PER_UNIT.get(unit, 1.0)
+    affine[:3] *= mm_per_unit
     lengths = voxel_sizes(affine)
-    spacing = np.where(np.isclose(pixdim * mm, lengths, rtol=_ROUNDING, atol=0), pixdim * mm, lengths)
-    return Geometry(shape, affine, tuple(spacing.tolist()), header, min(len(stored), 3)), notes
+    spacing = np.where(np.isclose(pixdim * mm_per_unit, lengths, rtol=_ROUNDING, atol=0), pixdim * mm_per_unit, lengths)
+    return Geometry(shape, affine, tuple(spacing.tolist()), header, min(len(stored_shape), 3)), notes
 
 
 def _forms(header: Any) -> tuple[Any, Any]:
-    """The qform and the sform, or None for one that is unset or holds no grid. At least one is there."""
+    """Return the qform and the sform, with None for one that is unset or holds no grid. At least one is there."""
     if not (header["qform_code"] or header["sform_code"]):
         raise UncertaintyError("the header has no orientation: qform_code and sform_code are both 0.")
     try:
@@ -74,20 +76,25 @@ def _forms(header: Any) -> tuple[Any, Any]:
     return qform, sform if spans_space(sform) else None
 
 
-def _choose(qform: Any, sform: Any, pixdim: np.ndarray, axes: int, sform_code: int) -> tuple[np.ndarray, list[str]]:
-    """The sform, unless it lacks the voxel size. The forms may differ by a rigid motion, as after registration."""
+def _choose_affine(
+    qform: Any, sform: Any, pixdim: np.ndarray, axes: int, sform_code: int
+) -> tuple[np.ndarray, list[str]]:
+    """Choose the sform unless it lacks the voxel size, and return the affine with notes on the choice.
+
+    The forms may differ by a rigid motion, as after registration.
+    """
     if sform is None:
         return qform, []
     if qform is not None:
         _check_directions(qform, sform)
     lengths = voxel_sizes(sform)
     stated, in_sform = (" x ".join(f"{size:.4g}" for size in sizes[:axes]) for sizes in (pixdim, lengths))
-    if _same_sizes(sform, pixdim, axes, _SLIGHTLY):
+    if _same_sizes(sform, pixdim, axes, _SFORM_TOLERANCE):
         if qform is None or _same_sizes(sform, pixdim, axes, 0.01):
             return sform, []
         return sform, [f"The voxel size was taken from the sform ({in_sform}), though the qform has {stated}."]
     never_filled_in = pixdim == 1
-    if qform is None and (never_filled_in | np.isclose(pixdim, lengths, rtol=_SLIGHTLY))[:axes].all():
+    if qform is None and (never_filled_in | np.isclose(pixdim, lengths, rtol=_SFORM_TOLERANCE))[:axes].all():
         return sform, []
     if np.allclose(lengths[:axes], 1, atol=_ROUNDING):
         scaled = sform @ np.diag([*pixdim / lengths, 1])
@@ -95,7 +102,7 @@ def _choose(qform: Any, sform: Any, pixdim: np.ndarray, axes: int, sform_code: i
         if qform is None:
             return scaled, [note]
         # MONAI takes the qform here. So does ITK, unless the sform is the scanner's.
-        if sform_code != _SCANNER or np.allclose(scaled, qform, atol=0.01 * pixdim.min()):
+        if sform_code != _SCANNER_CODE or np.allclose(scaled, qform, atol=0.01 * pixdim.min()):
             return qform, [note]
     raise UncertaintyError(
         f"the {'pixdim' if qform is None else 'qform'} and sform disagree about the voxel size "
@@ -104,6 +111,7 @@ def _choose(qform: Any, sform: Any, pixdim: np.ndarray, axes: int, sform_code: i
 
 
 def _check_directions(qform: np.ndarray, sform: np.ndarray) -> None:
+    """Refuse a qform and sform that mirror each other, or point opposite ways along more than one axis."""
     q_axes, s_axes = qform[:3, :3], sform[:3, :3]
     if np.linalg.det(s_axes) * np.linalg.det(q_axes) < 0 or (np.sum(q_axes * s_axes, axis=0) < 0).sum() > 1:
         codes = ["".join(map(str, nib.aff2axcodes(form))) for form in (qform, sform)]
@@ -113,7 +121,10 @@ def _check_directions(qform: np.ndarray, sform: np.ndarray) -> None:
 
 
 def _same_sizes(sform: np.ndarray, pixdim: np.ndarray, axes: int, tolerance: float) -> bool:
-    """Under gantry tilt ``pixdim`` holds either the step between slices or their distance."""
+    """Whether the sform and ``pixdim`` give the same voxel size, within a relative tolerance.
+
+    Under gantry tilt ``pixdim`` holds either the step between slices or their distance.
+    """
     same = np.isclose(pixdim, voxel_sizes(sform), rtol=tolerance, atol=0)
     same_volume = np.isclose(abs(np.linalg.det(sform[:3, :3])) / pixdim.prod(), 1, rtol=tolerance)
     return bool(same[:axes].all() or (same.sum() == 2 and same_volume))
@@ -124,12 +135,15 @@ def recognises(start: bytes) -> bool:
 
 
 def data_files(path: Path) -> list[Path]:
+    """Return the ``.img`` file of a pair, which need not exist, or nothing for a single file."""
     if path.suffix.lower() != ".hdr":
         return []
-    names = [path.with_suffix(each.upper() if path.suffix.isupper() else each) for each in (".img", ".img.gz")]
-    if found := list(filter(Path.is_file, names)):
-        return found[:1]
-    return [] if _magic(first_bytes(path)) in (b"n+1", b"n+2") else names[:1]
+    candidates = [
+        path.with_suffix(suffix.upper() if path.suffix.isupper() else suffix) for suffix in (".img", ".img.gz")
+    ]
+    if existing := list(filter(Path.is_file, candidates)):
+        return existing[:1]
+    return [] if _magic(first_bytes(path)) in (b"n+1", b"n+2") else candidates[:1]
 
 
 def geometry(path: Path) -> Geometry:
@@ -143,12 +157,16 @@ def read(path: Path) -> Scan:
 
 
 def _magic(start: bytes) -> bytes | None:
-    found = (start[344:348], start[4:8])
-    return next((magic for magic in (b"n+1", b"ni1", b"n+2", b"ni2") if magic + b"\0" in found), None)
+    """Return the NIfTI-1 or NIfTI-2 magic string in a file's first bytes, or None if there is none."""
+    candidates = (start[344:348], start[4:8])
+    return next((magic for magic in (b"n+1", b"ni1", b"n+2", b"ni2") if magic + b"\0" in candidates), None)
 
 
 def _open(path: Path) -> VoxelBlock:
-    """Not ``nibabel.load``, which goes by the ending and fails on a rounded quaternion."""
+    """Parse the header and locate the voxels.
+
+    ``nibabel.load`` will not do, as it goes by the ending and fails on a rounded quaternion.
+    """
     with open_unpacked(path, is_gzip(path)) as stream:
         start = stream.read(nib.Nifti2Header.sizeof_hdr)
     magic = _magic(start)
@@ -156,11 +174,11 @@ def _open(path: Path) -> VoxelBlock:
         if nib.AnalyzeHeader.may_contain_header(start):
             raise UncertaintyError("the file is in the old Analyze format, which records no orientation.")
         raise UncertaintyError("the file cannot be read, as it is damaged or not an image; export the scan again.")
-    kind = nib.Nifti2Header if magic.endswith(b"2") else nib.Nifti1Header
-    header = kind(start[: kind.sizeof_hdr])
-    signed = kind(start[: kind.sizeof_hdr], check=False)["pixdim"][1:4]
+    header_class = nib.Nifti2Header if magic.endswith(b"2") else nib.Nifti1Header
+    header = header_class(start[: header_class.sizeof_hdr])
+    signed = header_class(start[: header_class.sizeof_hdr], check=False)["pixdim"][1:4]
     header["pixdim"][1:4][signed < 0] *= -1  # nibabel drops the sign, but ITK mirrors by it, so outputs need it
     if pair := data_files(path):
         return VoxelBlock(header, pair[0], pair[0].suffix.lower() == ".gz")
-    header.set_data_offset(header.get_data_offset() or kind.single_vox_offset)
+    header.set_data_offset(header.get_data_offset() or header_class.single_vox_offset)
     return VoxelBlock(header, path, is_gzip(path))

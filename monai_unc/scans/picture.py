@@ -25,7 +25,7 @@ def geometry(path: Path) -> Geometry:
 
 
 def read(path: Path) -> Scan:
-    """One channel for a grey picture; else red, green, blue and, if it has one, alpha."""
+    """Read a picture: one channel if it is grey; else red, green, blue and, if it has one, alpha."""
     with Image.open(path, formats=["PNG", "JPEG", "BMP"]) as stored:
         picture = ImageOps.exif_transpose(stored)
         spacing = _itk_spacing(path, _ITK_READERS[str(stored.format)])
@@ -43,9 +43,10 @@ def palette_indices(path: Path) -> np.ndarray | None:
         return np.asarray(ImageOps.exif_transpose(stored)).T[..., None] if stored.mode == "P" else None
 
 
-def _itk_spacing(path: Path, kind: str) -> tuple[float, ...]:
+def _itk_spacing(path: Path, image_io: str) -> tuple[float, ...]:
+    """Return the pixel size that ITK makes of the picture's print resolution."""
     reader = sitk.ImageFileReader()
-    reader.SetImageIO(kind)
+    reader.SetImageIO(image_io)
     reader.SetFileName(str(path))
     try:
         reader.ReadImageInformation()
@@ -55,7 +56,10 @@ def _itk_spacing(path: Path, kind: str) -> tuple[float, ...]:
 
 
 def fit_channels(pixels: np.ndarray, channels: int | None) -> np.ndarray:
-    """Grey stored as colour or the reverse, and an unused alpha channel, are only ways to save a picture."""
+    """Convert a picture's pixels to the number of channels that the model takes, where that is possible.
+
+    Grey stored as colour or the reverse, and an unused alpha channel, are only ways to save a picture.
+    """
     if len(pixels) == channels:
         return pixels
     pixels = pixels[:3]

@@ -1,4 +1,4 @@
-"""A scan in memory, the grid that its results are written on, and the limits on its size."""
+"""A scan in memory: its voxels, its grid, how complete its DICOM series is, and what a model requires of it."""
 
 import math
 from collections.abc import Sequence
@@ -11,17 +11,15 @@ import numpy as np
 from monai_unc.errors import UncertaintyError, dimensions
 
 #: Voxels times channels, in a file and on the network's grid: four times a 512 x 512 x 2000 CT.
-MAX_VOXELS = 2**31
+_MAX_VOXELS = 2**31
+#: ITK's world axes point left, posterior and up; NIfTI's point right, anterior and up.
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def check_voxels(shape: Sequence[float], subject: str) -> None:
-    """``subject`` completes "... 30000 x 30000 x 30000 voxels"."""
-    if math.prod(float(size) for size in shape) > MAX_VOXELS:
-        raise UncertaintyError(f"{subject} {dimensions(shape)} voxels, more than the limit of {MAX_VOXELS:,}.")
-
-
-#: ITK's world axes point left, posterior and up; NIfTI's point right, anterior and up.
-LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+    """Refuse an image with too many voxels. ``subject`` completes "... 30000 x 30000 x 30000 voxels"."""
+    if math.prod(float(size) for size in shape) > _MAX_VOXELS:
+        raise UncertaintyError(f"{subject} {dimensions(shape)} voxels, more than the limit of {_MAX_VOXELS:,}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +83,7 @@ class Geometry:
 
     @classmethod
     def from_affine(cls, shape: tuple[int, ...], affine: np.ndarray, *, is_picture: bool = False) -> "Geometry":
-        """For a 2D or 3D grid that did not come from a NIfTI file."""
+        """Describe a 2D or 3D grid that did not come from a NIfTI file, and make a NIfTI header for it."""
         check_affine(affine)
         header = nib.Nifti1Header() if max(shape) < 2**15 else nib.Nifti2Header()
         header.set_qform(affine, code="scanner")
@@ -96,7 +94,10 @@ class Geometry:
 
     @classmethod
     def without_spacing(cls, shape: tuple[int, ...], itk_spacing: Sequence[float], *, is_picture: bool) -> "Geometry":
-        """Models get voxels of size 1. Outputs get the size that ITK makes of the file's print resolution."""
+        """Describe the grid of a picture or stack whose file states no voxel size.
+
+        Models get voxels of size 1. Outputs get the size that ITK makes of the file's print resolution.
+        """
         in_itk = cls.from_affine(shape, LPS_TO_RAS @ np.diag([*itk_spacing, 1, 1]))
         plain = cls.from_affine(shape, LPS_TO_RAS, is_picture=is_picture)
         return replace(plain, header=in_itk.header, has_spacing=False)
@@ -113,18 +114,19 @@ class Geometry:
 
     @property
     def voxel_ml(self) -> float | None:
+        """A voxel's volume in ml. None for a 2D image, or one without spacing."""
         return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000 if self.dims == 3 and self.has_spacing else None
 
     @property
     def upright_affine(self) -> np.ndarray:
-        """The same axis order and spacing, without obliquity, tilt, origin or the header's rounding errors."""
+        """An affine with the same axis order and spacing, but no obliquity, tilt, origin or rounding errors."""
         upright = np.diag([0.0, 0.0, 0.0, 1.0])
         for axis, (world_axis, sign) in enumerate(nib.io_orientation(self.affine)):
             upright[int(world_axis), axis] = sign * float(f"{self.spacing[axis]:.6g}")
         return upright
 
     def matches(self, other: "Geometry") -> bool:
-        """The same voxels in the same places, to a twentieth of a voxel at every corner.
+        """Whether two grids have the same voxels in the same places, to a twentieth of a voxel at every corner.
 
         A grid without spacing takes the other's.
         """
@@ -139,6 +141,7 @@ class Geometry:
 
 
 def spans_space(affine: np.ndarray) -> bool:
+    """Whether an affine is finite and its three axes are independent."""
     return bool(np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3)
 
 
@@ -176,11 +179,12 @@ class SeriesExtent:
 
 @dataclass(eq=False)
 class Scan:
-    """
+    """An image in memory, with the grid that it lies on.
+
     Attributes:
         data: float32, ``(C, i, j, k)``.
         notes: sentences about anything that had to be repaired.
-        extent: only of a scan that was read from DICOM.
+        extent: how complete its DICOM series is. None for any other format.
     """
 
     data: np.ndarray

@@ -21,7 +21,7 @@ def recognises(start: bytes) -> bool:
 
 
 def data_files(path: Path) -> list[Path]:
-    """nnU-Net's spacing file, which is ``cell.json`` for ``cell_0000.tif`` and for the label ``cell.tif``."""
+    """Find nnU-Net's spacing file, which is ``cell.json`` for ``cell_0000.tif`` and for the label ``cell.tif``."""
     for stem in (re.sub(r"_\d{4}$", "", path.stem), path.stem):
         file = path.with_name(f"{stem}.json")
         if file.is_file() and _stated_spacing(file) is not None:
@@ -49,7 +49,10 @@ def read(path: Path) -> Scan:
 
 
 def _stated_spacing(file: Path) -> Any:
-    """None for a JSON file about something else."""
+    """Return a JSON file's ``spacing`` unchecked, or None if the file is about something else.
+
+    A file that cannot be parsed gives a text, so that it counts as a spacing file and `_spacing` refuses it.
+    """
     try:
         content = json.loads(file.read_bytes())
     except (OSError, ValueError):
@@ -58,7 +61,7 @@ def _stated_spacing(file: Path) -> Any:
 
 
 def _spacing(file: Path) -> list[float]:
-    """In the order of columns, rows and pages, which is the reverse of the file's."""
+    """Read a stack's spacing in the order of columns, rows and pages, which is the reverse of the JSON file's."""
     match _stated_spacing(file):
         case [_, _, _] as sizes if all(isinstance(size, int | float) and 0 < size < np.inf for size in sizes):
             return sizes[::-1]
@@ -66,7 +69,7 @@ def _spacing(file: Path) -> list[float]:
 
 
 def _layout(path: Path, file: Any) -> tuple[Geometry, list[int]]:
-    """The grid, and the stored axes in the order of channel, ``i``, ``j`` and ``k``."""
+    """Return the grid, and the stored axes in the order of channel, ``i``, ``j`` and ``k``."""
     _check_complete(file)
     series, *others = file.series
     if any(other.shape == series.shape for other in others):
@@ -83,23 +86,24 @@ def _layout(path: Path, file: Any) -> tuple[Geometry, list[int]]:
             f"the image is {dimensions(series.shape)} ({series.axes}); save one picture or stack for each file."
         )
     shape = tuple(series.shape[axis] for axis in space)
-    in_itk = _itk_spacing(series.keyframe)
+    itk_spacing = _itk_spacing(series.keyframe)
     if spacing_files and len(shape) == 3:
         grid = Geometry.from_affine(shape, LPS_TO_RAS @ np.diag([*_spacing(spacing_files[0]), 1]))
-        return replace(grid, itk=ItkGrid(np.diag([*in_itk, 1, 1]))), channels + space
+        return replace(grid, itk=ItkGrid(np.diag([*itk_spacing, 1, 1]))), channels + space
     in_colour = "S" in series.axes and series.keyframe.samplesperpixel in (3, 4)
     is_picture = len(shape) == 2 and (in_colour or not channels)
-    return Geometry.without_spacing(shape, in_itk, is_picture=is_picture), channels + space
+    return Geometry.without_spacing(shape, itk_spacing, is_picture=is_picture), channels + space
 
 
 def _itk_spacing(page: Any) -> list[float]:
+    """Return the pixel size in mm that ITK makes of a page's print resolution."""
     mm = _MM_PER_RESOLUTION_UNIT.get(page.tags.valueof("ResolutionUnit"))
     resolution = [page.tags.valueof(name, (0, 0)) for name in ("XResolution", "YResolution")]
     return [mm * length / pixels for pixels, length in resolution] if mm and np.all(resolution) else [1.0, 1.0]
 
 
 def _check_complete(file: Any) -> None:
-    """tifffile only logs a broken chain of pages, and returns those before the break."""
+    """Refuse a truncated file. tifffile only logs a broken chain of pages, and returns those before the break."""
     handle, layout = file.filehandle, file.tiff
     try:
         ends = [

@@ -1,6 +1,6 @@
 """Writing a mask or map on its scan's grid, as NIfTI or NRRD.
 
-SimpleITK's writer takes no stream and cannot state a unit, so the header's few lines are written here.
+SimpleITK's writer takes no stream and cannot state a unit, so the NRRD header's few lines are written here.
 """
 
 import gzip
@@ -14,23 +14,25 @@ import numpy as np
 from monai_unc.files import whole_file
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, ItkGrid
 
-_FLOATS = {"float32": "float", "float64": "double"}  # whole numbers have NumPy's names
+_NRRD_FLOATS = {"float32": "float", "float64": "double"}  # whole numbers have NumPy's names
 
 
 def write_nrrd(
     stream: BinaryIO, voxels: np.ndarray, geometry: Geometry, segments: Mapping[str, str] | None = None
 ) -> None:
-    """``voxels`` is ``(i, j, k)`` or ``(C, i, j, k)``.
+    """Write voxels ``(i, j, k)`` or ``(C, i, j, k)`` to a stream as gzipped NRRD.
 
     Args:
         segments: the fields of a Slicer segmentation. That is always 3D, and its channels are a list of layers.
     """
-    grid, dims = geometry.itk or ItkGrid(LPS_TO_RAS @ geometry.affine), 3 if segments else geometry.dims
-    *axes, origin = (f"({','.join(map(repr, column))})" for column in grid.affine[:dims, [*range(dims), 3]].T.tolist())
+    grid = geometry.itk or ItkGrid(LPS_TO_RAS @ geometry.affine)
+    dims = 3 if segments else geometry.dims
+    columns = grid.affine[:dims, [*range(dims), 3]].T.tolist()
+    *axes, origin = (f"({','.join(map(repr, column))})" for column in columns)
     channels = voxels.shape[:-3]
     lines = [
         "NRRD0004",
-        f"type: {_FLOATS.get(voxels.dtype.name, voxels.dtype.name)}",
+        f"type: {_NRRD_FLOATS.get(voxels.dtype.name, voxels.dtype.name)}",
         f"dimension: {len(channels) + dims}",
         "space: left-posterior-superior" if dims == 3 else "space dimension: 2",
         "sizes: " + " ".join(map(str, channels + geometry.shape[:dims])),
@@ -60,8 +62,8 @@ def write_volume(path: Path, voxels: np.ndarray, geometry: Geometry) -> None:
             write_nrrd(stream, voxels, geometry)
         return
     stored = np.moveaxis(voxels, 0, -1) if voxels.ndim == 4 else voxels.reshape(geometry.shape[: geometry.dims])
-    kind = nib.Nifti2Image if isinstance(geometry.header, nib.Nifti2Header) else nib.Nifti1Image
-    image = kind(stored, None, geometry.header, dtype=stored.dtype)
+    image_class = nib.Nifti2Image if isinstance(geometry.header, nib.Nifti2Header) else nib.Nifti1Image
+    image = image_class(stored, None, geometry.header, dtype=stored.dtype)
     image.header["pixdim"][:4] = geometry.header["pixdim"][:4]
     with whole_file(path) as stream, gzip.GzipFile("", "wb", compresslevel=1, fileobj=stream, mtime=0) as packed:
         image.to_stream(packed)

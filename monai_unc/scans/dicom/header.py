@@ -1,4 +1,4 @@
-"""What a DICOM file's header says about its series, and how its stored values become those that it measures."""
+"""A DICOM file's header: the fields that sort it into its series, and the rescaling of its stored values."""
 
 import hashlib
 import re
@@ -18,12 +18,12 @@ from monai_unc.files import require
 from monai_unc.per_thread import ignoring_warnings
 
 DAMAGED = "DICOM files that are damaged or cut short"
-LOCALISERS = "DICOM localisers"
-NO_IMAGES = "DICOM objects that are no CT or MR images"
+_LOCALISERS = "DICOM localisers"
+_NO_IMAGES = "DICOM objects that are no CT or MR images"
 
 _ENDINGS = (".dcm", ".dicom", ".ima")
 #: Classic, enhanced and legacy converted CT and MR.
-_IMAGE_CLASSES = {f"1.2.840.10008.5.1.4.1.1.{each}" for each in ("2", "2.1", "2.2", "4", "4.1", "4.4")}
+_IMAGE_CLASSES = {f"1.2.840.10008.5.1.4.1.1.{suffix}" for suffix in ("2", "2.1", "2.2", "4", "4.1", "4.4")}
 _NAME_FIELDS = ("PatientName", "OtherPatientNames", "PatientBirthName", "PatientMotherBirthName")
 _PRIVATE_FIELDS = (*_NAME_FIELDS, "PatientID", "OtherPatientIDs", "PatientBirthDate", "AccessionNumber")
 #: GE's kind of image: 0 is the magnitude, and 1 to 3 are the phase and the real and imaginary parts.
@@ -36,6 +36,12 @@ _FIELDS = [
     *("Manufacturer", "ComplexImageComponent", _GE_COMPONENT, *_PRIVATE_FIELDS),
 ]
 _DATE = r"\d{6,}|\d{1,4}[-./]\d\d?[-./]\d{2,4}"
+
+_PHILIPS_SCALE, _PHILIPS_FRAME = 0x2005100E, 0x2005140F
+_RESCALE_GROUP = "PixelValueTransformationSequence"
+#: A change of rescaling is wrong if it makes two neighbours this many times less alike than their stored values are,
+#: and sets them apart by this share of their range of values.
+_LESS_ALIKE, _APART = 4, 0.05
 
 
 class FrameLayout(NamedTuple):
@@ -50,12 +56,13 @@ class FrameLayout(NamedTuple):
     orientation: tuple[float, ...] = ()
 
     def matches(self, other: "FrameLayout") -> bool:
-        """Whether they differ by no more than headers round."""
+        """Whether two layouts differ by no more than the rounding in headers."""
         ours, theirs = self.spacing + self.orientation, other.spacing + other.orientation
         return self.size == other.size and len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-3, atol=2e-3)
 
     @property
     def normal(self) -> np.ndarray | None:
+        """The slices' normal in LPS, or None without an orientation."""
         return np.cross(self.orientation[:3], self.orientation[3:]) if self.orientation else None
 
 
@@ -100,12 +107,16 @@ class Header:
 
     def is_described_as(self, text: str, *, wholly: bool = False) -> bool:
         """Whether the description holds this text, either as it is shown or as the file has it."""
-        text, descriptions = text.casefold(), (self.description.casefold(), self._whole_description.casefold())
+        text = text.casefold()
+        descriptions = (self.description.casefold(), self._whole_description.casefold())
         return text in descriptions if wholly else any(text in description for description in descriptions)
 
 
 def is_dicom(path: Path) -> bool:
-    """By its content or else its ending. Old files lack the preamble, and begin with an element of group 2 or 8."""
+    """Whether a file is DICOM, by its content or else its ending.
+
+    Old files lack the preamble, and begin with an element of group 2 or 8.
+    """
     if not path.is_file():  # a pipe would block
         return False
     try:
@@ -119,13 +130,14 @@ def is_dicom(path: Path) -> bool:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """pydicom warns of each value that breaks the standard, and quotes it."""
+    """Require pydicom, and silence its warnings, which quote each value that breaks the standard."""
     require("pydicom", "dicom", "DICOM")
     with ignoring_warnings():
         yield
 
 
 def read_dataset(path: Path, **options: Any) -> Any:
+    """Read a file with pydicom, even if it lacks the preamble or the transfer syntax."""
     import pydicom
 
     dataset = pydicom.dcmread(path, force=True, **options)
@@ -137,14 +149,17 @@ def read_dataset(path: Path, **options: Any) -> Any:
 
 
 def read_header(path: Path) -> Header:
-    """A watched folder is listed again and again, so unchanged files are remembered."""
+    """Read the fields that sort a file into its series. For an unusable file, ``left_out`` gives the reason.
+
+    A watched folder is listed again and again, so the headers of unchanged files are cached.
+    """
     if not _has_pydicom():  # other scans beside it still run
         return Header('DICOM files, which need the dicom extra: pip install ".[dicom]"')
     try:
         status = path.stat()
     except OSError:
         return Header(DAMAGED)
-    return _header(path, status.st_size, status.st_ctime_ns)
+    return _cached_header(path, status.st_size, status.st_ctime_ns)
 
 
 @cache
@@ -153,7 +168,7 @@ def _has_pydicom() -> bool:
 
 
 @lru_cache(maxsize=2**16)
-def _header(path: Path, *_stamp: int) -> Header:
+def _cached_header(path: Path, *_stamp: int) -> Header:
     with quietly():
         try:
             return _header_of(read_dataset(path, stop_before_pixels=True, specific_tags=_FIELDS))
@@ -163,7 +178,7 @@ def _header(path: Path, *_stamp: int) -> Header:
 
 def _header_of(dataset: Any) -> Header:
     def digest(name: str) -> str:
-        """With the patient's ID, as some anonymisers give everyone the same UIDs."""
+        """Hash a UID with the study's and the patient's ID, as some anonymisers give everyone the same UIDs."""
         text = f"{dataset.get(name)} {dataset.get('StudyInstanceUID')} {dataset.get('PatientID')}"
         return hashlib.sha256(text.encode()).hexdigest()[:32] if dataset.get(name) else ""
 
@@ -172,7 +187,7 @@ def _header_of(dataset: Any) -> Header:
         study=digest("StudyInstanceUID"),
         series=digest("SeriesInstanceUID"),
         instance=digest("SOPInstanceUID"),
-        image_number=whole_number(_tolerantly(dataset, "InstanceNumber")),
+        image_number=whole_number(_tolerant_value(dataset, "InstanceNumber")),
     )
     if header.left_out:
         return header
@@ -195,17 +210,18 @@ def _header_of(dataset: Any) -> Header:
 
 
 def _why_left_out(dataset: Any) -> str:
-    kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
+    """Return the reason why a file is no part of a CT or MR scan, or "" if it may be one."""
+    sop_class = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID")
     modality = dataset.get("Modality")
-    if kind not in _IMAGE_CLASSES and (kind or modality not in ("CT", "MR")):
-        return NO_IMAGES if modality or (kind and kind.name != kind) else DAMAGED
+    if sop_class not in _IMAGE_CLASSES and (sop_class or modality not in ("CT", "MR")):
+        return _NO_IMAGES if modality or (sop_class and sop_class.name != sop_class) else DAMAGED
     if not dataset.get("Rows"):
         return DAMAGED
-    return LOCALISERS if "LOCALIZER" in (dataset.get("ImageType") or "") else ""
+    return _LOCALISERS if "LOCALIZER" in (dataset.get("ImageType") or "") else ""
 
 
 def _without_the_patient(text: str, dataset: Any) -> str:
-    """The description is free text, into which people type names and dates."""
+    """Replace the patient's names and IDs, and any dates, with stars. People type them into the description."""
     words = set()
     for name in _PRIVATE_FIELDS:
         for value in _values(dataset.get(name)):
@@ -221,21 +237,21 @@ def _without_the_patient(text: str, dataset: Any) -> str:
 
 
 def _values(value: Any) -> list[Any]:
-    """A field's values, whether it has none, one or several."""
+    """List a field's values, whether it has none, one or several."""
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return list(value)
     return [] if value is None else [value]
 
 
-def _tolerantly(dataset: Any, name: str) -> Any:
-    """A field's value, or None where it is too malformed for pydicom."""
+def _tolerant_value(dataset: Any, name: str) -> Any:
+    """Return a field's value, or None where it is too malformed for pydicom."""
     with suppress(ValueError, TypeError):
         return dataset.get(name)
     return None
 
 
 def _decimals(dataset: Any, name: str, count: int) -> tuple[float, ...]:
-    """A field's numbers, or none unless there are ``count`` finite ones."""
+    """Return a field's numbers if it has exactly ``count`` finite ones, and otherwise an empty tuple."""
     with suppress(ValueError, TypeError):
         numbers = tuple(map(float, _values(dataset.get(name))))
         if len(numbers) == count and np.isfinite(numbers).all():
@@ -244,7 +260,10 @@ def _decimals(dataset: Any, name: str, count: int) -> tuple[float, ...]:
 
 
 def whole_number(value: Any) -> int | None:
-    """A field's value as an integer, if it is one. An unknown private field of an implicit file comes as bytes."""
+    """Convert a field's value to an integer, or return None if it is not one.
+
+    An unknown private field of a file with implicit VR comes as bytes.
+    """
     if isinstance(value, bytes):
         return int.from_bytes(value, "little", signed=True) if len(value) in (2, 4) else None
     with suppress(ValueError, TypeError):
@@ -253,24 +272,33 @@ def whole_number(value: Any) -> int | None:
 
 
 def private_value(dataset: Any, tag: int) -> Any:
-    """A vendor's field, or None where it is absent or an anonymiser has left it unreadable."""
+    """Return a vendor's private field, or None where it is absent or an anonymiser has left it unreadable."""
     with suppress(Exception):  # pydicom raises several kinds for a value that does not fit its type
         return dataset[tag].value
     return None
 
 
 def frame_value(dataset: Any, places: Sequence[Any], group: str, name: str) -> Any:
-    """A field from the frame's own functional groups, the shared ones, or a classic file's header."""
-    holders = [*(groups.get(group)[0] for groups in places if groups.get(group)), dataset]
-    return next((value for holder in holders if (value := _tolerantly(holder, name)) not in (None, "")), None)
+    """Look up a frame's field in its functional groups, and then in the file's header, as in a classic file.
+
+    ``places`` are the frame's own functional groups and the shared ones. ``group`` is the sequence within them that
+    holds the field.
+    """
+    holders = [groups.get(group)[0] for groups in places if groups.get(group)]
+    for holder in [*holders, dataset]:
+        value = _tolerant_value(holder, name)
+        if value not in (None, ""):
+            return value
+    return None
 
 
 def image_type(dataset: Any) -> tuple[str, ...]:
+    """Return the values of ``ImageType`` in upper case."""
     return tuple(str(value).strip().upper() for value in _values(dataset.get("ImageType")))
 
 
 def is_magnitude(dataset: Any, places: Sequence[Any] = ()) -> bool:
-    """False for an MR image, or the frame with these functional groups, that shows the phase or a complex part."""
+    """Whether an image, or the frame with these functional groups, is no MR phase, real or imaginary image."""
     if dataset.get("Modality") == "CT":
         return True
     if component := frame_value(dataset, places, "MRImageFrameTypeSequence", "ComplexImageComponent"):
@@ -281,15 +309,8 @@ def is_magnitude(dataset: Any, places: Sequence[Any] = ()) -> bool:
     return _OTHER_COMPONENTS.isdisjoint(image_type(dataset)[2:])
 
 
-_PHILIPS_SCALE, _PHILIPS_FRAME = 0x2005100E, 0x2005140F
-_GROUP = "PixelValueTransformationSequence"
-#: A change of rescaling is wrong if it makes two neighbours this many times less alike than their stored values are,
-#: and sets them apart by this share of their range of values.
-_LESS_ALIKE, _APART = 4, 0.05
-
-
 class Rescaling(NamedTuple):
-    """A value is ``slope * stored + intercept``.
+    """How a frame's stored values become measured ones: ``slope * stored + intercept``.
 
     Attributes:
         stated: which of ``slope``, ``intercept`` and ``Philips scale`` the header gives.
@@ -308,8 +329,8 @@ class Rescaling(NamedTuple):
         Philips may give it as a real-world value mapping, which counts where the standard fields change nothing. Its
         MR has a second scale too, which leads from the values on its screen to those that it measured.
         """
-        slope = frame_value(dataset, places, _GROUP, "RescaleSlope")
-        intercept = frame_value(dataset, places, _GROUP, "RescaleIntercept")
+        slope = frame_value(dataset, places, _RESCALE_GROUP, "RescaleSlope")
+        intercept = frame_value(dataset, places, _RESCALE_GROUP, "RescaleIntercept")
         scale = None
         if "philips" in str(dataset.get("Manufacturer")).lower():
             mapping = [*places, dataset], "RealWorldValueMappingSequence"
@@ -325,11 +346,12 @@ class Rescaling(NamedTuple):
         slope, intercept = float(slope or 1), float(intercept or 0)
         if scale:
             slope, intercept = 1 / scale, intercept / (slope * scale)
-        unit = frame_value(dataset, places, _GROUP, "RescaleType") or dataset.get("Units") or ""
+        unit = frame_value(dataset, places, _RESCALE_GROUP, "RescaleType") or dataset.get("Units") or ""
         return cls(slope, intercept, stated, str(unit).upper())
 
 
 def _philips_scale(dataset: Any, places: Sequence[Any]) -> float | None:
+    """Return Philips' private scale slope for a frame, or None if it is absent or 0."""
     holders = [*(groups[_PHILIPS_FRAME].value[0] for groups in places if _PHILIPS_FRAME in groups), dataset]
     scale = next((holder[_PHILIPS_SCALE].value for holder in holders if _PHILIPS_SCALE in holder), None)
     return float(np.frombuffer(scale, "<f4")[0] if isinstance(scale, bytes) else scale or 0) or None
@@ -344,7 +366,9 @@ def check_stated_alike(rescalings: Sequence[Rescaling]) -> None:
         "intercept": any(rescaling.intercept != 0 for rescaling in rescalings),
         "Philips scale": True,
     }
-    for name in filter(needed.get, needed):
+    for name, is_needed in needed.items():
+        if not is_needed:
+            continue
         lacking = [number for number, rescaling in enumerate(rescalings, 1) if name not in rescaling.stated]
         if 0 < len(lacking) < len(rescalings):
             subject = f"slice {lacking[0]} lacks" if len(lacking) == 1 else f"{len(lacking)} slices lack"
@@ -364,12 +388,13 @@ def check_no_jump(slices: np.ndarray, rescalings: Sequence[Rescaling]) -> None:
     Args:
         slices: the rescaled values, ``(slices, rows, columns)``.
     """
-    changes = [number for number, (one, other) in enumerate(pairwise(rescalings)) if one[:2] != other[:2]]
+    changes = [number for number, (lower, upper) in enumerate(pairwise(rescalings)) if lower[:2] != upper[:2]]
     if len(changes) > max(2, len(rescalings) // 3) or len(changes) == len(rescalings) - 1:
         return  # every slice has its own
     for number in changes:
-        (one, other), (below, above) = rescalings[number : number + 2], slices[number : number + 2]
-        rescaled_alike = (above - other.intercept) / other.slope * one.slope + one.intercept
+        lower, upper = rescalings[number : number + 2]
+        below, above = slices[number : number + 2]
+        rescaled_alike = (above - upper.intercept) / upper.slope * lower.slope + lower.intercept
         jump = np.abs(above - below).mean()
         if jump > max(_LESS_ALIKE * np.abs(rescaled_alike - below).mean(), _APART * np.ptp([below, above])):
             raise UncertaintyError(

@@ -1,4 +1,4 @@
-"""From one DICOM series for each channel to a `Scan`, with what the headers say about slices that it lacks."""
+"""Reading one DICOM series for each channel into a `Scan`, and finding signs that slices are missing."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -39,37 +39,44 @@ _LATEST_START = 4
 
 def is_stated_whole(stack: Stack, left_out: Sequence[Header] = ()) -> bool:
     """Whether the headers state a number of slices, and the stack has that many."""
-    return _counts(stack, left_out) == {len(stack.frames)}
+    return _slice_counts(stack, left_out) == {len(stack.frames)}
 
 
 def shortfalls(stack: Stack, left_out: Sequence[Header] = ()) -> list[Shortfall]:
-    """The signs that slices are missing. ``left_out`` are the series' other images, which account for some numbers."""
+    """List the signs that slices are missing from a stack.
+
+    ``left_out`` are the series' other images, which account for some of its counts and image numbers.
+    """
     if is_stated_whole(stack, left_out):
         return []
-    found, slices = [], len(stack.frames)
-    if (stated := min(_counts(stack, left_out), default=0)) > slices:
-        found.append(Shortfall("slices", slices, stated))
-    if (stated := whole_number(stack.datasets[0].get("InConcatenationTotalNumber")) or 0) > len(stack.datasets):
-        found.append(Shortfall("files", len(stack.datasets), stated))
-    found += _in_numbering(stack, {header.image_number for header in left_out})
+    signs = []
+    slices = len(stack.frames)
+    stated_slices = min(_slice_counts(stack, left_out), default=0)
+    if stated_slices > slices:
+        signs.append(Shortfall("slices", slices, stated_slices))
+    stated_files = whole_number(stack.datasets[0].get("InConcatenationTotalNumber")) or 0
+    if stated_files > len(stack.datasets):
+        signs.append(Shortfall("files", len(stack.datasets), stated_files))
+    signs += _numbering_shortfalls(stack, {header.image_number for header in left_out})
     if lost := sum(_may_be_a_slice(header, stack) for header in left_out):
-        found.append(Shortfall("left_out", lost))
-    return found
+        signs.append(Shortfall("left_out", lost))
+    return signs
 
 
-def _counts(stack: Stack, left_out: Sequence[Header]) -> set[int]:
-    """The numbers of slices that all the files state.
+def _slice_counts(stack: Stack, left_out: Sequence[Header]) -> set[int]:
+    """Return the numbers of slices that all the files state.
 
     One that is lower than the stack's counts something else, such as one of several acquisitions. One that equals the
     number of all images may count the phase images too, so it tells nothing.
     """
     slices = len(stack.frames)
     counts = set.intersection(*({count for count in _stated_counts(dataset) if count} for dataset in stack.datasets))
-    images = slices + stack.other_frames + len({header.image_number for header in left_out} - _numbers(stack))
+    images = slices + stack.other_frames + len({header.image_number for header in left_out} - _image_numbers(stack))
     return {count for count in counts if count == slices or (count > slices and count != images)}
 
 
 def _stated_counts(dataset: Any) -> Iterator[int | None]:
+    """Yield each count of slices or images in a file's standard and private fields, with None for an absent one."""
     yield from (whole_number(dataset.get(name)) for name in _STANDARD_COUNTS)
     if _REFORMATS.intersection(image_type(dataset)):
         return
@@ -80,7 +87,7 @@ def _stated_counts(dataset: Any) -> Iterator[int | None]:
 
 
 def _siemens_count(dataset: Any) -> int | None:
-    """The protocol's slices, or for a 3D sequence its slabs times the images of each."""
+    """Read the number of slices in Siemens' protocol: for a 3D sequence, its slabs times the images of each."""
     holders = [dataset, *(dataset.get("SharedFunctionalGroupsSequence") or [])]
     holders += [item for holder in holders for item in private_value(holder, 0x002110FE) or () if hasattr(item, "get")]
     texts = (private_value(holder, tag) for holder in holders for tag in _SIEMENS_PROTOCOLS)
@@ -94,19 +101,23 @@ def _siemens_count(dataset: Any) -> int | None:
     return setting(b"sSliceArray.lSize") * per_slab
 
 
-def _numbers(stack: Stack) -> set[int]:
+def _image_numbers(stack: Stack) -> set[int]:
     return {frame.image_number for frame in stack.frames if frame.image_number is not None}
 
 
-def _in_numbering(stack: Stack, others: set[int | None]) -> Iterator[Shortfall]:
-    """Images are numbered from 1 or 0, though some systems count in steps, or on from the study's other series."""
-    numbers, slices = _numbers(stack), len(stack.frames)
+def _numbering_shortfalls(stack: Stack, left_out_numbers: set[int | None]) -> Iterator[Shortfall]:
+    """Yield the signs of missing slices in the image numbers: a late start, or steps that leave gaps.
+
+    Images are numbered from 1 or 0, though some systems count in steps, or on from the study's other series.
+    """
+    numbers = _image_numbers(stack)
+    slices = len(stack.frames)
     if len(numbers) < max(slices, 2):
         return
-    known = sorted(numbers | {number for number in others if number is not None})
-    step = min(later - earlier for earlier, later in pairwise(known))
-    before = (min(numbers) - 1) // step - sum(0 < number < min(numbers) for number in known)
-    if 0 < before <= _LATEST_START * slices:
+    all_numbers = sorted(numbers | {number for number in left_out_numbers if number is not None})
+    step = min(later - earlier for earlier, later in pairwise(all_numbers))
+    missing_before = (min(numbers) - 1) // step - sum(0 < number < min(numbers) for number in all_numbers)
+    if 0 < missing_before <= _LATEST_START * slices:
         yield Shortfall("first_number", min(numbers))
     first, second = stack.frames[:2]
     if step > 1 and first.thickness and np.linalg.norm(second.position - first.position) > 1.5 * first.thickness:
@@ -124,19 +135,20 @@ def _may_be_a_slice(header: Header, stack: Stack) -> bool:
         return False
     normal = header.layout.normal
     if normal is None or not header.point:
-        numbers = _numbers(stack) or {0}
+        numbers = _image_numbers(stack) or {0}
         return header.image_number in (None, max(min(numbers) - 1, 1), max(numbers) + 1)
     if np.abs(stack.frames[0].directions @ normal).max() > 0.01 or len(stack.frames) < 2:
         return False
     heights = np.array([frame.position @ normal for frame in stack.frames])
-    step, height = abs(heights[1] - heights[0]), header.point @ normal
+    step = abs(heights[1] - heights[0])
+    height = header.point @ normal
     beyond = max(heights.min() - height, height - heights.max())
     return bool(beyond > SAME_POSITION and (beyond < 1.5 * step or not header.is_magnitude))
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """A library's own message is left out, because it may quote the header."""
+    """Turn errors inside the block into `UnreadableScan`, without a library's message, which may quote the header."""
     try:
         with quietly():
             yield
@@ -152,12 +164,13 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def open_stack(files: Sequence[Path]) -> Stack:
+    """Read a series' headers as `read_stack` does, but raise `UnreadableScan` for any fault."""
     with _reading(files[0]):
         return read_stack(files)
 
 
 def _voxels(files: Sequence[Path], stack: Stack) -> np.ndarray:
-    """Float32 ``(i, j, k)``."""
+    """Decode and rescale a stack's pixels, as float32 ``(i, j, k)``."""
     size = stack.datasets[0].Rows, stack.datasets[0].Columns
     slices = np.empty((len(stack.frames), *size), np.float32)
     places = {(frame.file, frame.number): place for place, frame in enumerate(stack.frames)}
@@ -184,15 +197,18 @@ def read_series(
         left_out: the other images of each series.
     """
     stacks = [open_stack(files) for files in channels]
-    geometry, notes = stacks[0].geometry, []
+    geometry = stacks[0].geometry
     with _reading(channels[0][0]):
         check_voxels([*geometry.shape, len(channels)], "the channels have")
-        if len({uid for each in stacks if (uid := each.datasets[0].get("FrameOfReferenceUID"))}) > 1:
+        reference_uids = [stack.datasets[0].get("FrameOfReferenceUID") for stack in stacks]
+        if len({uid for uid in reference_uids if uid}) > 1:
             raise UncertaintyError("the channels' series are in different frames of reference, so may not line up.")
     data = np.empty((len(channels), *geometry.shape), np.float32)
-    axis, signs, open_ends = stacks[0].slice_axis, [], set()
+    axis = stacks[0].slice_axis
+    notes, signs, open_ends = [], [], set()
     for number, (files, stack) in enumerate(zip(channels, stacks, strict=True)):
-        voxels, reached = _voxels(files, stack), np.arange(geometry.shape[axis])
+        voxels = _voxels(files, stack)
+        reached = np.arange(geometry.shape[axis])
         if not stack.geometry.matches(geometry):
             voxels, inside = _resampled(voxels, stack.geometry, geometry)
             if (covered := inside.mean()) < 0.5:
@@ -213,8 +229,8 @@ def read_series(
         return fit_scan(Scan(data, geometry, notes, SeriesExtent(axis, signs, sorted(open_ends))), needs)
 
 
-def _resampled(voxels: np.ndarray, own: Geometry, wanted: Geometry) -> tuple[np.ndarray, np.ndarray]:
-    """The voxels on the wanted grid, and where on it they reach."""
-    to_own = np.linalg.inv(own.affine) @ wanted.affine
-    result = regrid(torch.from_numpy(voxels.copy()), to_own, wanted.shape, np.nan).numpy()
+def _resampled(voxels: np.ndarray, source: Geometry, target: Geometry) -> tuple[np.ndarray, np.ndarray]:
+    """Resample voxels to the target grid. Also return a mask of where on it they reach; the rest is 0."""
+    to_source = np.linalg.inv(source.affine) @ target.affine
+    result = regrid(torch.from_numpy(voxels.copy()), to_source, target.shape, np.nan).numpy()
     return np.nan_to_num(result), np.isfinite(result)
