@@ -1,4 +1,4 @@
-"""From whatever the user calls a model to its `Segmenter`.
+"""Opening a model of any family: from a path, a bundle's name or a network to its `Segmenter`.
 
 MONAI takes seconds to import and an nnU-Net needs none of it, so the modules for bundles are imported on first use.
 """
@@ -29,7 +29,10 @@ _Loader = tuple[Callable[..., Segmenter], Collection[str]]
 
 @dataclass(frozen=True)
 class OpenedModel:
-    """A copy of one of our bundles may also hold ``settings`` for the run, and the ``observers`` of its batch."""
+    """A model that is ready to run.
+
+    A copy of one of our bundles may also hold ``settings`` for the run, and the ``observers`` of its batch.
+    """
 
     segmenter: Segmenter
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -37,22 +40,25 @@ class OpenedModel:
 
 
 def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any]) -> OpenedModel:
-    """``settings`` are those of the model's family. A model that is in memory already stays on its device."""
+    """Recognise a model's family, and load it onto the device with that family's ``settings``.
+
+    A model that is in memory already stays on its device.
+    """
     if isinstance(model, Segmenter):
-        _refuse_others(settings, (), "a model that is loaded already")
+        _check_settings(settings, (), "a model that is loaded already")
         return OpenedModel(model)
     if isinstance(model, nn.Module):
         from monai_unc.models.bundle.loader import load_network
 
-        return _by_loader(partial(load_network, model), settings, "a network")
+        return _open_with(partial(load_network, model), settings, "a network")
     path, subject = Path(model), f"the model {model}"
     if is_nnunet_model(path):
-        return _by_loader(partial(load_nnunet, path, device=device), settings, subject)
+        return _open_with(partial(load_nnunet, path, device=device), settings, subject)
     if is_sam_checkpoint(path) and not inference_config(path):
-        return _by_loader(partial(load_medsam, path, device=device), settings, subject)
+        return _open_with(partial(load_medsam, path, device=device), settings, subject)
     if not inference_config(path) and str(model) in _OUR_BUNDLES:
         load, valid = _OUR_BUNDLES[str(model)](BUNDLES / path)
-        _refuse_others(settings, valid, subject)
+        _check_settings(settings, valid, subject)
         return OpenedModel(load(**settings, device=device))
     if (config_file := inference_config(path)) is None:
         if path.exists():
@@ -62,13 +68,13 @@ def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any
     from monai_unc.models.bundle.folder import evaluator_of_copy, is_own_config, open_bundle, read_config, settings_of
 
     if not is_own_config(config := read_config(config_file)):
-        return _by_loader(partial(open_bundle, path, device=device), settings, subject)
-    _refuse_others(settings, settings_of(config), subject)
+        return _open_with(partial(open_bundle, path, device=device), settings, subject)
+    _check_settings(settings, settings_of(config), subject)
     evaluator = evaluator_of_copy(path, config, {**settings, "device": device})
     return OpenedModel(evaluator.segmenter, evaluator.settings, evaluator.observers)
 
 
-def _with_configs_arguments(load: Callable[..., Segmenter], folder: Path) -> _Loader:
+def _configured_loader(load: Callable[..., Segmenter], folder: Path) -> _Loader:
     """Bind a loader to the arguments that the bundle's config gives it. Those that are also ids are the settings."""
     config = read_json(folder / "configs" / "inference.json")
     arguments = {name: value for name, value in config["segmenter"].items() if name not in ("_target_", "device")}
@@ -77,40 +83,45 @@ def _with_configs_arguments(load: Callable[..., Segmenter], folder: Path) -> _Lo
 
 
 def _load_any_nnunet(model_dir: str | os.PathLike[str] | None, **settings: Any) -> Segmenter:
+    """Call `load_nnunet` for the ``nnunet`` bundle, which has no model of its own."""
     if model_dir is None:
         raise UncertaintyError("model_dir is not set; pass --model_dir.")
     return load_nnunet(model_dir, **settings)
 
 
-def _embedded(folder: Path) -> _Loader:
+def _embedded_loader(folder: Path) -> _Loader:
+    """Return the loader of the bundle whose weights come with the package. It has no settings."""
     from monai_unc.models.bundle.folder import load_embedded
 
     return partial(load_embedded, folder), ()
 
 
-#: By name, what makes each of our bundles' loaders from its folder.
+#: For the name of each of our bundles, a function from the bundle's folder to its loader.
 _OUR_BUNDLES: dict[str, Callable[[Path], _Loader]] = {
-    "hippocampus": _embedded,
-    "medsam": partial(_with_configs_arguments, load_medsam),
-    "msd_liver": partial(_with_configs_arguments, load_decathlon),
-    "msd_prostate": partial(_with_configs_arguments, load_decathlon),
-    "nnunet": partial(_with_configs_arguments, _load_any_nnunet),
+    "hippocampus": _embedded_loader,
+    "medsam": partial(_configured_loader, load_medsam),
+    "msd_liver": partial(_configured_loader, load_decathlon),
+    "msd_prostate": partial(_configured_loader, load_decathlon),
+    "nnunet": partial(_configured_loader, _load_any_nnunet),
 }
 
 
 def model_source(model: AnyModel, settings: Mapping[str, Any]) -> ModelSource | None:
-    """What opens the same model from any working folder. None for one that was never in a file."""
+    """Return the name and settings that open the same model from any working folder.
 
-    def full(value: Any) -> Any:
-        return (
-            printable(Path(value).resolve()) if isinstance(value, str | os.PathLike) and Path(value).exists() else value
-        )
+    A model that was never in a file gives None.
+    """
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, str | os.PathLike) and Path(value).exists():
+            return printable(Path(value).resolve())
+        return value
 
     if not isinstance(model, str | os.PathLike):
         return None
-    paths = {name: full(value) for name, value in settings.items() if name in ("model_dir", "boxes", "checkpoint")}
+    paths = {name: absolute(value) for name, value in settings.items() if name in ("model_dir", "boxes", "checkpoint")}
     return ModelSource(
-        model=full(model) if _holds_a_model(Path(model)) else str(model),
+        model=absolute(model) if _holds_a_model(Path(model)) else str(model),
         settings=to_jsonable_python({**settings, **paths}),
     )
 
@@ -119,12 +130,14 @@ def _holds_a_model(path: Path) -> bool:
     return is_nnunet_model(path) or is_sam_checkpoint(path) or bool(inference_config(path))
 
 
-def _by_loader(loader: Callable[..., Segmenter], settings: Mapping[str, Any], subject: str) -> OpenedModel:
-    _refuse_others(settings, inspect.signature(loader).parameters, subject)
+def _open_with(loader: Callable[..., Segmenter], settings: Mapping[str, Any], subject: str) -> OpenedModel:
+    """Call a loader with the settings, which must be among its parameters."""
+    _check_settings(settings, inspect.signature(loader).parameters, subject)
     return OpenedModel(loader(**settings))
 
 
-def _refuse_others(settings: Mapping[str, Any], valid: Collection[str], subject: str) -> None:
+def _check_settings(settings: Mapping[str, Any], valid: Collection[str], subject: str) -> None:
+    """Refuse a setting that is not among the valid ones. ``subject`` names the model in the message."""
     for name in settings:
         if name not in valid:
             raise UncertaintyError(f"--{name.replace('_', '-')} does not apply to {subject}.")

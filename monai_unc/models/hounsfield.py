@@ -25,11 +25,15 @@ def check_hounsfield(channel: np.ndarray) -> None:
 
 
 def not_hounsfield(channel: np.ndarray, storage: Storage) -> str:
+    """Return the clause of a message that gives the channel's range, the likely cause and the remedy."""
     return f"the CT's values, {channel.min():.4g} to {channel.max():.4g}, are not Hounsfield units: {storage.value}"
 
 
 def other_storage(channel: np.ndarray) -> Storage | None:
-    """None if the values can be Hounsfield units. A crop may lack air, fat or bone, so no one tissue is demanded."""
+    """Return how a CT seems to be stored instead of in Hounsfield units, or None if it can be in those.
+
+    A crop may lack air, fat or bone, so no one tissue is demanded.
+    """
     values = unpadded(channel)
     if values.size < _FEWEST_VOXELS:
         return None
@@ -46,7 +50,7 @@ def other_storage(channel: np.ndarray) -> Storage | None:
 
 
 def unpadded(channel: np.ndarray) -> np.ndarray:
-    """An even sample of the voxels, without the lowest values and zero, which fill what was not scanned."""
+    """Return an even sample of the voxels, without the lowest values and zero, which fill what was not scanned."""
     values = np.asarray(channel.flat[:: channel.size // _MOST_VOXELS | 1], np.float32)
     values = values[np.isfinite(values)]
     for _ in range(2):  # the scanner pads, and later software may pad again
@@ -55,10 +59,14 @@ def unpadded(channel: np.ndarray) -> np.ndarray:
 
 
 def share(values: np.ndarray, low: float, high: float) -> float:
+    """Return the share of the values from ``low`` up to, but not including, ``high``."""
     return np.count_nonzero((values >= low) & (values < high)) / max(values.size, 1)
 
 
 def has_tissue_at_1000(values: np.ndarray, contrast: float) -> bool:
-    """Fat and soft tissue make a narrow peak, ``contrast`` times its surroundings. Bone as dense is spread widely."""
+    """Whether the histogram peaks near 1000, where an offset of 1024 puts fat and soft tissue.
+
+    The peak must be ``contrast`` times as high as its surroundings, because bone of that density is spread widely.
+    """
     peak = share(values, 880, 1150)
     return peak > 0.03 and peak > contrast * max(share(values, 550, 820), share(values, 1260, 1530))

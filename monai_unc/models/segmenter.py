@@ -51,7 +51,10 @@ class Prepared:
     takes_slabs: bool = False
 
     def mask_of(self, slabs: Iterable[Tensor], guard: AbstractContextManager[Any] | None = None) -> np.ndarray:
-        """The delivered mask. The slabs may be changed. Postprocessing of a whole output runs within ``guard``."""
+        """Return the delivered mask, from slabs ``(C, rows, *rest)`` of the unperturbed output.
+
+        The slabs may be changed. Postprocessing of a whole output runs within ``guard``.
+        """
         if self.takes_slabs:
             return self.deliver(slabs)
         output = join_slabs(slabs, self.image.shape[1])
@@ -61,7 +64,8 @@ class Prepared:
 
 @dataclass(eq=False, kw_only=True)
 class Segmenter(ABC):
-    """
+    """A segmentation model: its networks, with the preprocessing and postprocessing that belong to them.
+
     Attributes:
         family: names the loader in the records.
         needs: the channels and dimensions that a scan must have.
@@ -80,17 +84,17 @@ class Segmenter(ABC):
 
     def __post_init__(self) -> None:
         # Instance normalisation restores the energy that dropout takes. Batch normalisation cannot, so masks shrink.
-        kinds = nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-        if any(isinstance(each, kinds) for each in self.predictor.networks[0].modules()):
+        batch_norms = nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+        if any(isinstance(module, batch_norms) for module in self.predictor.networks[0].modules()):
             self.recipe_defaults = {"preserve_energy": True} | self.recipe_defaults
 
     @abstractmethod
     def prepare(self, scan: Scan, case: Case) -> Prepared:
-        """The model's own preprocessing."""
+        """Run the model's own preprocessing on a scan."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Everything beside the weights that decides the output, as JSON values."""
+        """Return everything beside the weights that decides the output, as JSON values."""
 
     @property
     def reorients(self) -> bool:
@@ -113,30 +117,34 @@ class Segmenter(ABC):
         return False
 
     def check_axis_orders(self, cases: Sequence[Case], earlier: Mapping[str, str]) -> None:  # noqa: B027
-        """Refuse cases whose stored axis orders cannot all be right. ``earlier`` has a case for each order so far."""
+        """Refuse cases whose stored axis orders cannot all be right.
+
+        ``earlier`` maps each axis order seen so far to the name of a case that has it.
+        """
 
     def check_batch(self, cases: Sequence[Case]) -> None:  # noqa: B027 - most families take any batch
         """Refuse cases that cannot be run together."""
 
     def unused_prompts(self, cases: Sequence[Case]) -> list[LeftOut]:
-        """The rows of a list of prompts that none of these cases takes."""
+        """Return the rows of a list of prompts that none of these cases takes."""
         return []
 
     def hash_prompts(self, case: Case) -> str | None:
-        """Of whatever the model reads for this case beside its scan."""
+        """Hash whatever the model reads for this case beside its scan. None if there is nothing."""
         return None
 
     def with_boxes(self, boxes: Any, case: Case) -> "Segmenter":
-        """The same model with these prompts for one case."""
+        """Return the same model with these box prompts for one case."""
         raise UncertaintyError("Only MedSAM takes boxes; leave them out for this model.")
 
     def without_cpu_kernels(self) -> Self:
+        """Return a shallow copy of the model that runs on torch's own kernels instead of our CPU kernels."""
         plain = copy.copy(self)
         plain.predictor = replace(self.predictor, cpu_kernels=False)
         return plain
 
     def record(self) -> ModelRecord:
-        """Call this only once the weights are loaded."""
+        """Return the record that identifies this model in results. Call this only once the weights are loaded."""
         weights = hash_weights(network.state_dict() for network in self.predictor.networks)
         return ModelRecord(
             family=self.family, weights_sha256=weights, reorients=self.reorients, settings=self.settings()
@@ -144,7 +152,7 @@ class Segmenter(ABC):
 
 
 def hash_weights(states: Iterable[Mapping[str, Any]]) -> str:
-    """SHA-256 of the tensors themselves, so that neither the file's format nor the device matters."""
+    """Return the SHA-256 of the state dicts' tensors, so that neither the file's format nor the device matters."""
     digest = hashlib.sha256()
     for state in states:
         for name in sorted(state):
@@ -162,7 +170,7 @@ def as_bool(name: str, value: Any) -> bool:
 
 
 def numbered_classes(names: Iterable[str], first: int = 0) -> tuple[OutputClass, ...]:
-    """Each channel has its own label. Names that repeat get their label appended."""
+    """Make one class for each name, with labels from ``first`` on. Names that repeat get their label appended."""
     listed = list(names)
     return tuple(
         OutputClass(name if listed.count(name) == 1 else f"{name}_{label}", (label,))

@@ -36,12 +36,12 @@ def _refusal(path: Path, name: str) -> UncertaintyError:
 
 
 def load_checkpoint(path: Path) -> Any:
-    """A file from ``torch.save``, on the CPU."""
+    """Read a file from ``torch.save`` onto the CPU. A file that holds more than plain data is refused."""
     allowed: list[Any] = [(value, name) for name, value in _PLAIN_DATA.items()] + _NUMBER_TYPES
     try:
         with _ALLOWING:
-            users = torch.serialization.get_safe_globals()
-            with torch.serialization.safe_globals([entry for entry in allowed if entry not in users]):
+            already_allowed = torch.serialization.get_safe_globals()
+            with torch.serialization.safe_globals([entry for entry in allowed if entry not in already_allowed]):
                 # Not by the name `torch.load`, which leads here while a bundle is being opened.
                 return torch.serialization.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
@@ -53,6 +53,8 @@ def load_checkpoint(path: Path) -> Any:
 
 
 def load_pickle(path: Path) -> Any:
+    """Read a pickle of built-in and NumPy values. One that names any other class or function is refused."""
+
     class PlainData(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if f"{module}.{name}" not in _PLAIN_DATA:
@@ -76,7 +78,11 @@ def build_with_weights(build: Callable[[], nn.Module], state: Mapping[str, Any],
 
 
 def load_weights(network: nn.Module, state: Mapping[str, Any], source: Path, *, assign: bool = False) -> nn.Module:
-    """Load every tensor, or say which does not fit. What DDP and ``torch.compile`` add to names is dropped."""
+    """Load a state dict strictly, and return the network in evaluation mode.
+
+    The prefixes that DDP and ``torch.compile`` add to names are dropped. If the weights do not fit, the error names
+    their file, ``source``, and one of the tensors.
+    """
     state = {re.sub(r"^(module\.|_orig_mod\.)+|\b_orig_mod\.", "", name): tensor for name, tensor in state.items()}
     shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
     misfits = [name for name in {**shapes, **state} if shapes.get(name) != getattr(state.get(name), "shape", ())]
@@ -90,5 +96,5 @@ def load_weights(network: nn.Module, state: Mapping[str, Any], source: Path, *, 
 
 
 def load_file(network: nn.Module, path: Path) -> None:
-    """Load a plain state dict."""
+    """Load a file that holds a plain state dict into the network."""
     load_weights(network, load_checkpoint(path), path)

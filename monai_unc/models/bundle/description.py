@@ -2,6 +2,11 @@
 
 For MONAI's and torch's classes, only arguments that differ from their defaults count. A new version of either, with
 more arguments or other internals, therefore leaves a description as it was.
+
+A bundle's parts are arbitrary objects that cannot list their own settings, so these are read from their attributes and
+their constructors' signatures. Its own functions are described by their syntax trees (`Sources`, `syntax`), or by
+their bytecode (`instructions`, `ByTokens`). ``inspect.getsource`` will not do: a config's lambda has no file, and a
+file may have been edited since it was imported.
 """
 
 import ast
@@ -31,8 +36,15 @@ HARMLESS = {
 }
 #: MONAI's crops keep their arguments only in this form.
 _DERIVED = {"slices"}
+#: Packages whose functions and classes count by their names, not by their code.
 LIBRARIES = ("monai", "torch", "numpy", "builtins", "abc", "typing")
+#: How many levels of objects within objects are described.
 DEPTH = 6
+#: Parts of the syntax tree that do not change what the code computes.
+_IGNORED = {"ctx", "kind", "type_comment", "annotation", "returns", "type_params"}
+_UNARY = {"UNARY_NEGATIVE": "-", "UNARY_INVERT": "~", "UNARY_NOT": "not"}
+
+Definition = ast.FunctionDef | ast.Lambda
 
 
 class Description(ABC):
@@ -44,7 +56,10 @@ class Description(ABC):
 
     @abstractmethod
     def own_parts(self, thing: Any, own_classes: list[type], depth: int) -> dict[str, Any]:
-        """Describe what an object has beside its settings, such as the methods of those of its classes."""
+        """Describe what an object has beside its settings, such as the methods of ``own_classes``.
+
+        Those are the object's class and its bases, as far as they are not a library's.
+        """
 
     def is_library(self, thing: Any) -> bool:
         return package_of(thing) in LIBRARIES
@@ -70,6 +85,7 @@ class Description(ABC):
         return described
 
     def value(self, value: Any, depth: int) -> Any:
+        """Describe any value. Objects that lie more than ``depth`` levels within it count only by their names."""
         if isinstance(value, Enum):
             value = value.value
         if isinstance(value, np.ndarray | np.generic | torch.Tensor):
@@ -97,19 +113,23 @@ class Description(ABC):
         return [type(value).__name__, self._settings(value, depth - 1, set())]
 
     def _settings(self, thing: Any, depth: int, outer: set[str]) -> dict[str, Any]:
-        """``outer`` names the arguments of the objects that hold this one, which MONAI often only hands on."""
+        """Describe the attributes of an object that are settings and differ from their defaults.
+
+        ``outer`` names the arguments of the objects that hold this one, which MONAI often only hands on.
+        """
         own_classes = [kind for kind in type(thing).__mro__ if not self.is_library(kind)]
         defaults: dict[str, Any] = {}
         for kind in reversed(type(thing).__mro__):
             if inspect.isfunction(constructor := vars(kind).get("__init__")):
-                defaults |= {name: each.default for name, each in inspect.signature(constructor).parameters.items()}
+                parameters = inspect.signature(constructor).parameters
+                defaults |= {name: parameter.default for name, parameter in parameters.items()}
         named = outer | defaults.keys() | _DERIVED
         settings: dict[str, Any] = {}
         for name, value in getattr(thing, "__dict__", {}).items():
             if name in HARMLESS or (isinstance(thing, nn.Module) and (name.startswith("_") or not is_plain(value))):
                 continue
             if isinstance(value, transforms.Transform) and name.lstrip("_") not in named:
-                if inner := self._settings(value, depth - 1, named) if depth > 0 else {}:
+                if depth > 0 and (inner := self._settings(value, depth - 1, named)):
                     settings[type(value).__name__] = inner
             elif name.lstrip("_") in named or (own_classes and not name.startswith("_")):
                 default = defaults.get(name.lstrip("_"), inspect.Parameter.empty)
@@ -121,6 +141,7 @@ class Description(ABC):
 
 
 def package_of(thing: Any) -> str:
+    """Return the name of the top-level package that defines a class or a function."""
     return str(getattr(thing, "__module__", None) or "builtins").partition(".")[0]
 
 
@@ -129,12 +150,6 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(map(is_plain, value))
     return isinstance(value, str | int | float | partial) or inspect.isroutine(value)
-
-
-Definition = ast.FunctionDef | ast.Lambda
-
-#: Parts of the syntax tree that do not change what the code computes.
-_IGNORED = {"ctx", "kind", "type_comment", "annotation", "returns", "type_params"}
 
 
 class Sources:
@@ -149,7 +164,7 @@ class Sources:
         self._files: dict[str, list[tuple[ast.AST, list[CodeType]]]] = {}
 
     def definition(self, code: CodeType) -> Definition | None:
-        """None for a function without source, such as one that was typed at a prompt."""
+        """Return a function's syntax tree, or None if it has no source, as when it was typed at a prompt."""
         if (key := (code.co_filename, code)) not in self._definitions:
             self._definitions[key] = self._find(code)
         return self._definitions[key]
@@ -164,6 +179,7 @@ class Sources:
         return None
 
     def _compiled(self, filename: str) -> Iterator[tuple[ast.AST, list[CodeType]]]:
+        """Yield the syntax tree and all code objects of a file, or of each expression for ``<string>``."""
         linecache.checkcache(filename)
         texts = self._expressions if filename == "<string>" else ["".join(linecache.getlines(filename))]
         for text in texts:
@@ -173,6 +189,7 @@ class Sources:
 
 
 def _defines(node: Definition, code: CodeType) -> bool:
+    """Whether the code object was compiled from this function or lambda, to judge by name and position."""
     if isinstance(node, ast.FunctionDef):
         first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
         return (node.name, first_line) == (code.co_name, code.co_firstlineno)
@@ -187,7 +204,7 @@ def _expressions(node: ast.AST) -> Iterator[ast.expr]:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """The code and that of all functions and comprehensions within it."""
+    """Yield the code object and those of all functions and comprehensions within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -195,7 +212,10 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def syntax(node: Any) -> Any:
-    """A syntax tree as JSON values, without docstrings and annotations. ``ast.dump`` changes with Python's version."""
+    """Turn a syntax tree into JSON values, without docstrings and annotations.
+
+    ``ast.dump`` will not do, because it changes with Python's version.
+    """
     if isinstance(node, list):
         return [syntax(part) for part in node if not _is_docstring(part)]
     if isinstance(node, ast.Constant):
@@ -213,7 +233,7 @@ def _is_docstring(node: Any) -> bool:
 
 
 def instructions(code: CodeType) -> list[Any]:
-    """What stands in for a missing source. It shows every change, but also that of Python's version."""
+    """Describe a function without source by its bytecode, which shows every change, but also Python's version."""
     return [
         [step.opname, "" if isinstance(step.argval, CodeType) else _operand(step.argval)]
         for part in nested_code(code)
@@ -226,12 +246,13 @@ def _operand(value: Any) -> str:
 
 
 def global_names(code: CodeType) -> list[str]:
+    """Return the global names that the code reads, also in the functions within it."""
     steps = (step for part in nested_code(code) for step in dis.get_instructions(part))
     return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
 
 
 def imports(definition: Definition) -> Iterator[tuple[str, list[str]]]:
-    """Each module that the function imports as it runs, with the names that it takes from it."""
+    """Yield each module that the function imports as it runs, with the names that it takes from it."""
     for node in ast.walk(definition):
         if isinstance(node, ast.Import):
             yield from ((alias.name, []) for alias in node.names)
@@ -240,7 +261,7 @@ def imports(definition: Definition) -> Iterator[tuple[str, list[str]]]:
 
 
 def written_names(definition: Definition) -> set[str]:
-    """The variables and ``.attributes`` that the function assigns, or whose content it changes."""
+    """Return the variables and ``.attributes`` that the function assigns, or whose content it changes."""
     written = []
     for node in ast.walk(definition):
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
@@ -251,11 +272,8 @@ def written_names(definition: Definition) -> set[str]:
     return attributes | {node.id for node in written if isinstance(node, ast.Name)}
 
 
-_UNARY = {"UNARY_NEGATIVE": "-", "UNARY_INVERT": "~", "UNARY_NOT": "not"}
-
-
 class ByTokens(Description):
-    """Knows a function by its constants, names and operators, and by the values that it takes from outside."""
+    """Describes a function by its constants, names and operators, and by the values that it takes from outside."""
 
     def code(self, value: FunctionType | MethodType | type, depth: int) -> Any:
         if isinstance(value, type):
@@ -281,6 +299,7 @@ class ByTokens(Description):
 
 
 def _tokens(code: CodeType) -> Iterator[Any]:
+    """Yield the constants, the global and attribute names, and the operators in a function's bytecode."""
     for step in dis.get_instructions(code):
         if isinstance(step.argval, CodeType):
             yield from _tokens(step.argval)

@@ -1,7 +1,10 @@
-"""A finished `Segmenter` from a bundle's folder: someone else's, our embedded one, or a copy of one of ours.
+"""Opening a bundle's folder as a `Segmenter`: someone else's, our embedded one, or a copy of one of ours.
 
 A copy may have been edited in any way: its settings, its handlers, or how it loads its weights. So its whole config is
 evaluated as MONAI would do it.
+
+A config runs arbitrary code, which must leave the process as it was. ``os.chdir`` is replaced meanwhile, because the
+working folder alone does not show whether this thread or another one changed it.
 """
 
 import os
@@ -27,8 +30,10 @@ from monai_unc.models.segmenter import Segmenter
 from monai_unc.models.weights import load_file
 from monai_unc.per_thread import replaced, silenced
 
-PARTS = ("network", "preprocessing", "inferer", "postprocessing")
-_STAND_IN = {
+#: The ids that a config must have.
+_PARTS = ("network", "preprocessing", "inferer", "postprocessing")
+#: Replaces the bundle's evaluator. It has no scans, and is started only so that the handlers load the weights.
+_STAND_IN_EVALUATOR = {
     "_target_": "monai.engines.SupervisedEvaluator",
     "device": "@device",
     "val_data_loader": [0],
@@ -39,6 +44,7 @@ _STAND_IN = {
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Read a JSON or YAML config as it is written, without evaluating anything."""
     try:
         content = ConfigParser.load_config_file(path)
     except Exception as error:
@@ -48,9 +54,9 @@ def read_config(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_parts(config: Mapping[str, Any], path: Path) -> None:
-    if missing := [name for name in PARTS if name not in config]:
-        raise UncertaintyError(f"{path} has no `{missing[0]}`; give it the ids {', '.join(PARTS)}.")
+def _check_parts(config: Mapping[str, Any], path: Path) -> None:
+    if missing := [name for name in _PARTS if name not in config]:
+        raise UncertaintyError(f"{path} has no `{missing[0]}`; give it the ids {', '.join(_PARTS)}.")
 
 
 def open_bundle(
@@ -61,26 +67,27 @@ def open_bundle(
     mirror_axes: Sequence[int] | None = None,
     classes: Mapping[str, int | Sequence[int]] | None = None,
 ) -> Segmenter:
-    """The bundle's model on the device, with the weights that its ``initialize`` and ``handlers`` load.
+    """Load the bundle's model onto the device, with the weights that its ``initialize`` and ``handlers`` load.
 
     Nothing is printed or written, and the random generators, ``sys.path`` and the module ``scripts`` stay as they
     were. The other arguments are those of `load_bundle`.
     """
     folder = folder.resolve()
     scripts = Scripts(folder)
-    with opening(folder), silenced(), scripts.importable(), closing(Loading()) as loading:
+    with _opening(folder), silenced(), scripts.importable(), closing(Loading()) as loading:
         parser = _parser(folder, device)
         steps = parser.get("initialize", [])
-        for name in [f"initialize::{n}" for n in range(len(steps))] if isinstance(steps, list) else ["initialize"]:
+        step_ids = [f"initialize::{n}" for n in range(len(steps))] if isinstance(steps, list) else ["initialize"]
+        for name in step_ids:
             parser.get_parsed_content(name)
         parser.get_parsed_content("evaluator").fire_event(Events.STARTED)
-        network, preprocessing, inferer, postprocessing = map(parser.get_parsed_content, PARTS)
+        network, preprocessing, inferer, postprocessing = map(parser.get_parsed_content, _PARTS)
         bundle = load_bundle(
             network,
             preprocessing,
             inferer,
             postprocessing,
-            metadata=bundle_metadata(folder),
+            metadata=_bundle_metadata(folder),
             activation=activation,
             mirror_axes=mirror_axes,
             classes=classes,
@@ -95,10 +102,10 @@ def open_bundle(
 
 
 @contextmanager
-def opening(folder: Path) -> Iterator[None]:
-    """Around a bundle's own code: it leaves the process as it was, and its errors become one sentence."""
+def _opening(folder: Path) -> Iterator[None]:
+    """Guard a bundle's own code: random state and working folder are restored, and an error becomes one sentence."""
     try:
-        with same_random_state(), _same_folder():
+        with _same_random_state(), _same_folder():
             yield
     except Exception as error:
         cause = root_cause(error)
@@ -107,33 +114,38 @@ def opening(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def bundle_metadata(folder: Path) -> dict[str, Any]:
+def _bundle_metadata(folder: Path) -> dict[str, Any]:
+    """Read the bundle's ``metadata.json``. Empty if it has none."""
     path = folder / "configs" / "metadata.json"
     return read_config(path) if path.is_file() else {}
 
 
 def _parser(folder: Path, device: torch.device) -> ConfigParser:
+    """Parse the bundle's inference config with our device and evaluator, and without its reporting handlers."""
     if (path := inference_config(folder)) is None:
         raise UncertaintyError(f"{folder} has no configs/inference.json or .yaml; give the folder of a MONAI bundle.")
     config = read_config(path)
-    check_parts(config, path)
+    _check_parts(config, path)
     _disable_reporting(config)
-    ours = {"bundle_root": "", "device": device, "evaluator": dict(_STAND_IN)}
-    parser = ConfigParser({"_meta_": bundle_metadata(folder), "handlers": [], **config, **ours})
+    overrides = {"bundle_root": "", "device": device, "evaluator": dict(_STAND_IN_EVALUATOR)}
+    parser = ConfigParser({"_meta_": _bundle_metadata(folder), "handlers": [], **config, **overrides})
     parser.parse()
     parser.ref_resolver.resolved_content["bundle_root"] = str(folder)  # in the config, a `$` or `@` would be parsed
     return parser
 
 
 def _disable_reporting(config: Any) -> None:
-    """Of MONAI's handlers only one loads weights, and some of the others make folders as soon as they are built."""
+    """Disable MONAI's handlers and savers throughout a config, in place.
+
+    Only ``CheckpointLoader`` loads weights, and some of the others make folders as soon as they are built.
+    """
     if isinstance(config, dict):
         name = str(config.get("_target_")).removeprefix("monai.handlers.")
         if name.endswith(("Handler", "Saver")) and hasattr(handlers, name):
             config["_disabled_"] = True
     if isinstance(config, dict | list):
-        for each in config.values() if isinstance(config, dict) else config:
-            _disable_reporting(each)
+        for child in config.values() if isinstance(config, dict) else config:
+            _disable_reporting(child)
 
 
 @contextmanager
@@ -150,10 +162,11 @@ def _same_folder() -> Iterator[None]:
 
 
 @contextmanager
-def same_random_state() -> Iterator[None]:
-    """Building a network draws numbers, and many bundles call ``set_determinism``.
+def _same_random_state() -> Iterator[None]:
+    """Restore the random generators and the determinism settings afterwards.
 
-    Threads take turns, since each would otherwise save and put back the other's temporary state.
+    Building a network draws numbers, and many bundles call ``set_determinism``. Threads take turns, since each would
+    otherwise save and put back the other's temporary state.
     """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with TURN, ExitStack() as stack, torch.random.fork_rng(gpus):
@@ -176,8 +189,8 @@ def same_random_state() -> Iterator[None]:
 def load_embedded(folder: Path, *, device: torch.device) -> Bundle:
     """Build the ``segmenter`` of the embedded bundle's config, with the weights beside it."""
     config = read_config(folder / "configs" / "inference.json")
-    parser = ConfigParser({"_meta_": bundle_metadata(folder), **config, "imports": [], "network": "@network_def"})
-    with same_random_state():
+    parser = ConfigParser({"_meta_": _bundle_metadata(folder), **config, "imports": [], "network": "@network_def"})
+    with _same_random_state():
         bundle = parser.get_parsed_content("segmenter")
     network = bundle.predictor.networks[0]
     load_file(network, folder / "models" / "model.pt")
@@ -186,22 +199,23 @@ def load_embedded(folder: Path, *, device: torch.device) -> Bundle:
 
 
 def is_own_config(config: Mapping[str, Any]) -> bool:
+    """Whether this is the config of one of our bundles, or of a copy of one."""
     return "segmenter" in config and "monai_unc" in f"{config.get('imports')} {config.get('evaluator')}"
 
 
 def settings_of(config: Mapping[str, Any]) -> Collection[str]:
-    """The ids with plain values that the config's model is built from."""
+    """Return the ids with plain values that the config's model is built from."""
     plain = [name for name, value in config.items() if "_target_" not in str(value) and not str(value).startswith("$")]
     return [name for name in plain if f"@{name}" in str(config.get("segmenter")) and name != "_meta_"]
 
 
 def evaluator_of_copy(folder: Path, config: dict[str, Any], settings: Mapping[str, Any]) -> Any:
-    """The config's evaluator, without cases and with its weights loaded.
+    """Build the evaluator of a copy of one of our bundles, without cases and with its weights loaded.
 
     The settings enter as finished values, so a path that holds ``$``, ``@`` or ``#`` is never parsed.
     """
-    with opening(folder), Scripts(folder).importable(), closing(Loading()) as loading:
-        parser = ConfigParser({"_meta_": bundle_metadata(folder), "initialize": [], **config})
+    with _opening(folder), Scripts(folder).importable(), closing(Loading()) as loading:
+        parser = ConfigParser({"_meta_": _bundle_metadata(folder), "initialize": [], **config})
         parser.parse()
         given = {"bundle_root": str(folder.resolve()), "dataset_dir": None, "output_dir": None, **settings}
         parser.ref_resolver.resolved_content.update(given)

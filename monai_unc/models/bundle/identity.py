@@ -1,4 +1,8 @@
-"""What tells one bundle's model from another beside its weights: the settings and the code that decide its output."""
+"""Hashing what decides a bundle's output beside its weights: the settings and code of its network and transforms.
+
+A hash of the bundle's files will not do: it would change with a comment, and miss a setting that was overridden. So
+this follows the live objects, through their functions' globals and closures, to the code and values that they use.
+"""
 
 import importlib
 import importlib.util
@@ -22,9 +26,10 @@ from monai_unc.files import hash_json
 from monai_unc.models.bundle import description
 from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, ByTokens, Description, is_plain, package_of
 
+#: The folders of Python itself, of installed packages and of this package.
 _INSTALLED = [Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())]
 _INSTALLED += [Path(site.getusersitepackages()), Path(__file__).parents[2]]
-#: A larger table counts by its mean size.
+#: A tensor with more numbers than this counts by their mean magnitude.
 _MOST_NUMBERS = 64
 #: A config's ``@id`` becomes an item of this global.
 _REFERENCES = ReferenceResolver._vars
@@ -36,25 +41,27 @@ def identity(
     """Hash the network and the transforms.
 
     Each has the hash of version 0.3.0, which is enough for MONAI's own classes. One that has code of its own also
-    gets a hash with the source of that code, and `differences` prefers it.
+    gets a hash with the source of that code, and `migration.differences` prefers it.
 
     Args:
         pipelines: the steps before the network, the inferer, and the steps after.
         expressions: those of the bundle's config, which hold the source of its lambdas.
     """
-    earlier, today = (
-        {
-            "network": hash_json(description.network(network)),
-            "transforms": hash_json([upright, *map(description.steps, pipelines)]),
+
+    def hash_parts(describer: Description) -> dict[str, str]:
+        return {
+            "network": hash_json(describer.network(network)),
+            "transforms": hash_json([upright, *map(describer.steps, pipelines)]),
         }
-        for description in (ByTokens(), BySource(expressions))
-    )
-    hashes = {f"{part}_sha256": digest for part, digest in earlier.items()}
-    return hashes | {f"{part}_source_sha256": digest for part, digest in today.items() if digest != earlier[part]}
+
+    by_tokens = hash_parts(ByTokens())
+    by_source = hash_parts(_BySource(expressions))
+    hashes = {f"{part}_sha256": digest for part, digest in by_tokens.items()}
+    return hashes | {f"{part}_source_sha256": digest for part, digest in by_source.items() if digest != by_tokens[part]}
 
 
-class BySource(Description):
-    """Knows code by its source, and follows the names in it to the bundle's other code and values.
+class _BySource(Description):
+    """Describes code by its source, and follows the names in it to the bundle's other code and values.
 
     What the code calls from installed packages counts by its name, so that upgrading them changes nothing.
     """
@@ -62,7 +69,7 @@ class BySource(Description):
     def __init__(self, expressions: Iterable[str]) -> None:
         self._sources = description.Sources(expressions)
         #: The hash of each function and class, or only its name while it is being described, as it may use itself.
-        self._known: dict[Any, str] = {}
+        self._hashes: dict[Any, str] = {}
 
     def is_library(self, thing: Any) -> bool:
         if isinstance(thing, FunctionType | MethodType) and thing.__module__ is None:  # a config's lambda
@@ -85,13 +92,13 @@ class BySource(Description):
         return super().value(value, depth)
 
     def code(self, value: FunctionType | MethodType | type, depth: int) -> Any:
-        if value not in self._known:
-            self._known[value] = value.__name__
-            self._known[value] = hash_json(self._class(value) if isinstance(value, type) else self._function(value))
-        return self._known[value]
+        if value not in self._hashes:
+            self._hashes[value] = value.__name__
+            self._hashes[value] = hash_json(self._class(value) if isinstance(value, type) else self._function(value))
+        return self._hashes[value]
 
     def own_parts(self, thing: Any, own_classes: list[type], depth: int) -> dict[str, Any]:
-        """Its classes, and the attributes that only their constructors write, whether private or not."""
+        """Describe the object's own classes, and the attributes, private or not, that only their constructors write."""
         attributes = getattr(thing, "__dict__", {})
         constructed, changed = self._written_by(own_classes)
         fixed = {name: value for name, value in attributes.items() if f".{name}" in constructed}
@@ -107,7 +114,7 @@ class BySource(Description):
         return parts | {f"class {kind.__name__}": self.code(kind, depth) for kind in own_classes}
 
     def _written_by(self, classes: list[type]) -> tuple[set[str], set[str]]:
-        """The names that constructors write, and those that other methods write, which are state between calls."""
+        """Return the names that constructors write, and those that other methods write: the state between calls."""
         constructed: set[str] = set()
         changed: set[str] = set()
         for kind in classes:
@@ -118,23 +125,26 @@ class BySource(Description):
         return constructed, changed
 
     def _class(self, kind: type) -> list[Any]:
-        methods, (_, changed) = _methods(kind), self._written_by([kind])
+        """Describe a class by its name, its methods and constants, and its bases."""
+        methods = _methods(kind)
+        _, changed = self._written_by([kind])
         described = {
             name: self.value(method, DEPTH)
             for name, method in methods.items()
-            if name == "__call__" or not name.startswith("__") or self._is_written_out(method)
+            if name == "__call__" or not name.startswith("__") or self._has_source(method)
         }
         for name, value in vars(kind).items():
             is_state = name.endswith("_") or name in HARMLESS or f".{name}" in changed
             if name not in methods and not is_state and _is_constant(value):
                 described[name] = self.value(value, DEPTH)
-        return [kind.__name__, described, [self._used(base, ()) for base in kind.__bases__]]
+        return [kind.__name__, described, [self._referenced(base, ()) for base in kind.__bases__]]
 
-    def _is_written_out(self, method: Any) -> bool:
-        """A dataclass's methods are not: each version of Python generates them in its own way."""
+    def _has_source(self, method: Any) -> bool:
+        """Whether a method has source. A dataclass's have none, and each version of Python generates them its way."""
         return self._sources.definition(inspect.unwrap(method).__code__) is not None
 
     def _function(self, function: Any) -> list[Any]:
+        """Describe a function by its syntax, its defaults, and the values and modules that it takes from outside."""
         code = function.__code__
         definition = self._sources.definition(code)
         codes = list(description.nested_code(code))
@@ -157,19 +167,19 @@ class BySource(Description):
             outside |= _own_imports(definition, function.__globals__.get("__package__"))
         return [
             description.syntax(definition) if definition else description.instructions(code),
-            [self._used(default, attributes) for default in function.__defaults__ or ()],
+            [self._referenced(default, attributes) for default in function.__defaults__ or ()],
             self.value(function.__kwdefaults__, DEPTH),
-            {name: self._used(value, attributes, function.__module__) for name, value in outside.items()},
+            {name: self._referenced(value, attributes, function.__module__) for name, value in outside.items()},
         ]
 
-    def _used(self, value: Any, attributes: Iterable[str], home: str | None = None) -> Any:
+    def _referenced(self, value: Any, attributes: Iterable[str], home: str | None = None) -> Any:
         """Describe a value that code in the module ``home`` refers to.
 
         Of another module of the bundle, only the ``attributes`` that the code names count.
         """
         if isinstance(value, ModuleType) and not _is_installed(value):
             names = {name for name in attributes if name in vars(value) and not name.endswith("__")}
-            return {name: self._used(vars(value)[name], set(attributes) - {name}) for name in names}
+            return {name: self._referenced(vars(value)[name], set(attributes) - {name}) for name in names}
         is_code = inspect.isroutine(value) or isinstance(value, type)
         if is_code and _is_installed(value) and getattr(value, "__module__", None) != home:
             return getattr(value, "__name__", None)
@@ -191,7 +201,10 @@ def _lies_among_packages(name: str, file: str | None) -> bool:
 
 
 def _is_own_function(value: Any) -> bool:
-    """Goes by the code's file, because a decorator's wrapper takes the module's name from what it wraps."""
+    """Whether the value is a function of the bundle, rather than of Python or an installed package.
+
+    This goes by the code's file, because a decorator's wrapper takes the module's name from what it wraps.
+    """
     return isinstance(value, FunctionType) and not any(map(Path(value.__code__.co_filename).is_relative_to, _INSTALLED))
 
 
@@ -208,7 +221,7 @@ def _own_imports(definition: description.Definition, package: str | None) -> dic
 
 
 def _methods(kind: type) -> dict[str, Any]:
-    """The functions that the class itself defines, also behind properties and static methods."""
+    """Return the functions that the class itself defines, also behind properties and static methods."""
     methods = {}
     for name, member in vars(kind).items():
         if isinstance(member, staticmethod | classmethod):
@@ -225,13 +238,17 @@ def _methods(kind: type) -> dict[str, Any]:
 
 
 def _is_constant(value: Any) -> bool:
+    """Whether a class attribute is of a kind that can hold a setting."""
     return (
         is_plain(value) or isinstance(value, dict | list | tuple | set) or hasattr(value, "tolist") or callable(value)
     )
 
 
 def _rounded(value: Any) -> Any:
-    """A table that a constructor computes, such as of sines, differs in its last digits from machine to machine."""
+    """Describe a tensor by its shape and its numbers to four digits. Any other value is returned as it is.
+
+    A table that a constructor computes, such as of sines, differs in its last digits from machine to machine.
+    """
     if not isinstance(value, torch.Tensor):
         return value
     numbers = value.detach().cpu().flatten().to(torch.complex128).real
@@ -240,7 +257,7 @@ def _rounded(value: Any) -> Any:
 
 
 def _operations(block: Any, numbers: dict[int, int]) -> Iterator[Any]:
-    """TorchScript's operations, each with its constants and the numbers of the operations that feed it."""
+    """Yield TorchScript's operations, each with its constants and the numbers of the operations that feed it."""
 
     def operand(value: Any) -> Any:
         node = value.node()

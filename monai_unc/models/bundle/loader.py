@@ -1,4 +1,4 @@
-"""A `Segmenter` from the ids that a MONAI bundle already has, and from what its ``metadata.json`` says."""
+"""Building a `Segmenter` from a MONAI bundle's network, transforms and inferer, and from its ``metadata.json``."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -34,12 +34,16 @@ _UNSTATED = ("", "n/a", "none", "unknown")
 
 
 class Metadata:
+    """What a bundle's ``metadata.json`` says about the network's first input and first output."""
+
     def __init__(self, content: Mapping[str, Any] | None) -> None:
         formats = (content or {}).get("network_data_format", {})
-        self._input, self._output = _first(formats.get("inputs")), _first(formats.get("outputs"))
+        self._input = _first(formats.get("inputs"))
+        self._output = _first(formats.get("outputs"))
         self.input_channels: int | None = self._input.get("num_channels")
 
     def classes(self, activation: Activation) -> tuple[OutputClass, ...]:
+        """Return the class of each output channel. A sigmoid model may list a background that has no channel."""
         listed = _channel_names(self._output)
         if activation == "softmax":
             return numbered_classes(listed)
@@ -59,9 +63,9 @@ class Metadata:
         names = _channel_names(self._input)
         if len(names) != len(scan.data):
             names = re.split(r"\s*[/,+&]\s*", modality)
-        named = [each for name, each in zip(names, scan.data, strict=False) if _CT.search(name)]
-        if len(names) == len(scan.data) and named:
-            channels = named
+        ct_channels = [channel for name, channel in zip(names, scan.data, strict=False) if _CT.search(name)]
+        if len(names) == len(scan.data) and ct_channels:
+            channels = ct_channels
         else:  # further channels may be prompts or priors
             channels = list(scan.data if one_key_each and len(names) == 1 else scan.data[:1])
         for channel in channels:
@@ -73,6 +77,7 @@ def _first(tensors: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 def _channel_names(tensor: Mapping[str, Any]) -> list[str]:
+    """Return the names in a ``channel_def`` in order. Empty unless they are numbered from 0 without gaps."""
     names = tensor.get("channel_def") or {}
     if set(names) != {str(channel) for channel in range(len(names))}:
         return []
@@ -81,6 +86,17 @@ def _channel_names(tensor: Mapping[str, Any]) -> list[str]:
 
 @dataclass(eq=False, kw_only=True)
 class Bundle(Segmenter):
+    """A MONAI bundle's model, which runs with the bundle's own transforms and inferer.
+
+    Attributes:
+        labels_stated: each channel's labels in the final mask are known, even if postprocessing renumbers or merges.
+        hashes: of the network and the transforms, from `identity`.
+        reader_options: those that change what the network sees, from `Reader.differences`.
+        loading: under which the weights are being loaded. None once they are known to be loaded.
+        trial_shapes: inputs ``(C, *spatial)`` to try, to see whether a weight that was not loaded reaches the output.
+        surroundings: see `run_within`.
+    """
+
     preprocessing: Preprocessing
     postprocessing: Postprocessing
     classes: tuple[OutputClass, ...]
@@ -88,7 +104,6 @@ class Bundle(Segmenter):
     hashes: dict[str, str]
     metadata: Metadata
     reader_options: dict[str, Any]
-    #: None once the weights are known to be loaded.
     loading: Loading | None
     trial_shapes: list[tuple[int, ...]]
     surroundings: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -105,12 +120,12 @@ class Bundle(Segmenter):
             **self.hashes,
             "activation": self.predictor.activation,
             "mirror_axes": list(self.predictor.mirror_axes or ()),
-            "classes": {each.name: list(each.labels) for each in self.classes},
+            "classes": {kind.name: list(kind.labels) for kind in self.classes},
             **({"reader": self.reader_options} if self.reader_options else {}),
         }
 
     def check_weights(self) -> None:
-        """The first use of the model ends its loading."""
+        """End the loading, and refuse a network with untrained weights. Every use of the model begins with this."""
         if self.loading:
             self.loading.close()
             self.loading.weights.check(self.predictor.networks[0], self.trial_shapes)
@@ -124,8 +139,9 @@ class Bundle(Segmenter):
         self.check_weights()
 
     def run_within(self, surroundings: Callable[[], AbstractContextManager[None]]) -> None:
-        """Enter this around all of the bundle's own code, which may import more of its modules as it runs."""
-        self.surroundings, inferer = surroundings, unpinned(self.predictor.windows)
+        """Enter this context around all of the bundle's own code, which may import more of its modules as it runs."""
+        self.surroundings = surroundings
+        inferer = unpinned(self.predictor.windows)
 
         def windows(*args: Any) -> Any:
             with surroundings():
@@ -173,7 +189,8 @@ def load_bundle(
     loading: Loading | None = None,
     parser: ConfigParser | None = None,
 ) -> Bundle:
-    """
+    """Make a `Segmenter` from the parts that a bundle's config has built.
+
     Args:
         network, preprocessing, inferer, postprocessing: the bundle's own. The weights may be loaded later.
         metadata: its ``metadata.json``, for the names of the classes, and the input's channels and units.
@@ -185,25 +202,26 @@ def load_bundle(
         parser: that built the parts, whose lambdas are known by their text in it. By default the one that calls this.
     """
     _check_task(network, preprocessing)
-    before, after = Preprocessing(preprocessing, upright=upright), Postprocessing(postprocessing, activation)
+    before = Preprocessing(preprocessing, upright=upright)
+    after = Postprocessing(postprocessing, activation)
     predictor = monai_predictor(network, inferer, after.activation, mirror_axes)
     stated = Metadata(metadata)
-    convolution = next((each for each in network.modules() if _convolution_kind(each) in ("Conv2d", "Conv3d")), None)
-    flat = _convolution_kind(convolution) == "Conv2d" or isinstance(inferer, SliceInferer)
-    dims = 2 if flat and predictor.slice_axis is None else 3
+    convolution = next((layer for layer in network.modules() if _convolution_kind(layer) in ("Conv2d", "Conv3d")), None)
+    is_2d = _convolution_kind(convolution) == "Conv2d" or isinstance(inferer, SliceInferer)
+    dims = 2 if is_2d and predictor.slice_axis is None else 3
     before.reader.check(dims)
     channels = stated.input_channels or getattr(network, "in_channels", None)
     first_channels = getattr(convolution, "in_channels", None)
     if not channels and isinstance(network, BasicUNet | UNETR | SwinUNETR):
         channels = first_channels  # these do not keep the number, but begin with that convolution
-    file_channels = None if before.changes_channels or (flat and before.reader.converter) else channels
+    file_channels = None if before.changes_channels or (is_2d and before.reader.converter) else channels
     if len(before.keys) > 1:
         file_channels = len(before.keys)
     named = stated.classes(after.activation)
-    labelled = _tumour_regions(named, after, dims) if classes is None else _stated(classes)
+    labelled = _tumour_regions(named, after, dims) if classes is None else _stated_classes(classes)
     return Bundle(
         family="bundle",
-        needs=InputRequirements(file_channels, 2 if flat else 3),
+        needs=InputRequirements(file_channels, 2 if is_2d else 3),
         predictor=predictor,
         preprocessing=before,
         postprocessing=after,
@@ -214,7 +232,7 @@ def load_bundle(
         metadata=stated,
         reader_options=before.reader.differences(before.steps, pictures=dims == 2),
         loading=loading,
-        trial_shapes=_trial_shapes([channels, first_channels, 1], inferer, 2 if flat else 3),
+        trial_shapes=_trial_shapes([channels, first_channels, 1], inferer, 2 if is_2d else 3),
     )
 
 
@@ -228,7 +246,10 @@ def load_network(
     mirror_axes: Sequence[int] | None = None,
     classes: Mapping[str, int | Sequence[int]] | None = None,
 ) -> Bundle:
-    """`load_bundle` for a script's own parts. Without a ``LoadImaged``, the transforms get the scan channel-first."""
+    """Make a `Segmenter` from a script's own network and transforms, through `load_bundle`.
+
+    Without a ``LoadImaged``, the transforms get the scan channel-first.
+    """
     steps = steps_of(preprocessing)
     for step in (*steps, *steps_of(postprocessing)):
         if type(step).__module__.startswith("monai.") and not isinstance(step, MapTransform):
@@ -241,6 +262,7 @@ def load_network(
 
 
 def _check_task(network: nn.Module, preprocessing: Any) -> None:
+    """Refuse a bundle that needs prompts, or that finds instances instead of classes."""
     clicks = any(type(step).__name__ == "AddClickSignalsd" for step in steps_of(preprocessing))
     if clicks or isinstance(network, VISTA3D):
         raise UncertaintyError("The bundle needs prompts beside each scan; use a bundle that takes scans alone.")
@@ -249,35 +271,50 @@ def _check_task(network: nn.Module, preprocessing: Any) -> None:
 
 
 def _convolution_kind(module: nn.Module | None) -> str | None:
-    """TorchScript keeps only the name of a module's class."""
+    """Return ``Conv2d`` or ``Conv3d`` for a convolution, and for any TorchScript module the name of its class.
+
+    TorchScript keeps only that name. Other modules give None.
+    """
     kinds = (kind.__name__ for kind in (nn.Conv2d, nn.Conv3d) if isinstance(module, kind))
     return next(kinds, getattr(module, "original_name", None))
 
 
 def _trial_shapes(channels: Sequence[int | None], inferer: Any, dims: int) -> list[tuple[int, ...]]:
-    """Small inputs first. A transformer may take nothing but its window's size."""
+    """Return input shapes ``(C, *spatial)`` that the network may take, starting with small ones.
+
+    The inferer's window is among them, because a transformer may take nothing else.
+    """
     window = ensure_tuple(getattr(inferer, "roi_size", 96))
     sizes = [(32,) * dims, (64,) * dims, window * dims if len(window) == 1 else window, (96,) * dims, (224,) * 2]
     return [(count, *size) for count in dict.fromkeys(channels) if count for size in sizes]
 
 
 def _tumour_regions(named: Sequence[OutputClass], after: Postprocessing, dims: int) -> tuple[OutputClass, ...] | None:
-    """The labels of the three regions of BraTS, which lie within each other by definition, if they are merged."""
+    """Return the three regions of BraTS with their labels, if the postprocessing merges them into one label map.
+
+    The regions lie within each other by definition, so each also has the labels of those inside it. Any other model
+    gives None.
+    """
     outside_in = ("wt|whole tumou?r", "tc|tumou?r core", "et|enhancing tumou?r")
     depths = [
-        depth for each in named for depth, name in enumerate(outside_in) if re.fullmatch(name, each.name, re.IGNORECASE)
+        depth
+        for region in named
+        for depth, pattern in enumerate(outside_in)
+        if re.fullmatch(pattern, region.name, re.IGNORECASE)
     ]
     if after.activation != "sigmoid" or len(named) != 3 or sorted(depths) != [0, 1, 2]:
         return None
-    found = [after.label_of([each <= depth for each in depths], dims) for depth in range(3)]
-    if len(labels := [label for label in found if label]) < 3 or len(set(labels)) < 3:
+    merged = [after.label_of([depth <= innermost for depth in depths], dims) for innermost in range(3)]
+    labels = [label for label in merged if label]
+    if len(set(labels)) < 3:
         return None
     return tuple(
-        OutputClass(each.name, tuple(sorted(labels[depth:]))) for each, depth in zip(named, depths, strict=True)
+        OutputClass(region.name, tuple(sorted(labels[depth:]))) for region, depth in zip(named, depths, strict=True)
     )
 
 
-def _stated(classes: Mapping[str, int | Sequence[int]]) -> tuple[OutputClass, ...]:
+def _stated_classes(classes: Mapping[str, int | Sequence[int]]) -> tuple[OutputClass, ...]:
+    """Read the ``classes`` setting, which gives each output channel its name and its label or labels."""
     try:
         return tuple(
             OutputClass(str(name), tuple(int(label) for label in np.atleast_1d(labels)))

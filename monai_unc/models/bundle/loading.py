@@ -1,4 +1,12 @@
-"""The conditions under which someone else's bundle builds its parts, imports its scripts and loads its weights."""
+"""The conditions under which someone else's bundle builds its parts, imports its scripts and loads its weights.
+
+A bundle's config calls torch and MONAI directly, and offers no hook. Hence the unusual means here:
+
+- `Loading` replaces their functions in one thread, to read checkpoints safely and to see which weights get loaded.
+- `Scripts` swaps entries of ``sys.modules``, because different bundles give their modules the same names.
+- `nearest_caller` walks the stack, because MONAI does not tell a component which parser or workflow builds it.
+- `as_refusal` reads tracebacks and messages, because MONAI wraps the errors of a config in general ones.
+"""
 
 import importlib
 import inspect
@@ -14,7 +22,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from monai.bundle import ConfigExpression, ConfigParser
@@ -29,8 +37,12 @@ from monai_unc.models.weights import load_checkpoint
 from monai_unc.per_thread import replaced
 from monai_unc.sampling.predictor import logits_of
 
-if TYPE_CHECKING:
-    pass
+_T = TypeVar("_T")
+
+#: Held by the one thread that is opening a bundle or running the modules of one.
+TURN = threading.RLock()
+#: Holds what ends the `Loading` that each thread began last.
+_LATEST = threading.local()
 
 
 class LoadedWeights:
@@ -41,22 +53,26 @@ class LoadedWeights:
         self._written: set[tuple[nn.Module, str]] = set()
 
     def note_file(self, content: Any, name: str = "") -> None:
+        """Note every tensor in a checkpoint's content, under the last key that leads to it."""
         if isinstance(content, Tensor):
             self._read[_fingerprint(content)].add(name)
         elif isinstance(content, Mapping | list | tuple):
-            for key, each in content.items() if isinstance(content, Mapping) else enumerate(content):
-                self.note_file(each, str(key))
+            for key, item in content.items() if isinstance(content, Mapping) else enumerate(content):
+                self.note_file(item, str(key))
 
     def note_state(self, module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
-        """Call this before the module takes its tensors. A partial load may hand it its own values back."""
-        for name, own in _own_tensors(module):
+        """Note which of a module's tensors a state dict is about to write. Call this before the module takes them.
+
+        A partial load may hand the module its own values back, which does not count.
+        """
+        for name, current in _own_tensors(module):
             given = state.get(prefix + name)
-            if not isinstance(given, Tensor) or given is own:
+            if not isinstance(given, Tensor) or given is current:
                 continue
-            old, new = _fingerprint(own), _fingerprint(given)
+            old, new = _fingerprint(current), _fingerprint(given)
             # Memory that torch does not own is a file's, as from safetensors or NumPy.
             from_file = new in self._read or not given.untyped_storage().resizable()
-            if old != new or (from_file and given.data_ptr() != own.data_ptr()):
+            if old != new or (from_file and given.data_ptr() != current.data_ptr()):
                 self._written.add((module, name))
 
     def check(self, network: nn.Module, trial_shapes: Sequence[Sequence[int]]) -> None:
@@ -71,44 +87,52 @@ class LoadedWeights:
             for name, tensor in _own_tensors(module):
                 if (key := f"{path}.{name}".lstrip(".")) in stored or isinstance(tensor, nn.Parameter):
                     places[tensor].append((module, name, key))
-        missing = {
-            each[0][2]: tensor for tensor, each in places.items() if not any(self._has(tensor, *at) for at in each)
-        }
+        missing = {}
+        for tensor, uses in places.items():  # a tied weight has several
+            if not any(self._is_loaded(tensor, *use) for use in uses):
+                _, _, first_key = uses[0]
+                missing[first_key] = tensor
         if missing and not (self._read or self._written):
             raise UncertaintyError(
                 "The bundle loads no weights, so its network is untrained; check that its checkpoint exists and that "
                 "`initialize` or `handlers` loads it, with `load_pretrain` on."
             )
-        if missing and (used := _used(network, missing, trial_shapes)):
+        if missing and (used := _reaching_output(network, missing, trial_shapes)):
             raise UncertaintyError(
                 f"The bundle leaves {len(used)} of its network's {len(places)} weight tensors untrained, such as "
                 f"{used[0]}; give it a checkpoint with all of the network's names (without a `module.` prefix) and "
                 "shapes, and load that strictly."
             )
 
-    def _has(self, tensor: Tensor, module: nn.Module, name: str, key: str) -> bool:
+    def _is_loaded(self, tensor: Tensor, module: nn.Module, name: str, key: str) -> bool:
+        """Whether a tensor was written by ``load_state_dict``, or has the values of one that was read from a file."""
         if (module, name) in self._written:
             return True
         names = self._read.get(_fingerprint(tensor), set())
         if not _is_constant(tensor):
             return bool(names)
         # Zeros and ones are also what a layer starts with, so only their name can vouch for them.
-        return any(f".{each}".endswith(f".{key}") or f".{key}".endswith(f".{each}") for each in names)
+        return any(f".{read_name}".endswith(f".{key}") or f".{key}".endswith(f".{read_name}") for read_name in names)
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Whole numbers are counters and indices, which training does not fit."""
+    """Yield the parameters and buffers that a module holds itself, and that training may have fitted.
+
+    Those of whole numbers are counters and indices, and are left out.
+    """
     for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
         if (tensor.is_floating_point() or tensor.is_complex()) and (nn.parameter.is_lazy(tensor) or tensor.numel()):
             yield name, tensor
 
 
 def _sample(tensor: Tensor) -> Tensor:
+    """Return a few hundred evenly spaced values of a tensor at most, on the CPU."""
     values = tensor.detach().as_subclass(Tensor).flatten()
     return values[:: len(values) // 256 | 1].cpu()
 
 
 def _fingerprint(tensor: Tensor) -> Hashable:
+    """Return a key for a tensor's shape and values, or for its identity if they cannot be read."""
     if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
         return id(tensor)
     return tuple(tensor.shape), _sample(tensor).to(torch.complex64).numpy().tobytes()
@@ -126,25 +150,27 @@ class _Influence(TorchDispatchMode):
         self._names: dict[int, set[str]] = defaultdict(set)
         for name, tensor in tensors.items():
             self._names[tensor.untyped_storage().data_ptr()].add(name)
+        #: The names of those that reached a result other than a tensor, where they cannot be followed.
         self.left_torch: set[str] = set()
 
     def on(self, values: Any) -> set[str]:
-        tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
-        return set().union(*(self._names[each.untyped_storage().data_ptr()] for each in tensors))
+        """Return the names of the followed tensors that any of these values depends on."""
+        tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+        return set().union(*(self._names[leaf.untyped_storage().data_ptr()] for leaf in tensors))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         names = self.on([args, kwargs])
         result = func(*args, **(kwargs or {}))
-        for each in tree_leaves(result):
-            if isinstance(each, Tensor):
-                self._names[each.untyped_storage().data_ptr()] = names
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                self._names[leaf.untyped_storage().data_ptr()] = names
             else:
                 self.left_torch |= names
         return result
 
 
-def _used(network: nn.Module, tensors: Mapping[str, Tensor], shapes: Sequence[Sequence[int]]) -> list[str]:
-    """Those of the tensors that reach the prediction; all of them, if the network takes none of the trial inputs."""
+def _reaching_output(network: nn.Module, tensors: Mapping[str, Tensor], shapes: Sequence[Sequence[int]]) -> list[str]:
+    """Return the names of the tensors that reach the prediction; all, if the network takes none of the shapes."""
     modes = {module: module.training for module in network.modules()}
     like = next(iter(tensors.values()))
     try:
@@ -162,12 +188,10 @@ def _used(network: nn.Module, tensors: Mapping[str, Tensor], shapes: Sequence[Se
             module.training = training
 
 
-#: Holds what ends the `Loading` that each thread began last.
-_LATEST = threading.local()
-
-
 class Loading:
-    """From its creation until `close`, in the thread that made it:
+    """The time during which a bundle loads its weights.
+
+    From its creation until `close`, in the thread that made it:
 
     - ``torch.load`` reads plain data only, onto the CPU, and `weights` learns what was loaded;
     - without a GPU, ``cuda`` means the CPU;
@@ -215,41 +239,45 @@ class Loading:
 
 
 def _without_package_check(constructor: Any, *args: Any, **kwargs: Any) -> None:
+    """Call a reader's constructor from under MONAI's decorator, which demands the reader's package."""
     constructor.__wrapped__(*args, **kwargs)
 
 
 class _CudaIsCpu(TorchFunctionMode):
+    """Sends to the CPU whatever torch is asked to put on ``cuda``."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.cuda:
             return args[0]
         if func is torch.device and args and args[0] == "cuda":
             return func("cpu")
-        return func(*map(_on_cpu, args), **{name: _on_cpu(each) for name, each in (kwargs or {}).items()})
+        return func(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
 
 
 def _on_cpu(value: Any) -> Any:
     return "cpu" if isinstance(value, str | torch.device) and re.fullmatch(r"cuda(:\d+)?", str(value)) else value
 
 
-#: Held by the one thread that is opening a bundle or running the modules of one.
-TURN = threading.RLock()
-
-
 class Scripts:
+    """The Python modules in a bundle's folder, which are kept apart from others of the same names."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.modules: dict[str, ModuleType] = {}
-        names = {each.name for each in pkgutil.iter_modules([str(folder)])}
+        names = {module.name for module in pkgutil.iter_modules([str(folder)])}
         self._names = (names | {"scripts"} if (folder / "scripts").is_dir() else names) - sys.stdlib_module_names
 
-    def _take(self) -> dict[str, ModuleType]:
+    def _pop_modules(self) -> dict[str, ModuleType]:
+        """Remove the modules with these names from ``sys.modules``, and return them."""
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self._names}
 
     @contextmanager
     def importable(self) -> Iterator[None]:
-        """Inside, their names mean this bundle's modules. Afterwards ``sys.path`` and those names are as before."""
+        """Make the modules importable by their names. Afterwards ``sys.path`` and those names are as before."""
         with TURN:
-            others, path, no_bytecode = self._take(), Counter(sys.path), sys.dont_write_bytecode
+            others = self._pop_modules()
+            old_path = Counter(sys.path)
+            no_bytecode = sys.dont_write_bytecode
             sys.modules.update(self.modules)
             sys.path.insert(0, str(self._folder))
             sys.dont_write_bytecode = True
@@ -257,24 +285,21 @@ class Scripts:
             try:
                 yield
             finally:
-                self.modules = self._take()
+                self.modules = self._pop_modules()
                 sys.modules.update(others)
                 sys.dont_write_bytecode = no_bytecode
-                for entry in (Counter(sys.path) - path).elements():
-                    if self._is_the_bundles(entry):
+                for entry in (Counter(sys.path) - old_path).elements():
+                    if self._was_added_by_bundle(entry):
                         sys.path.remove(entry)
 
-    def _is_the_bundles(self, entry: str) -> bool:
+    def _was_added_by_bundle(self, entry: str) -> bool:
         """Whether a new entry of ``sys.path`` is one that bundles add, and not another thread's."""
         folder = Path(entry).resolve()
         return folder.is_relative_to(self._folder.resolve()) or folder == Path.cwd()
 
 
-T = TypeVar("T")
-
-
-def nearest_caller(kind: type[T]) -> T | None:
-    """The innermost object of this kind with a method among our callers."""
+def nearest_caller(kind: type[_T]) -> _T | None:
+    """Return the innermost object of this kind that has a method on the call stack, if there is one."""
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("self"), kind):
         frame = frame.f_back
@@ -282,7 +307,10 @@ def nearest_caller(kind: type[T]) -> T | None:
 
 
 def expressions_of(parser: ConfigParser | None) -> list[str]:
-    """The text of a config's expressions as MONAI has evaluated them. None stands for the running config, if any."""
+    """Return the text of a config's expressions as MONAI has evaluated them.
+
+    Without a parser, those of the config that is running are returned, if there is one.
+    """
     if parser is None and (parser := nearest_caller(ConfigParser)) is None:
         return []
     items = parser.ref_resolver.items.values()
@@ -290,7 +318,7 @@ def expressions_of(parser: ConfigParser | None) -> list[str]:
 
 
 def as_refusal(error: BaseException) -> UncertaintyError | None:
-    """The user's mistake behind an error from a workflow, whose own code may miss a file or a package."""
+    """Explain a workflow's error as a mistake of the user's, such as a missing file or package, or return None."""
     cause = root_cause(error)
     if isinstance(cause, UncertaintyError):
         return cause
@@ -315,7 +343,7 @@ def as_refusal(error: BaseException) -> UncertaintyError | None:
 
 
 def _failed_part(error: BaseException) -> str | None:
-    """The component or expression of a config that raised the error, unless it only leads into our own code."""
+    """Name the component or expression of a config that raised the error, unless it only leads into our own code."""
     part = None
     while error.__cause__ is not None:
         if missing := re.match(r"the referring item `(\S+)` is not defined", str(error)):

@@ -1,4 +1,7 @@
-"""Arranging a scan from our reader as the bundle's own ``LoadImaged`` would have given it."""
+"""Arranging a scan from our reader as the bundle's own ``LoadImaged`` would have given it.
+
+`check_unmoved` catches a converter or a transform that flips or swaps axes without recording it.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -18,36 +21,37 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
 from monai_unc.scans.scan import LPS_TO_RAS, Scan
 
+_NIBABEL_ENDINGS = (".nii", ".nii.gz", ".hdr", ".mgz")
+_NRRD_ENDINGS = (".nrrd", ".nhdr")
+
 
 def check_unmoved(name: str, before: np.ndarray, after: np.ndarray, dims: int) -> None:
     """Refuse a result that resembles a flipped or transposed input more than the input as it was."""
     shape = after.shape[-dims:]
-    old, channels = before.reshape(-1, *shape)[0], after.reshape(-1, *shape)
-    if any(np.array_equal(old, each) for each in channels):
+    old = before.reshape(-1, *shape)[0]
+    channels = after.reshape(-1, *shape)
+    if any(np.array_equal(old, channel) for channel in channels):
         return
     new = channels[0]
     voxels = tuple(np.random.default_rng(0).integers(shape, size=(4096, dims)).T)
-    likeness = []
+    correlations = []
     for order in itertools.permutations(range(dims)):
         for steps in itertools.product((1, -1), repeat=dims):
-            moved = old.transpose(order)[tuple(slice(None, None, each) for each in steps)]
+            moved = old.transpose(order)[tuple(slice(None, None, step) for step in steps)]
             if moved.shape == new.shape:
                 with np.errstate(invalid="ignore", divide="ignore"):
-                    likeness.append(abs(np.corrcoef(moved[voxels], new[voxels])[0, 1]))
-    if max(likeness) > likeness[0] + 0.01:
+                    correlations.append(abs(np.corrcoef(moved[voxels], new[voxels])[0, 1]))
+    if max(correlations) > correlations[0] + 0.01:
         raise UncertaintyError(
             f"The bundle's {name} flips or swaps axes without recording it, so maps could not be "
             "laid over the scan; use Flipd, Orientationd or Transposed there."
         )
 
 
-_NIBABEL_ENDINGS = (".nii", ".nii.gz", ".hdr", ".mgz")
-_NRRD_ENDINGS = (".nrrd", ".nhdr")
-
-
 @dataclass(frozen=True, eq=False)
 class ArrayLayout:
-    """
+    """How the array that a bundle's reader gives lies in relation to the scan.
+
     Attributes:
         axes: for each spatial axis of the scan, its place in the reader's array and its direction, as in nibabel.
         affine: what the reader says of that array, which need not be true.
@@ -63,20 +67,20 @@ class ArrayLayout:
     reversed: bool
 
     def restore(self, voxels: np.ndarray) -> np.ndarray:
-        """An array whose last axes are the reader's, in the scan's order."""
+        """Bring an array whose last axes are the reader's back into the scan's axis order."""
         order = np.argsort(self.axes[:, 0])
         return _reorder(voxels, np.column_stack([order, self.axes[order, 1]]))
 
 
 class Reader:
-    """The options of a ``LoadImaged``. Those that cannot be followed are refused."""
+    """A stand-in for a ``LoadImaged`` that follows its options. Those that cannot be followed are refused."""
 
     def __init__(self, step: transforms.LoadImaged) -> None:
         loader = step._loader
-        own = [each for each in loader.readers if type(each) not in SUPPORTED_READERS.values()]
-        if own or type(step).__call__ is not transforms.LoadImaged.__call__:
+        custom = [reader for reader in loader.readers if type(reader) not in SUPPORTED_READERS.values()]
+        if custom or type(step).__call__ is not transforms.LoadImaged.__call__:
             raise UncertaintyError(
-                f"The bundle reads scans with its own {type([*own, step][0]).__name__}, which cannot be followed; "
+                f"The bundle reads scans with its own {type([*custom, step][0]).__name__}, which cannot be followed; "
                 "use LoadImaged with one of MONAI's readers, and move the rest into a transform."
             )
         self._readers = loader.readers[::-1]
@@ -85,43 +89,47 @@ class Reader:
         self.converter: Callable[..., Any] | None = getattr(self._for_picture(), "converter", None)
 
     def _for_picture(self, name: str = "") -> Any:
+        """Return the MONAI reader that would read a picture with this file name."""
         if self._named:
-            return next(each for each in self._readers if isinstance(each, PILReader | ITKReader))
-        pil = next(each for each in self._readers if isinstance(each, PILReader))
+            return next(reader for reader in self._readers if isinstance(reader, PILReader | ITKReader))
+        pil = next(reader for reader in self._readers if isinstance(reader, PILReader))
         if name.endswith((".tif", ".tiff")) and pil.converter is None:  # MONAI leaves these to ITK
-            return next((each for each in self._readers if isinstance(each, ITKReader)), pil)
+            return next((reader for reader in self._readers if isinstance(reader, ITKReader)), pil)
         return pil
 
     def _for_volume(self, name: str) -> Any:
-        """A reader that the bundle names decides for every format, since the network expects its layout."""
+        """Return the MONAI reader that would read a volume with this file name.
+
+        A reader that the bundle names decides for every format, since the network expects its layout.
+        """
         volume_readers = (NibabelReader, ITKReader, NrrdReader)
         native = NrrdReader if name.endswith(_NRRD_ENDINGS) else ITKReader
-        nibabel = next(each for each in self._readers if isinstance(each, NibabelReader))
+        nibabel = next(reader for reader in self._readers if isinstance(reader, NibabelReader))
         if self._named:
-            return next(each for each in self._readers if isinstance(each, volume_readers))
+            return next(reader for reader in self._readers if isinstance(reader, volume_readers))
         if name.endswith(_NIBABEL_ENDINGS) or not name or nibabel.as_closest_canonical:
             return nibabel
-        return next((each for each in self._readers if isinstance(each, native)), nibabel)
+        return next((reader for reader in self._readers if isinstance(reader, native)), nibabel)
 
     def check(self, dims: int) -> None:
-        """Refuse, before any scan is read, what would be refused for each."""
+        """Refuse, before any scan is read, the options that would be refused for every scan."""
         _check_options(self._for_volume(""), dims)
 
     def differences(self, steps: Sequence[Any], *, pictures: bool) -> dict[str, Any]:
-        """The options that change what the network sees, for the model's record."""
+        """Return the options that change what the network sees, for the model's record."""
         turns = [step.ornt_transform for step in steps if isinstance(step, transforms.Orientationd)]
         volumes = self._for_volume("")
-        found = {
+        options = {
             "reverses_volumes": _reverses(volumes),
             "canonical": getattr(volumes, "as_closest_canonical", False) and not turns,
-            "lps": _is_lps(volumes) and any(each.labels or each.as_closest_canonical for each in turns),
+            "lps": _is_lps(volumes) and any(turn.labels or turn.as_closest_canonical for turn in turns),
             "reverses_pictures": pictures and _reverses(self._for_picture()),
             "converter": pictures and self._converter_effect(),
         }
-        return {name: value for name, value in found.items() if value}
+        return {name: value for name, value in options.items() if value}
 
     def _converter_effect(self) -> str | None:
-        """None if a grey picture keeps its values."""
+        """Hash what the ``converter`` makes of a grey ramp. None if a grey picture keeps its values."""
         if self.converter is None:
             return None
         ramp = np.arange(256, dtype=np.uint8).reshape(16, 16)
@@ -132,14 +140,18 @@ class Reader:
     def __call__(
         self, scan: Scan, files: Sequence[Path], affine: np.ndarray, dims: int
     ) -> tuple[np.ndarray, ArrayLayout]:
-        """The voxels ``(C, *spatial)``, and how they relate to the scan, which lies at ``affine``."""
-        geometry, name = scan.geometry, files[0].name.lower() if files else ""
+        """Return the voxels ``(C, *spatial)`` as the reader would give them, and how they relate to the scan.
+
+        The scan lies at ``affine``, and the transforms expect ``dims`` spatial axes.
+        """
+        geometry = scan.geometry
+        name = files[0].name.lower() if files else ""
         voxels = scan.data.reshape(-1, *geometry.shape[:dims])
         if geometry.is_picture:
             reader = self._for_picture(name)
             affine = LPS_TO_RAS if isinstance(reader, ITKReader) else np.eye(4)
             if self.converter:
-                voxels = np.concatenate([_convert(self.converter, each) for each in np.split(voxels, len(files) or 1)])
+                voxels = np.concatenate([_convert(self.converter, part) for part in np.split(voxels, len(files) or 1)])
         else:
             reader = self._for_volume(name)
         _check_options(reader, dims)
@@ -162,7 +174,7 @@ class Reader:
 
 
 def _reverses(reader: Any) -> bool:
-    """Against a scan's order. The option's name means the opposite to the two readers."""
+    """Whether the reader reverses a scan's axis order. ``reverse_indexing`` means the opposite to PIL and to ITK."""
     if isinstance(reader, PILReader):
         return not reader.reverse_indexing
     return isinstance(reader, ITKReader) and bool(reader.reverse_indexing)
@@ -173,10 +185,12 @@ def _is_lps(reader: Any) -> bool:
 
 
 def _check_options(reader: Any, dims: int) -> None:
+    """Refuse a reader's option that cannot be followed on a scan's own grid."""
     channel_dim = getattr(reader, "channel_dim", None)
     channels_first = _reverses(reader) or isinstance(reader, NrrdReader)
+    valid_channel_dims = (-1, dims, 0) if channels_first else (-1, dims)
     refused = {
-        "channel_dim": isinstance(channel_dim, int) and channel_dim not in (-1, dims, *[0] * channels_first),
+        "channel_dim": isinstance(channel_dim, int) and channel_dim not in valid_channel_dims,
         "pixel_type": "pixel_type" in reader.kwargs,
         "index_order": getattr(reader, "index_order", "F") != "F",
         "affine_lps_to_ras": isinstance(reader, NrrdReader) and _is_lps(reader),
@@ -189,7 +203,7 @@ def _check_options(reader: Any, dims: int) -> None:
 
 
 def _convert(converter: Callable[..., Any], pixels: np.ndarray) -> np.ndarray:
-    """``(C, columns, rows)`` through a function from one PIL image to another."""
+    """Pass ``(C, columns, rows)`` through a function from one PIL image to another."""
     stored = pixels.T.astype(np.uint8 if pixels.max() < 256 else np.uint16)
     picture = converter(Image.fromarray(stored[..., 0] if len(pixels) == 1 else stored))
     result = np.atleast_3d(np.asarray(picture, dtype=np.float32)).T
@@ -210,10 +224,11 @@ def _cast(voxels: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 def _unchanged(dims: int) -> np.ndarray:
+    """Return the orientation, as in nibabel, that leaves ``dims`` axes as they are."""
     return np.column_stack([np.arange(dims), np.ones(dims)])
 
 
 def _reorder(voxels: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """nibabel's ``apply_orientation``, on the last axes."""
+    """Apply nibabel's ``apply_orientation`` to the last axes of an array."""
     leading = voxels.ndim - len(axes)
     return nib.apply_orientation(voxels, np.vstack([_unchanged(leading), axes + np.array([leading, 0])]))

@@ -20,9 +20,12 @@ from monai_unc.measures.statistics import Activation, hard_masks
 from monai_unc.models.bundle.reader import ArrayLayout, Reader, check_unmoved
 from monai_unc.scans.scan import Scan, check_voxels
 
-#: What MONAI's evaluators give to the network.
-IMAGE = "image"
+#: The keys under which MONAI's evaluators take the network's input and put its output.
+_IMAGE = "image"
+_PRED = "pred"
+#: The keys under which bundles load a reference mask.
 _TRUTH_KEYS = ("label", "labels", "seg", "segmentation", "gt")
+#: Steps that may change the number of channels.
 _CHANNEL_STEPS = (
     transforms.RepeatChanneld,
     transforms.RemoveRepeatedChanneld,
@@ -32,18 +35,19 @@ _CHANNEL_STEPS = (
 
 
 def steps_of(pipeline: Any) -> list[Any]:
-    """A ``Compose``, a list, one transform or None, as a flat list."""
+    """Flatten a ``Compose``, a list, one transform or None into a list of transforms."""
     if isinstance(pipeline, transforms.Compose):
         pipeline = pipeline.transforms
     if isinstance(pipeline, Sequence):
-        return [step for each in pipeline for step in steps_of(each)]
+        return [step for part in pipeline for step in steps_of(part)]
     return [] if pipeline is None else [pipeline]
 
 
 def _is_spatial(step: Any) -> bool:
-    homes = ("monai.transforms.spatial", "monai.transforms.croppad")
+    """Whether the step is one of MONAI's that resample, reorient, crop or pad, or derives from one."""
+    modules = ("monai.transforms.spatial", "monai.transforms.croppad")
     return isinstance(step, transforms.Transposed) or any(
-        kind.__module__.startswith(homes) for kind in type(step).mro()
+        kind.__module__.startswith(modules) for kind in type(step).mro()
     )
 
 
@@ -52,7 +56,7 @@ def _is_foreign(step: Any) -> bool:
     return isinstance(step, transforms.Lambdad) or not type(step).__module__.startswith("monai.")
 
 
-def apply_step(step: Any, data: dict[Hashable, Any], absent: Collection[Hashable]) -> Any:
+def _apply_step(step: Any, data: dict[Hashable, Any], absent: Collection[Hashable]) -> Any:
     """Run a step without the ``absent`` keys, under which the bundle would have loaded a label."""
     skips = isinstance(step, transforms.MapTransform) and any(key in absent for key in getattr(step, "keys", ()))
     try:
@@ -67,9 +71,11 @@ def apply_step(step: Any, data: dict[Hashable, Any], absent: Collection[Hashable
 
 @dataclass(frozen=True, eq=False)
 class Preprocessed:
-    """
+    """A scan after a bundle's preprocessing, with what is needed to bring a prediction back to its grid.
+
     Attributes:
         data: the dictionary as the last step left it.
+        key: the image's, in ``data``.
         absent: the keys of labels that the bundle would have loaded.
         layout: how the reader arranged the scan.
         moves: each spatial step, with the image's key, what it recorded for its inverse and the affine that it left.
@@ -87,14 +93,14 @@ class Preprocessed:
 
     @property
     def from_scan(self) -> np.ndarray:
-        """From the scan's voxel indices to the image's."""
+        """The 4 x 4 matrix from the scan's voxel indices to the image's."""
         dims = self.image.ndim - 1
-        image, read = (to_affine_nd(dims, np.asarray(each)) for each in (self.image.affine, self.layout.affine))
+        image, read = (to_affine_nd(dims, np.asarray(affine)) for affine in (self.image.affine, self.layout.affine))
         return np.asarray(to_affine_nd(3, np.linalg.inv(image) @ read)) @ self.layout.from_scan
 
     @property
     def network_input(self) -> MetaTensor:
-        """In float32 on the CPU, with an affine that gives the true spacing."""
+        """The image in float32 on the CPU, with an affine that gives the true spacing."""
         image: Any = self.image.to("cpu", torch.float32)
         if self.layout.reversed:
             image = MetaTensor(image.as_tensor(), affine=self.layout.affine @ np.linalg.inv(self.from_scan))
@@ -145,8 +151,8 @@ class Preprocessing:
         merges = any(isinstance(step, transforms.ConcatItemsd) for step in self.steps)
         if not self._loader.allow_missing_keys:  # the bundle's own code may merge them too
             merges |= any(not type(step).__module__.startswith("monai.") for step in self.steps)
-        if IMAGE in self.keys and not merges:
-            self.keys = [IMAGE]
+        if _IMAGE in self.keys and not merges:
+            self.keys = [_IMAGE]
         self._absent = tuple(key for key in loaded if key not in self.keys)
         #: If so, the network's channels say nothing about the file's.
         self.changes_channels = any(
@@ -154,21 +160,22 @@ class Preprocessing:
         )
 
     def __call__(self, scan: Scan, files: Sequence[Path], dims: int) -> Preprocessed:
-        """``dims`` is 2 or 3: the spatial axes that the transforms expect."""
+        """Run the transforms on a scan, and record its spatial steps. They expect ``dims`` spatial axes, 2 or 3."""
         geometry = scan.geometry
         voxels, layout = self.reader(scan, files, geometry.upright_affine if self.upright else geometry.affine, dims)
         data = self._load(voxels, layout, files)
-        key = IMAGE if IMAGE in self.keys else self.keys[0]
+        key = _IMAGE if _IMAGE in self.keys else self.keys[0]
         spatial_shape: Sequence[int] = voxels.shape[1:]
         moves = []
         for number, step in enumerate(self.steps):
             before = data[key]
-            recorded, old_affine = len(before.applied_operations), before.affine.clone()
+            recorded = len(before.applied_operations)
+            old_affine = before.affine.clone()
             _check_size(step, before)
-            data = apply_step(step, data, self._absent)
+            data = _apply_step(step, data, self._absent)
             image: Any = None
             if isinstance(data, dict):
-                key = IMAGE if IMAGE in data else key
+                key = _IMAGE if _IMAGE in data else key
                 image = data.get(key)
             bare = isinstance(image, np.ndarray | torch.Tensor) and not isinstance(image, MetaTensor)
             # Without the geometry, the bundle's own later spatial steps would act on another grid than ours.
@@ -194,7 +201,7 @@ class Preprocessing:
         return Preprocessed(data, key, self._absent, layout, moves)
 
     def _load(self, voxels: np.ndarray, layout: ArrayLayout, files: Sequence[Path]) -> dict[Hashable, Any]:
-        """The dictionary that ``LoadImaged`` would give."""
+        """Build the dictionary that ``LoadImaged`` would give."""
         loader = self._loader
         data: dict[Hashable, Any] = {}
         stacked = len(files) > len(self.keys)
@@ -216,10 +223,13 @@ class Preprocessing:
         return data
 
     def _channel_axis(self, key: Hashable, channels: int, *, stacked: bool) -> int | None:
-        """Where the steps expect the channels. MONAI puts those of several files first, and those of one file last."""
+        """Return the axis on which the steps expect the channels, or None if they expect no such axis.
+
+        MONAI puts the channels of several files first, and those of one file last.
+        """
         if self._loader._loader.ensure_channel_first:
             return 0
-        as_read = None if channels == 1 else 0 if stacked else -1
+        as_read = None if channels == 1 else (0 if stacked else -1)
         for step in self.steps:
             if isinstance(step, transforms.EnsureChannelFirstd) and key in step.keys:
                 stated = step.adjuster.input_channel_dim
@@ -228,23 +238,28 @@ class Preprocessing:
 
 
 def _check_size(step: Callable[..., Any], image: MetaTensor) -> None:
+    """Refuse, before it runs, a ``Spacingd`` that would give too many voxels."""
     if isinstance(step, transforms.Spacingd):
         extent = nib.affines.voxel_sizes(np.asarray(image.affine))[: image.ndim - 1] * image.shape[1:]
         wanted = [*step.spacing_transform.pixdim, 0, 0]
         sizes = [
-            length / to if to > 0 else size for length, to, size in zip(extent, wanted, image.shape[1:], strict=False)
+            length / spacing if spacing > 0 else size
+            for length, spacing, size in zip(extent, wanted, image.shape[1:], strict=False)
         ]
         check_voxels(sizes, "at the model's spacing the scan has")
 
 
 def _check_unmoved(step: Any, before: MetaTensor, after: MetaTensor, dims: int) -> None:
-    """A change of shape is refused later, and a true affine is all that maps need."""
+    """Refuse a step that flips or swaps axes while it keeps the shape and the affine.
+
+    A change of shape is refused later, and a true affine is all that maps need.
+    """
     if before.shape[-dims:] == after.shape[-dims:] and torch.equal(before.affine, after.affine):
         check_unmoved(type(step).__name__, before.cpu().numpy(), after.cpu().numpy(), dims)
 
 
 def _transposed(affine: torch.Tensor, indices: Sequence[int] | None, dims: int) -> torch.Tensor:
-    """MONAI's ``Transpose`` leaves the affine as it was."""
+    """Return the affine after a ``Transpose``, which MONAI itself leaves as it was."""
     if indices is None or indices[0] != 0:
         raise UncertaintyError(
             "The bundle's Transposed moves the channel axis, so maps could not be laid over the scan."
@@ -255,19 +270,16 @@ def _transposed(affine: torch.Tensor, indices: Sequence[int] | None, dims: int) 
 
 
 def describe(value: Any, depth: int = 4) -> Any:
-    """An object's class and settings as JSON values, exactly as version 0.2.0 hashed them for its policies."""
+    """Return an object's class and settings as JSON values, exactly as version 0.2.0 hashed them for its policies."""
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [describe(each, depth) for each in value]
+        return [describe(item, depth) for item in value]
     settings = getattr(value, "__dict__", {}) if depth and not isinstance(value, type) else {}
-    public = {name: describe(each, depth - 1) for name, each in settings.items() if not name.startswith("_")}
+    public = {name: describe(item, depth - 1) for name, item in settings.items() if not name.startswith("_")}
     return [getattr(value, "__name__", type(value).__name__), public]
-
-
-KEY = "pred"
 
 
 class Postprocessing:
@@ -283,40 +295,43 @@ class Postprocessing:
             for step in self.steps
         ]
 
-    def _setting(self, kind: type, name: str) -> bool:
+    def _is_switched_on(self, kind: type, name: str) -> bool:
         """Whether a step of this kind has the named switch on for the prediction."""
         steps: list[Any] = [step for step in self.steps if isinstance(step, kind)]
-        return any(getattr(step, name)[step.keys.index(KEY)] for step in steps if KEY in step.keys)
+        return any(getattr(step, name)[step.keys.index(_PRED)] for step in steps if _PRED in step.keys)
 
     def _find_activation(self) -> Activation:
-        if self._setting(transforms.Activationsd, "sigmoid"):
+        if self._is_switched_on(transforms.Activationsd, "sigmoid"):
             return "sigmoid"
-        if self._setting(transforms.Activationsd, "softmax") or self._setting(transforms.AsDiscreted, "argmax"):
+        if self._is_switched_on(transforms.Activationsd, "softmax") or self._is_switched_on(
+            transforms.AsDiscreted, "argmax"
+        ):
             return "softmax"
         raise UncertaintyError(
             "The bundle's postprocessing does not show whether its outputs are softmax or sigmoid; set `activation`."
         )
 
     def __call__(self, logits: torch.Tensor, source: Preprocessed) -> np.ndarray:
-        """Labels ``(*spatial)`` on the scan's grid, or ``(C, *spatial)`` for several sigmoid channels.
+        """Return labels ``(*spatial)`` on the scan's grid, or ``(C, *spatial)`` for several sigmoid channels.
 
         The steps may change the logits.
         """
-        data = {**source.data, KEY: MetaTensor(logits.cpu()).copy_meta_from(source.image)}
+        data = {**source.data, _PRED: MetaTensor(logits.cpu()).copy_meta_from(source.image)}
         inverted = False
         for step in self.steps:
             if not isinstance(step, transforms.Invertd):
-                data = apply_step(step, data, source.absent)
-            elif KEY in step.keys:
-                nearest = step.nearest_interp[step.keys.index(KEY)] or _is_whole(data[KEY])
-                data[KEY], inverted = source.invert(data[KEY], nearest=nearest), True
-        result = torch.as_tensor(data[KEY])
+                data = _apply_step(step, data, source.absent)
+            elif _PRED in step.keys:
+                nearest = step.nearest_interp[step.keys.index(_PRED)] or _are_whole_numbers(data[_PRED])
+                data[_PRED] = source.invert(data[_PRED], nearest=nearest)
+                inverted = True
+        result = torch.as_tensor(data[_PRED])
         if result.ndim < logits.ndim:
             result = result[None]
         if not inverted:
-            result = source.invert(result, nearest=_is_whole(result))
+            result = source.invert(result, nearest=_are_whole_numbers(result))
         result = result.as_subclass(torch.Tensor).float()
-        if not _is_whole(result):
+        if not _are_whole_numbers(result):
             result = self._discretise(result, len(logits))
         if self.activation == "softmax" and len(result) > 1:  # one-hot
             result = result.max(dim=0, keepdim=True).indices
@@ -325,27 +340,27 @@ class Postprocessing:
         return source.layout.restore(result.squeeze(0).cpu().numpy().astype(np.min_scalar_type(int(result.max()))))
 
     def label_of(self, channels: Sequence[bool], dims: int) -> int | None:
-        """The label for voxels in which just these sigmoid channels are on, if the steps merge them into one."""
+        """Return the label of voxels in which just these sigmoid channels are on, or None if they are not merged."""
         logits = torch.tensor([10.0 if on else -10.0 for on in channels]).view(-1, *[1] * dims).repeat(1, *[16] * dims)
-        data = {KEY: MetaTensor(logits)}
+        data = {_PRED: MetaTensor(logits)}
         for step in self.steps:
             if not isinstance(step, transforms.Invertd):
                 try:
                     data = step(data)
                 except Exception:  # the step needs a real case
                     return None
-        result = torch.as_tensor(data[KEY])
+        result = torch.as_tensor(data[_PRED])
         return int(result.max()) if result.numel() == logits[0].numel() else None
 
     def _discretise(self, result: torch.Tensor, channels: int) -> torch.Tensor:
-        """For a bundle that stops at logits or probabilities."""
+        """Turn logits or probabilities into a mask, for a bundle whose postprocessing stops at those."""
         if len(result) != channels:
             raise UncertaintyError("The bundle's postprocessing gives neither whole labels nor a value for each class.")
-        if self.activation == "sigmoid" and not self._setting(transforms.Activationsd, "sigmoid"):
+        if self.activation == "sigmoid" and not self._is_switched_on(transforms.Activationsd, "sigmoid"):
             return result > 0
         return hard_masks(result, self.activation).to(torch.uint8)
 
 
-def _is_whole(values: Any) -> bool:
+def _are_whole_numbers(values: Any) -> bool:
     tensor = torch.as_tensor(values).as_subclass(torch.Tensor)
-    return not tensor.is_floating_point() or all(torch.equal(each, each.round()) for each in tensor)
+    return not tensor.is_floating_point() or all(torch.equal(channel, channel.round()) for channel in tensor)

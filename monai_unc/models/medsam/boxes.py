@@ -1,4 +1,7 @@
-"""Box prompts, from a CSV, a JSON file or rough masks. ``docs/medsam.md`` gives the coordinates."""
+"""Box prompts, from a CSV, a JSON file or rough masks, and the grid on which they are drawn.
+
+``docs/medsam.md`` gives the coordinates.
+"""
 
 import math
 import re
@@ -25,12 +28,30 @@ from monai_unc.scans.dicom.read import open_stack
 from monai_unc.scans.dicom.stack import Stack
 from monai_unc.scans.scan import Geometry
 
+#: The orientation, as in nibabel, that leaves every axis as it is.
 _UNTURNED = np.array([[0, 1], [1, 1], [2, 1]])
+_CORNERS = ("x0", "y0", "x1", "y1")
+#: Other names for a box's columns, such as ``xmin`` and ``x_min`` for ``x0``.
+_SYNONYMS = {
+    **{
+        f"{axis}{gap}{end}": f"{axis}{number}"
+        for axis in "xy"
+        for gap in ("", "_")
+        for number, end in enumerate(["min", "max"])
+    },
+    "image": "case",
+    "label": "class",
+    "z": "slice",
+}
+#: Enters the hash of a DICOM case's prompts wherever version 0.3.0 put them elsewhere, so that the case is run again.
+_IN_ITKS_AXES = "in ITK's axes"
+#: A number such as ``1.020``, whose point may be a decimal point or a thousands separator.
+_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d?\.\d{3}")
 
 
 @dataclass(frozen=True, eq=False)
 class DrawnGrid:
-    """A scan's voxels as x, y and slice.
+    """The grid on which boxes are drawn: a scan's voxels as x, y and slice.
 
     A file keeps its own axes. A DICOM series, which we read in dcm2niix's order, gets back its images' columns and
     rows, with the slices along their normal.
@@ -70,7 +91,7 @@ class DrawnGrid:
         return nib.apply_orientation(voxels, self.turn)
 
 
-def is_read_across_its_slices(case: Case) -> bool:
+def _is_read_across_its_slices(case: Case) -> bool:
     """Whether the case is a DICOM series whose third axis, as we read it, lies within its images."""
     try:
         return bool(case.series) and open_stack(case.series[0].files).turn[2, 0] != 2
@@ -79,31 +100,17 @@ def is_read_across_its_slices(case: Case) -> bool:
 
 
 def _in_itks_order(stack: Stack) -> list[int]:
-    """ITK sorts a series' files along their normal, but leaves the frames of one file in their stored order."""
+    """Return the indices of a stack's frames in the order in which ITK reads them.
+
+    ITK sorts a series' files along their normal, but leaves the frames of one file in their stored order.
+    """
     file_places = {frame.file: place for place, frame in enumerate(stack.frames)}
     keys = [(file_places[frame.file], frame.number) for frame in stack.frames]
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
-_CORNERS = ("x0", "y0", "x1", "y1")
-_SYNONYMS = {
-    **{
-        f"{axis}{gap}{end}": f"{axis}{number}"
-        for axis in "xy"
-        for gap in ("", "_")
-        for number, end in enumerate(["min", "max"])
-    },
-    "image": "case",
-    "label": "class",
-    "z": "slice",
-}
-#: Enters the hash of a DICOM case's prompts wherever version 0.3.0 put them elsewhere, so that the case is run again.
-_IN_ITKS_AXES = "in ITK's axes"
-_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d?\.\d{3}")
-
-
 class BoxPrompt(NamedTuple):
-    """Covers the voxels ``x0 <= i < x1`` and ``y0 <= j < y1`` of slice ``k``, which a 2D image need not state."""
+    """A box around the voxels ``x0 <= i < x1`` and ``y0 <= j < y1`` of slice ``k``. A 2D image needs no ``k``."""
 
     kind: OutputClass
     k: int | None
@@ -114,37 +121,41 @@ class BoxPrompt(NamedTuple):
 
 
 class MaskBoxes:
-    """A box around each connected part of each label in each slice."""
+    """Prompts from rough masks: a box around each connected part of each label in each slice."""
 
     def __init__(self, source: Path) -> None:
         self._labels = Labels(source, reference=False)
 
     def boxes(self, case: Case, grid: DrawnGrid) -> list[BoxPrompt]:
         labels = grid.as_drawn(self._labels.read(case, grid.geometry))
-        found = []
+        boxes = []
         for k in range(labels.shape[2]):
             for label, extent in enumerate(ndimage.find_objects(labels[..., k]), 1):
                 if extent is not None:
                     parts, _ = ndimage.label(labels[..., k] == label, [[1] * 3] * 3)
                     kind = OutputClass(f"class_{label}", (label,))
-                    found += [
+                    boxes += [
                         BoxPrompt(kind, k, x.start, y.start, x.stop, y.stop) for x, y in ndimage.find_objects(parts)
                     ]
-        return found
+        return boxes
 
     def digest(self, case: Case) -> str | None:
+        """Hash the case's mask. None if its file cannot be found."""
         try:
             digest = hash_files(formats.with_data_file(self._labels.file(case)))
         except UncertaintyError:
             return None
-        return hash_json([digest, _IN_ITKS_AXES]) if is_read_across_its_slices(case) else digest
+        return hash_json([digest, _IN_ITKS_AXES]) if _is_read_across_its_slices(case) else digest
 
     def unused(self, cases: Sequence[Case]) -> list[LeftOut]:
         return []
 
 
 class ListedBoxes:
-    """Classes that are numbers keep them as labels. Names are numbered in alphabetical order over the whole file."""
+    """Prompts from a list of boxes, each with its case, class, slice and corners.
+
+    Classes that are numbers keep them as labels. Names are numbered in alphabetical order over the whole file.
+    """
 
     def __init__(
         self,
@@ -153,11 +164,18 @@ class ListedBoxes:
         comments: Sequence[LeftOut] = (),
         delimiter: str | None = None,
     ) -> None:
-        """``rows`` holds each box's place in the list, for messages, and its values. Only text has a ``delimiter``."""
+        """Check the rows, and group their boxes by case.
+
+        Args:
+            path: names the list in messages.
+            rows: each box's place in the list, for messages, and its values.
+            comments: the lines that were left out as comments.
+            delimiter: between the columns, if the list is a text file.
+        """
         self._comments = comments
         if not rows:
             raise UncertaintyError(f"{path} lists no boxes.")
-        _check_points(path, rows, delimiter)
+        _check_decimal_points(path, rows, delimiter)
         kinds = _classes(path, {_class_name(row) for _, row in rows})
         self._boxes: dict[str, list[BoxPrompt]] = {}
         self._places: dict[str, list[str]] = {}
@@ -181,12 +199,15 @@ class ListedBoxes:
             self._places.setdefault(safe_name(name).casefold(), []).append(where)
 
     def unused(self, cases: Sequence[Case]) -> list[LeftOut]:
-        """The rows of other cases than these. One that looks like a slip in the name of one of these is refused."""
+        """Return the rows that none of these cases takes.
+
+        A row whose case looks like a misspelling of one of these is refused.
+        """
         names = {case.name.casefold() for case in cases}
-        alike = {_loosely(case.name): case.name for case in cases}
+        alike = {_loose_name(case.name): case.name for case in cases}
         left_out = list(self._comments)
         for name in self._boxes.keys() - names:
-            if meant := alike.get(_loosely(name)):
+            if meant := alike.get(_loose_name(name)):
                 raise UncertaintyError(
                     f"{self._places[name][0]}: there is a case {meant} but none {name}; correct or remove the row."
                 )
@@ -194,8 +215,9 @@ class ListedBoxes:
         return left_out + [LeftOut.of(place, "boxes of cases that are not in this batch") for place in others]
 
     def boxes(self, case: Case, grid: DrawnGrid) -> list[BoxPrompt]:
+        """Return the case's distinct boxes, clipped to the grid and with the grid's slice indices."""
         width, height, depth = grid.shape
-        found = []
+        boxes = []
         for box in dict.fromkeys(self._boxes.get(case.name.casefold(), [])):
             if box.k is None and depth > 1:
                 raise UncertaintyError("the scan is a volume, so each of its boxes needs a slice.")
@@ -210,15 +232,17 @@ class ListedBoxes:
                 )
             if inside.x1 <= 1 and inside.y1 <= 1:
                 raise UncertaintyError("a box lies within the first voxel; coordinates are voxels, not fractions.")
-            found.append(inside._replace(k=grid.slices[box.k or 0]))
-        return found
+            boxes.append(inside._replace(k=grid.slices[box.k or 0]))
+        return boxes
 
     def digest(self, case: Case) -> str | None:
+        """Hash the case's boxes, regardless of their order."""
         boxes = sorted(map(repr, self._boxes.get(case.name.casefold(), [])))
         return hash_json([boxes, _IN_ITKS_AXES] if case.series else boxes)
 
 
 def open_boxes(source: Path) -> ListedBoxes | MaskBoxes:
+    """Read prompts from a JSON file or a spreadsheet. Any other path is taken for a mask or a folder of masks."""
     if source.suffix.lower() == ".json":
         content = read_json(source)
         return ListedBoxes(source, _listed_rows(source, content.get("boxes") if isinstance(content, dict) else content))
@@ -226,12 +250,12 @@ def open_boxes(source: Path) -> ListedBoxes | MaskBoxes:
 
 
 def boxes_of_case(boxes: Any, case: Case) -> ListedBoxes:
-    """From a list of boxes with the keys of a JSON file's, which all belong to this case."""
+    """Make one case's prompts from a list of boxes, which have the same keys as in a JSON file."""
     return ListedBoxes("boxes", [(place, row | {"case": case.name}) for place, row in _listed_rows("boxes", boxes)])
 
 
-def _loosely(name: str) -> tuple[str, ...]:
-    """Its words and numbers, without case, gaps and leading zeros."""
+def _loose_name(name: str) -> tuple[str, ...]:
+    """Reduce a name to its words and numbers, without case, gaps and leading zeros."""
     return tuple(part.lstrip("0") for part in re.findall(r"\d+|[^\W\d_]+", name.casefold()))
 
 
@@ -241,6 +265,7 @@ def _class_name(row: Mapping[str, Any]) -> str:
 
 
 def _canonical(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a row's columns their standard names. A column that has such a name outranks its synonyms."""
     named = {column_name(key): value for key, value in row.items()}
     return {_SYNONYMS[key]: value for key, value in named.items() if key in _SYNONYMS} | named
 
@@ -258,12 +283,13 @@ def _from_sheet(path: Path) -> ListedBoxes:
 
 
 def _listed_rows(path: Path | str, listed: Any) -> list[tuple[str, dict[str, Any]]]:
-    if not isinstance(listed, list | tuple) or not all(isinstance(each, Mapping) for each in listed):
+    """Pair each box of a list with its place, for messages."""
+    if not isinstance(listed, list | tuple) or not all(isinstance(row, Mapping) for row in listed):
         raise UncertaintyError(f"{path} must be a list of boxes, each an object with x0, y0, x1 and y1.")
     return [(f"box {number}", _canonical(row)) for number, row in enumerate(listed, 1)]
 
 
-def _check_points(path: Path | str, rows: list[tuple[str, dict[str, Any]]], delimiter: str | None) -> None:
+def _check_decimal_points(path: Path | str, rows: list[tuple[str, dict[str, Any]]], delimiter: str | None) -> None:
     """Refuse ``1.020`` in a list that may have decimal commas, since it then means 1020."""
     cells = [
         (place, name, row[name].strip())
@@ -283,7 +309,7 @@ def _check_points(path: Path | str, rows: list[tuple[str, dict[str, Any]]], deli
 
 
 def _number(where: str, name: str, value: Any) -> float:
-    """A decimal comma is fine, but ``1,024`` could mean two things."""
+    """Parse a coordinate. A decimal comma is fine, but ``1,024`` could mean two things and is refused."""
     text = re.sub(r"^(-?\d+),(\d{1,2}|\d{4,})$", r"\1.\2", str(value).strip())
     try:
         if abs(number := float(text)) < 2**31:
@@ -294,6 +320,7 @@ def _number(where: str, name: str, value: Any) -> float:
 
 
 def _classes(path: Path | str, names: set[str]) -> dict[str, OutputClass]:
+    """Give each class name its label: the number itself if all are numbers, and else its alphabetical place."""
     numbers = {name: int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)([.,]0+)?", name))}
     if len(numbers) < len(names):
         ordered = sorted(names, key=str.casefold)

@@ -22,10 +22,12 @@ from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.views import bounded
 from monai_unc.scans.scan import InputRequirements
 
+#: The two names of one tied weight.
 _POSITIONS = ("shared_image_embedding.positional_embedding", "prompt_encoder.shared_embedding.positional_embedding")
 #: One weight's name in the original layout and in transformers'.
 _ORIGINAL, _CONVERTED = "image_encoder.pos_embed", "vision_encoder.pos_embed"
 _HEADS = r"(output_hypernetworks_mlps\.\d+|iou_prediction_head)\.layers"
+#: Patterns in the original layout's names, and their replacements, which are applied in this order.
 _RENAMES = {
     r"^image_encoder\.blocks": "vision_encoder.layers",
     r"^image_encoder": "vision_encoder",
@@ -46,7 +48,7 @@ _RENAMES = {
 
 
 def locate(checkpoint: str | Path) -> Path:
-    """A local file or folder as it is; ``owner/name`` is fetched from huggingface.co."""
+    """Return the path of a checkpoint: a local file or folder as it is, or ``owner/name`` from huggingface.co."""
     if Path(checkpoint).exists():
         return Path(checkpoint)
     if not re.fullmatch(r"[\w-]+/[\w.-]+", str(checkpoint)) or Path(checkpoint).suffix in (".pth", ".pt"):
@@ -60,8 +62,8 @@ def locate(checkpoint: str | Path) -> Path:
     return folder
 
 
-def own_preprocessing(path: Path) -> str:
-    """Only the publishers' own checkpoints are known.
+def _official_preprocessing(path: Path) -> str:
+    """Return the preprocessing, ``medsam`` or ``sam``, of a publisher's own checkpoint, and refuse any other.
 
     The format says nothing, as SAM and two MedSAMs share both. Nor does ``preprocessor_config.json``: transformers
     writes SAM's values into it by default, whatever the weights were trained with.
@@ -78,13 +80,14 @@ def own_preprocessing(path: Path) -> str:
 
 
 def load_sam(path: Path) -> SamModel:
+    """Build the SAM of a hub-format folder or a ``.pth`` file on the CPU, with its weights."""
     if path.is_dir():
         config = SamConfig.from_dict(read_json(path / "config.json"))
         state = _sam_state(path, _hub_state(path))
     else:
         state = _sam_state(path, load_checkpoint(path))
         is_original = _ORIGINAL in state
-        state = _renamed(state) if is_original else state
+        state = _with_transformers_names(state) if is_original else state
         config = _config_of(state, is_original)
     shared = next((state[name] for name in _POSITIONS if name in state), None)  # tied, so often stored once
     config._attn_implementation = "sdpa"  # a stored name could make transformers fetch and run a kernel
@@ -96,6 +99,7 @@ def load_sam(path: Path) -> SamModel:
 
 
 def _hub_state(folder: Path) -> dict[str, Any]:
+    """Read the state dict of a hub-format folder, from safetensors if it has them."""
     if not (folder / "model.safetensors").is_file():
         return load_checkpoint(folder / "pytorch_model.bin")
     try:
@@ -106,18 +110,21 @@ def _hub_state(folder: Path) -> dict[str, Any]:
 
 def _sam_state(path: Path, checkpoint: Any) -> dict[str, Any]:
     """Find SAM's weights among whatever a training script saved with them. MedSAM's own puts them under ``model``."""
-    found = dict(_sam_states(checkpoint, ""))
-    if not found:
+    states = dict(_sam_states(checkpoint, ""))
+    if not states:
         raise UncertaintyError(f"{path} is not a SAM or MedSAM checkpoint with a ViT encoder.")
-    if "model" in found:
-        return found["model"]
-    if len(found) > 1:
-        raise UncertaintyError(f"{path} holds several models ({', '.join(found)}); save the one to use by itself.")
-    return next(iter(found.values()))
+    if "model" in states:
+        return states["model"]
+    if len(states) > 1:
+        raise UncertaintyError(f"{path} holds several models ({', '.join(states)}); save the one to use by itself.")
+    return next(iter(states.values()))
 
 
 def _sam_states(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each SAM with its place in the file, without what DDP, ``torch.compile`` or a wrapper add to the names."""
+    """Yield each SAM state dict in a checkpoint, after its place in the file.
+
+    The names lose what DDP, ``torch.compile`` or a wrapper added to them.
+    """
     if not isinstance(content, Mapping):
         return
     state = {re.sub(r"\b(module|_orig_mod)\.", "", str(name)): value for name, value in content.items()}
@@ -129,7 +136,7 @@ def _sam_states(content: Any, place: str) -> Iterator[tuple[str, dict[str, Any]]
             yield from _sam_states(value, f"{place}.{name}")
 
 
-def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
+def _with_transformers_names(state: Mapping[str, Any]) -> dict[str, Any]:
     """Give the original layout's weights their names in transformers."""
     renamed = {}
     for name, tensor in state.items():
@@ -140,7 +147,7 @@ def _renamed(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _config_of(state: Mapping[str, Any], is_original: bool) -> SamConfig:
-    """A ``.pth`` has no config, but its tensors' shapes give the encoder's size."""
+    """Derive the config, which a ``.pth`` lacks, from the shapes of the encoder's tensors."""
     _, tokens, _, width = state[_CONVERTED].shape
     positions = {
         int(match[1]): tensor.shape
@@ -164,8 +171,9 @@ def _config_of(state: Mapping[str, Any], is_original: bool) -> SamConfig:
 
 
 def is_sam_checkpoint(path: Path) -> bool:
-    hub_format = (path / "config.json").is_file()
-    return hub_format or (path.is_file() and path.suffix in (".pth", ".pt"))
+    """Whether the path has the form of a SAM checkpoint: a hub-format folder, or a ``.pth`` or ``.pt`` file."""
+    is_hub_folder = (path / "config.json").is_file()
+    return is_hub_folder or (path.is_file() and path.suffix in (".pth", ".pt"))
 
 
 def load_medsam(
@@ -177,7 +185,8 @@ def load_medsam(
     box_jitter: float = 0.0,
     device: torch.device | str = "cpu",
 ) -> Segmenter:
-    """
+    """Open MedSAM or SAM as a `Segmenter` that is prompted with boxes.
+
     Args:
         checkpoint: a ``.pth``, a hub-format folder or a name on the hub. By default the official MedSAM weights.
         boxes: a CSV or JSON file of boxes, or a rough mask or folder of them.
@@ -193,11 +202,12 @@ def load_medsam(
     inputs = {"medsam": MedSamInput, "sam": SamInput}
     if preprocess is not None and preprocess not in inputs:
         raise UncertaintyError(f"preprocess is {preprocess!r}, but must be medsam or sam.")
-    window, box_jitter = check_window(window), bounded("box_jitter", box_jitter, 0.4)
+    window = check_window(window)
+    box_jitter = bounded("box_jitter", box_jitter, 0.4)
     prompts = None if boxes is None else open_boxes(Path(boxes))
     path = download("medsam_weights") / "medsam_vit_b.pth" if checkpoint is None else locate(os.fspath(checkpoint))
     sam = load_sam(path).to(torch.device(device))
-    preprocess = preprocess or own_preprocessing(path)
+    preprocess = preprocess or _official_preprocessing(path)
     pixels = inputs[preprocess](sam.config.vision_config.image_size)
     network = BoxPrompted(sam, pixels, box_jitter)
     return MedSam(

@@ -19,17 +19,22 @@ from monai_unc.sampling.sites import Blocks, RandomInput, Site
 #: The logit of a class where it has no box.
 ABSENT = -30.0
 
+#: ImageNet's mean and standard deviation for each colour, on the scale of 0 to 255.
 _IMAGENET = torch.tensor([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]]).view(2, 3, 1, 1)
 
 
 class MedSamInput(nn.Module):
-    """Stretched to a square with cubic splines, and scaled to 0..1."""
+    """MedSAM's preprocessing: a slice is stretched to a square with cubic splines, and scaled to 0..1.
+
+    It takes ``(C, H, W)`` with values from 0 to 255, and gives ``(1, 3, side, side)``.
+    """
 
     def __init__(self, side: int) -> None:
         super().__init__()
         self.side = side
 
     def shown_size(self, size: Sequence[int]) -> tuple[int, int]:
+        """Return the height and width that a slice of this size takes up in the encoder's input."""
         return self.side, self.side
 
     def forward(self, image: Tensor) -> Tensor:
@@ -41,25 +46,26 @@ class MedSamInput(nn.Module):
         return pixels.expand(1, 3, -1, -1)
 
     def back(self, logits: Tensor, size: Sequence[int]) -> Tensor:
-        """MedSAM resizes probabilities, not logits."""
+        """Resize the decoder's logits ``(P, 1, h, w)`` to the slice's size, as probabilities, like MedSAM itself."""
         return interpolate(logits.sigmoid(), tuple(size), mode="bilinear").logit(eps=1e-7)
 
 
 class SamInput(MedSamInput):
-    """The longer side resized, normalised with ImageNet's statistics, and padded."""
+    """SAM's preprocessing: the longer side is resized, and the slice is normalised as for ImageNet and padded."""
 
     def shown_size(self, size: Sequence[int]) -> tuple[int, int]:
-        height, width = (max(int(each * self.side / max(size) + 0.5), 1) for each in size)
+        height, width = (max(int(length * self.side / max(size) + 0.5), 1) for length in size)
         return height, width
 
     def forward(self, image: Tensor) -> Tensor:
         height, width = self.shown_size(image.shape[1:])
         planes = image.round().clamp(0, 255).byte().cpu().numpy()
-        resized = [Image.fromarray(each).resize((width, height), Image.Resampling.BILINEAR) for each in planes]
+        resized = [Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in planes]
         pixels = (torch.from_numpy(np.array(resized)) - _IMAGENET[0]) / _IMAGENET[1]
         return pad(pixels, (0, self.side - width, 0, self.side - height))[None].to(image.device)
 
     def back(self, logits: Tensor, size: Sequence[int]) -> Tensor:
+        """Resize the decoder's logits ``(P, 1, h, w)`` to the slice's size, without the padding."""
         height, width = self.shown_size(size)
         padded = interpolate(logits, (self.side, self.side), mode="bilinear")
         return interpolate(padded[..., :height, :width], tuple(size), mode="bilinear")
@@ -90,10 +96,10 @@ class BoxJitter(RandomInput):
 
 
 def boxes_of(masks: Tensor) -> Tensor:
-    """``(P, 4)`` corners x0, y0, x1, y1 of the rectangles with the centre and spread of ``(P, H, W)`` masks.
+    """Return the corners x0, y0, x1, y1 of the rectangles with the masks' centre and spread.
 
-    This is exact for an upright box. For a rotated one it is the box around its inscribed ellipse, which fits an
-    organ better than the box around its corners.
+    The masks are ``(P, H, W)``, and the result is ``(P, 4)``. This is exact for an upright box. For a rotated one
+    it is the box around its inscribed ellipse, which fits an organ better than the box around its corners.
     """
     centres, halves = [], []
     for profile in (masks.sum(dim=1).double(), masks.sum(dim=2).double()):
@@ -106,7 +112,7 @@ def boxes_of(masks: Tensor) -> Tensor:
 
 
 class BoxPrompted(nn.Module):
-    """From ``(1, image channels + boxes, H, W)`` to the logits ``(1, classes, H, W)``.
+    """SAM as a network from ``(1, image channels + boxes, H, W)`` to the logits ``(1, classes, H, W)``.
 
     Args:
         owners: the class of each box channel. A class gets the highest logit of its boxes.
@@ -114,7 +120,9 @@ class BoxPrompted(nn.Module):
 
     def __init__(self, sam: Any, pixels: MedSamInput, jitter: float, owners: Sequence[int] = (0,)) -> None:
         super().__init__()
-        self.sam, self.pixels, self.owners = sam, pixels, list(owners)
+        self.sam = sam
+        self.pixels = pixels
+        self.owners = list(owners)
         self.embedding = Embedding(pixels, sam.vision_encoder)
         self.jitter = BoxJitter(jitter) if jitter else nn.Identity()
         tokens = (sam.config.prompt_encoder_config.image_embedding_size,) * 2
@@ -144,8 +152,8 @@ class BoxPrompted(nn.Module):
         boxes = boxes * boxes.new_tensor([width / size[1], height / size[0]] * 2)
         masks = self.sam(image_embeddings=embedding, input_boxes=boxes[None], multimask_output=False).pred_masks
         logits = window.new_full((max(self.owners) + 1, *size), ABSENT)
-        for channel, found in zip(present, self.pixels.back(masks[0].float(), size), strict=False):
-            logits[self.owners[channel]] = torch.maximum(logits[self.owners[channel]], found[0])
+        for channel, box_logits in zip(present, self.pixels.back(masks[0].float(), size), strict=False):
+            logits[self.owners[channel]] = torch.maximum(logits[self.owners[channel]], box_logits[0])
         return logits[None]
 
 

@@ -1,4 +1,4 @@
-"""MedSAM as a `Segmenter`, with the intensities and the size that it was trained on."""
+"""MedSAM as a `Segmenter`: windowing a scan to the 0..255 that it was trained on, and drawing its boxes."""
 
 import os
 from collections import Counter
@@ -28,33 +28,37 @@ from monai_unc.scans.case import Case
 from monai_unc.scans.scan import Scan, check_voxels
 
 #: Level and width in Hounsfield units.
-CT_WINDOWS = {"abdomen": (40.0, 400.0), "lung": (-600.0, 1500.0), "bone": (400.0, 1800.0), "brain": (40.0, 80.0)}
+_CT_WINDOWS = {"abdomen": (40.0, 400.0), "lung": (-600.0, 1500.0), "bone": (400.0, 1800.0), "brain": (40.0, 80.0)}
+_MAX_BOXES_PER_SLICE = 64
 
 Window = str | tuple[float, float]
 
 
 def check_window(window: Any) -> Window:
-    """``auto``, ``percentile``, or a level and width, which may be given by name."""
+    """Read the ``window`` setting: ``auto``, ``percentile``, or a level and width, which may be given by name."""
     if window is None or window in ("auto", "percentile"):
         return window or "auto"
     try:
-        parts = CT_WINDOWS.get(window, window.split(",")) if isinstance(window, str) else window
+        parts = _CT_WINDOWS.get(window, window.split(",")) if isinstance(window, str) else window
         level, width = map(float, parts)
         if np.isfinite([level, width]).all() and width > 0:
             return level, width
     except (TypeError, ValueError):
         pass
     raise UncertaintyError(
-        f"window is {window!r}, but must be LEVEL,WIDTH, percentile or one of {', '.join(CT_WINDOWS)}."
+        f"window is {window!r}, but must be LEVEL,WIDTH, percentile or one of {', '.join(_CT_WINDOWS)}."
     )
 
 
 def to_bytes(scan: Scan, window: Window) -> np.ndarray:
-    """Whole numbers from 0 to 255 as float32 ``(C, i, j, k)``. A guess at the modality goes into the scan's notes."""
+    """Window a scan to whole numbers from 0 to 255, as float32 ``(C, i, j, k)``.
+
+    A guess at the modality goes into the scan's notes.
+    """
     data = scan.data
     if window == "auto" and scan.geometry.is_picture and data.max() <= 255:
         return data
-    if window == "auto" and (storage := _disguised_ct(data)):
+    if window == "auto" and (storage := _storage_of_converted_ct(data)):
         raise UncertaintyError(
             f"the scan looks like a CT, but not in Hounsfield units: {storage.value}, or set `window` to "
             "LEVEL,WIDTH in its own values, or to percentile if it is no CT."
@@ -62,11 +66,11 @@ def to_bytes(scan: Scan, window: Window) -> np.ndarray:
     if window == "auto" and scan.geometry.is_picture:
         return _stretch(data)
     if window == "auto" and np.mean(data < -100) > 0.01:  # fat and air; magnitude images are never negative
-        window = CT_WINDOWS["abdomen"]
+        window = _CT_WINDOWS["abdomen"]
         scan.notes.append("The scan was taken for CT, and shown to the model at level 40 and width 400.")
     elif window == "auto":
         scan.notes.append("The scan was not taken for CT, and was shown to the model between its outer percentiles.")
-    if window in CT_WINDOWS.values():
+    if window in _CT_WINDOWS.values():
         check_hounsfield(data)
     if isinstance(window, tuple):
         level, width = window
@@ -76,10 +80,14 @@ def to_bytes(scan: Scan, window: Window) -> np.ndarray:
     return _stretch(data.clip(*np.percentile(data[data > 0], [0.5, 99.5]))) * (data != 0)
 
 
-def _disguised_ct(data: np.ndarray) -> Storage | None:
-    """Most MRs would fail `check_hounsfield`, so this also demands something that only a CT has."""
-    storage, values = other_storage(data), unpadded(data)
-    if storage is Storage.OFFSET and any(_has_ct_peak(values - more) for more in (0, 1024, 32768 - 1024)):
+def _storage_of_converted_ct(data: np.ndarray) -> Storage | None:
+    """Return how the scan is stored if it looks like a CT that is not in Hounsfield units, and else None.
+
+    Most MRs would fail `check_hounsfield`, so this also demands something that only a CT has.
+    """
+    storage = other_storage(data)
+    values = unpadded(data)
+    if storage is Storage.OFFSET and any(_has_ct_peak(values - offset) for offset in (0, 1024, 32768 - 1024)):
         return storage
     if storage in (Storage.RESCALED, Storage.BYTES) and (_is_windowed(data) or _has_ct_peak(_on_ct_scale(values))):
         return storage
@@ -87,37 +95,50 @@ def _disguised_ct(data: np.ndarray) -> Storage | None:
 
 
 def _is_windowed(data: np.ndarray) -> bool:
-    """Air lies at the lowest value, and bone at the highest, with little just below it."""
+    """Whether the scan looks like a windowed CT.
+
+    Air then lies at the lowest value, and bone at the highest, with little just below it.
+    """
     low, high = data.min(), data.max()
     top_tenth = np.mean(data > high - 0.1 * (high - low))
     return bool(np.mean(data == low) > 0.15 and np.mean(data == high) > max(0.001, top_tenth / 2))
 
 
 def _on_ct_scale(values: np.ndarray) -> np.ndarray:
-    """With the darkest voxels at 0 and the commonest bright value at 1050, as air and muscle are at +1024."""
+    """Rescale the darkest voxels to 0 and the commonest bright value to 1050, as air and muscle are at +1024."""
     counts, edges = np.histogram(values[values >= values.mean()], 200)
     air = np.percentile(values, 1)
     return (values - air) * 1050 / max(edges[counts.argmax()] - air, 1e-6)
 
 
 def _has_ct_peak(values: np.ndarray) -> bool:
-    """With air at 0, a CT has much of the body within 40 units near 1000. An MR's tissues are spread more widely."""
+    """Whether much of the body lies within 40 units near 1000, as in a CT with air at 0.
+
+    An MR's tissues are spread more widely.
+    """
     densest = max(share(values, start, start + 40) for start in range(880, 1100, 10))
     return has_tissue_at_1000(values, contrast=8) and densest > 0.15 * share(values, 500, np.inf)
 
 
 def _stretch(data: np.ndarray) -> np.ndarray:
+    """Scale the values from their own range to whole numbers from 0 to 255."""
     low, high = data.min(), data.max()
     if low == high:
         raise UncertaintyError("nothing of the scan is visible in this window; set `window`.")
     return np.floor((data - low) / (high - low) * 255).astype(np.float32)
 
 
-MAX_BOXES_PER_SLICE = 64
-
-
 @dataclass(eq=False, kw_only=True)
 class MedSam(Segmenter):
+    """MedSAM or SAM, which segments a scan slice by slice where boxes prompt it.
+
+    Attributes:
+        sam: the ``SamModel`` of transformers.
+        pixels: the preprocessing of a slice, which ``preprocess`` names.
+        prompts: the boxes of all cases. None until some are given.
+        window, box_jitter: see `load_medsam`.
+    """
+
     sam: Any
     pixels: MedSamInput
     preprocess: str
@@ -152,7 +173,10 @@ class MedSam(Segmenter):
         return self._prompts().unused(cases)
 
     def prepare(self, scan: Scan, case: Case) -> Prepared:
-        """The network's grid is the `DrawnGrid` as (slice, y, x), from the first slice with a box to the last."""
+        """Window the scan, and append its boxes as further channels.
+
+        The network's grid is the `DrawnGrid` as (slice, y, x), from the first slice with a box to the last.
+        """
         geometry = scan.geometry
         if len(scan.data) != 1 and not (geometry.is_picture and len(scan.data) == 3):
             raise UncertaintyError(f"{len(scan.data)} channels found, but MedSAM takes one, or a colour picture.")
@@ -160,7 +184,7 @@ class MedSam(Segmenter):
         boxes = self._prompts().boxes(case, grid)
         if not boxes:
             raise UncertaintyError(f"there is no box for case {case.name}.")
-        classes = tuple(sorted({box.kind for box in boxes}, key=lambda each: each.labels))
+        classes = tuple(sorted({box.kind for box in boxes}, key=lambda kind: kind.labels))
         slices = slice(min(box.k or 0 for box in boxes), max(box.k or 0 for box in boxes) + 1)
         pixels = grid.as_drawn(np.moveaxis(to_bytes(scan, self.window), 0, -1))[:, :, slices].T
         prompts, owners = _draw_boxes(boxes, classes, slices.start, pixels.shape[1:])
@@ -175,9 +199,9 @@ class MedSam(Segmenter):
         )
 
         def deliver(logits: Tensor) -> np.ndarray:
-            """Where classes overlap, the most probable one wins."""
+            """Return the labels on the scan's grid. Where classes overlap, the most probable one wins."""
             best, winner = (part.cpu() for part in logits.max(dim=0))
-            labels = np.array([each.labels[0] for each in classes], np.uint16)
+            labels = np.array([kind.labels[0] for kind in classes], np.uint16)
             mask = np.zeros(grid.shape, np.uint16)
             mask[..., slices] = np.where(best.numpy() > 0, labels[winner.numpy()], 0).T
             return np.ascontiguousarray(grid.as_scan(mask))
@@ -188,9 +212,13 @@ class MedSam(Segmenter):
 def _draw_boxes(
     boxes: list[BoxPrompt], classes: tuple[OutputClass, ...], first_slice: int, shape: tuple[int, ...]
 ) -> tuple[np.ndarray, list[int]]:
-    """Filled rectangles ``(P, k, j, i)``, never two in one slice of a channel, and each channel's class."""
-    if (most := max(Counter(box.k for box in boxes).values())) > MAX_BOXES_PER_SLICE:
-        raise UncertaintyError(f"one slice has {most} boxes, more than the limit of {MAX_BOXES_PER_SLICE}.")
+    """Draw the boxes as filled rectangles ``(P, k, j, i)``, never two in one slice of a channel.
+
+    Returns:
+        The rectangles, and for each channel the index of its class.
+    """
+    if (most := max(Counter(box.k for box in boxes).values())) > _MAX_BOXES_PER_SLICE:
+        raise UncertaintyError(f"one slice has {most} boxes, more than the limit of {_MAX_BOXES_PER_SLICE}.")
     seen: Counter[Any] = Counter()
     slots = []
     for box in boxes:

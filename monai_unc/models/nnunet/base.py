@@ -1,4 +1,4 @@
-"""What nnU-Net v1 and v2 share, and the way between a scan's axes and nnU-Net's."""
+"""What nnU-Net v1 and v2 share: the `Segmenter`, cropping, and the conversion between a scan's axes and theirs."""
 
 import math
 from abc import abstractmethod
@@ -22,12 +22,13 @@ from monai_unc.sampling.window_runner import WindowRunner, without_gradients
 from monai_unc.scans.case import Case, case_geometry
 from monai_unc.scans.scan import Geometry, Scan, check_voxels
 
-STORED = "stored"
+#: The ``orientation`` that leaves every scan in the axis order of its file.
+_STORED = "stored"
 
 
 def check_orientation(orientation: str | None) -> str | None:
-    """``stored``, None, or three letters in upper case."""
-    if orientation is None or orientation == STORED:
+    """Read the ``orientation`` setting: ``stored``, None, or three axis letters, which come back in upper case."""
+    if orientation is None or orientation == _STORED:
         return orientation
     code = str(orientation).upper()
     if len(code) != 3 or any(len(set(code) & set(pair)) != 1 for pair in ("LR", "PA", "IS")):
@@ -37,8 +38,8 @@ def check_orientation(orientation: str | None) -> str | None:
     return code
 
 
-def refuse_mixed_orders(cases: Sequence[Case], earlier: Mapping[str, str]) -> None:
-    """At most one of several axis orders can be the one that the model was trained on."""
+def _refuse_mixed_orders(cases: Sequence[Case], earlier: Mapping[str, str]) -> None:
+    """Refuse cases that are stored in different axis orders, as the model was trained on at most one of them."""
     examples = dict(earlier)
     for case in cases:
         try:
@@ -57,7 +58,10 @@ def refuse_mixed_orders(cases: Sequence[Case], earlier: Mapping[str, str]) -> No
 
 @dataclass(frozen=True)
 class Axes:
-    """Axis ``n`` of nnU-Net's array is axis ``order[n]`` of the scan, reversed if that is in ``flipped``."""
+    """The permutation and flips between a scan's axes and those of nnU-Net's array.
+
+    Axis ``n`` of nnU-Net's array is axis ``order[n]`` of the scan, reversed if that is in ``flipped``.
+    """
 
     geometry: Geometry
     order: tuple[int, ...]
@@ -65,8 +69,9 @@ class Axes:
 
     @classmethod
     def of(cls, geometry: Geometry, orientation: str | None, transpose: Sequence[int] = (0, 1, 2)) -> "Axes":
+        """Turn a volume to ``orientation``, reverse its axes as nnU-Net's readers do, and apply ``transpose``."""
         change = np.array([[0, 1], [1, 1], [2, 1]])
-        if orientation not in (None, STORED) and geometry.dims == 3:
+        if orientation not in (None, _STORED) and geometry.dims == 3:
             target = nib.orientations.axcodes2ornt(tuple(str(orientation)))
             change = nib.orientations.ornt_transform(nib.io_orientation(geometry.affine), target)
         order = np.argsort(change[:, 0])[::-1][list(transpose)]
@@ -74,16 +79,17 @@ class Axes:
 
     @property
     def spacing(self) -> list[float]:
-        """As nnU-Net's readers give it: they make a 2D image the one slice of a volume, 999 thick."""
+        """The voxel size along nnU-Net's axes. Its readers make a 2D image the one slice of a volume, 999 thick."""
         spacing = [*self.geometry.spacing[:2], self.geometry.spacing[2] if self.geometry.dims == 3 else 999.0]
         return [spacing[axis] for axis in self.order]
 
     def forward(self, data: np.ndarray) -> np.ndarray:
-        """``(C, i, j, k)`` in nnU-Net's order."""
+        """Bring a scan's ``(C, i, j, k)`` into nnU-Net's axis order."""
         flipped = np.flip(data, tuple(axis + 1 for axis in self.flipped))
         return np.ascontiguousarray(flipped.transpose(0, *(axis + 1 for axis in self.order)))
 
     def back(self, mask: np.ndarray) -> np.ndarray:
+        """Bring a mask from nnU-Net's axis order back to the scan's ``(i, j, k)``."""
         return np.flip(mask.transpose(np.argsort(self.order)), self.flipped)
 
     def place(self, shape: Sequence[int], box: Box) -> tuple[np.ndarray, np.ndarray]:
@@ -93,18 +99,19 @@ class Axes:
             The array's affine, and the matrix from the scan's indices to the array's.
         """
         to_scan = np.diag([0.0, 0.0, 0.0, 1.0])
-        for own, (axis, side) in enumerate(zip(self.order, box, strict=True)):
-            step = (side.stop - side.start) / shape[own]
+        for array_axis, (scan_axis, side) in enumerate(zip(self.order, box, strict=True)):
+            step = (side.stop - side.start) / shape[array_axis]
             first = side.start + (step - 1) / 2
-            if axis in self.flipped:
-                step, first = -step, self.geometry.shape[axis] - 1 - first
-            to_scan[axis, [own, 3]] = step, first
+            if scan_axis in self.flipped:
+                step, first = -step, self.geometry.shape[scan_axis] - 1 - first
+            to_scan[scan_axis, [array_axis, 3]] = step, first
         return self.geometry.upright_affine @ to_scan, np.linalg.inv(to_scan)
 
 
 @dataclass(eq=False, kw_only=True)
 class NnUNet(Segmenter):
-    """
+    """An nnU-Net of either version, with the chosen folds as its networks.
+
     Attributes:
         channel_names: of a scan's channels, in the order that it must have them.
         channel_order: for each input of the network, the scan's channel. None where they are the same.
@@ -132,7 +139,7 @@ class NnUNet(Segmenter):
 
     @property
     def reorients(self) -> bool:
-        return self.orientation not in (None, STORED)
+        return self.orientation not in (None, _STORED)
 
     @property
     def follows_stored_order(self) -> bool:
@@ -140,18 +147,19 @@ class NnUNet(Segmenter):
 
     @property
     def is_tiny(self) -> bool:
-        """nnU-Net plans a 3D window under the size of 50³ voxels only for scans that are no larger."""
+        """Whether the window is 3D and under 50³ voxels, which nnU-Net plans only for scans that are no larger."""
         patch = getattr(self.predictor.windows, "patch", ())
         return len(patch) == 3 and math.prod(patch) < 50**3
 
     def check_axis_orders(self, cases: Sequence[Case], earlier: Mapping[str, str]) -> None:
         if self.orientation is None:
-            refuse_mixed_orders(cases, earlier)
+            _refuse_mixed_orders(cases, earlier)
 
     def check_batch(self, cases: Sequence[Case]) -> None:
         refuse_other_order(cases, self.channel_names)
 
     def prepare(self, scan: Scan, case: Case) -> Prepared:
+        """Fit the scan's channel order and unit of length to the model, check its intensities, and preprocess it."""
         if self.channel_order:
             scan = replace(scan, data=scan.data[list(self.channel_order)])
         for number, trained in self.trained_ranges.items():
@@ -163,7 +171,7 @@ class NnUNet(Segmenter):
 
     @abstractmethod
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
-        """nnU-Net's own steps, for a scan whose channels are in the network's order."""
+        """Crop, normalise and resample as nnU-Net does. The scan's channels must be in the network's order."""
 
     def settings(self) -> dict[str, Any]:
         final = self.checkpoint in (V1_CHECKPOINTS["final"], V2_CHECKPOINTS["final"])
@@ -178,18 +186,19 @@ class NnUNet(Segmenter):
             "folds": self.folds,
             "orientation": self.orientation,
             "mirror_axes": list(self.predictor.mirror_axes or ()),
-            "classes": {each.name: list(each.labels) for each in self.classes},
-            "previous_stage": self.previous and self.previous.record().model_dump(),
+            "classes": {kind.name: list(kind.labels) for kind in self.classes},
+            "previous_stage": self.previous.record().model_dump() if self.previous else None,
             **{name: value for name, value in unusual.items() if value},
         }
 
     def without_cpu_kernels(self) -> Self:
         plain = super().without_cpu_kernels()
-        plain.previous = self.previous and self.previous.without_cpu_kernels()
+        if self.previous:
+            plain.previous = self.previous.without_cpu_kernels()
         return plain
 
     def previous_mask(self, scan: Scan, case: Case) -> np.ndarray | None:
-        """``(1, i, j, k)``; None unless this is a cascade."""
+        """Run a cascade's first stage, and return its mask ``(1, i, j, k)``. None unless this is a cascade."""
         if self.previous is None:
             return None
         prepared = self.previous.preprocess(replace(scan, notes=[]), case)
@@ -198,7 +207,10 @@ class NnUNet(Segmenter):
 
 
 def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:
-    """The plan's spacing, where a 2D plan keeps the scan's own between slices. Refuses a grid of an impossible size."""
+    """Return the spacing to resample to: the plan's, where a 2D plan keeps the scan's own between slices.
+
+    A scan whose grid would then have an impossible size is refused.
+    """
     target = [transposed.spacing[0], *planned][-3:]
     extent = np.take(transposed.geometry.shape, transposed.order) * transposed.spacing
     check_voxels(extent / target, "the header's unit or voxel size may be wrong: at the model's spacing the scan has")
@@ -221,6 +233,6 @@ def within_the_body(data: np.ndarray) -> np.ndarray:
 
 
 def uncropped(labels: np.ndarray, axes: Axes, box: Box) -> np.ndarray:
-    """Labels of the cropped scan on the whole one, both in nnU-Net's axis order."""
+    """Pad the labels of the cropped scan to the whole scan's size, both in nnU-Net's axis order."""
     sizes = np.take(axes.geometry.shape, axes.order)
     return np.pad(labels, [(side.start, size - side.stop) for side, size in zip(box, sizes, strict=True)])

@@ -1,4 +1,4 @@
-"""What the user chose of a trained-model folder: its folds and their checkpoints. Also which trainers we can rebuild.
+"""Choosing the folds and checkpoints of a trained-model folder, and checking that its trainer is supported.
 
 A trainer is code, which is never imported. One that changes only an activation leaves weights that fit, and a wrong
 mask. The names are listed here, not looked up, because users add their own trainers to the installed package.
@@ -20,12 +20,15 @@ V2_CHECKPOINTS = {"final": "checkpoint_final.pth", "best": "checkpoint_best.pth"
 
 
 def fold_of(folder_name: str) -> str | None:
+    """Return the fold that a folder's name stands for, such as ``0`` or ``all``. None if it is no fold."""
     match = re.fullmatch(r"fold_(\d+|all)|all", folder_name)
     return (match[1] or "all") if match else None
 
 
 def find_checkpoints(folder: Path, names: Mapping[str, str], checkpoint: str, folds: Folds) -> dict[str, Path]:
-    """Each chosen fold's checkpoint. Like nnU-Net, use ``all`` only if asked or alone: it is no member of the rest.
+    """Return the checkpoint file of each chosen fold.
+
+    As in nnU-Net, ``all`` is used only if it is asked for or alone, since it is no member of the ensemble.
 
     Args:
         names: the files that ``final`` and ``best`` stand for.
@@ -38,25 +41,33 @@ def find_checkpoints(folder: Path, names: Mapping[str, str], checkpoint: str, fo
     present = {fold: path for path in sorted(folder.iterdir()) if path.is_dir() and (fold := fold_of(path.name))}
     if not present:
         raise UncertaintyError(f"{folder} has no fold; put each checkpoint in its folder, such as fold_0.")
-    chosen = _chosen(folder, list(present), folds)
+    chosen = _chosen_folds(folder, list(present), folds)
     complete = [fold for fold in present if (present[fold] / file_name).is_file()]
     if lacking := [fold for fold in chosen if fold not in complete]:
-        held = [{path.name for path in present[fold].glob(f"*{Path(names['final']).suffix}")} for fold in chosen]
-        short = {file: name for name, file in names.items()}
-        ways = [f"--checkpoint {short.get(file, file)}" for file in sorted(set.intersection(*held))]
-        ways += [f"--folds {','.join([fold for fold in complete if fold != 'all'] or complete)}"] * bool(complete)
+        files_by_fold = [
+            {path.name for path in present[fold].glob(f"*{Path(names['final']).suffix}")} for fold in chosen
+        ]
+        short_names = {file: name for name, file in names.items()}
+        remedies = [f"--checkpoint {short_names.get(file, file)}" for file in sorted(set.intersection(*files_by_fold))]
+        if complete:
+            remedies.append(f"--folds {','.join(_default_folds(complete))}")
         advice = (
-            f"pass {' or '.join(ways)}"
-            if ways
+            f"pass {' or '.join(remedies)}"
+            if remedies
             else "finish the training, or pass --folds with a --checkpoint that they hold"
         )
         raise UncertaintyError(f"{folder} has no {file_name} in fold {', '.join(lacking)}; {advice}.")
     return {fold: present[fold] / file_name for fold in chosen}
 
 
-def _chosen(folder: Path, present: list[str], folds: Folds) -> list[str]:
+def _default_folds(present: list[str]) -> list[str]:
+    """Return the numbered folds, or else ``all``."""
+    return [fold for fold in present if fold != "all"] or present
+
+
+def _chosen_folds(folder: Path, present: list[str], folds: Folds) -> list[str]:
     if folds is None:
-        return [fold for fold in present if fold != "all"] or present
+        return _default_folds(present)
     listed = folds if isinstance(folds, list | tuple) else str(folds).replace(",", " ").split()
     chosen = sorted({str(fold) for fold in listed})
     if not chosen or not set(chosen) <= set(present):
@@ -65,7 +76,7 @@ def _chosen(folder: Path, present: list[str], folds: Folds) -> list[str]:
 
 
 def check_alike(folder: Path, descriptions: Mapping[str, object]) -> None:
-    """The folds share one preprocessing and one set of mirrors, so they must have been trained alike."""
+    """Refuse folds whose descriptions differ: they share one preprocessing and one set of mirrors."""
     first, *others = descriptions
     if other := next((fold for fold in others if descriptions[fold] != descriptions[first]), None):
         raise UncertaintyError(
@@ -75,6 +86,7 @@ def check_alike(folder: Path, descriptions: Mapping[str, object]) -> None:
 
 
 def first_stage(cascade: Path, expected: Path) -> Path:
+    """Return the folder in which a cascade's first stage is expected, or refuse if it is not there."""
     if not expected.is_dir() or expected == cascade:
         raise UncertaintyError(f"{cascade} is the second stage of a cascade, and needs its first stage in {expected}.")
     return expected
@@ -82,7 +94,7 @@ def first_stage(cascade: Path, expected: Path) -> Path:
 
 @dataclass(frozen=True)
 class Choices:
-    """See `load_nnunet`."""
+    """The user's settings for an nnU-Net, once checked. `load_nnunet` describes them."""
 
     folds: Folds
     checkpoint: str
@@ -96,13 +108,13 @@ class Choices:
 
 @dataclass(frozen=True)
 class Trainers:
-    """Patterns for the names that one version of nnU-Net has."""
+    """Patterns for the names of the trainers that come with one version of nnU-Net."""
 
     supported: str
     unsupported: str
 
     def vouched_for(self, trainer: str, trusted: Collection[str], source: Path) -> set[str]:
-        """The trainer's name if only the user's word lets it run, and nothing if it is known."""
+        """Check a trainer, and return its name if it runs only on the user's word. A supported one gives nothing."""
         if re.fullmatch(self.supported, trainer):
             return set()
         if re.fullmatch(self.unsupported, trainer):

@@ -4,7 +4,7 @@ Spline interpolation is linear in the image and treats each axis by itself. So i
 SciPy gives by interpolating an identity matrix.
 
 nnU-Net resizes all channels at once in double precision, which takes over 6 GB for a liver CT, and then takes the
-largest. Both ways here give its labels with a fraction of that memory.
+largest. `resized_labels` and `labels_by_channel` give its labels with a fraction of that memory.
 """
 
 import itertools
@@ -45,6 +45,7 @@ def resample(
 
 
 def _resize_axis(image: Tensor, dim: int, new_size: int, order: int) -> Tensor:
+    """Resize one dimension between its outer edges, with a spline of this order."""
     size = image.shape[dim]
     if size == new_size:
         return image
@@ -64,28 +65,31 @@ def _resize_axis(image: Tensor, dim: int, new_size: int, order: int) -> Tensor:
 
 
 def _multiply(matrix: Tensor, image: Tensor, dim: int) -> Tensor:
-    """Apply ``(new, old)`` along one dimension."""
+    """Apply a matrix ``(new size, old size)`` along one dimension of the image."""
     if dim == image.ndim - 1:
         return image @ matrix.T
     return (matrix @ image.flatten(dim + 1)).unflatten(-1, image.shape[dim + 1 :])
 
 
-class _Steps(NamedTuple):
-    """For each new voxel along one axis: the two old ones that it lies between, and the weight of the second."""
+class _Neighbours(NamedTuple):
+    """Linear interpolation along one axis.
+
+    For each new voxel, this holds the two old ones that it lies between, and the weight of the second.
+    """
 
     below: Tensor
     above: Tensor
     weight: Tensor
 
     @classmethod
-    def of(cls, old: int, new: int, *, nearest: bool) -> "_Steps":
+    def of(cls, old: int, new: int, *, nearest: bool) -> "_Neighbours":
         positions = (old / new * (np.arange(new) + 0.5) - 0.5).clip(0, old - 1)
-        below = np.floor(positions + 0.5 * nearest).astype(np.int64)
+        below = np.floor(positions + 0.5 if nearest else positions).astype(np.int64)
         weight = np.zeros(new) if nearest else positions - below
         return cls(*map(torch.from_numpy, (below, below + (weight > 0), weight.astype(np.float32))))
 
-    def to(self, device: torch.device) -> "_Steps":
-        return _Steps(*(part.to(device) for part in self))
+    def to(self, device: torch.device) -> "_Neighbours":
+        return _Neighbours(*(part.to(device) for part in self))
 
 
 def resized_labels(
@@ -95,18 +99,19 @@ def resized_labels(
     nearest_axis: int | None,
     regions: Sequence[int] | None = None,
 ) -> np.ndarray:
-    """For nnU-Net's usual resampling, which is linear but for the nearest slice along a thick axis.
+    """Resize the output to ``new_shape`` slab by slab, and return its labels.
 
-    The work is done on the slabs' device.
+    This is nnU-Net's usual resampling, which is linear but for the nearest slice along a thick axis. The work is done
+    on the slabs' device.
 
     Args:
         slabs: of the output, ``(C, rows, ...)``, which has ``shape`` in all.
         regions: for sigmoid logits, the label that each channel paints over the earlier ones. Else the argmax counts.
     """
-    rows, *others = (_Steps.of(shape[axis], new_shape[axis], nearest=axis == nearest_axis) for axis in range(3))
+    rows, *others = (_Neighbours.of(shape[axis], new_shape[axis], nearest=axis == nearest_axis) for axis in range(3))
     parts, end, last = [], 0, None
     for slab in slabs:
-        others = [steps.to(slab.device) for steps in others]
+        others = [along.to(slab.device) for along in others]
         dtype = torch.uint8 if max(regions or [len(slab) - 1]) < 2**8 else torch.int32
         for chunk in slab.split(max(values_at_once(slab.device) // slab[:, 0].numel(), 1), dim=1):
             ready = slice(*np.searchsorted(rows.above, [end, end + chunk.shape[1]]))
@@ -117,12 +122,15 @@ def resized_labels(
             values = chunk.movedim(0, -1)
             values = values.contiguous() if last is None else torch.cat([last, values])
             first, last = end - len(values), values[-1:].clone()
-            steps = _Steps(rows.below[ready] - first, rows.above[ready] - first, rows.weight[ready]).to(slab.device)
-            parts.append(_interpolated(values, [steps, *others], regions).to(dtype))
+            ready_rows = _Neighbours(rows.below[ready] - first, rows.above[ready] - first, rows.weight[ready]).to(
+                slab.device
+            )
+            parts.append(_interpolated_labels(values, [ready_rows, *others], regions).to(dtype))
     return torch.cat(parts).cpu().numpy()
 
 
 def _labels(values: Tensor, regions: Sequence[int] | None) -> Tensor:
+    """Turn ``(C, ...)`` into labels: by the argmax, or by painting each region where its logit is positive."""
     if regions is None:
         return values.max(dim=0).indices.int()
     labels = values.new_zeros(values.shape[1:], dtype=torch.int32)
@@ -131,19 +139,23 @@ def _labels(values: Tensor, regions: Sequence[int] | None) -> Tensor:
     return labels
 
 
-def _interpolated(values: Tensor, steps: Sequence[_Steps], regions: Sequence[int] | None) -> Tensor:
-    """From ``(i, j, k, C)``. Where all corners have the same largest channel, so has every point between them."""
+def _interpolated_labels(values: Tensor, neighbours: Sequence[_Neighbours], regions: Sequence[int] | None) -> Tensor:
+    """Interpolate ``(i, j, k, C)`` linearly, and return the labels of the new voxels.
+
+    Where all corners have the same largest channel, so has every point between them. Only the other voxels, which are
+    marked with -1, need their channels interpolated.
+    """
     labels = _labels(values.movedim(-1, 0), None)
     if regions is not None:
         labels.fill_(-1)
-    for axis, along in enumerate(steps):
+    for axis, along in enumerate(neighbours):
         below = labels.index_select(axis, along.below)
         labels = below.masked_fill_(below != labels.index_select(axis, along.above), -1)
     table = values.flatten(0, 2)
     for voxels in (labels < 0).nonzero().split(max(values_at_once(values.device) // max(table.shape[1], 8), 1)):
         sides = [
             [(along.below[index], 1 - along.weight[index]), (along.above[index], along.weight[index])]
-            for along, index in zip(steps, voxels.T, strict=True)
+            for along, index in zip(neighbours, voxels.T, strict=True)
         ]
         mixed = table.new_zeros(len(voxels), table.shape[1])
         for (i, first), (j, second), (k, third) in itertools.product(*sides):
@@ -154,7 +166,10 @@ def _interpolated(values: Tensor, steps: Sequence[_Steps], regions: Sequence[int
 
 
 def labels_by_channel(channels: Iterable[np.ndarray], regions: Sequence[int] | None = None) -> np.ndarray:
-    """For any other resampling: from channels that are resized already and come one at a time."""
+    """Return the labels of channels that are resized already and come one at a time.
+
+    This serves any resampling that `resized_labels` does not, and takes the same ``regions``.
+    """
     labels: np.ndarray = np.zeros(0, np.uint16)
     best: np.ndarray = np.zeros(0)
     for number, channel in enumerate(channels):

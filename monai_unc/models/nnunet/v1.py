@@ -38,55 +38,64 @@ from monai_unc.sampling.predictor import Predictor
 from monai_unc.scans.case import Case
 from monai_unc.scans.scan import InputRequirements, Scan
 
-#: A region's labels, and the size in mm³ from which a lesser component stays too.
+#: A postprocessing rule: a region's labels, and the size in mm³ from which a component stays beside the largest.
 Rule = tuple[list[int], float | None]
 
 
-def read_rules(path: Path) -> list[Rule]:
+def _read_rules(path: Path) -> list[Rule]:
+    """Read the rules of a ``postprocessing.json``. A model without that file has none."""
     if not path.is_file():
         return []
     content = read_json(path)
     try:
         sizes = ast.literal_eval(content.get("min_valid_object_sizes", "None"))
-        return [
-            (
-                np.atleast_1d(region).tolist(),
-                sizes[tuple(region) if isinstance(region, list) else region] if sizes else None,
-            )
-            for region in content["for_which_classes"]
-        ]
+        rules: list[Rule] = []
+        for region in content["for_which_classes"]:
+            key = tuple(region) if isinstance(region, list) else region
+            rules.append((np.atleast_1d(region).tolist(), sizes[key] if sizes else None))
+        return rules
     except (KeyError, TypeError, ValueError, SyntaxError, AttributeError) as error:
         raise UncertaintyError(f"{path} is incomplete or damaged ({first_line(error)}).") from None
 
 
-def keep_largest(mask: np.ndarray, rules: list[Rule], voxel_volume: float) -> np.ndarray:
-    """In place. Components are connected by faces, and all that tie for largest stay."""
-    for labels, least in rules:
+def _keep_largest(mask: np.ndarray, rules: list[Rule], voxel_volume: float) -> np.ndarray:
+    """Remove, in place, all components of each rule's region but the largest and those of the rule's size.
+
+    Components are connected by faces, and all that tie for largest stay. ``voxel_volume`` is in mm³.
+    """
+    for labels, min_volume in rules:
         region = np.isin(mask, labels)
         components = ndimage.label(region)[0][region]
         if len(components):
             sizes = np.bincount(components)
-            keep = (sizes == sizes.max()) | (least is not None and sizes * voxel_volume >= least)
+            keep = sizes == sizes.max()
+            if min_volume is not None:
+                keep |= sizes * voxel_volume >= min_volume
             mask[region] *= keep[components]
     return mask
 
 
 @dataclass(eq=False, kw_only=True)
 class NnUNetV1(NnUNet):
+    """An nnU-Net v1, whose mask is postprocessed by the ``rules`` of its folder."""
+
     plans: PlansV1
     rules: list[Rule]
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
         plans, device = self.plans, self.predictor.device
         axes = Axes.of(scan.geometry, self.orientation, plans.transpose)
-        spacing, target = axes.spacing, target_spacing(axes, plans.spacing)
+        spacing = axes.spacing
+        target = target_spacing(axes, plans.spacing)
         data = axes.forward(scan.data)
         box = nonzero_box(data)
-        data, cropped_shape = data[:, *box], box_shape(box)
+        data = data[:, *box]
+        cropped_shape = box_shape(box)
         shape = np.round(np.divide(spacing, target) * cropped_shape).astype(int).tolist()
         # Unlike v2, v1 resamples first and normalises afterwards.
         _, thick = determine_do_sep_z_and_axis(None, spacing, target)
-        resized, inside = resample(torch.tensor(data, device=device), shape, thick_axis=thick), None
+        resized = resample(torch.tensor(data, device=device), shape, thick_axis=thick)
+        inside = None
         if any(channel.masked for channel in plans.channels):
             body = resample_data_or_seg_to_shape(within_the_body(data), shape, spacing, target, True, 1, 0, None)
             inside = torch.from_numpy(body[0] >= 0).to(device)
@@ -100,7 +109,7 @@ class NnUNetV1(NnUNet):
 
         def deliver(slabs: Iterable[Tensor]) -> np.ndarray:
             mask = uncropped(resized_labels(slabs, shape, cropped_shape, thick), axes, box)
-            return axes.back(keep_largest(mask, self.rules, math.prod(spacing)))
+            return axes.back(_keep_largest(mask, self.rules, math.prod(spacing)))
 
         return Prepared(
             torch.stack(channels), *axes.place(shape, box), self.predictor, self.classes, deliver, takes_slabs=True
@@ -108,6 +117,7 @@ class NnUNetV1(NnUNet):
 
 
 def load_v1(folder: Path, choices: Choices) -> NnUNet:
+    """Load the chosen folds of a v1 trained-model folder, and the first stage if it is a cascade."""
     checkpoints = find_checkpoints(folder, V1_CHECKPOINTS, choices.checkpoint, choices.folds)
     networks, trained, trusted = [], {}, set()
     for fold, path in checkpoints.items():
@@ -122,14 +132,15 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         networks.append(build_with_weights(plans.build_network, checkpoint["state_dict"], path).to(choices.device))
     previous = None
     if plans.cascade:
-        own = folder.resolve()
-        beside = own.parent.parent.parent / "3d_lowres" / own.parent.name / own.name.replace("CascadeFullRes", "")
-        previous = load_v1(first_stage(own, beside), choices)
+        cascade = folder.resolve()
+        task = cascade.parent
+        lowres = task.parent.parent / "3d_lowres" / task.name / cascade.name.replace("CascadeFullRes", "")
+        previous = load_v1(first_stage(cascade, lowres), choices)
     channel_names = listed_names(
-        description["plans"].get("modalities") or dict(enumerate(each.scheme for each in plans.channels))
+        description["plans"].get("modalities") or dict(enumerate(channel.scheme for channel in plans.channels))
     )
     dims = len(plans.patch)
-    rules = read_rules(folder / "postprocessing.json")
+    rules = _read_rules(folder / "postprocessing.json")
     predictor = Predictor(
         tuple(networks),
         "softmax",
@@ -152,9 +163,9 @@ def load_v1(folder: Path, choices: Choices) -> NnUNet:
         checkpoint=path.name,
         trusted_trainers=sorted(trusted),
         trained_ranges={
-            number: TrainedRange(name, each.clip[0], each.mean, each.clip[1])
-            for number, (name, each) in enumerate(zip(channel_names, plans.channels, strict=True))
-            if each.scheme in ("CT", "CT2")
+            number: TrainedRange(name, channel.clip[0], channel.mean, channel.clip[1])
+            for number, (name, channel) in enumerate(zip(channel_names, plans.channels, strict=True))
+            if channel.scheme in ("CT", "CT2")
         },
         trust_intensities=choices.trust_intensities,
         orientation=choices.orientation,

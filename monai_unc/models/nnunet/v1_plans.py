@@ -18,6 +18,7 @@ from monai_unc.sampling.sites import Blocks, as_sites
 
 
 def _stack(inputs: int, outputs: int, count: int, kernel: Sequence[int], stride: Any = 1) -> nn.Module:
+    """Build ``count`` units, at least one, of convolution, norm and activation. Only the first has the stride."""
     conv: Any = nn.Conv3d if len(kernel) == 3 else nn.Conv2d
     norm = nn.InstanceNorm3d if len(kernel) == 3 else nn.InstanceNorm2d
     units = []
@@ -33,12 +34,15 @@ def _stack(inputs: int, outputs: int, count: int, kernel: Sequence[int], stride:
 
 
 def _split_stack(inputs: int, outputs: int, count: int, kernel: Sequence[int], stride: Any = 1) -> nn.Module:
-    """The bottleneck and the decoder keep their last convolution in a stack of its own."""
+    """Build a stack whose last convolution is in a stack of its own, as in the bottleneck and the decoder."""
     return nn.Sequential(_stack(inputs, outputs, count - 1, kernel, stride), _stack(outputs, outputs, 1, kernel))
 
 
 class UNetV1(nn.Module):
-    """``kernels`` has an entry for each level, and ``strides`` one for each step between levels."""
+    """The U-Net of v1's standard trainer, with its modules named as in the checkpoints.
+
+    ``kernels`` has an entry for each level, and ``strides`` one for each step between levels.
+    """
 
     def __init__(
         self,
@@ -55,12 +59,13 @@ class UNetV1(nn.Module):
         conv: Any = nn.Conv3d if volumetric else nn.Conv2d
         up: Any = nn.ConvTranspose3d if volumetric else nn.ConvTranspose2d
         widths = [min(base_width * 2**level, 320 if volumetric else 480) for level in range(depth + 1)]
-        self.conv_blocks_context = nn.ModuleList(
-            (_split_stack if level == depth else _stack)(
-                [inputs, *widths][level], widths[level], convolutions, kernels[level], [1, *strides][level]
+        input_widths, input_strides = [inputs, *widths], [1, *strides]
+        self.conv_blocks_context = nn.ModuleList()
+        for level in range(depth + 1):
+            build = _split_stack if level == depth else _stack
+            self.conv_blocks_context.append(
+                build(input_widths[level], widths[level], convolutions, kernels[level], input_strides[level])
             )
-            for level in range(depth + 1)
-        )
         rising = range(depth - 1, -1, -1)
         self.tu = nn.ModuleList(up(widths[n + 1], widths[n], strides[n], strides[n], bias=False) for n in rising)
         self.conv_blocks_localization = nn.ModuleList(
@@ -84,7 +89,7 @@ class UNetV1(nn.Module):
 
 @dataclass(frozen=True)
 class Normalisation:
-    """One channel's scheme, with the training set's foreground intensities for CT."""
+    """One channel's normalisation scheme, with the training set's foreground intensities for CT."""
 
     scheme: str
     masked: bool
@@ -93,7 +98,7 @@ class Normalisation:
     std: float = 1.0
 
     def apply(self, channel: Tensor, inside: Tensor | None) -> Tensor:
-        """``inside`` says where the image is, and is needed if the scheme is ``masked``."""
+        """Normalise a channel. ``inside`` says where the image is, and is needed if the scheme is ``masked``."""
         inside = inside if self.masked else None
         if self.scheme == "noNorm":
             return channel
@@ -110,7 +115,7 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class PlansV1:
-    """One stage. ``spacing`` has as many entries as ``patch``; both are in transposed order."""
+    """The plans of one stage. ``spacing`` has as many entries as ``patch``; both are in transposed order."""
 
     patch: list[int]
     spacing: list[float]
@@ -123,7 +128,7 @@ class PlansV1:
 
     @classmethod
     def parse(cls, sidecar: Path, content: Any) -> "PlansV1":
-        """From the ``.pkl`` beside a checkpoint; ``plans.pkl`` does not say which stage a folder holds."""
+        """Parse the content of the ``.pkl`` beside a checkpoint, as ``plans.pkl`` does not name a folder's stage."""
         try:
             return cls._parse(sidecar, content["name"], content["init"], content["plans"])
         except (KeyError, IndexError, TypeError, AttributeError) as error:
@@ -161,13 +166,16 @@ class PlansV1:
         )
 
     def build_network(self) -> UNetV1:
-        return UNetV1(len(self.channels) + self.cascade * (self.classes - 1), self.classes, **self.architecture)
+        """Build the untrained network. A cascade has one more input for each foreground class of its first stage."""
+        mask_channels = self.classes - 1 if self.cascade else 0
+        return UNetV1(len(self.channels) + mask_channels, self.classes, **self.architecture)
 
 
 def _normalisation(plans: dict[str, Any], channel: int) -> Normalisation:
-    scheme, masked = str(plans["normalization_schemes"][channel]), bool(plans["use_mask_for_norm"][channel])
+    scheme = str(plans["normalization_schemes"][channel])
+    masked = bool(plans["use_mask_for_norm"][channel])
     if scheme not in ("CT", "CT2"):
         return Normalisation(scheme, masked)
-    known = plans["dataset_properties"]["intensityproperties"][channel]
-    clip = (float(known["percentile_00_5"]), float(known["percentile_99_5"]))
-    return Normalisation(scheme, masked, clip, float(known["mean"]), float(known["sd"]))
+    foreground = plans["dataset_properties"]["intensityproperties"][channel]
+    clip = (float(foreground["percentile_00_5"]), float(foreground["percentile_99_5"]))
+    return Normalisation(scheme, masked, clip, float(foreground["mean"]), float(foreground["sd"]))

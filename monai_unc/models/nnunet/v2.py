@@ -42,15 +42,20 @@ from monai_unc.scans.scan import InputRequirements, Scan
 
 @dataclass(eq=False, kw_only=True)
 class NnUNetV2(NnUNet):
+    """An nnU-Net v2, in one configuration of its plans."""
+
     plans: PlansV2
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
-        configuration, labels, device = self.plans.configuration, self.plans.labels, self.predictor.device
+        configuration, labels = self.plans.configuration, self.plans.labels
+        device = self.predictor.device
         axes = Axes.of(scan.geometry, self.orientation, self.plans.manager.transpose_forward)
-        spacing, target = axes.spacing, target_spacing(axes, configuration.spacing)
+        spacing = axes.spacing
+        target = target_spacing(axes, configuration.spacing)
         data = axes.forward(scan.data)
         box = nonzero_box(data)
-        data, cropped_shape = data[:, *box].astype(np.float32), box_shape(box)
+        data = data[:, *box].astype(np.float32)
+        cropped_shape = box_shape(box)
         shape = compute_new_shape(cropped_shape, spacing, target).tolist()
         body = within_the_body(data) if self.previous or any(configuration.use_mask_for_norm) else None
         if (coarse := self.previous_mask(scan, case)) is not None:
@@ -90,12 +95,13 @@ class NnUNetV2(NnUNet):
             data[number] = scheme(configuration.use_mask_for_norm[number], intensities[str(number)]).run(channel, body)
 
     def _notes_on_renumbering(self) -> list[str]:
+        """Return a note for each class whose label in the mask is not the one in ``dataset.json``."""
         if self.plans.labels.has_regions:
             return []
         return [
-            f"{found.name} is {found.labels[0]} in the mask, as in nnU-Net's own, though dataset.json says {value}."
-            for found, value in zip(self.classes, self.plans.labels.all_labels, strict=True)
-            if found.labels != (value,)
+            f"{kind.name} is {kind.labels[0]} in the mask, as in nnU-Net's own, though dataset.json says {value}."
+            for kind, value in zip(self.classes, self.plans.labels.all_labels, strict=True)
+            if kind.labels != (value,)
         ]
 
 
@@ -110,20 +116,22 @@ def _usual_resampling(function: Any, spacing: Sequence[float], target: Sequence[
 
 
 def _classes(plans: PlansV2) -> tuple[OutputClass, ...]:
+    """Return the class of each output channel, which is a region or a label of ``dataset.json``."""
     named = [
         OutputClass(name, tuple(int(label) for label in np.atleast_1d(value)))
         for name, value in plans.dataset["labels"].items()
         if name != "ignore"
     ]
     if plans.labels.has_regions:
-        return tuple(each for each in named if any(each.labels))
+        return tuple(kind for kind in named if any(kind.labels))
     # nnU-Net has a channel for each distinct value, and writes the channel's number even where the values have gaps.
     return numbered_classes(
-        "_or_".join(each.name for each in named if each.labels == (value,)) for value in plans.labels.all_labels
+        "_or_".join(kind.name for kind in named if kind.labels == (value,)) for value in plans.labels.all_labels
     )
 
 
 def load_v2(folder: Path, choices: Choices) -> NnUNet:
+    """Load the chosen folds of a v2 trained-model folder, and the first stage if it is a cascade."""
     checkpoints = find_checkpoints(folder, V2_CHECKPOINTS, choices.checkpoint, choices.folds)
     networks, trained, trusted = [], {}, set()
     for fold, path in checkpoints.items():
@@ -139,9 +147,9 @@ def load_v2(folder: Path, choices: Choices) -> NnUNet:
         networks.append(build_with_weights(build, checkpoint["network_weights"], path).to(choices.device))
     previous = None
     if stage := plans.configuration.previous_stage_name:
-        own = folder.resolve()
-        beside = own.parent / f"{own.name.rpartition('__')[0]}__{Path(stage).name}"
-        previous = load_v2(first_stage(own, beside), choices)
+        cascade = folder.resolve()
+        lowres = cascade.parent / f"{cascade.name.rpartition('__')[0]}__{Path(stage).name}"
+        previous = load_v2(first_stage(cascade, lowres), choices)
     dims = len(plans.configuration.patch_size)
     predictor = Predictor(
         tuple(networks),

@@ -50,17 +50,19 @@ class PlansV2:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "PlansV2":
+        """Read the configuration ``name`` from a folder's ``plans.json``, with the labels of its ``dataset.json``."""
         path = folder / "plans.json"
-        content, dataset = read_json(path), read_json(folder / "dataset.json")
+        content = read_json(path)
+        dataset = read_json(folder / "dataset.json")
         try:
             manager = PlansManager({"label_manager": "LabelManager", **content})  # without one, it prints a line
             with ignoring_warnings(UserWarning):  # that the plans have the old format
                 configuration = manager.get_configuration(name)
                 _check_names(path, content, configuration.configuration)
                 labels = manager.get_label_manager(dataset)
-            if labels.has_regions and (strays := set(labels.regions_class_order) - {0, *labels.all_labels}):
+            if labels.has_regions and (unlisted := set(labels.regions_class_order) - {0, *labels.all_labels}):
                 raise UncertaintyError(
-                    f"The regions_class_order in {folder / 'dataset.json'} paints {min(strays)}, which is in none of "
+                    f"The regions_class_order in {folder / 'dataset.json'} paints {min(unlisted)}, which is in none of "
                     "its labels; correct the file."
                 )
             return cls(manager, configuration, labels, dataset, _READERS[content["image_reader_writer"]])
@@ -77,13 +79,14 @@ class PlansV2:
 
     @property
     def trained_ranges(self) -> dict[int, TrainedRange]:
+        """The training scans' intensities for each channel that has CT normalisation, by its number."""
         ranges = {}
         for number, (name, scheme) in enumerate(
             zip(self.channel_names, self.configuration.normalization_schemes, strict=False)
         ):
             if scheme == "CTNormalization":
-                known = self.manager.foreground_intensity_properties_per_channel[str(number)]
-                ranges[number] = TrainedRange(name, known["percentile_00_5"], known["mean"], known["percentile_99_5"])
+                stats = self.manager.foreground_intensity_properties_per_channel[str(number)]
+                ranges[number] = TrainedRange(name, stats["percentile_00_5"], stats["mean"], stats["percentile_99_5"])
         return ranges
 
     @property
@@ -92,7 +95,10 @@ class PlansV2:
         return TrainedSpacing(min(self.configuration.spacing), converts_nifti=not by_nibabel)
 
     def build_network(self, trainer: str) -> nn.Module:
-        """Trainers are never imported. Of nnU-Net's own U-Net trainers, only one departs from the plans."""
+        """Build the untrained network of the plans, without deep supervision.
+
+        Trainers are never imported. Of nnU-Net's own U-Net trainers, only one departs from the plans.
+        """
         settings = dict(self.configuration.network_arch_init_kwargs)
         if trainer == "nnUNetTrainerBN":
             settings["norm_op"] = f"torch.nn.BatchNorm{len(self.configuration.patch_size)}d"
@@ -109,6 +115,8 @@ class PlansV2:
 
 
 def _check_names(path: Path, plans: dict[str, Any], configuration: dict[str, Any]) -> None:
+    """Refuse plans that name a class or a function which is not on our lists."""
+
     def check(role: str, name: Any, allowed: Collection[str]) -> None:
         if not isinstance(name, str) or name not in allowed:
             raise UncertaintyError(f"{path} is refused: its {role} {name!r} is not one that monai-unc allows.")

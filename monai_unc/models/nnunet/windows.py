@@ -18,7 +18,7 @@ _ALL = (slice(None), slice(None))  # batch and channel
 
 
 class EvenWindowInferer:
-    """Windows spread evenly, and blended with Gaussian weights.
+    """A sliding-window inferer that spreads its windows evenly, and blends them with Gaussian weights.
 
     Args:
         patch: the window's size. With two entries, a volume goes in slice by slice along its first axis.
@@ -39,7 +39,7 @@ class EvenWindowInferer:
         return join_slabs(self.slabs(inputs, network), inputs.shape[2], dim=2)
 
     def slabs(self, inputs: Tensor, network: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
-        """The result along its first spatial axis, each slab as soon as no later window touches it.
+        """Yield the output along its first spatial axis, each slab as soon as no later window touches it.
 
         Only one row of windows is held, so a slab is overwritten when the next is taken.
         """
@@ -50,7 +50,7 @@ class EvenWindowInferer:
         lacking = [max(patch - size, 0) for patch, size in zip(self.patch, shape, strict=True)]
         if any(lacking):
             inputs = _fitted(inputs, lacking)
-        unpadded = (*_ALL, *(slice(each // 2, each // 2 + size) for each, size in zip(lacking, shape, strict=True)))
+        unpadded = (*_ALL, *(slice(gap // 2, gap // 2 + size) for gap, size in zip(lacking, shape, strict=True)))
         if inputs.shape[2:] == self.patch:
             yield network(inputs)[unpadded]
             return
@@ -58,8 +58,9 @@ class EvenWindowInferer:
             self._weights_on[inputs.device] = self.weights.to(inputs.device)
         weights = self._weights_on[inputs.device]
         rows, *others = map(self._windows, inputs.shape[2:], self.patch)
-        total, weight = inputs.new_empty(0), inputs.new_zeros(1, 1, self.patch[0], *inputs.shape[3:])
-        for row, end in zip(rows, [*(each.start for each in rows[1:]), inputs.shape[2]], strict=True):
+        total = inputs.new_empty(0)
+        weight = inputs.new_zeros(1, 1, self.patch[0], *inputs.shape[3:])
+        for row, end in zip(rows, [*(later.start for later in rows[1:]), inputs.shape[2]], strict=True):
             for box in itertools.product(*others):
                 output = network(inputs[*_ALL, row, *box])
                 if not total.numel():
@@ -80,8 +81,9 @@ class EvenWindowInferer:
                 _move_up(weight, done)
 
     def count(self, shape: Sequence[int]) -> int:
-        """How many windows an image of this spatial shape has."""
-        slices, sides = shape[: -len(self.patch)], zip(shape[-len(self.patch) :], self.patch, strict=True)
+        """Count the windows of an image of this spatial shape."""
+        slices = shape[: -len(self.patch)]
+        sides = zip(shape[-len(self.patch) :], self.patch, strict=True)
         return math.prod(slices) * math.prod(len(self._windows(max(size, patch), patch)) for size, patch in sides)
 
     def middle(self, image: Tensor) -> Tensor:
@@ -91,6 +93,7 @@ class EvenWindowInferer:
         return _fitted(image, [patch - size for patch, size in zip(self.patch, image.shape[1:], strict=True)])[None]
 
     def _windows(self, size: int, patch: int) -> list[slice]:
+        """Spread windows of length ``patch`` evenly along an axis of length ``size``."""
         count = math.ceil((size - patch) / (patch * self.step)) + 1
         stride = (size - patch) / max(count - 1, 1)
         return [slice(start, start + patch) for start in np.round(stride * np.arange(count)).astype(int).tolist()]
