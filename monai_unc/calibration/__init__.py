@@ -1,1 +1,1 @@
-"""From finished runs on ordinary scans to a policy."""
+"""From finished runs on ordinary scans to a policy. `calibrate.calibrate` is the way in."""

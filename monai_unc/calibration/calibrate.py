@@ -1,4 +1,4 @@
-"""From finished runs on ordinary scans to a policy."""
+"""Making a policy from finished runs, with the sentences that tell the user what it will do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from monai_unc.policy.stored import FEATURES, MIN_DICE, Policy, Reference
 from monai_unc.records.results import RunRecord
 
 #: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
-PREDICTIVE = 0.1
+_PREDICTIVE = 0.1
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def calibrate(
     numbers = cohort.number_patients(cases, patients)
     _check_cases(cases, goals.false_alarm, compared, numbers, is_plain_rule=scores is not None)
     truth = None if labels is None else Labels(labels)
-    notes += cohort.add_outcomes(cases, truth) if truth else []
+    if truth:
+        notes += cohort.add_outcomes(cases, truth)
     if scores is not None:
         references = cohort.plain_references(cases, with_features=FEATURES in compared)
         policy = Policy(false_alarm=goals.false_alarm, scores=compared, cases=references, **_identity(runs[0], cases))
@@ -118,7 +119,7 @@ def risk_policy(
 
 
 def _identity(run: RunRecord, cases: Sequence[SavedCase]) -> dict[str, Any]:
-    """The fields by which a policy knows the runs and scans that it fits."""
+    """Return the fields by which a policy knows the runs and scans that it fits."""
     orders = {order for case in cases if (order := case.record.reoriented_to or case.record.orientation)}
     return {
         "model": run.model,
@@ -182,12 +183,13 @@ def _check_cases(
     *,
     is_plain_rule: bool,
 ) -> None:
+    """Refuse a false-alarm rate or scores that are not valid, or that these cases cannot calibrate."""
     if not 0 < false_alarm < 1:
         raise UncertaintyError(f"The false-alarm rate is {false_alarm}, but must lie between 0 and 1, such as 0.05.")
     for name in scores or [""]:
         if name not in (*SCORES, FEATURES):
             raise UncertaintyError(f"There is no score {name!r}; choose from {', '.join(SCORES)}, {FEATURES}.")
-    scored = [each.record.scores for each in cases if each.record.status != "empty"]
+    scored = [case.record.scores for case in cases if case.record.status != "empty"]
     empty = len(cases) - len(scored) if is_plain_rule else 0
     needed = patients_needed(false_alarm, empty)
     if len(cases) < needed:
@@ -202,24 +204,25 @@ def _check_cases(
             f"{len(set(patients))}; add scans of others with --resume, or raise --false-alarm."
         )
     for name in set(scores) - {FEATURES}:
-        if any(name not in each for each in scored):
+        if any(name not in case_scores for case_scores in scored):
             raise UncertaintyError(f"The run is older than the score {name}; run it again, or choose other scores.")
-        if is_plain_rule and len({each[name] for each in scored}) == 1 < len(scored):
+        if is_plain_rule and len({case_scores[name] for case_scores in scored}) == 1 < len(scored):
             raise UncertaintyError(
                 f"{name} is the same for every case, so it cannot flag any; use a recipe that perturbs."
             )
 
 
 def _about_dice(references: list[Reference]) -> list[str]:
+    """Say for each class how well the scores predict its Dice under the plain rule."""
     notes = []
-    for name in dict.fromkeys(name for each in references for name in each.outcomes):
-        known = [each.outcomes[name] for each in references if name in each.outcomes]
-        if len(known) < FEWEST_LABELLED:
-            notes.append(f"{name}: intervals need {FEWEST_LABELLED} labelled cases, and there are {len(known)}.")
+    for name in dict.fromkeys(name for case in references for name in case.outcomes):
+        outcomes = [case.outcomes[name] for case in references if name in case.outcomes]
+        if len(outcomes) < FEWEST_LABELLED:
+            notes.append(f"{name}: intervals need {FEWEST_LABELLED} labelled cases, and there are {len(outcomes)}.")
             continue
-        dice = np.array([each.dice for each in known])
-        share = explained(np.array([each.predictors for each in known], dtype=float), dice)
-        if share >= PREDICTIVE:
+        dice = np.array([outcome.dice for outcome in outcomes])
+        share = explained(np.array([outcome.predictors for outcome in outcomes], dtype=float), dice)
+        if share >= _PREDICTIVE:
             notes.append(f"{name}: the scores predict Dice (leave-one-out R² {share:.2f}).")
         else:
             notes.append(

@@ -22,7 +22,7 @@ from monai_unc.runs.saved import read_features
 
 @dataclass
 class SavedCase:
-    """``outcomes`` is empty unless the case has labels."""
+    """A calibration case in its run folder. ``outcomes`` is empty unless the case has labels."""
 
     folder: RunFolder
     record: CaseRecord
@@ -30,7 +30,7 @@ class SavedCase:
 
 
 def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase], list[str]]:
-    """The runs, their usable cases, and sentences on the others."""
+    """Read finished runs, and return their records, their usable cases, and sentences on the other cases."""
     runs, cases, total = [], {}, 0
     for folder in map(RunFolder, paths):
         run, records = folder.finished()
@@ -40,7 +40,7 @@ def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase]
         total += len(records)
         for record in records:
             cases[record.input_sha256 if record.status != "failed" else object()] = SavedCase(folder, record)
-    usable = [each for each in cases.values() if each.record.status != "failed"]
+    usable = [case for case in cases.values() if case.record.status != "failed"]
     notes = []
     if failed := len(cases) - len(usable):
         notes.append(f"{failed} failed case(s) have no scores and were left out; failed cases are always flagged.")
@@ -51,23 +51,25 @@ def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase]
 
 def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
     """Measure the labelled cases, and say how many there are."""
-    named = set(labels.labelled([case_of(each.record) for each in cases]))
-    labelled = [each for each in cases if case_of(each.record) in named]
-    usable = [each for each in labelled if not each.folder.is_corrected(each.folder.mask_file(each.record.case))]
+    named = set(labels.labelled([case_of(case.record) for case in cases]))
+    labelled = [case for case in cases if case_of(case.record) in named]
+    usable = [case for case in labelled if not case.folder.is_corrected(case.folder.mask_file(case.record.case))]
     if not usable:
         raise UncertaintyError(
             "The masks of all labelled cases were changed after the run, so they no longer show what the model did; "
             "run it again into another folder."
         )
-    if len({labels.file(case_of(each.record)) for each in usable}) < len(usable) and labels.source.is_dir():
+    if len({labels.file(case_of(case.record)) for case in usable}) < len(usable) and labels.source.is_dir():
         raise UncertaintyError("Different scans of these runs share a name, and so a label image; rename them.")
     tally = LabelTally(labels.source)
     for case in usable:
         truth = Truth.read(case.folder, case.record, labels)
         tally.add(truth)
-        for name, found in case.record.classes.items():
+        for name, class_record in case.record.classes.items():
             ratio = log_ratio(truth.true.count(name), truth.predicted.count(name))
-            case.outcomes[name] = Outcome(predictors=predictors(found), dice=truth.dice(name), log_volume_ratio=ratio)
+            case.outcomes[name] = Outcome(
+                predictors=predictors(class_record), dice=truth.dice(name), log_volume_ratio=ratio
+            )
     tally.refuse_copies()
     tally.refuse_misfits()
     notes = [f"{len(usable)} of the {len(cases)} cases have labels.", *labels.notes()]
@@ -77,21 +79,24 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
 
 
 def shape_side_for(cases: Sequence[SavedCase]) -> int:
-    """The more masks there are, the coarser their shapes are kept, so that a policy stays small."""
-    masks = sum(len(each.record.classes) for each in cases)
-    return 24 if masks <= 1000 else 16 if masks <= 5000 else 10
+    """Choose how many cells a side the shapes get. The more masks there are, the fewer, so a policy stays small."""
+    masks = sum(len(case.record.classes) for case in cases)
+    if masks <= 1000:
+        return 24
+    return 16 if masks <= 5000 else 10
 
 
 def plain_references(cases: Sequence[SavedCase], *, with_features: bool) -> list[Reference]:
+    """Keep of each case what the plain rule compares: its scores, and if asked for its image's features."""
     return [
         Reference(
-            input_sha256=each.record.input_sha256,
-            empty=each.record.status == "empty",
-            scores={name: each.record.scores.get(name) for name in SCORES},
-            features=as_lists(read_features(each.folder.saved_file(each.record.case))) if with_features else {},
-            outcomes=each.outcomes,
+            input_sha256=case.record.input_sha256,
+            empty=case.record.status == "empty",
+            scores={name: case.record.scores.get(name) for name in SCORES},
+            features=as_lists(read_features(case.folder.saved_file(case.record.case))) if with_features else {},
+            outcomes=case.outcomes,
         )
-        for each in cases
+        for case in cases
     ]
 
 
@@ -126,4 +131,4 @@ def as_a_cohort(references: Sequence[Reference], patients: Sequence[int | None])
                 overlap = measures.shape.overlap(other.shape)
                 for member in (first, second):
                     member.matches[name] = best_matches([*member.matches.get(name, []), overlap])
-    return [case.model_copy(update={"evidence": found}) for case, found in zip(references, evidence, strict=True)]
+    return [case.model_copy(update={"evidence": member}) for case, member in zip(references, evidence, strict=True)]

@@ -1,5 +1,8 @@
-"""Ways to damage a scan for a rehearsal. Lengths follow the structure's size and intensities the image's, so that
-each way runs from harmless to ruinous for any task."""
+"""Ways to damage a scan for a rehearsal.
+
+Lengths follow the structure's size and intensities the image's, so that each way runs from harmless to ruinous for any
+task. A rehearsal's journal knows each way by the name of its function, so those names must stay.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,22 +30,20 @@ class Subject:
 
     @cached_property
     def axes(self) -> np.ndarray:
-        """1 for each axis with more than one voxel, else 0."""
+        """A vector with 1 for each axis that has more than one voxel, and 0 for the others."""
         return (np.array(self.geometry.shape) > 1).astype(float)
 
     @cached_property
     def voxels(self) -> np.ndarray:
-        """The indices of the structure, or of the image's corners if there is none."""
+        """The indices ``(n, 3)`` of up to 5000 voxels of the structure, or of the image's corners if there is none."""
         inside = np.argwhere(self.truth.any(axis=0))
-        return (
-            inside[:: len(inside) // 5000 + 1]
-            if len(inside)
-            else np.array([[0, 0, 0], self.geometry.shape]) * self.axes
-        )
+        if not len(inside):
+            return np.array([[0, 0, 0], self.geometry.shape]) * self.axes
+        return inside[:: len(inside) // 5000 + 1]
 
     @cached_property
     def radius(self) -> np.ndarray:
-        """Of the structure, in voxels along each axis."""
+        """The structure's radius, in voxels along each axis."""
         spacing = np.array(self.geometry.spacing)
         return max(np.linalg.norm(self.voxels.std(axis=0) * spacing), 4 * spacing.min()) / spacing * self.axes
 
@@ -52,34 +53,36 @@ class Subject:
         flat = self.image.reshape(len(self.image), -1)
         return np.percentile(flat[:, :: flat.shape[1] // 10**5 + 1], [0.5, 99.5], axis=1)[..., None, None, None]
 
-    def showing(self, image: np.ndarray) -> "Subject":
+    def with_image(self, image: np.ndarray) -> "Subject":
+        """Return the subject with another image. A picture's values stay whole numbers within its range."""
         if self.geometry.is_picture:
             image = image.clip(0, max(self.image.max(), 255)).round()
         return replace(self, image=image.astype(np.float32))
 
-    def moved(self, source: Callable[[np.ndarray, int], np.ndarray]) -> "Subject":
-        """``source`` resamples one channel with the given order of interpolation."""
-        image, truth = (
-            np.stack([source(each, order) for each in part]) for part, order in ((self.image, 1), (self.truth, 0))
-        )
-        ignored = None if self.ignored is None else source(self.ignored.astype(np.uint8), 0) > 0
-        return replace(self.showing(image), truth=truth, ignored=ignored)
+    def resampled(self, resample: Callable[[np.ndarray, int], np.ndarray]) -> "Subject":
+        """Resample the image and its truth alike. ``resample`` takes one channel and the order of interpolation."""
+        image = np.stack([resample(channel, 1) for channel in self.image])
+        truth = np.stack([resample(channel, 0) for channel in self.truth])
+        ignored = None if self.ignored is None else resample(self.ignored.astype(np.uint8), 0) > 0
+        return replace(self.with_image(image), truth=truth, ignored=ignored)
 
-    def through(self, matrix: np.ndarray, shift: np.ndarray | float = 0.0) -> "Subject":
-        """Moved about the structure's centre by a matrix in mm, and by a shift in voxels."""
+    def transformed(self, matrix: np.ndarray, shift: np.ndarray | float = 0.0) -> "Subject":
+        """Move the subject about the structure's centre by a matrix in mm, and by a shift in voxels."""
         spacing, centre = np.array(self.geometry.spacing), self.voxels.mean(axis=0)
         linear = matrix * spacing / spacing[:, None]
         offset = centre - linear @ centre + shift
-        return self.moved(
-            lambda each, order: ndimage.affine_transform(each, linear, offset, order=order, mode="nearest")
+        return self.resampled(
+            lambda channel, order: ndimage.affine_transform(channel, linear, offset, order=order, mode="nearest")
         )
 
     def on_grid(self, step: np.ndarray, start: np.ndarray, shape: np.ndarray) -> "Subject":
-        """On a grid whose voxels are ``step`` of the old ones wide, and whose corner lies at ``start``."""
-        size, first, old = tuple(np.maximum(shape, 1).astype(int).tolist()), start + (step - 1) / 2, self.geometry
-        moved = self.moved(
-            lambda each, order: ndimage.affine_transform(
-                each, np.diag(step), first, size, order=order, mode="nearest" if order else "grid-constant"
+        """Resample onto a grid whose voxels are ``step`` of the old ones wide, and whose corner lies at ``start``."""
+        size = tuple(np.maximum(shape, 1).astype(int).tolist())
+        first = start + (step - 1) / 2
+        old = self.geometry
+        moved = self.resampled(
+            lambda channel, order: ndimage.affine_transform(
+                channel, np.diag(step), first, size, order=order, mode="nearest" if order else "grid-constant"
             )
         )
         if not old.has_spacing:
@@ -92,21 +95,21 @@ class Subject:
 Damage = Callable[[Subject, float, np.random.Generator], Subject]
 
 
-def _direction(subject: Subject, rng: np.random.Generator) -> np.ndarray:
+def _random_direction(subject: Subject, rng: np.random.Generator) -> np.ndarray:
     direction = rng.standard_normal(3) * subject.axes
     return direction / np.linalg.norm(direction)
 
 
-def _axis(subject: Subject, rng: np.random.Generator) -> int:
+def _random_axis(subject: Subject, rng: np.random.Generator) -> int:
     return int(rng.choice(np.flatnonzero(subject.axes)))
 
 
 def _smooth_field(subject: Subject, rng: np.random.Generator) -> np.ndarray:
-    """Varies by about 1 over the structure's diameter."""
+    """Draw a random field that varies by about 1 over the structure's diameter."""
     indices = np.ogrid[tuple(map(slice, subject.geometry.shape))]
     field = np.zeros(subject.geometry.shape, np.float32)
     for _ in range(3):
-        wave = 1.5 * _direction(subject, rng) / np.maximum(subject.radius, 1)
+        wave = 1.5 * _random_direction(subject, rng) / np.maximum(subject.radius, 1)
         field += np.cos(
             sum(np.float32(k * index) for k, index in zip(wave, indices, strict=True)) + rng.uniform(0, 6.3)
         )
@@ -114,8 +117,9 @@ def _smooth_field(subject: Subject, rng: np.random.Generator) -> np.ndarray:
 
 
 def _patch(subject: Subject, size: float, rng: np.random.Generator) -> np.ndarray:
-    """1 inside a ball around some voxel of the structure, falling to 0 at its rim."""
-    centre, indices = rng.choice(subject.voxels), np.ogrid[tuple(map(slice, subject.geometry.shape))]
+    """Draw weights that are 1 inside a ball around some voxel of the structure, and fall to 0 at its rim."""
+    centre = rng.choice(subject.voxels)
+    indices = np.ogrid[tuple(map(slice, subject.geometry.shape))]
     reach = np.maximum(size * subject.radius, 0.5)
     distance = np.sqrt(sum(np.float32((i - c) / r) ** 2 for i, c, r in zip(indices, centre, reach, strict=True)))
     return np.clip(4 * (1.1 - distance), 0, 1)
@@ -123,85 +127,94 @@ def _patch(subject: Subject, size: float, rng: np.random.Generator) -> np.ndarra
 
 def noise(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
     low, high = subject.limits
-    return subject.showing(
+    return subject.with_image(
         subject.image + 0.4 * strength * (high - low) * rng.standard_normal(subject.image.shape, np.float32)
     )
 
 
 def blur(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    return subject.showing(ndimage.gaussian_filter(subject.image, [0, *(0.25 * strength * subject.radius)]))
+    return subject.with_image(ndimage.gaussian_filter(subject.image, [0, *(0.25 * strength * subject.radius)]))
 
 
 def thick_slices(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    axis = _axis(subject, rng)
-    thickness, size = 2 + int(0.7 * strength * subject.radius[axis]), subject.geometry.shape[axis]
+    """Average neighbouring slices along one axis, and repeat each mean so that the grid stays."""
+    axis = _random_axis(subject, rng)
+    thickness = 2 + int(0.7 * strength * subject.radius[axis])
+    size = subject.geometry.shape[axis]
     middles = np.minimum(np.arange(size) // thickness * thickness + thickness // 2, size - 1)
-    return subject.showing(ndimage.uniform_filter1d(subject.image, thickness, axis + 1).take(middles, axis + 1))
+    return subject.with_image(ndimage.uniform_filter1d(subject.image, thickness, axis + 1).take(middles, axis + 1))
 
 
 def contrast(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
+    """Apply a gamma curve that brightens or darkens the image."""
     low, high = subject.limits
     levels = ((subject.image - low) / np.maximum(high - low, 1e-9)).clip(0, 1.2)
-    return subject.showing(low + (high - low) * levels ** np.exp(rng.choice([-2, 1.8]) * strength))
+    return subject.with_image(low + (high - low) * levels ** np.exp(rng.choice([-2, 1.8]) * strength))
 
 
 def other_sequence(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    """The brightest or the darkest tissues trade places with the middle ones."""
+    """Let the brightest or the darkest tissues trade places with the middle ones, as in another MR sequence."""
     low, high = subject.limits
     reach = 0.6 * strength * (high - low)
     if rng.random() < 0.5:
-        return subject.showing(high - reach - np.abs(subject.image - high + reach))
-    return subject.showing(low + reach + np.abs(subject.image - low - reach))
+        return subject.with_image(high - reach - np.abs(subject.image - high + reach))
+    return subject.with_image(low + reach + np.abs(subject.image - low - reach))
 
 
 def shading(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
+    """Multiply the intensities by a smooth bias field."""
     low = subject.limits[0]
-    return subject.showing(low + (subject.image - low) * np.exp(0.8 * strength * _smooth_field(subject, rng)))
+    return subject.with_image(low + (subject.image - low) * np.exp(0.8 * strength * _smooth_field(subject, rng)))
 
 
 def ghosts(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    axis = _axis(subject, rng)
+    """Blend in a copy of the image that is shifted along one axis, as motion does in MRI."""
+    axis = _random_axis(subject, rng)
     ghost = np.roll(subject.image, subject.geometry.shape[axis] // int(rng.integers(2, 5)), axis + 1)
-    return subject.showing(subject.image + 0.65 * strength * (ghost - subject.image))
+    return subject.with_image(subject.image + 0.65 * strength * (ghost - subject.image))
 
 
 def blotch(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
+    """Paint a part of the structure over with one random intensity."""
     low, high = subject.limits
     level = low + rng.random() * (high - low)
-    return subject.showing(subject.image + _patch(subject, strength, rng) * (level - subject.image))
+    return subject.with_image(subject.image + _patch(subject, strength, rng) * (level - subject.image))
 
 
 def other_tissue(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    """A part of the structure is covered with what lies beside it, so that the model misses it without a trace."""
-    beside = np.roll(subject.image, (1.2 * subject.radius * _direction(subject, rng)).astype(int), (1, 2, 3))
-    return subject.showing(subject.image + _patch(subject, strength, rng) * (beside - subject.image))
+    """Cover a part of the structure with what lies beside it, so that the model misses it without a trace."""
+    beside = np.roll(subject.image, (1.2 * subject.radius * _random_direction(subject, rng)).astype(int), (1, 2, 3))
+    return subject.with_image(subject.image + _patch(subject, strength, rng) * (beside - subject.image))
 
 
 def rotation(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    axis = _direction(subject, rng) if subject.axes.all() else (1 - subject.axes) * rng.choice([-1, 1])
-    return subject.through(Rotation.from_rotvec(axis * strength * 60, degrees=True).as_matrix())
+    axis = _random_direction(subject, rng) if subject.axes.all() else (1 - subject.axes) * rng.choice([-1, 1])
+    return subject.transformed(Rotation.from_rotvec(axis * strength * 60, degrees=True).as_matrix())
 
 
 def stretch(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    return subject.through(
+    return subject.transformed(
         np.diag(np.exp(0.55 * strength * rng.choice([-1, 1]) * rng.uniform(0.3, 1, 3) * subject.axes))
     )
 
 
 def shift(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    return subject.through(np.eye(3), 1.4 * strength * subject.radius * _direction(subject, rng))
+    return subject.transformed(np.eye(3), 1.4 * strength * subject.radius * _random_direction(subject, rng))
 
 
 def warp(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
+    """Deform the scan by a smooth random field."""
     places = np.indices(subject.geometry.shape, np.float32)
     for axis in np.flatnonzero(subject.axes):
         places[axis] += 0.4 * strength * subject.radius[axis] * _smooth_field(subject, rng)
-    return subject.moved(lambda each, order: ndimage.map_coordinates(each, places, order=order, mode="nearest"))
+    return subject.resampled(
+        lambda channel, order: ndimage.map_coordinates(channel, places, order=order, mode="nearest")
+    )
 
 
 def voxel_size(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    """Finer, coarser, or much coarser along one axis."""
-    axis = np.eye(3)[_axis(subject, rng)]
+    """Resample to voxels that are finer, coarser, or much coarser along one axis."""
+    axis = np.eye(3)[_random_axis(subject, rng)]
     growth = [-0.7 * subject.axes, subject.axes, 1.8 * axis][rng.integers(3)]
     if growth.sum() < 0 and subject.image.size > 2**24:  # a finer copy of a large scan would not fit in memory
         growth = -0.7 * axis
@@ -210,7 +223,7 @@ def voxel_size(subject: Subject, strength: float, rng: np.random.Generator) -> S
 
 
 def field_of_view(subject: Subject, strength: float, rng: np.random.Generator) -> Subject:
-    """Cropped or widened by other amounts on each side."""
+    """Crop or widen the scan, by another amount on each side."""
     margins = (
         rng.choice([-0.25, 0.35]) * strength * rng.random((2, 3)) * subject.geometry.shape * subject.axes
     ).round()

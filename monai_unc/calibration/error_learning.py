@@ -1,6 +1,7 @@
 """Learning where masks go wrong, from a few voxels of each damaged copy and of each labelled case."""
 
 import base64
+import itertools
 import zlib
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from monai_unc.per_thread import ignoring_warnings
 from monai_unc.policy.error_map import MaskOnScan, class_inputs
 from monai_unc.policy.stored import VOXEL_INPUTS, ErrorModel, Evidence
 
-#: What one mask contributes.
+#: One mask contributes this many voxels, from up to this many classes.
 _VOXELS, _CLASSES = 800, 4
 #: The say of the undamaged scans, which most new scans are like.
 _UNDAMAGED_SHARE = 0.25
@@ -24,7 +25,7 @@ _PHASES = (
     {"learning_rate_init": 0.001, "batch_size": 2048, "max_iter": 2},
 )
 #: With fewer wrong or right voxels than this, nothing can be learnt.
-_FEWEST = 50
+_FEWEST_VOXELS = 50
 
 
 def draw_examples(
@@ -36,16 +37,18 @@ def draw_examples(
     *,
     only_with_prior: bool = False,
 ) -> str:
-    """Rows of `VOXEL_INPUTS`, whether the voxel is wrong, and its weight; packed as text for the journal.
+    """Draw training voxels for the error model from one mask, packed as text for the journal.
 
-    Voxels in any doubt are drawn more often, and weigh less to make up for it. Ignored voxels are never drawn.
+    A row holds a voxel's `VOXEL_INPUTS`, whether it is wrong, and its weight. Voxels in any doubt are drawn more often,
+    and weigh less to make up for it. Ignored voxels are never drawn.
     """
     names = [mask.classes.names[n] for n in rng.permutation(len(mask.classes.names))]
-    found = ((name, inputs) for name in names if (inputs := class_inputs(name, mask, measures, others)))
-    found = (each for each in found if each[1].fields["has_prior"] or not only_with_prior)
+    classes = ((name, inputs) for name in names if (inputs := class_inputs(name, mask, measures, others)))
+    if only_with_prior:
+        classes = ((name, inputs) for name, inputs in classes if inputs.fields["has_prior"])
     parts = []
-    for _, (name, inputs) in zip(range(_CLASSES), found, strict=False):
-        doubts = [inputs.fields[each] for each in ("doubt", "edge_close", "against_prior")]
+    for name, inputs in itertools.islice(classes, _CLASSES):
+        doubts = [inputs.fields[field] for field in ("doubt", "edge_close", "against_prior")]
         interest = np.asarray(0.1 + np.sum(np.array(doubts), axis=0, dtype=np.float64) / 2)
         if truth.ignored is not None:
             interest[truth.ignored[inputs.box].ravel()[inputs.voxels]] = 0
@@ -59,7 +62,7 @@ def draw_examples(
 
 
 def beyond_a_cut(structure: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The voxels on one side of a random plane, which leaves a tenth to a half of the structure on the other.
+    """Select the voxels on one side of a random plane, which leaves a tenth to a half of the structure on the other.
 
     A model seldom misses a part without any doubt, however its scan is damaged. Masks that are cut so teach that.
     """
@@ -69,18 +72,21 @@ def beyond_a_cut(structure: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _unpacked(examples: Sequence[str]) -> np.ndarray:
-    packed = b"".join(zlib.decompress(base64.b64decode(each)) for each in examples if each)
+    packed = b"".join(zlib.decompress(base64.b64decode(text)) for text in examples if text)
     return np.frombuffer(packed, "<f2").reshape(-1, len(VOXEL_INPUTS) + 2).astype(np.float32)
 
 
 def fit_error_model(damaged: Sequence[str], undamaged: Sequence[str]) -> ErrorModel | None:
-    """Each argument holds results of `draw_examples`. The model is the mean logit of a few networks."""
+    """Fit the error model, as the mean logit of a few networks, or return None if there is too little to learn from.
+
+    Each argument holds results of `draw_examples`.
+    """
     rows, ordinary = _unpacked(damaged), _unpacked(undamaged)
     if len(ordinary):
         count = round(len(rows) * _UNDAMAGED_SHARE / (1 - _UNDAMAGED_SHARE))
         rows = np.concatenate([rows, ordinary[np.linspace(0, len(ordinary) - 1, count).astype(int)]])
     inputs, wrong, weights = rows[:, :-2], rows[:, -2] > 0, rows[:, -1]
-    if min(wrong.sum(), (~wrong).sum()) < _FEWEST:
+    if min(wrong.sum(), (~wrong).sum()) < _FEWEST_VOXELS:
         return None
     hidden, output, offset = [], [], 0.0
     for seed in range(_NETWORKS):

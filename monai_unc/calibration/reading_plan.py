@@ -38,6 +38,7 @@ class ReadingPlan:
     miss_rate: float | None
 
     def sentences(self) -> list[str]:
+        """Say how many new scans the user should expect to read, and how many bad masks may pass."""
         flagged, scans = int(self.flagged.sum()), len(self.flagged)
         to_read = stats.binomtest(flagged, scans).proportion_ci()
         lines = [
@@ -66,7 +67,7 @@ class ReadingPlan:
 
 
 def patients_needed(rate: float, always_flagged: int = 0) -> int:
-    """The fewest calibration patients from which a conformal rule can promise this rate.
+    """Return the fewest calibration patients from which a conformal rule can promise this rate.
 
     Args:
         always_flagged: how many of them use up a part of the rate whatever the threshold, as empty masks do.
@@ -96,12 +97,12 @@ def fit_risk(
     regression = regression_of(model, pool, cases)
     estimates = [regression.estimate(member) for member in range(len(cases))]
     if regression.labelled.any():
-        errors = np.concatenate([regression.errors(member, found) for member, found in enumerate(estimates)])
+        errors = np.concatenate([regression.errors(member, estimate) for member, estimate in enumerate(estimates)])
         # The built-in spread counts as two more masks, so that a few lucky ones do not make the policy too sure.
         spread = (np.abs(errors).sum() / MEAN_LOGISTIC_ERROR + 2 * weights.spread) / (len(errors) + 2)
         model.spread = max(float(spread), _LEAST_SPREAD)
-        model.volume_errors = _volume_errors(cases, pool, as_dice(np.array([found.odds for found in estimates])))
-    margins = np.array([regression.margins(member, found).max() for member, found in enumerate(estimates)])
+        model.volume_errors = _volume_errors(cases, pool, as_dice(np.array([estimate.odds for estimate in estimates])))
+    margins = np.array([regression.margins(member, estimate).max() for member, estimate in enumerate(estimates)])
     return model, _plan(model, regression, margins, patients_of(cases))
 
 
@@ -122,13 +123,15 @@ def _volume_errors(cases: Sequence[Reference], pool: Pool, dice: np.ndarray) -> 
 
 
 def _plan(model: RiskModel, regression: Regression, margins: np.ndarray, patients: list[Hashable]) -> ReadingPlan:
-    bad, shares, risks = regression.bad, regression.shares, expit(margins / model.spread)
+    """Flag each calibration scan by the threshold that the other patients' bad masks set."""
+    bad, shares = regression.bad, regression.shares
+    risks = expit(margins / model.spread)
 
     def threshold(without: Hashable) -> float:
         if model.miss_rate is None:
             return np.inf
-        known = bad & [patient != without for patient in patients]
-        return miss_threshold(margins[known], shares[known], allowed_misses(model.miss_rate, shares.sum()))
+        other_bad = bad & [patient != without for patient in patients]
+        return miss_threshold(margins[other_bad], shares[other_bad], allowed_misses(model.miss_rate, shares.sum()))
 
     flagged = (risks >= ALWAYS_FLAGGED) | (margins >= [threshold(patient) for patient in patients])
     lowest_risk = min(ALWAYS_FLAGGED, float(expit(threshold(None) / model.spread)))

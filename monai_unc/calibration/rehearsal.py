@@ -38,7 +38,11 @@ COPIES = 315
 #: The share of the copies whose mask also teaches with a part cut off.
 _CUT_SHARE = 0.2
 _SAVE_EVERY_SECONDS = 20
-_GOLDEN = 0.618034
+#: Steps of this size, modulo 1, spread the strengths evenly however many are taken.
+_GOLDEN_RATIO = 0.618034
+
+#: With fewer copies than kinds of damage, or with fewer patients than this, the error model would learn their quirks.
+FEWEST_COPIES, _FEWEST_PATIENTS = 15, 8
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,8 @@ class DamagedScan(BaseModel):
     examples: list[str] = []
 
 
-class Journal(Record):
-    """Keyed by a hash of all that decides a copy, so a stale one is never found.
+class _Journal(Record):
+    """The damaged copies made so far, keyed by a hash of all that decides a copy, so a stale one is never found.
 
     None stands for a copy on which the model failed. No error proves that it will last, so the next rehearsal tries
     that copy again.
@@ -81,15 +85,17 @@ class Journal(Record):
 
 
 def journal_of(policy: Path) -> Path:
+    """Return the path of the rehearsal's journal, beside the policy file."""
     return policy.with_suffix(".rehearsal.json")
 
 
 def is_unfinished(journal: Path) -> bool:
-    found = Journal.load_if_whole(journal)
-    return found is not None and not found.finished
+    """Whether this file is the journal of a rehearsal that has copies left to make."""
+    stored = _Journal.load_if_whole(journal)
+    return stored is not None and not stored.finished
 
 
-def rehearse(
+def _rehearse(
     model: Model,
     patients: Sequence[Patient],
     shape_side: int,
@@ -102,7 +108,7 @@ def rehearse(
     Returns:
         The copies, and whether all are done. They are not if the time or the memory ran out.
     """
-    journal = Journal.load(journal_path) if journal_path and journal_path.exists() else Journal(copies={})
+    journal = _Journal.load(journal_path) if journal_path and journal_path.exists() else _Journal(copies={})
     kinds = damage.IN_PLACE if model.segmenter.takes_prompts else damage.IN_PLACE + damage.MOVING
     model_identity = [model.provenance.model.model_dump(), shape_side, VOXEL_INPUTS]
     plan = {
@@ -112,11 +118,12 @@ def rehearse(
     done = {key: journal.copies[key] for key in plan if key in journal.copies}
     failed_before = [key for key, copy in done.items() if copy is None]
     todo = [*(key for key in plan if key not in done), *failed_before]
-    deadline, saved = monotonic() + 60 * minutes, monotonic()
+    deadline = monotonic() + 60 * minutes
+    last_saved = monotonic()
 
     def save() -> None:
         if journal_path:
-            Journal(copies=done, finished=len(done) == len(plan)).save(journal_path)
+            _Journal(copies=done, finished=len(done) == len(plan)).save(journal_path)
 
     try:
         for number, key in enumerate(todo, len(plan) - len(todo) + 1):
@@ -125,15 +132,15 @@ def rehearse(
             patient, kind, strength = plan[key]
             rng = np.random.default_rng(int(hash_json([patient.identity, strength])[:16], 16))
             try:
-                done[key] = _copy(model, patient, kind, strength, rng, shape_side)
+                done[key] = _run_on_copy(model, patient, kind, strength, rng, shape_side)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 done.pop(key, None)
             progress(number, len(plan))
-            if monotonic() > saved + _SAVE_EVERY_SECONDS:
+            if monotonic() > last_saved + _SAVE_EVERY_SECONDS:
                 save()
-                saved = monotonic()
+                last_saved = monotonic()
     finally:
         save()
     copies = [copy for key in plan if (copy := done.get(key))]
@@ -143,18 +150,22 @@ def rehearse(
 def _plan(
     patients: Sequence[Patient], kinds: Sequence[damage.Damage]
 ) -> Iterator[tuple[Patient, damage.Damage, float]]:
-    """In an order whose every beginning mixes patients, kinds and strengths, so that the time may run out anywhere."""
-    ordered = sorted(patients, key=lambda each: each.identity)
+    """Yield the patient, kind of damage and strength of each copy, without end.
+
+    Every beginning of this order mixes patients, kinds and strengths, so the time may run out anywhere.
+    """
+    ordered = sorted(patients, key=lambda patient: patient.identity)
     for number in itertools.count():
         round_, place = divmod(number, len(kinds))
-        strength = 0.05 + 0.95 * ((round_ * _GOLDEN + place / len(kinds)) % 1)
+        strength = 0.05 + 0.95 * ((round_ * _GOLDEN_RATIO + place / len(kinds)) % 1)
         patient = ordered[(number + number // np.lcm(len(ordered), len(kinds))) % len(ordered)]
         yield patient, kinds[place], round(strength, 4)
 
 
-def _copy(
+def _run_on_copy(
     model: Model, patient: Patient, kind: damage.Damage, strength: float, rng: np.random.Generator, shape_side: int
 ) -> DamagedScan | None:
+    """Damage a patient's scan, segment it, and draw training voxels from the mask. Return None if the model fails."""
     scan = read_case(patient.case, model.segmenter.needs)
     whole = patient.read_truth(scan)
     channels = whole.voxels.reshape(-1, *scan.geometry.shape)
@@ -181,17 +192,14 @@ def _copy(
     return DamagedScan(kind=kind.__name__, examples=examples)
 
 
-#: With fewer copies than kinds of damage, or with fewer patients than this, the error model would learn their quirks.
-FEWEST_COPIES, FEWEST_PATIENTS = 15, 8
-
-
 class NoRehearsal(UncertaintyError):
-    """The message completes "There is no rehearsal, because ..."."""
+    """A rehearsal is not possible. The message completes "There is no rehearsal, because ..."."""
 
 
 @dataclass(frozen=True)
 class RehearsalOptions:
-    """
+    """With which model and for how long a rehearsal runs, and where it reports to.
+
     Attributes:
         model, settings: as for `load`, where they are no longer what the run recorded.
         minutes: no copy is begun after this long.
@@ -216,23 +224,26 @@ def learn_where_masks_err(
     if options.minutes <= 0:
         raise NoRehearsal("--minutes is 0")
     at_hand = {number: case for number, case in enumerate(cases) if _can_be_rehearsed(case)}
-    if len(at_hand) < FEWEST_PATIENTS:
+    if len(at_hand) < _FEWEST_PATIENTS:
         raise NoRehearsal(
-            f"it needs {FEWEST_PATIENTS} scans, and only {len(at_hand)} with a mask are where the run read them"
+            f"it needs {_FEWEST_PATIENTS} scans, and only {len(at_hand)} with a mask are where the run read them"
         )
     labelled = {number: case for number, case in at_hand.items() if case.outcomes}
     if len(labelled) < FEWEST_LABELLED:
         labels = None
-    model = _load(options, runs)
+    model = _load_model(options, runs)
     patients = [
         _patient(number, case, labels, policy.cases) for number, case in (labelled if labels else at_hand).items()
     ]
-    if any(model.segmenter.hash_prompts(each.case) != cases[each.number].record.prompts_sha256 for each in patients):
+    if any(
+        model.segmenter.hash_prompts(patient.case) != cases[patient.number].record.prompts_sha256
+        for patient in patients
+    ):
         raise NoRehearsal("the boxes are not those of the run; pass them with --boxes")
     assert policy.shape_side
     keep_freed_memory()
     with sparing_a_busy_machine():
-        copies, finished = rehearse(
+        copies, finished = _rehearse(
             model, patients, policy.shape_side, options.journal, options.minutes, options.progress
         )
     go_on = "run the same command again to go on"
@@ -242,19 +253,25 @@ def learn_where_masks_err(
     notes = [f"The rehearsal ran the model on {len(copies)} damaged copies of {len(patients)} scans."]
     if not finished:
         notes.append(f"The time or memory ran out before it was complete; {go_on}.")
-    undamaged = [_examples(cases[patient.number], patient, policy.cases, labels) for patient in patients if labels]
+    undamaged = []
+    if labels:
+        undamaged = [_undamaged_examples(cases[patient.number], patient, policy.cases, labels) for patient in patients]
     error_model = fit_error_model([examples for copy in copies for examples in copy.examples], undamaged)
     return policy.model_copy(update={"error_model": error_model, "rehearsed_with_labels": labels is not None}), notes
 
 
 def _can_be_rehearsed(case: SavedCase) -> bool:
+    """Whether the case has a mask, and its scan is still where and as the run read it."""
     record = case.record
     return record.status == "ok" and bool(record.files) and hash_input(case_of(record)) == record.input_sha256
 
 
-def _load(options: RehearsalOptions, runs: Sequence[RunRecord]) -> Model:
-    """A model that the user names must be the run's. One that has merely moved or changed costs the rehearsal."""
-    run = next((each for each in runs if each.model_source), runs[0])
+def _load_model(options: RehearsalOptions, runs: Sequence[RunRecord]) -> Model:
+    """Load the run's model.
+
+    A model that the user names must be the run's. One that has merely moved or changed costs the rehearsal.
+    """
+    run = next((run for run in runs if run.model_source), runs[0])
     source = run.model_source
     if options.model is None and source is None:
         raise NoRehearsal("the run does not say where its model is; pass --model, with the run's options for it")
@@ -278,26 +295,30 @@ def _patient(number: int, saved: SavedCase, labels: Labels | None, references: S
     record, case = saved.record, case_of(saved.record)
     truth = labels.digest(case) if labels else None
     identity = hash_json([record.input_sha256, record.prompts_sha256, truth])
-    own = references[number]
+    reference = references[number]
     unrelated = (
-        other for other in references if other is not own and (own.patient is None or other.patient != own.patient)
+        other
+        for other in references
+        if other is not reference and (reference.patient is None or other.patient != reference.patient)
     )
     others = [other.evidence for other in unrelated if other.evidence and not other.empty]
-    read_truth = partial(_truth, saved, labels)
+    read_truth = partial(_read_truth, saved, labels)
     return Patient(number, identity, case, record.class_labels, read_truth, others, record.reoriented_to)
 
 
-def _examples(case: SavedCase, patient: Patient, references: Sequence[Reference], labels: Labels | None) -> str:
-    """Of a labelled case as it is."""
-    evidence, saved = references[patient.number].evidence, read_maps(case.folder.saved_file(case.record.case))
-    assert labels is not None and evidence is not None
-    truth, (mask, geometry) = Truth.read(case.folder, case.record, labels), saved_mask(case.folder, case.record)
+def _undamaged_examples(case: SavedCase, patient: Patient, references: Sequence[Reference], labels: Labels) -> str:
+    """Draw training voxels for the error model from an undamaged, labelled case."""
+    evidence = references[patient.number].evidence
+    assert evidence is not None
+    saved = read_maps(case.folder.saved_file(case.record.case))
+    truth = Truth.read(case.folder, case.record, labels)
+    mask, geometry = saved_mask(case.folder, case.record)
     on_scan = MaskOnScan(ClassMasks(mask, patient.classes), geometry.upright_affine, saved.box, saved.maps["one_pass"])
     rng = np.random.default_rng(int(patient.identity[:16], 16))
     return draw_examples(on_scan, truth, evidence.masks, patient.others, rng)
 
 
-def _truth(saved: SavedCase, labels: Labels | None, scan: Scan) -> TrueMask:
+def _read_truth(saved: SavedCase, labels: Labels | None, scan: Scan) -> TrueMask:
     """Read the case's labels. Without any, the model's own mask of the undamaged scan stands in."""
     mask = models_mask(saved.folder, saved.record)[0]
     if labels is None:

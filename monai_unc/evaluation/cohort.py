@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -23,6 +24,8 @@ from monai_unc.runs.saved import read_maps
 
 @dataclass(frozen=True)
 class Cohort:
+    """The cases of a finished run, with each one's patient and the policy that judged them."""
+
     folder: RunFolder
     run: RunRecord
     records: list[CaseRecord]
@@ -31,29 +34,29 @@ class Cohort:
 
     @classmethod
     def open(cls, path: Path, policy: Policy | None, patient_pattern: str | None) -> "Cohort":
-        """With a policy, the cases are flagged anew in memory."""
+        """Read a finished run. With a policy, the cases are flagged anew in memory."""
         folder = RunFolder(path)
         run, records = folder.finished()
-        if policy is None and not all(each.is_judged_by(run.policy_sha256) for each in records):
+        if policy is None and not all(record.is_judged_by(run.policy_sha256) for record in records):
             policy = applied_policy(folder, run.policy_sha256)
         if policy:
             check_policy_fits(policy, run)
         if policy or not run.policy_sha256:
-            records = [flagged_from_disk(policy, folder, each) for each in records]
-        patients = np.array([patient_of(each.case, patient_pattern) for each in records])
+            records = [flagged_from_disk(policy, folder, record) for record in records]
+        patients = np.array([patient_of(record.case, patient_pattern) for record in records])
         return cls(folder, run, records, patients, policy or applied_policy(folder, run.policy_sha256))
 
     def only(self, names: Collection[str]) -> "Cohort":
-        kept = [each.case in names for each in self.records]
+        """Keep only the cases of these names."""
+        kept = [record.case in names for record in self.records]
         return replace(self, records=list(compress(self.records, kept)), patients=self.patients[kept])
 
     @property
     def has_flags(self) -> bool:
         """Whether a policy or the built-in estimate has judged the masks."""
-        with_a_mask = (record for record in self.records if record.status == "ok")
-        return bool(self.policy or self.run.policy_sha256) or any(
-            each.scores["risk"] is not None for each in with_a_mask
-        )
+        if self.policy or self.run.policy_sha256:
+            return True
+        return any(record.scores["risk"] is not None for record in self.records if record.status == "ok")
 
     def min_dice(self, given: str | float | None) -> dict[str, float]:
         """Give for each class the Dice under which its mask is bad: as in ``--min-dice``, or else in the policy."""
@@ -62,51 +65,59 @@ class Cohort:
         return usual | read_min_dice(given, classes)
 
     def counts(self) -> dict[str, int]:
-        statuses = Counter(each.status for each in self.records)
+        """Count the cases: in all, by status, and the flagged ones if they were judged."""
+        statuses = Counter(record.status for record in self.records)
         counts = {"cases": len(self.records), **{status: statuses[status] for status in ("ok", "empty", "failed")}}
-        flagged = {"flagged": sum(bool(each.review) for each in self.records)}
+        flagged = {"flagged": sum(bool(record.review) for record in self.records)}
         return counts | flagged if self.has_flags else counts
 
     def score_names(self) -> list[str]:
-        scores = (record.scores for record in self.records if record.status == "ok")
-        return list(dict.fromkeys(name for found in scores for name, value in found.items() if value is not None))
+        """List the scores that are defined for some case with a mask."""
+        by_case = (record.scores for record in self.records if record.status == "ok")
+        return list(dict.fromkeys(name for scores in by_case for name, value in scores.items() if value is not None))
 
     def badness(self, name: str) -> np.ndarray:
-        """A score, turned so that higher is worse. Empty and failed cases are flagged, so they come last."""
+        """Return each case's score, turned so that higher is worse.
+
+        Empty and failed cases are flagged, so they get infinity.
+        """
         sign = -1 if higher_is_better(name) or name == "p_value" else 1
-        values = (each.scores.get(name) if each.status == "ok" else None for each in self.records)
+        values = (record.scores.get(name) if record.status == "ok" else None for record in self.records)
         return np.array([np.inf if value is None else sign * value for value in values])
 
     def log_volumes(self) -> np.ndarray:
-        """Of the whole mask, in mL where the scan has a spacing; minus infinity without a mask."""
+        """Return each whole mask's log volume, in mL where the scan has a spacing; minus infinity without a mask."""
         volumes = [
-            sum(each.voxels for each in record.classes.values()) * (record.voxel_ml or 1) for record in self.records
+            sum(class_record.voxels for class_record in record.classes.values()) * (record.voxel_ml or 1)
+            for record in self.records
         ]
         with np.errstate(divide="ignore"):
             return np.log(volumes)
 
     def figures(self, labels: Labels) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Each figure of every case, and each map's bins over all of them.
+        """Compute each figure of every case against its labels, and sum each map's bins over all cases.
 
         A failed case has Dice 0, and NaN for what needs a map.
         """
         cases, tally = [], LabelTally(labels.source)
-        for each in self.records:
-            if each.status == "failed":
+        for record in self.records:
+            if record.status == "failed":
                 cases.append(CaseFigures({}, {}))
                 continue
-            truth = Truth.read(self.folder, each, labels)
+            truth = Truth.read(self.folder, record, labels)
             tally.add(truth)
-            calibrated = judged_from_disk(self.policy, self.folder, each).calibrated_error if self.policy else None
-            cases.append(case_figures(truth, read_maps(self.folder.saved_file(each.case)), calibrated))
+            calibrated = judged_from_disk(self.policy, self.folder, record).calibrated_error if self.policy else None
+            cases.append(case_figures(truth, read_maps(self.folder.saved_file(record.case)), calibrated))
         tally.refuse_copies()
-        rows, bins = [each.figures for each in cases], [each.bins for each in cases if each.bins]
+        rows = [case.figures for case in cases]
+        bins = [case.bins for case in cases if case.bins]
         keys = dict.fromkeys(["dice", "drift", *(key for row in rows for key in row)])
         is_dice = {key: key.partition("/")[0] == "dice" for key in keys}
         figures = {
             key: np.array([row.get(key, 0.0 if is_dice[key] and not row else np.nan) for row in rows]) for key in keys
         }
-        return figures, {name: np.sum([each[name] for each in bins], axis=0) for name in next(iter(bins), {})}
+        maps = bins[0] if bins else {}
+        return figures, {name: np.sum([case_bins[name] for case_bins in bins], axis=0) for name in maps}
 
 
 def share(among: np.ndarray, counted: np.ndarray) -> Estimate:
@@ -118,6 +129,14 @@ def share(among: np.ndarray, counted: np.ndarray) -> Estimate:
     return Estimate(value=count / total, low=low, high=high, count=count, total=total)
 
 
+class _ClassResult(NamedTuple):
+    """One class of a labelled case: its true Dice, the Dice under which it is bad, and what the policy expected."""
+
+    dice: float
+    min_dice: float
+    expected: Expected | None
+
+
 def flag_figures(
     records: Sequence[CaseRecord], figures: Mapping[str, np.ndarray], min_dice: Mapping[str, float]
 ) -> tuple[dict[str, Estimate], dict[str, np.ndarray]]:
@@ -127,11 +146,14 @@ def flag_figures(
         The shares of cases; and for each further figure a value for each case, which is NaN where it does not count.
     """
     classes = [
-        [(figures[f"dice/{name}"][at], min_dice[name], found.expected) for name, found in record.classes.items()]
-        for at, record in enumerate(records)
+        [
+            _ClassResult(figures[f"dice/{name}"][index], min_dice[name], class_record.expected)
+            for name, class_record in record.classes.items()
+        ]
+        for index, record in enumerate(records)
     ]
-    bad_classes = [[(dice, lowest, known) for dice, lowest, known in case if dice < lowest] for case in classes]
-    worst = np.array([min((dice for dice, _, _ in case), default=0.0) for case in classes])
+    bad_classes = [[result for result in case if result.dice < result.min_dice] for case in classes]
+    worst = np.array([min((result.dice for result in case), default=0.0) for case in classes])
     flagged = np.array([bool(record.review) for record in records])
     bad = np.array([bool(wrong) or not case for case, wrong in zip(classes, bad_classes, strict=True)])
     everyone = np.ones(len(records), bool)
@@ -150,13 +172,14 @@ def flag_figures(
         by_case[f"expected Dice: mean error{suffix}"] = np.array([_mean_error(case) for case in cases])
     for name, cases in {"interval covers": classes, "interval covers bad classes": bad_classes}.items():
         covered = [
-            known.dice_interval[0] <= dice <= known.dice_interval[1]
+            expected.dice_interval[0] <= dice <= expected.dice_interval[1]
             for case in cases
-            for dice, _, known in case
-            if known
+            for dice, _, expected in case
+            if expected
         ]
         shares[name] = _share_of(covered)
-    shares["bad classes with an expected Dice"] = _share_of([bool(known) for case in bad_classes for *_, known in case])
+    has_expectation = [bool(result.expected) for case in bad_classes for result in case]
+    shares["bad classes with an expected Dice"] = _share_of(has_expectation)
     return shares, by_case
 
 
@@ -164,8 +187,9 @@ def _share_of(answers: Sequence[bool]) -> Estimate:
     return share(np.ones(len(answers), bool), np.array(answers, bool))
 
 
-def _mean_error(classes: Sequence[tuple[float, float, Expected | None]]) -> float:
-    errors = [abs(known.dice - dice) for dice, _, known in classes if known]
+def _mean_error(classes: Sequence[_ClassResult]) -> float:
+    """Return the mean absolute error of the expected Dice, over the classes that have one."""
+    errors = [abs(expected.dice - dice) for dice, _, expected in classes if expected]
     return float(np.mean(errors)) if errors else np.nan
 
 

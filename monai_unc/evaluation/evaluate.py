@@ -33,7 +33,8 @@ def evaluate(
     min_dice: str | float | None = None,
     patient_pattern: str | None = None,
 ) -> Evaluation:
-    """
+    """Evaluate a finished run against labels, its reviewers' decisions, other runs, or runs on unfamiliar scans.
+
     Args:
         ood: runs of the same model and recipe on unfamiliar scans.
         compare: runs of other models or recipes on the same labelled cases.
@@ -66,16 +67,17 @@ def evaluate(
         labelled = _labelled(cohort, others, truth, counts[printable(run)])
         figures, bins = labelled.figures(truth)
         counts[printable(run)] |= truth.remarks()
-        rankings, risk = _rankings(labelled), 1 - figures["dice"]
+        rankings = _rankings(labelled)
+        risk = 1 - figures["dice"]
         coverage = np.arange(1, len(risk) + 1) / len(risk)
-        curves["reliability"] = {name: _reliability(each) for name, each in bins.items()}
+        curves["reliability"] = {name: _reliability(map_bins) for name, map_bins in bins.items()}
         curves["risk_coverage"] = {
             name: _curve(coverage, metrics.risk_coverage(badness, risk)) for name, badness in rankings.items()
         }
         tables |= {
-            "masks": _masks(figures, labelled.patients),
-            "maps": _maps(figures, labelled.patients),
-            "ranking": _ranking(rankings, figures["dice"], labelled.patients),
+            "masks": _mask_table(figures, labelled.patients),
+            "maps": _map_table(figures, labelled.patients),
+            "ranking": _ranking_table(rankings, figures["dice"], labelled.patients),
         }
         if labelled.has_flags:
             shares, by_case = flag_figures(labelled.records, figures, lowest)
@@ -83,8 +85,8 @@ def evaluate(
             tables["flag"] = {name: {"value": estimate} for name, estimate in (shares | means).items()}
         for path, whole in zip(compare, others, strict=True):
             counts[printable(path)] = whole.counts()
-            other = whole.only({each.case for each in labelled.records})
-            tables[f"against {printable(path)}"] = _comparison(labelled, figures, other, other.figures(truth)[0])
+            other = whole.only({record.case for record in labelled.records})
+            tables[f"against {printable(path)}"] = _comparison_table(labelled, figures, other, other.figures(truth)[0])
     if decided:
         counts[printable(run)]["with a decision"] = len(decided)
         tables |= _against_decisions(cohort.only(decided), decided)
@@ -93,8 +95,9 @@ def evaluate(
     for path in ood:
         other = Cohort.open(path, policy, None)
         counts[printable(path)] = other.counts()
-        title, pairs = f"unfamiliar {printable(path)}", _detection_rankings(cohort, other)
-        tables[title] = _detection(pairs, pass_rate, cohort.patients, other.patients)
+        title = f"unfamiliar {printable(path)}"
+        pairs = _detection_rankings(cohort, other)
+        tables[title] = _detection_table(pairs, pass_rate, cohort.patients, other.patients)
         curves[title] = {name: _curve(*metrics.roc(*pair)) for name, pair in pairs.items()}
     cases = {
         record.case: {key: _number(values[index]) for key, values in figures.items()}
@@ -112,10 +115,10 @@ def evaluate(
 
 
 def _labelled(cohort: Cohort, compared: Sequence[Cohort], labels: Labels, counts: dict[str, int]) -> Cohort:
-    """The cases that have labels, and the model's own mask in every run. Their number is added to ``counts``."""
+    """Select the cases that have labels, and the model's own mask in every run. Their number is added to ``counts``."""
     records, corrected = labelled_records(cohort.folder, cohort.records, labels)
-    changed = {each.case for other in compared for each in labelled_records(other.folder, records, labels)[1]}
-    labelled = cohort.only({each.case for each in records} - changed)
+    changed = {record.case for other in compared for record in labelled_records(other.folder, records, labels)[1]}
+    labelled = cohort.only({record.case for record in records} - changed)
     counts["with labels"] = len(labelled.records)
     if corrected or changed:
         counts["left out because their masks were changed"] = len(corrected) + len(changed)
@@ -136,6 +139,7 @@ def _number(value: float) -> float | None:
 
 
 def _estimate(value: float, resampled: np.ndarray, **p_against: float) -> Estimate:
+    """Give a value the 95% interval of its bootstrap resamples, and its p-values against baselines."""
     defined = resampled[np.isfinite(resampled)]
     low, high = np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else (None, None)
     return Estimate(
@@ -144,13 +148,15 @@ def _estimate(value: float, resampled: np.ndarray, **p_against: float) -> Estima
 
 
 def _mean(values: np.ndarray, patients: np.ndarray, **baselines: np.ndarray) -> Estimate:
+    """Estimate a figure's mean over the cases, with a paired test against each baseline."""
     tests = {name: metrics.paired_p(values, baseline, patients) for name, baseline in baselines.items()}
     return _estimate(
         metrics.mean(values), metrics.bootstrap(lambda cases: metrics.mean(values[cases]), patients), **tests
     )
 
 
-def _masks(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
+def _mask_table(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
+    """Tabulate the Dice, its drift and the calibration error of the samples' deviation, overall and by class."""
     table = {}
     for suffix in (key.removeprefix("dice") for key in figures if key.partition("/")[0] == "dice"):
         dice = figures["dice" + suffix]
@@ -162,7 +168,8 @@ def _masks(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
     return table
 
 
-def _maps(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
+def _map_table(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
+    """Tabulate how well each map finds wrong voxels and is calibrated, tested against the one-pass map."""
     return {
         name: {
             metric: _mean(figures[f"{metric}/{name}"], patients, one_pass=figures[f"{metric}/one_pass"])
@@ -174,7 +181,7 @@ def _maps(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
 
 
 def _against_baselines(statistics: Mapping[str, Callable[..., float]], *cohorts: np.ndarray) -> dict[str, Estimate]:
-    """One metric for every score, each tested against the one-pass score and the volume."""
+    """Estimate one metric for every score, each tested against the one-pass score and the volume."""
     resampled = {name: metrics.bootstrap(statistic, *cohorts) for name, statistic in statistics.items()}
     everyone = [np.arange(len(patients)) for patients in cohorts]
     baselines = [name for name in (_ONE_PASS_SCORE, _VOLUME) if name in statistics]
@@ -191,6 +198,7 @@ def _against_baselines(statistics: Mapping[str, Callable[..., float]], *cohorts:
 def _by_score(
     rankings: Mapping[str, object], columns: Mapping[str, Callable[..., float]], *cohorts: np.ndarray
 ) -> Table:
+    """Tabulate metrics with a row for each score. A metric takes the score's ranking, and case indices per cohort."""
     estimates = {
         column: _against_baselines({name: partial(metric, badness) for name, badness in rankings.items()}, *cohorts)
         for column, metric in columns.items()
@@ -199,11 +207,15 @@ def _by_score(
 
 
 def _rankings(cohort: Cohort) -> dict[str, np.ndarray]:
-    """Small structures tend to have a low Dice, so the volume baseline takes the smallest mask for the worst."""
+    """Return each case's badness by every score, and by the volume baseline.
+
+    Small structures tend to have a low Dice, so that baseline takes the smallest mask for the worst.
+    """
     return {name: cohort.badness(name) for name in cohort.score_names()} | {_VOLUME: -cohort.log_volumes()}
 
 
-def _ranking(rankings: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.ndarray) -> Table:
+def _ranking_table(rankings: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.ndarray) -> Table:
+    """Tabulate how well each score orders the cases by their Dice."""
     columns = {
         "aurc": lambda badness, cases: metrics.aurc(badness[cases], 1 - dice[cases]),
         "spearman": lambda badness, cases: metrics.spearman(-badness[cases], dice[cases]),
@@ -212,11 +224,12 @@ def _ranking(rankings: Mapping[str, np.ndarray], dice: np.ndarray, patients: np.
 
 
 def _against_decisions(cohort: Cohort, decided: Mapping[str, str]) -> dict[str, Table]:
-    """A mask is bad if its readers rejected it or marked it for editing."""
-    choices = np.array([decided[each.case] for each in cohort.records])
-    bad, tables = choices != "accept", {}
+    """Tabulate the flag and the scores against a review. A mask is bad if it was rejected or marked for editing."""
+    choices = np.array([decided[record.case] for record in cohort.records])
+    bad = choices != "accept"
+    tables = {}
     if cohort.has_flags:
-        shares = decision_figures(np.array([bool(each.review) for each in cohort.records]), choices)
+        shares = decision_figures(np.array([bool(record.review) for record in cohort.records]), choices)
         tables["flag against decisions"] = {name: {"value": estimate} for name, estimate in shares.items()}
     if 0 < bad.sum() < len(bad):
         pairs = {name: (badness[~bad], badness[bad]) for name, badness in _rankings(cohort).items()}
@@ -230,11 +243,14 @@ def _auroc(pair: tuple[np.ndarray, np.ndarray], ours: np.ndarray, theirs: np.nda
 
 
 def _detection_rankings(cohort: Cohort, other: Cohort) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The volume baseline ranks a mask by its distance from the familiar cases' median volume."""
+    """Return the badness of the familiar and of the unfamiliar cases, by every score that they can be compared by.
+
+    The volume baseline ranks a mask by its distance from the familiar cases' median volume.
+    """
     if changes := differences(cohort.run, other.run):
         raise UncertaintyError(f"{other.folder.path} has another model or recipe ({changes}).")
-    both = [each for side in (cohort, other) for each in side.records]
-    one_policy = len({each.policy_sha256 for each in both}) == 1
+    both = [record for side in (cohort, other) for record in side.records]
+    one_policy = len({record.policy_sha256 for record in both}) == 1
     names = [name for name in cohort.score_names() if one_policy or name in SCORES]
     rankings = {name: (cohort.badness(name), other.badness(name)) for name in names}
     volumes = cohort.log_volumes()
@@ -243,7 +259,11 @@ def _detection_rankings(cohort: Cohort, other: Cohort) -> dict[str, tuple[np.nda
     return rankings
 
 
-def _detection(rankings: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate: float, *patients: np.ndarray) -> Table:
+def _detection_table(
+    rankings: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate: float, *patients: np.ndarray
+) -> Table:
+    """Tabulate how well each score tells unfamiliar scans from familiar ones."""
+
     def at_threshold(which: int, pair: tuple[np.ndarray, np.ndarray], ours: np.ndarray, theirs: np.ndarray) -> float:
         return metrics.at_pass_rate(pair[0][ours], pair[1][theirs], pass_rate)[which]
 
@@ -255,10 +275,11 @@ def _detection(rankings: Mapping[str, tuple[np.ndarray, np.ndarray]], pass_rate:
     return _by_score(rankings, columns, *patients)
 
 
-def _comparison(
+def _comparison_table(
     cohort: Cohort, ours: Mapping[str, np.ndarray], other: Cohort, theirs: Mapping[str, np.ndarray]
 ) -> Table:
-    if [each.case for each in cohort.records] != [each.case for each in other.records]:
+    """Tabulate the figures of two runs on the same cases, with their paired differences."""
+    if [record.case for record in cohort.records] != [record.case for record in other.records]:
         raise UncertaintyError(
             f"{other.folder.path} holds other cases than {cohort.folder.path}, so they cannot be paired."
         )

@@ -15,55 +15,64 @@ from monai_unc.cases.truth import Truth
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.saved import SavedMaps
 
-BINS = 15
+_BINS = 15
 RESAMPLES = 1000
+
+#: "Near the structure" is the union of mask and label, dilated by this many voxels.
+MARGIN = 3
+MAPS = (CALIBRATED_MAP, "error_probability", "uncertainty", "one_pass", "all_zero")
 
 
 def binned(uncertainty: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """``(3, BINS)``: in equal bins on [0, 1], both ends included, the voxels, their summed uncertainty, and errors."""
+    """Sort voxels by their uncertainty into equal bins on [0, 1], both ends included.
+
+    Returns:
+        ``(3, bins)``: each bin's number of voxels, their summed uncertainty, and the number of wrong ones.
+    """
     values = uncertainty.ravel().astype(np.float64)
-    bins = np.minimum((values * BINS).astype(np.intp), BINS - 1)
-    wrong = np.bincount(bins[errors.ravel()], minlength=BINS)
-    return np.stack([np.bincount(bins, minlength=BINS), np.bincount(bins, values, BINS), wrong])
+    bins = np.minimum((values * _BINS).astype(np.intp), _BINS - 1)
+    wrong = np.bincount(bins[errors.ravel()], minlength=_BINS)
+    return np.stack([np.bincount(bins, minlength=_BINS), np.bincount(bins, values, _BINS), wrong])
 
 
 def reliability(bins: np.ndarray) -> np.ndarray:
-    """The mean uncertainty and the error rate of each bin of `binned` that holds a voxel."""
+    """Return the mean uncertainty and the error rate of each bin of `binned` that holds a voxel."""
     return bins[1:, bins[0] > 0] / bins[0, bins[0] > 0]
 
 
 def uce(uncertainty: np.ndarray, errors: np.ndarray, certain: int = 0, certain_errors: int = 0) -> float:
-    """Uncertainty calibration error (Laves et al. 2019), over the bins of `binned`.
+    """Return the uncertainty calibration error (Laves et al. 2019), over the bins of `binned`.
 
     Args:
         uncertainty, errors: of the same shape; ``errors`` is boolean.
         certain, certain_errors: how many more voxels have uncertainty 0, and how many of those are wrong.
     """
     _, sums, wrong = binned(uncertainty, errors)
-    gaps, voxels = sums - wrong, uncertainty.size + certain
+    gaps = sums - wrong
+    voxels = uncertainty.size + certain
     gaps[0] -= certain_errors
     return float(np.abs(gaps).sum() / voxels) if voxels else math.nan
 
 
 def average_precision(uncertainty: np.ndarray, errors: np.ndarray) -> float:
-    """Of finding the wrong voxels; undefined if there are none."""
+    """Return the average precision of the uncertainty at finding wrong voxels. It is undefined if there are none."""
     return float(average_precision_score(errors, uncertainty)) if errors.any() else math.nan
 
 
 def auroc(familiar: np.ndarray, unfamiliar: np.ndarray) -> float:
-    """The chance that an unfamiliar case has the higher badness, with ties as half. Values may be infinite."""
+    """Return the chance that an unfamiliar case has the higher badness, with ties as half. Values may be infinite."""
     ranks = stats.rankdata(np.concatenate([unfamiliar, familiar]))[: len(unfamiliar)]
     return float((ranks.sum() - len(ranks) * (len(ranks) + 1) / 2) / (len(familiar) * len(unfamiliar)))
 
 
 def roc(familiar: np.ndarray, unfamiliar: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The shares of unfamiliar and of familiar cases that pass, as the threshold rises."""
+    """Return the shares of unfamiliar and of familiar cases that pass, as the threshold rises."""
     ranks = stats.rankdata(np.concatenate([familiar, unfamiliar]))
     return roc_curve(np.arange(len(ranks)) < len(familiar), -ranks)[:2]
 
 
 def at_pass_rate(familiar: np.ndarray, unfamiliar: np.ndarray, rate: float) -> tuple[float, float]:
-    """Accuracy and false-positive rate at the lowest threshold that ``rate`` of the familiar cases pass.
+    """Return the accuracy and false-positive rate at the lowest threshold that ``rate`` of the familiar cases pass.
 
     Familiar is the positive class, so a false positive is an unfamiliar case that passes. Infinite badness never does.
     """
@@ -74,7 +83,7 @@ def at_pass_rate(familiar: np.ndarray, unfamiliar: np.ndarray, rate: float) -> t
 
 
 def risk_coverage(badness: np.ndarray, risk: np.ndarray) -> np.ndarray:
-    """For each k, the mean risk of the k cases of least badness.
+    """Return for each k the mean risk of the k cases of least badness.
 
     Cases of equal badness share their mean risk, so their order does not matter.
     """
@@ -84,39 +93,43 @@ def risk_coverage(badness: np.ndarray, risk: np.ndarray) -> np.ndarray:
 
 
 def aurc(badness: np.ndarray, risk: np.ndarray) -> float:
-    """Area under the `risk_coverage` curve. Lower is better."""
+    """Return the area under the `risk_coverage` curve. Lower is better."""
     return float(risk_coverage(badness, risk).mean())
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float:
-    """Undefined if either is constant."""
+    """Return Spearman's rank correlation, which is undefined if either array is constant."""
     if (first == first[0]).all() or (second == second[0]).all():
         return math.nan
     return float(np.corrcoef(stats.rankdata(first), stats.rankdata(second))[0, 1])
 
 
 def mean(values: np.ndarray) -> float:
-    """Over the values that are defined."""
+    """Return the mean of the values that are not NaN."""
     defined = values[~np.isnan(values)]
     return float(defined.mean()) if len(defined) else math.nan
 
 
 def paired_p(first: np.ndarray, second: np.ndarray, patients: np.ndarray) -> float:
-    """Wilcoxon's two-sided signed-rank test on each patient's mean difference."""
-    gaps = np.array([mean((first - second)[patients == each]) for each in np.unique(patients)])
+    """Return the p-value of Wilcoxon's two-sided signed-rank test on each patient's mean difference."""
+    gaps = np.array([mean((first - second)[patients == patient]) for patient in np.unique(patients)])
     gaps = gaps[~np.isnan(gaps)]
-    return float(stats.wilcoxon(gaps).pvalue) if gaps.any() else 1.0 if len(gaps) else math.nan
+    if not len(gaps):
+        return math.nan
+    return float(stats.wilcoxon(gaps).pvalue) if gaps.any() else 1.0
 
 
 def bootstrap(statistic: Callable[..., float], *cohorts: np.ndarray) -> np.ndarray:
-    """The statistic of 1000 resamples of whole patients, the same ones at every call so that results are paired.
+    """Compute the statistic on `RESAMPLES` resamples of whole patients.
+
+    They are the same ones at every call, so that results are paired.
 
     Args:
         statistic: takes an array of case indices for each cohort.
         cohorts: the patient of each case.
     """
     rng = np.random.default_rng(0)
-    grouped = [[np.flatnonzero(patients == each) for each in np.unique(patients)] for patients in cohorts]
+    grouped = [[np.flatnonzero(patients == patient) for patient in np.unique(patients)] for patients in cohorts]
 
     def resample(cases: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([cases[index] for index in rng.integers(len(cases), size=len(cases))])
@@ -125,18 +138,14 @@ def bootstrap(statistic: Callable[..., float], *cohorts: np.ndarray) -> np.ndarr
 
 
 def bootstrap_p(gaps: np.ndarray) -> float:
-    """Two-sided, from the resampled differences of two methods."""
+    """Return the two-sided p-value from the resampled differences of two methods."""
     gaps = gaps[~np.isnan(gaps)]
     return min(2 * (1 + int(min(np.sum(gaps <= 0), np.sum(gaps >= 0)))) / (1 + len(gaps)), 1.0)
 
 
-#: "Near the structure" is the union of mask and label, dilated by this many voxels.
-MARGIN = 3
-MAPS = (CALIBRATED_MAP, "error_probability", "uncertainty", "one_pass", "all_zero")
-
-
 class CaseFigures(NamedTuple):
-    """
+    """How one case's mask and maps fare against its labels.
+
     Attributes:
         figures: with keys such as ``dice``, ``dice/liver`` and ``uce_near/one_pass``.
         bins: each map's voxels near the structure, `binned`.
@@ -147,11 +156,12 @@ class CaseFigures(NamedTuple):
 
 
 def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | None = None) -> CaseFigures:
-    """The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan.
+    """Measure a case's mask and maps against its labels. Voxels that the labels ignore count in no figure.
 
-    Voxels that the labels ignore count in no figure.
+    The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan.
     """
-    names, shape, box, maps = truth.true.names, truth.true.shape, saved.box, saved.maps
+    names, shape = truth.true.names, truth.true.shape
+    box, maps = saved.box, saved.maps
     errors = np.zeros(shape, bool)
     annotated = np.ones(shape, bool) if truth.ignored is None else ~truth.ignored
     size = int(np.count_nonzero(annotated))
@@ -162,23 +172,25 @@ def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | 
         return full
 
     def uce_whole(values: np.ndarray, wrong: np.ndarray, all_wrong: int) -> float:
+        """Return the `uce` of the whole scan, whose voxels other than these have an uncertainty of 0."""
         return uce(values, wrong, size - values.size, all_wrong - int(np.count_nonzero(wrong)))
 
     per_class = {}
-    for name, own in zip(names, saved.classes, strict=True):
-        wrong, voxels = truth.wrong(name), saved.in_scan(own.voxels, shape)
+    for name, saved_class in zip(names, saved.classes, strict=True):
+        wrong = truth.wrong(name)
+        voxels = saved.in_scan(saved_class.voxels, shape)
         errors.ravel()[wrong] = True
         kept = truth.annotated(voxels)
-        sampled, usual = voxels[own.sampled_mask & kept], voxels[own.one_pass_mask & kept]
+        sampled, unperturbed = voxels[saved_class.sampled_mask & kept], voxels[saved_class.one_pass_mask & kept]
         differs = truth.predicted.at(name, voxels) != truth.true.at(name, voxels)
         per_class[name] = {
             "dice": truth.dice(name),
-            "drift": truth.dice(name, sampled) - truth.dice(name, usual),
-            "volume_drift": len(sampled) / len(usual) - 1 if len(usual) else np.nan,
-            "uce_class_std": uce_whole(own.std[kept], differs[kept], len(wrong)),
+            "drift": truth.dice(name, sampled) - truth.dice(name, unperturbed),
+            "volume_drift": len(sampled) / len(unperturbed) - 1 if len(unperturbed) else np.nan,
+            "uce_class_std": uce_whole(saved_class.std[kept], differs[kept], len(wrong)),
         }
-    figures = {key: mean(np.array([each[key] for each in per_class.values()])) for key in per_class[names[0]]}
-    figures |= {f"{key}/{name}": value for name, each in per_class.items() for key, value in each.items()}
+    figures = {key: mean(np.array([row[key] for row in per_class.values()])) for key in per_class[names[0]]}
+    figures |= {f"{key}/{name}": value for name, row in per_class.items() for key, value in row.items()}
 
     near = ndimage.binary_dilation(truth.predicted.any() | truth.true.any(), iterations=MARGIN) & annotated
     bins = {}
@@ -189,7 +201,8 @@ def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | 
             held = annotated[box]
             figures[f"uce/{name}"] = uce_whole(cropped[held], errors[box][held], int(np.count_nonzero(errors)))
         elif calibrated_error is not None:
-            values, held = calibrated_error[near], (calibrated_error > 0) & annotated
+            values = calibrated_error[near]
+            held = (calibrated_error > 0) & annotated
             figures[f"uce/{name}"] = uce_whole(calibrated_error[held], errors[held], int(np.count_nonzero(errors)))
         else:
             continue

@@ -20,7 +20,8 @@ _SCALING_SETTINGS = ("samples", "views", "dropout", "placement", "rate", "tta", 
 
 
 class Weights(BaseModel):
-    """
+    """The weights by which a mask's `log_odds` is estimated from its scores.
+
     Attributes:
         offset, scores: a mask's `log_odds` is the offset plus these weights times its `log_score` values.
         typical: the `log_odds` of a typical mask, which stands in under a recipe for which those do not hold.
@@ -55,7 +56,7 @@ def log_odds(dice: Any) -> Any:
 
 
 def as_dice(odds: Any) -> Any:
-    """The inverse of `log_odds`."""
+    """Convert `log_odds` back to Dice."""
     return expit(-odds)
 
 

@@ -1,4 +1,7 @@
-"""Judging one case: from its record and mask to its flag, its calibrated error map and its regions."""
+"""Judging one case: from its record and mask to its flag, its calibrated error map and its regions.
+
+`series_findings` looks for signs that the scan is an incomplete series, whose mask cannot be judged.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,9 +26,12 @@ _CUT = 0.2
 #: A piece with less than this share of its class is a speck, which shows nothing.
 _SPECK = 0.02
 
+#: The scores that some rule adds to a record.
+_ADDED_SCORES = ("risk", "feature_distance", "extremity", "p_value")
+
 
 def series_findings(extent: SeriesExtent, masks: ClassMasks[str]) -> list[Finding]:
-    """What the headers show, and else the structures that an end of the series cuts.
+    """Find the signs that a series is incomplete: what its headers show, or else the structures that an end cuts.
 
     Some of a whole-body model's structures reach the ends of any complete scan. So an end counts only if it cuts at
     least half of the mask's structures, or structures that make up half of its volume.
@@ -52,7 +58,8 @@ def _is_cut(masks: ClassMasks[str], name: str, axis: int, end: int) -> bool:
     box = masks.box(name)
     if box is None or not box[axis].start <= end < box[axis].stop:
         return False
-    inside, end = np.moveaxis(masks.within(name, box), axis, 0), end - box[axis].start
+    inside = np.moveaxis(masks.within(name, box), axis, 0)
+    end -= box[axis].start
     pieces, count = ndimage.label(inside, np.ones((3, 3, 3)))
     at_the_end = np.unique(pieces[end][inside[end]])
     areas = np.array([np.bincount(plane.ravel(), minlength=count + 1)[at_the_end] for plane in pieces])
@@ -62,7 +69,7 @@ def _is_cut(masks: ClassMasks[str], name: str, axis: int, end: int) -> bool:
 
 
 def unexplained_by(policy: Policy, findings: Sequence[Finding]) -> list[Finding]:
-    """The findings without those on a structure that the image's edge also cuts in most calibration masks."""
+    """Drop the findings on a structure that the image's edge also cuts in most calibration masks."""
 
     def is_usually_cut(name: str) -> bool:
         measured = [case.evidence.masks.classes.get(name) for case in policy.cases if case.evidence]
@@ -70,10 +77,6 @@ def unexplained_by(policy: Policy, findings: Sequence[Finding]) -> list[Finding]
         return 2 * sum(cut) > len(cut)
 
     return [finding for finding in findings if not (finding.class_name and is_usually_cut(finding.class_name))]
-
-
-#: The scores that some rule adds to a record.
-_ADDED_SCORES = ("risk", "feature_distance", "extremity", "p_value")
 
 
 def judge(
@@ -105,16 +108,16 @@ def flagged(
     """
     verdict = _verdict(policy, record, features, masks)
     classes = {
-        name: found.model_copy(update=verdict.classes.get(name, ClassVerdict())._asdict())
-        for name, found in record.classes.items()
+        name: class_record.model_copy(update=verdict.classes.get(name, ClassVerdict())._asdict())
+        for name, class_record in record.classes.items()
     }
-    own_scores = {name: value for name, value in record.scores.items() if name not in _ADDED_SCORES}
+    measured_scores = {name: value for name, value in record.scores.items() if name not in _ADDED_SCORES}
     changes = {
         "review": verdict.review,
         "unfamiliar": verdict.unfamiliar,
         "findings": verdict.findings,
         "reasons": [*sentences(verdict.findings, flat=record.voxel_ml is None), *record.notes],
-        "scores": {"risk": None} | own_scores | verdict.scores,
+        "scores": {"risk": None} | measured_scores | verdict.scores,
         "classes": classes,
         "policy_sha256": policy.sha256 if policy else None,
     }
@@ -124,6 +127,10 @@ def flagged(
 def _verdict(
     policy: Policy | None, record: CaseRecord, features: Mapping[str, np.ndarray], masks: MaskMeasures | None
 ) -> Verdict:
+    """Apply the policy's rule, and then what overrides it: an empty mask, another axis order, an incomplete series.
+
+    A failed case is always flagged.
+    """
     if record.status == "failed":
         return Verdict(True, None, [], {"risk": 1.0}, {})
     verdict = _by_its_rule(policy, record, features, masks)
@@ -141,6 +148,7 @@ def _verdict(
 def _by_its_rule(
     policy: Policy | None, record: CaseRecord, features: Mapping[str, np.ndarray], masks: MaskMeasures | None
 ) -> Verdict:
+    """Judge a case by the rule that the policy follows, or without one by the built-in estimate."""
     if policy is None:
         return by_built_in(record)
     others = policy.other_cases(record)

@@ -31,7 +31,8 @@ _CONNECTED = np.ones((3, 3, 3))
 
 @dataclass(frozen=True, eq=False)
 class SuspectRegion:
-    """
+    """A part of the scan in which the mask is probably wrong about one class.
+
     Attributes:
         voxels: flat positions in the scan. ``centre`` is the one in the thick of the doubt.
         importance: the wrong voxels to expect, over the root of the class's size, so that small classes count too.
@@ -45,7 +46,7 @@ class SuspectRegion:
 
 
 def find_regions(mask: MaskOnScan, classes: Iterable[ClassErrors], flagged: Collection[str]) -> list[SuspectRegion]:
-    """The most important first, and those of the ``flagged`` classes before the others."""
+    """Find up to `MOST_REGIONS` regions: those of the ``flagged`` classes first, and otherwise the most important."""
     sizes = []
 
     def worth(errors: ClassErrors) -> tuple[bool, float]:
@@ -54,47 +55,56 @@ def find_regions(mask: MaskOnScan, classes: Iterable[ClassErrors], flagged: Coll
 
     worst = heapq.nlargest(2 * MOST_REGIONS, classes, key=worth)
     largest = max(_LARGEST * sum(sizes), 1) if any(sizes) else np.inf
-    by_class = parallel_map(lambda errors: list(_of_class(mask, errors, largest)), worst, mask.classes.shape)
-    found = itertools.chain(*by_class)
+    by_class = parallel_map(lambda errors: list(_regions_of_class(mask, errors, largest)), worst, mask.classes.shape)
+    candidates = itertools.chain(*by_class)
     regions: list[SuspectRegion] = []
-    for region in sorted(found, key=lambda each: (each.class_name not in flagged, -each.importance)):
+    for region in sorted(candidates, key=lambda region: (region.class_name not in flagged, -region.importance)):
         # What one class may have too much, its neighbour may lack.
-        if len(regions) < MOST_REGIONS and all(np.isin(region.voxels, each.voxels).mean() < 0.3 for each in regions):
+        if len(regions) < MOST_REGIONS and all(
+            np.isin(region.voxels, chosen.voxels).mean() < 0.3 for chosen in regions
+        ):
             regions.append(region)
     return regions
 
 
 def _size(errors: ClassErrors) -> float:
+    """Return the class's size in voxels: its usual one, or the number of wrong voxels to expect if that is larger."""
     return max(errors.usual_voxels, float(errors.chance.sum()), 1)
 
 
-def _of_class(mask: MaskOnScan, errors: ClassErrors, largest: float) -> Iterator[SuspectRegion]:
-    shape, size, kept = mask.classes.shape, _size(errors), errors.chance >= _IN_DOUBT
+def _regions_of_class(mask: MaskOnScan, errors: ClassErrors, largest: float) -> Iterator[SuspectRegion]:
+    """Yield a class's missing parts, its spurious parts, and then up to two stretches of unsure border.
+
+    No region has more than ``largest`` voxels, and no voxel's chance counts for two of them.
+    """
+    shape, size = mask.classes.shape, _size(errors)
+    kept = errors.chance >= _IN_DOUBT
     if not kept.any():
         return
-    indices, thick = np.unravel_index(errors.voxels[kept], shape), mask.reach(size, _THICK)
+    indices = np.unravel_index(errors.voxels[kept], shape)
+    thick = mask.reach(size, _THICK)
     box = widened(box_around(indices), thick + 1, shape)
     chance = np.zeros(box_shape(box), np.float32)
     chance[*(along - side.start for along, side in zip(indices, box, strict=True))] = errors.chance[kept]
-    inside, depth = mask.classes.within(errors.name, box), local_mean(chance, 2 * thick)
+    inside = mask.classes.within(errors.name, box)
+    depth = local_mean(chance, 2 * thick)
 
-    def region(kind: RegionKind, part: Box, own: np.ndarray) -> SuspectRegion:
-        own = _shrunk(own, depth[part], largest)
-        voxels = flat_positions(
-            tuple(at + side.start for at, side in zip(own.nonzero(), part, strict=True)), box, shape
-        )
-        weight = float(chance[part][own].sum()) / size**0.5 * (0.25 if kind == "border" else 1)
-        centre = (local_mean(chance[part] * own, thick) * depth[part])[own].argmax()
-        chance[part][own] = 0
+    def region(kind: RegionKind, part: Box, selected: np.ndarray) -> SuspectRegion:
+        selected = _shrink_to(selected, depth[part], largest)
+        in_box = tuple(at + side.start for at, side in zip(selected.nonzero(), part, strict=True))
+        voxels = flat_positions(in_box, box, shape)
+        weight = float(chance[part][selected].sum()) / size**0.5 * (0.25 if kind == "border" else 1)
+        centre = (local_mean(chance[part] * selected, thick) * depth[part])[selected].argmax()
+        chance[part][selected] = 0
         return SuspectRegion(kind, errors.name, voxels, int(voxels[centre]), weight)
 
     suspect = chance >= _SUSPECT
     near_mask = ndimage.maximum_filter(inside, 2 * mask.axes + 1)
-    missing = _thick_parts(suspect & ~inside, thick) | _apart(suspect & ~inside, near_mask)
-    spurious = _thick_parts(suspect & inside, thick) | _doubtful_pieces(inside, chance) & (chance > 0)
+    missing = _thick_parts(suspect & ~inside, thick) | _pieces_apart_from(suspect & ~inside, near_mask)
+    spurious = _thick_parts(suspect & inside, thick) | (_doubtful_pieces(inside, chance) & (chance > 0))
     parts: dict[RegionKind, np.ndarray] = {"missing": missing, "spurious": spurious}
     for kind, voxels in parts.items():
-        yield from (region(kind, *each) for each in _heaviest_pieces(voxels, chance))
+        yield from (region(kind, part, piece) for part, piece in _heaviest_pieces(voxels, chance))
     chance *= ndimage.maximum_filter(near_mask & ~ndimage.minimum_filter(inside, 2 * mask.axes + 1), 4 * thick + 1)
     stretch = mask.reach(size, _STRETCH)
     for _ in range(2):
@@ -106,29 +116,34 @@ def _of_class(mask: MaskOnScan, errors: ClassErrors, largest: float) -> Iterator
 
 
 def _thick_parts(voxels: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """Select the parts of ``voxels`` that nearly fill a box of this reach."""
     return voxels & ndimage.maximum_filter(local_mean(voxels.view(np.uint8), reach) > 0.8, 2 * reach + 1)
 
 
-def _apart(voxels: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The pieces that have no voxel of ``other``."""
+def _pieces_apart_from(voxels: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Select the connected pieces of ``voxels`` that have no voxel of ``other``."""
     pieces, count = ndimage.label(voxels, _CONNECTED)
     return voxels & (np.bincount(pieces[other], minlength=count + 1) == 0)[pieces]
 
 
 def _doubtful_pieces(inside: np.ndarray, chance: np.ndarray) -> np.ndarray:
-    """Those whose mean chance is over a quarter. The largest piece needs a half."""
+    """Select the pieces of the mask whose mean chance is over a quarter. The largest piece needs a half."""
     pieces, count = ndimage.label(inside, _CONNECTED)
-    sizes, wrong = (np.bincount(pieces[inside], weights, count + 1) for weights in (None, chance[inside]))
+    sizes = np.bincount(pieces[inside], minlength=count + 1)
+    wrong = np.bincount(pieces[inside], chance[inside], count + 1)
     return (wrong > np.where(sizes == sizes.max(), 0.5, 0.25) * sizes)[pieces]
 
 
 def _heaviest_pieces(voxels: np.ndarray, chance: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yield the connected pieces with the largest summed chance, each as its box and its voxels within that."""
     pieces, count = ndimage.label(voxels, _CONNECTED)
-    weights, boxes = np.bincount(pieces[voxels], chance[voxels], count + 1)[1:], ndimage.find_objects(pieces)
+    weights = np.bincount(pieces[voxels], chance[voxels], count + 1)[1:]
+    boxes = ndimage.find_objects(pieces)
     return ((boxes[n], pieces[boxes[n]] == n + 1) for n in np.argsort(-weights, kind="stable")[:MOST_REGIONS])
 
 
-def _shrunk(voxels: np.ndarray, depth: np.ndarray, largest: float) -> np.ndarray:
+def _shrink_to(voxels: np.ndarray, depth: np.ndarray, largest: float) -> np.ndarray:
+    """Cut a region of more than ``largest`` voxels down to the biggest piece of its deepest ones."""
     if np.count_nonzero(voxels) <= largest:
         return voxels
     kept = np.zeros(voxels.shape, bool)
@@ -139,7 +154,7 @@ def _shrunk(voxels: np.ndarray, depth: np.ndarray, largest: float) -> np.ndarray
 
 @dataclass(frozen=True, eq=False)
 class Located:
-    """``record`` has the regions. ``calibrated_error`` is float32 ``(i, j, k)``, and None without a policy."""
+    """A case's record with its regions, and its calibrated error map: float32 ``(i, j, k)``, None without a policy."""
 
     record: CaseRecord
     regions: list[SuspectRegion]
@@ -154,7 +169,8 @@ def locate(
     policy: Policy | None = None,
     measures: MaskMeasures | None = None,
 ) -> Located:
-    """
+    """Find where a case's mask is probably wrong: its regions, and under a policy its calibrated error map.
+
     Args:
         record: with the policy's verdict.
         measures: of the mask, for a policy that keeps shapes. Another policy has nothing to add to the samples.
@@ -162,15 +178,16 @@ def locate(
     on_scan = MaskOnScan(
         ClassMasks(mask, record.class_labels), geometry.upright_affine, saved.box, saved.maps["one_pass"]
     )
-    flagged = [name for name, each in record.classes.items() if each.review]
-    classes, calibrated = by_samples(on_scan, saved), None
+    flagged = [name for name, class_record in record.classes.items() if class_record.review]
+    classes = by_samples(on_scan, saved)
+    calibrated = None
     if policy:
         calibrated = np.zeros(geometry.shape, np.float32)
         calibrated[saved.box] = saved.maps["error_probability"]
         if measures:
             classes = _calibrated(classes, calibrated, on_scan, measures, policy, record)
     regions = find_regions(on_scan, classes, flagged)
-    listed = [_as_record(each, geometry, record.voxel_ml) for each in regions]
+    listed = [_as_record(region, geometry, record.voxel_ml) for region in regions]
     return Located(record.model_copy(update={"regions": listed}), regions, calibrated)
 
 
@@ -182,10 +199,14 @@ def _calibrated(
     policy: Policy,
     record: CaseRecord,
 ) -> Iterator[ClassErrors]:
-    """One class at a time. Their chances take the place of what ``total`` holds: the largest, or in the background
-    their sum, if a voxel can have only one class."""
-    others = [each.evidence for each in policy.other_cases(record) if each.evidence and not each.empty]
-    flat, replaced = total.ravel(), np.zeros(total.size, bool)
+    """Yield each class's errors under the policy, and write their chances into the map ``total`` along the way.
+
+    They take the place of what ``total`` holds. Where classes meet, the largest counts; or in the background their sum,
+    if a voxel can have only one class.
+    """
+    others = [case.evidence for case in policy.other_cases(record) if case.evidence and not case.empty]
+    flat = total.ravel()
+    replaced = np.zeros(total.size, bool)
     adds = ~mask.classes.any().ravel() if mask.classes.are_exclusive else np.zeros(total.size, bool)
     for errors in sampled:
         if inputs := class_inputs(errors.name, mask, measures, others):
@@ -198,7 +219,7 @@ def _calibrated(
 
 
 def _as_record(region: SuspectRegion, geometry: Geometry, voxel_ml: float | None) -> RegionRecord:
-    centre = [int(each) for each in np.unravel_index(region.centre, geometry.shape)]
+    centre = [int(index) for index in np.unravel_index(region.centre, geometry.shape)]
     box = box_around(np.unravel_index(region.voxels, geometry.shape))
     in_mm = nib.affines.apply_affine(geometry.affine, centre).round(2).tolist()
     return RegionRecord(

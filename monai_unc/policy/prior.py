@@ -4,6 +4,7 @@ Samples agree with each other about a part that the model missed, so they cannot
 masks can. All positions are in mm from the image's corner, on the axes of `MaskMeasures`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ import numpy as np
 from monai_unc.measures.shapes import ClassMeasures, MaskMeasures
 
 #: A class has a regular shape if its masks overlap their own mean by this much. Lesions and vessels do not.
-REGULAR = 0.7
+_REGULAR = 0.7
 #: Nor has it one if the logarithm of its size deviates by more than this. Round lesions can pass the overlap alone.
 _SIZE_DEVIATION = 0.6
 #: More masks than this hardly change their mean.
@@ -26,7 +27,8 @@ _SHARPNESS = 30.0
 
 @dataclass(frozen=True, eq=False)
 class Prior:
-    """
+    """The chance of one class on a coarse grid around its place in a scan.
+
     Attributes:
         on_mask: the chance of the class, with the mean shape laid where it best fits the mask.
         in_place: the same with the shape where the image and the other classes would have it, whatever the mask says.
@@ -43,41 +45,46 @@ class Prior:
 
 
 def shape_prior(name: str, masks: MaskMeasures, others: Sequence[MaskMeasures]) -> Prior | None:
-    """None for a class that is irregular, often absent, or absent here with nothing to say where it would be."""
+    """Lay the mean shape that a class has in the other masks onto this scan.
+
+    Return None for a class that is irregular, often absent, or absent here with nothing to say where it would be.
+    """
     from scipy import signal  # this takes long to import, and a run without a policy never needs it
 
-    members = [(each, found) for each in others if (found := each.classes.get(name))]
-    if len(members) < max(_FEWEST_MASKS, 0.9 * sum(name in each.classes for each in others)):
+    members = [(other, measures) for other in others if (measures := other.classes.get(name))]
+    if len(members) < max(_FEWEST_MASKS, 0.9 * sum(name in other.classes for other in others)):
         return None
-    if np.std(np.log([found.size for _, found in members])) > _SIZE_DEVIATION:
+    if np.std(np.log([measures.size for _, measures in members])) > _SIZE_DEVIATION:
         return None
-    members = members[:: -(-len(members) // _MOST_MASKS)]
-    reach = 1.05 * np.quantile([found.shape.reach for _, found in members], 0.9, axis=0)
+    members = members[:: math.ceil(len(members) / _MOST_MASKS)]
+    reach = 1.05 * np.quantile([measures.shape.reach for _, measures in members], 0.9, axis=0)
     cells = np.where(np.greater(masks.field_of_view, 1.5 * np.array(masks.voxel_size)), _CELLS, 0)
     step = reach / np.maximum(cells, 1)
 
     def grid(centre: np.ndarray | float, half: np.ndarray) -> list[np.ndarray]:
         return [c + s * np.arange(-n, n + 1) for c, s, n in zip(centre + np.zeros(3), step, half, strict=True)]
 
-    shapes = np.array([found.shape.on_grid(grid(0, cells)) for _, found in members], np.float32)
+    shapes = np.array([measures.shape.on_grid(grid(0, cells)) for _, measures in members], np.float32)
     mean, sizes = shapes.mean(axis=0), shapes.sum(axis=(1, 2, 3))
     core = (mean >= 0.5).astype(np.float32)
     usual_fit = np.median(2 * (shapes * core).sum(axis=(1, 2, 3)) / np.maximum(sizes + core.sum(), 1))
-    if usual_fit < REGULAR:
+    if usual_fit < _REGULAR:
         return None
-    own, (expected, spread) = masks.classes.get(name), _expected_place(name, masks, members, reach)
+    here = masks.classes.get(name)
+    expected, spread = _expected_place(name, masks, members, reach)
     is_placed = bool((spread < reach / 2)[cells > 0].all())
-    if own is None and not is_placed:
+    if here is None and not is_placed:
         return None
-    centre = expected if own is None or (is_placed and (abs(expected - own.centre) > reach).any()) else own.centre
+    centre = expected if here is None or (is_placed and (abs(expected - here.centre) > reach).any()) else here.centre
     places = np.meshgrid(*grid(np.array(centre), cells), indexing="ij", sparse=True)
     distance = sum(((along - mid) / width) ** 2 for along, mid, width in zip(places, expected, spread, strict=True))
     fit = np.zeros(mean.shape)
-    if own is not None:
-        mask = own.shape.on_grid(grid(np.subtract(centre, own.centre), 2 * cells)).astype(np.float32)
+    if here is not None:
+        mask = here.shape.on_grid(grid(np.subtract(centre, here.centre), 2 * cells)).astype(np.float32)
         fit = 2 * signal.correlate(mask, core, "valid", "fft") / (mask.sum() + core.sum())
 
     def spread_by(log_weights: np.ndarray) -> np.ndarray:
+        """Average the mean shape over all places, each with its weight."""
         weights = np.exp(log_weights - log_weights.max()).astype(np.float32)
         return signal.fftconvolve(weights / weights.sum(), mean).clip(0, 1)
 
@@ -91,15 +98,18 @@ def shape_prior(name: str, masks: MaskMeasures, others: Sequence[MaskMeasures]) 
 def _expected_place(
     name: str, masks: MaskMeasures, members: Sequence[tuple[MaskMeasures, ClassMeasures]], reach: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The class's centre and its deviation along each axis, by its usual place in the image and beside the three
-    classes that tell most. A neighbour of unusual size tells less."""
-    fractions = np.array([np.divide(found.centre, each.field_of_view) for each, found in members])
+    """Estimate the class's centre and that centre's deviation along each axis, in mm.
+
+    It goes by the class's usual place in the image, and beside the three classes that tell most. A neighbour of unusual
+    size tells less.
+    """
+    fractions = np.array([np.divide(measures.centre, member.field_of_view) for member, measures in members])
     in_image = np.median(fractions, axis=0) * masks.field_of_view, fractions.std(axis=0) * masks.field_of_view
     beside = []
     for other, here in masks.classes.items():
-        pairs = [(found, there) for each, found in members if (there := each.classes.get(other))]
+        pairs = [(measures, there) for member, measures in members if (there := member.classes.get(other))]
         if here and other != name and len(pairs) >= _FEWEST_MASKS:
-            offsets = np.array([found.centre for found, _ in pairs]) - [there.centre for _, there in pairs]
+            offsets = np.array([measures.centre for measures, _ in pairs]) - [there.centre for _, there in pairs]
             oddness = abs(np.log(here.size) - np.log([there.size for _, there in pairs]).mean())
             beside.append((here.centre + offsets.mean(axis=0), offsets.std(axis=0) + 0.4 * oddness * here.shape.reach))
     votes = np.array([in_image, *sorted(beside, key=lambda vote: vote[1].sum())[:3]])

@@ -1,4 +1,4 @@
-"""Estimating the Dice of each class from its scores, and the threshold that bounds the misses.
+"""The Dice under which a class's mask is bad, its estimate from the scores, and the threshold that bounds the misses.
 
 The *pool* is the calibration cases and the new case. A linear regression estimates each member's `log_odds`. It starts
 from the built-in weights, and the labelled members move it towards the task at hand. A class's *margin* says how far
@@ -24,6 +24,19 @@ from monai_unc.policy.stored import MIN_DICE, Evidence
 _SELDOM = 1 / 3
 #: With more classes than this, one or another of those near `MIN_DICE` would be under it in nearly every scan.
 _MANY_CLASSES = 10
+
+#: The regression's inputs. Each is the change of a `log_score` from the class's median in the pool.
+INPUTS = ("pairwise_dice", "soft_dice", "ape")
+
+#: A model can be sure of a mask that is plainly wrong. Beyond these deviations it counts as bad, whatever its scores.
+ALARMS = {"size": 5.0, "shape": 5.0, "displaced": 5.0, "cut_off": 6.0, "pieces": 9.0}
+#: The margin of a class that is missing, and that of a class which the calibration masks do not have.
+_MISSING, _UNEXPECTED = 3.0, 0.5
+
+#: How firmly the built-in weights hold against the labels, each as the number of typical masks that it is worth.
+_FIRM_SCORE, _FIRM_OFFSET, _FIRM_CLASS = 1.0, 0.25, 1.5
+#: A Dice outside this range teaches no more than one at its end, so no single mask can pull the regression far.
+TAUGHT = log_odds(0.99), log_odds(0.1)
 
 
 def read_min_dice(given: str | float | None, classes: Sequence[str]) -> dict[str, float]:
@@ -59,7 +72,8 @@ def lowered_min_dice(dice: Mapping[str, Sequence[float]]) -> dict[str, float]:
     Args:
         dice: by class, that of each labelled mask that has the class or should have it.
     """
-    has_many, lowered = len(dice) > _MANY_CLASSES, {}
+    has_many = len(dice) > _MANY_CLASSES
+    lowered = {}
     for name, values in dice.items():
         if len(values) and (has_many or np.mean(np.greater_equal(values, MIN_DICE)) < _SELDOM):
             usual = np.median(values)
@@ -68,20 +82,6 @@ def lowered_min_dice(dice: Mapping[str, Sequence[float]]) -> dict[str, float]:
             if lowest < MIN_DICE:
                 lowered[name] = max(math.floor(20 * lowest), 0) / 20
     return lowered
-
-
-#: The regression's inputs. Each is the change of a `log_score` from the class's median in the pool.
-INPUTS = ("pairwise_dice", "soft_dice", "ape")
-
-#: A model can be sure of a mask that is plainly wrong. Beyond these deviations it counts as bad, whatever its scores.
-ALARMS = {"size": 5.0, "shape": 5.0, "displaced": 5.0, "cut_off": 6.0, "pieces": 9.0}
-#: The margin of a class that is missing, and that of a class which the calibration masks do not have.
-_MISSING, _UNEXPECTED = 3.0, 0.5
-
-#: How firmly the built-in weights hold against the labels, each as the number of typical masks that it is worth.
-_FIRM_SCORE, _FIRM_OFFSET, _FIRM_CLASS = 1.0, 0.25, 1.5
-#: A Dice outside this range teaches no more than one at its end, so no single mask can pull the regression far.
-TAUGHT = log_odds(0.99), log_odds(0.1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,17 +106,17 @@ class Pool:
         """Gather the checks that `run_checks` made of these members."""
         names = list(dict.fromkeys(name for member in members for name in member.masks.classes))
         present = np.array([[bool(member.masks.classes.get(name)) for name in names] for member in members])
-        found = {key: np.full(present.shape, np.nan) for key in (*INPUTS, *ALARMS)}
+        measured = {key: np.full(present.shape, np.nan) for key in (*INPUTS, *ALARMS)}
         columns: dict[str | None, int] = {name: column for column, name in enumerate(names)}
         for check in checks:
             if check.kind == "unstable" and check.measure in INPUTS:
-                found[check.measure][:, columns[check.class_name]] = log_score(check.measure, check.values)
+                measured[check.measure][:, columns[check.class_name]] = log_score(check.measure, check.values)
             elif check.kind in ALARMS:  # a class's place is checked in two ways, of which the worse counts
-                largest = found[check.kind][:, columns[check.class_name]]
+                largest = measured[check.kind][:, columns[check.class_name]]
                 np.fmax(largest, check.deviations, out=largest)
-        usual = {name: np.ma.median(np.ma.masked_invalid(found[name]), axis=0).filled(np.nan) for name in INPUTS}
-        inputs = [found[name] - usual[name] for name in INPUTS]
-        alarms = np.max([_alarm(found[kind], limit) for kind, limit in ALARMS.items()], axis=0)
+        usual = {name: np.ma.median(np.ma.masked_invalid(measured[name]), axis=0).filled(np.nan) for name in INPUTS}
+        inputs = [measured[name] - usual[name] for name in INPUTS]
+        alarms = np.max([_alarm(measured[kind], limit) for kind, limit in ALARMS.items()], axis=0)
         alarms = np.maximum(np.where(present, alarms, -np.inf), _by_presence(members, names, present))
         return cls(names, present, np.nan_to_num(np.stack(inputs, axis=-1)), usual, alarms)
 
@@ -141,7 +141,8 @@ def _by_presence(members: Sequence[Evidence], names: Sequence[str], present: np.
     """
     asked = np.array([[name in member.masks.classes for name in names] for member in members])  # MedSAM's boxes vary
     agreement = [[member.class_scores.get(name, {}).get("pairwise_dice") for name in names] for member in members]
-    absent, not_empty = asked & ~present, present.sum(axis=1) > 0
+    absent = asked & ~present
+    not_empty = present.sum(axis=1) > 0
     having, lacking = present.sum(axis=0), absent[not_empty].sum(axis=0)
     chance = 0.01 + 0.15 * (having / np.maximum(having + lacking, 1)) ** 2 + 0.2 * (np.array(agreement, float) < 1)
     is_missing = usually_present(having, lacking) | ~not_empty[:, None]  # an empty mask is always flagged
@@ -194,7 +195,7 @@ class Regression:
         self._gram = gram + np.diag(firmness)
 
     def _sums(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What these members add to the two sides of the normal equations."""
+        """Return what these members add to the two sides of the normal equations."""
         taught = self._teaches[members]
         rows = self._design[members][taught]
         return rows.T @ rows, rows.T @ self._errors[members][taught]
@@ -208,28 +209,29 @@ class Regression:
         """
         if not self.labelled.any():
             return DiceEstimate(self.built_in[member], np.ones(len(self._limits)))
-        own = np.flatnonzero([patient == self._patients[member] for patient in self._patients])
-        own_gram, own_moment = self._sums(own)
-        rows, joining = self._design[member], self._design[:0, 0] if beside is None else self._design[beside]
-        influence = np.linalg.solve(self._gram - own_gram + joining.T @ joining, rows.T).T
-        odds = self.built_in[member] + influence @ (self._moment - own_moment)
+        same_patient = np.flatnonzero([patient == self._patients[member] for patient in self._patients])
+        patient_gram, patient_moment = self._sums(same_patient)
+        rows = self._design[member]
+        joining = self._design[:0, 0] if beside is None else self._design[beside]
+        influence = np.linalg.solve(self._gram - patient_gram + joining.T @ joining, rows.T).T
+        odds = self.built_in[member] + influence @ (self._moment - patient_moment)
         if beside is not None:
             odds += self._least_pull(influence @ joining.T, beside)
         return DiceEstimate(odds, np.sqrt(1 + np.sum(influence * rows, axis=1)))
 
     def _least_pull(self, pull: np.ndarray, member: int) -> np.ndarray:
-        """The least that a bad mask of this member can add to each estimate, given ``pull`` for each of its classes."""
+        """Return the least that a bad mask of this member can add to each estimate, given each class's ``pull``."""
         best, worst = (end - self.built_in[member] for end in TAUGHT)
         being_bad = np.maximum(pull, 0) * (np.clip(self._limits, *TAUGHT) - TAUGHT[0])
         return np.minimum(pull * best, pull * worst).sum(axis=1) + being_bad.min(axis=1)
 
     def errors(self, member: int, estimate: DiceEstimate) -> np.ndarray:
-        """How far the estimates of a member's labelled classes were off, in units of their widening."""
+        """Return how far the estimates of a member's labelled classes were off, in units of their widening."""
         errors = (self.built_in[member] + self._errors[member] - estimate.odds) / estimate.widening
         return errors[self._teaches[member]]
 
     def margins(self, member: int, estimate: DiceEstimate) -> np.ndarray:
-        """The margin of each class: at least its alarm, and minus infinity for one that the model was not asked for."""
+        """Return each class's margin: at least its alarm, and minus infinity if the model was not asked for it."""
         estimated = np.where(self._pool.present[member], (estimate.odds - self._limits) / estimate.widening, -np.inf)
         return np.maximum(estimated, self._pool.alarms[member])
 
@@ -251,7 +253,7 @@ def patient_shares(patients: Sequence[Hashable]) -> np.ndarray:
 
 
 def allowed_misses(miss_rate: float, patients: float) -> float:
-    """How many calibration patients may pass with a bad mask. It is negative where they are too few for the rate."""
+    """Return how many calibration patients may pass with a bad mask; negative if they are too few for the rate."""
     return miss_rate * (patients + 1) - 1 + 1e-9
 
 

@@ -1,4 +1,7 @@
-"""From the risk of each class to the flag: under a policy, and by the built-in estimate where there is none."""
+"""From the risk of each class to the flag: under a policy, and by the built-in estimate where there is none.
+
+`Verdict` is what every rule returns, the plain rule and that of format 2 included.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -22,20 +25,35 @@ LOGISTIC_REACH = logit(0.5 + COVERAGE / 2)
 #: The least risk of a mask that cannot be judged.
 _NOT_JUDGED = 0.5
 
+#: A mask with this risk is flagged, whether or not the miss rate calls for it.
+ALWAYS_FLAGGED = 0.25
+#: Beyond the first deviations an image is treated as unfamiliar, even if one calibration scan was odder still. From the
+#: second on, its mask cannot be judged.
+_ODD_IMAGE, _FAR_OUT = 3.0, 12.0
+#: On an unfamiliar image a model is surer than it should be, so the estimate is lowered and its interval widened.
+_UNFAMILIAR_SHIFT, _UNFAMILIAR_WIDENING = 0.2, 1.6
+#: Labels of familiar scans say little of it, so they may make its estimate only this much better than the built-in one.
+_UNFAMILIAR_CREDIT = 1.0
+#: How many classes a case names, and how many with a lower risk than `ALWAYS_FLAGGED` it flags.
+_MOST_NAMED = 5
+
 
 class Interval(NamedTuple):
+    """An estimate, with the range that holds the true value with a chance of `COVERAGE`."""
+
     estimate: float
     low: float
     high: float
 
 
 def log_ratio(true_voxels: int, voxels: int) -> float:
+    """Return the log of the true volume over the mask's. Each has one voxel added, so either may be empty."""
     return float(np.log1p(true_voxels) - np.log1p(voxels))
 
 
-def expected(dice: Interval, log_ratios: np.ndarray, found: ClassRecord, voxel_ml: float | None) -> Expected:
+def expected(dice: Interval, log_ratios: np.ndarray, class_record: ClassRecord, voxel_ml: float | None) -> Expected:
     """Put a class's expectations together. ``log_ratios`` are the ends of the interval for `log_ratio`."""
-    low, high = np.maximum((found.voxels + 1) * np.exp(log_ratios) - 1, 0).tolist()
+    low, high = np.maximum((class_record.voxels + 1) * np.exp(log_ratios) - 1, 0).tolist()
     return Expected(
         dice=dice.estimate,
         dice_interval=(dice.low, dice.high),
@@ -45,7 +63,7 @@ def expected(dice: Interval, log_ratios: np.ndarray, found: ClassRecord, voxel_m
 
 
 class ClassVerdict(NamedTuple):
-    """Each is named as its field in the class's record, and is None where the rule cannot say."""
+    """What a rule says of one class. The fields are named as in the class's record, and None where it cannot say."""
 
     review: bool | None = None
     risk: float | None = None
@@ -55,7 +73,8 @@ class ClassVerdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """
+    """What a rule says of one case.
+
     Attributes:
         review: the mask may be bad, or cannot be judged. Only a policy can say that it need not be looked at.
         unfamiliar: the image differs from the calibration scans. None without a policy, or without an image.
@@ -72,26 +91,13 @@ class Verdict:
         """Flag the case because of these findings, under which no Dice is expected and the risk is at least even."""
         named = {finding.class_name for finding in findings}
         classes = {
-            name: ClassVerdict(True, max(found.risk or 0, _NOT_JUDGED))
+            name: ClassVerdict(True, max(verdict.risk or 0, _NOT_JUDGED))
             if name in named
-            else ClassVerdict(found.review, found.risk)
-            for name, found in self.classes.items()
+            else ClassVerdict(verdict.review, verdict.risk)
+            for name, verdict in self.classes.items()
         }
         scores = self.scores | {"risk": max(self.scores.get("risk") or 0, _NOT_JUDGED)}
         return replace(self, review=True, findings=[*findings, *self.findings], scores=scores, classes=classes)
-
-
-#: A mask with this risk is flagged, whether or not the miss rate calls for it.
-ALWAYS_FLAGGED = 0.25
-#: Beyond the first deviations an image is treated as unfamiliar, even if one calibration scan was odder still. From the
-#: second on, its mask cannot be judged.
-_ODD_IMAGE, _FAR_OUT = 3.0, 12.0
-#: On an unfamiliar image a model is surer than it should be, so the estimate is lowered and its interval widened.
-_UNFAMILIAR_SHIFT, _UNFAMILIAR_WIDENING = 0.2, 1.6
-#: Labels of familiar scans say little of it, so they may make its estimate only this much better than the built-in one.
-_UNFAMILIAR_CREDIT = 1.0
-#: How many classes a case names, and how many with a lower risk than `ALWAYS_FLAGGED` it flags.
-_MOST_NAMED = 5
 
 
 def by_built_in(record: CaseRecord) -> Verdict:
@@ -113,9 +119,9 @@ def built_in_risks(record: CaseRecord) -> dict[str, float]:
     if not holds_for(record.provenance.recipe) or record.adapted_rate is not None:
         return {}
     odds = {
-        name: BUILT_IN.estimate({score: log_score(score, found.score(score)) for score in BUILT_IN.scores})
-        for name, found in record.classes.items()
-        if found.voxels
+        name: BUILT_IN.estimate({score: log_score(score, class_record.score(score)) for score in BUILT_IN.scores})
+        for name, class_record in record.classes.items()
+        if class_record.voxels
     }
     margins = {name: value - log_odds(MIN_DICE) for name, value in odds.items() if np.isfinite(value)}
     return {name: float(expit(margin / BUILT_IN.spread)) for name, margin in margins.items()}
@@ -137,12 +143,14 @@ def regression_of(model: RiskModel, pool: Pool, cases: Sequence[Reference]) -> R
 
 
 def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list[Reference]) -> Verdict:
-    """Judge a case under a policy of today. ``others`` are the policy's cases, less this one's patient."""
-    model, members = policy.risk, [case.evidence for case in others if case.evidence]
+    """Judge a case under a policy of format 3. ``others`` are the policy's cases, less this one's patient."""
+    model = policy.risk
     assert model is not None
+    members = [case.evidence for case in others if case.evidence]
     checks = run_checks(members, evidence, policy.scores, is_member=len(others) < len(policy.cases))
     p_value, unfamiliar = _unfamiliar(checks, patients_of(policy.cases), patients_of(others), policy.false_alarm)
-    pool, new = Pool.of([*members, evidence], checks), len(members)
+    pool = Pool.of([*members, evidence], checks)
+    new = len(members)  # this case's place in the pool
     regression = regression_of(model, pool, others)
     estimate = regression.estimate(new)
     oddness = max(check.deviations[-1] for check in checks if check.kind in IMAGE_KINDS)
@@ -159,13 +167,16 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
         if risks[name] >= ALWAYS_FLAGGED or (margins[name] >= threshold and place < _MOST_NAMED)
     ]
     classes = {}
-    for name, found in record.classes.items():
-        column, known = pool.names.index(name), None
+    for name, class_record in record.classes.items():
+        column = pool.names.index(name)
         seems_good = as_dice(estimate.odds[column]) >= model.min_dice_of(name)
         is_alarm_alone = pool.alarms[new, column] >= 0 and seems_good  # the regression does not see what is wrong
-        if name in model.volume_errors and found.voxels and not is_alarm_alone:
-            known = _expected(model, name, found, record.voxel_ml, *(values[column] for values in estimate))
-        classes[name] = ClassVerdict(review=name in flagged, risk=risks[name], expected=known)
+        expectation = None
+        if name in model.volume_errors and class_record.voxels and not is_alarm_alone:
+            expectation = _expected(
+                model, name, class_record, record.voxel_ml, estimate.odds[column], estimate.widening[column]
+            )
+        classes[name] = ClassVerdict(review=name in flagged, risk=risks[name], expected=expectation)
 
     findings = [finding for name in flagged[:_MOST_NAMED] for finding in _explain(name, model, risks, record, checks)]
     verdict = Verdict(
@@ -179,16 +190,16 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
 
 
 def _expected(
-    model: RiskModel, name: str, found: ClassRecord, voxel_ml: float | None, odds: float, widening: float
+    model: RiskModel, name: str, class_record: ClassRecord, voxel_ml: float | None, odds: float, widening: float
 ) -> Expected:
     """Give the intervals of the same logistic distribution from which the risk comes."""
     reach = model.spread * widening * LOGISTIC_REACH
     dice = Interval(*(float(as_dice(odds + step)) for step in (0, reach, -reach)))
-    return expected(dice, np.multiply(model.volume_errors[name], volume_scale(dice.estimate)), found, voxel_ml)
+    return expected(dice, np.multiply(model.volume_errors[name], volume_scale(dice.estimate)), class_record, voxel_ml)
 
 
 def volume_scale(dice: float) -> float:
-    """The unit of the errors in a log volume. The worse a mask is expected to be, the less is known of its volume."""
+    """Return the unit of the errors in a log volume. The worse the expected Dice, the less is known of the volume."""
     return 1.05 - dice
 
 
@@ -196,13 +207,13 @@ def _explain(
     name: str, model: RiskModel, risks: dict[str, float], record: CaseRecord, checks: Sequence[Check]
 ) -> list[Finding]:
     """Say why a class is flagged: its risk, and the checks that stand out."""
-    own = [check for check in checks if check.class_name == name]
-    presence = next(check for check in own if check.kind in ("missing", "unexpected"))
+    of_class = [check for check in checks if check.class_name == name]
+    presence = next(check for check in of_class if check.kind in ("missing", "unexpected"))
     if not record.classes[name].voxels:
         return [Finding(kind="missing" if risks[name] > 0.5 else "maybe_missed", class_name=name)]
     at_risk = Finding(kind="at_risk", class_name=name, value=risks[name], typical=model.min_dice_of(name))
     is_alone = presence.values.sum() == 1
-    named = worth_naming([check for check in own if check is not presence or is_alone])
+    named = worth_naming([check for check in of_class if check is not presence or is_alone])
     return [at_risk, *(as_finding(check, record) for check in named)]
 
 
@@ -211,7 +222,8 @@ def _unfamiliar(
 ) -> tuple[float, list[Check]]:
     """Give the image's p-value, and the checks that make it unfamiliar. No check of the mask has a say in these."""
     of_the_image = [check for check in checks if check.kind in IMAGE_KINDS]
-    largest, shares = np.max([check.deviations for check in of_the_image], axis=0), patient_shares(others)
+    largest = np.max([check.deviations for check in of_the_image], axis=0)
+    shares = patient_shares(others)
 
     def p_value(deviation: float) -> float:
         return float(1 + shares[largest[:-1] >= deviation].sum()) / (1 + len(set(everyone)))

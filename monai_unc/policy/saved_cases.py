@@ -21,10 +21,15 @@ from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
 from monai_unc.scans.scan import Geometry
 from monai_unc.scans.write import write_volume
 
+#: A run has drifted if so many unfamiliar scans have a lower chance than this, and are at least this many.
+_DRIFT_CHANCE, _FEWEST_UNFAMILIAR = 0.01, 5
+
 
 def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
-    """Labels ``(i, j, k)`` or a channel for each class. Where someone has corrected the mask, the unperturbed pass
-    that the ``.npz`` holds stands in for it."""
+    """Read the mask that the model gave a saved case, as labels ``(i, j, k)`` or as a channel for each class.
+
+    Where someone has corrected the mask, the unperturbed pass that the ``.npz`` holds stands in for it.
+    """
     try:
         if not folder.is_corrected(folder.mask_file(record.case)):
             mask = read_image(folder.mask_file(record.case))
@@ -32,17 +37,24 @@ def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geom
         geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
     except UnreadableScan as error:
         raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
-    saved, labels = read_maps(folder.saved_file(record.case)), list(record.class_labels.values())
-    voxels = [saved.in_scan(each.voxels[each.one_pass_mask], geometry.shape) for each in saved.classes]
-    overlap = any(len(each) > 1 for each in labels) or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
+    saved = read_maps(folder.saved_file(record.case))
+    labels = list(record.class_labels.values())
+    voxels = [
+        saved.in_scan(saved_class.voxels[saved_class.one_pass_mask], geometry.shape) for saved_class in saved.classes
+    ]
+    has_joint_labels = any(len(class_labels) > 1 for class_labels in labels)
+    overlap = has_joint_labels or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
     volumes = np.zeros((len(labels) if overlap else 1, *geometry.shape), np.uint16)
-    for number, own in enumerate(voxels):
-        volumes[number * overlap].ravel()[own] = 1 if overlap else labels[number][0]
+    for number, class_voxels in enumerate(voxels):
+        if overlap:
+            volumes[number].ravel()[class_voxels] = 1
+        else:
+            volumes[0].ravel()[class_voxels] = labels[number][0]
     return volumes if overlap else volumes[0], geometry
 
 
 def saved_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
-    """As `models_mask`, but without the print resolution that a picture's outputs carry, which the model never saw."""
+    """Read `models_mask`, without the print resolution that a picture's outputs carry, which the model never saw."""
     mask, geometry = models_mask(folder, record)
     spacing = tuple(record.spacing or geometry.spacing)
     return mask, replace(geometry, affine=geometry.affine * [*np.divide(spacing, geometry.spacing), 1], spacing=spacing)
@@ -68,7 +80,7 @@ def judged_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecor
 
 
 def check_policy_fits(policy: Policy, run: Provenance) -> None:
-    """Scores of another model or recipe are on another scale."""
+    """Refuse a run of another model or recipe than the policy's, whose scores are on another scale."""
     if changes := differences(policy, run):
         raise UncertaintyError(
             f"The policy was calibrated with another model or recipe ({changes}); use the same, or calibrate again."
@@ -76,7 +88,7 @@ def check_policy_fits(policy: Policy, run: Provenance) -> None:
 
 
 def applied_policy(folder: RunFolder, sha256: str | None) -> Policy | None:
-    """The folder's copy of the policy with this hash, if it has one."""
+    """Load the folder's copy of the policy with this hash, if it has one."""
     policy = Policy.load_if_whole(folder.path / POLICY_FILE) if sha256 else None
     return policy if policy and policy.sha256 == sha256 else None
 
@@ -88,6 +100,7 @@ def check_room_for(policy: Policy, folder: RunFolder) -> None:
 
 
 def keep_copy(policy: Policy, folder: RunFolder) -> None:
+    """Save a copy of the policy in the folder, unless it is there already."""
     if not applied_policy(folder, policy.sha256):
         folder.save(folder.path / POLICY_FILE, policy)
 
@@ -97,11 +110,14 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
     run = folder.run_record()
     check_policy_fits(policy, run)
     check_room_for(policy, folder)
-    outdated = [each for each in folder.records() if not (each.is_judged_by(policy.sha256) and _has_map(folder, each))]
-    judged = [flagged_from_disk(policy, folder, each) for each in outdated]
-    for path in (path for each in judged for path in _map_files(folder, each)):
-        if folder.owner(path) is Owner.USER:
-            raise in_the_way(path)
+    outdated = [
+        record for record in folder.records() if not (record.is_judged_by(policy.sha256) and _has_map(folder, record))
+    ]
+    judged = [flagged_from_disk(policy, folder, record) for record in outdated]
+    for record in judged:
+        for path in _map_files(folder, record):
+            if folder.owner(path) is Owner.USER:
+                raise in_the_way(path)
     # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
     folder.remove(TABLE_FILE, REPORT_FILE)
     keep_copy(policy, folder)
@@ -118,7 +134,7 @@ def add_missing_risks(folder: RunFolder) -> None:
 
 
 def _map_files(folder: RunFolder, record: CaseRecord) -> dict[Path, Path]:
-    """The calibrated map in each of the case's formats, with the file that it takes its grid from."""
+    """Return the calibrated map's path in each of the case's formats, with the file that it takes its grid from."""
     siblings = {ending: folder.volume_file(record.case, DEFAULT_MAPS[0], ending) for ending in (".nii.gz", ".nrrd")}
     return {
         folder.volume_file(record.case, CALIBRATED_MAP, ending): sibling
@@ -132,8 +148,10 @@ def _has_map(folder: RunFolder, record: CaseRecord) -> bool:
 
 
 def _with_new_map(policy: Policy, folder: RunFolder, record: CaseRecord) -> CaseRecord:
-    """Writes the calibrated map, and gives the record its regions. The plain rule needs no mask to flag a case, so a
-    case whose volumes are gone just has neither."""
+    """Write a case's calibrated map, and return its record with the regions.
+
+    The plain rule needs no mask to flag a case, so a case whose volumes are gone just has neither.
+    """
     if record.status == "failed":
         return record
     folder.ledger(record.case).remove(*_map_files(folder, record))
@@ -149,23 +167,21 @@ def _with_new_map(policy: Policy, folder: RunFolder, record: CaseRecord) -> Case
     return located.record
 
 
-_CHANCE, _FEWEST = 0.01, 5
-
-
 def drift_warning(policy: Policy, records: Sequence[CaseRecord]) -> str | None:
-    """A sentence, if more cases are unfamiliar than all but one in a hundred policies would find by chance.
+    """Return a warning if more cases are unfamiliar than all but one in a hundred policies would find by chance.
 
     A policy's own rate varies with its calibration cases, so the count is beta-binomial.
     """
-    judged = [each.unfamiliar for each in records if each.unfamiliar is not None]
+    is_unfamiliar = [record.unfamiliar for record in records if record.unfamiliar is not None]
+    count, total = sum(is_unfamiliar), len(is_unfamiliar)
     ranks = max(int(policy.false_alarm * (len(policy.cases) + 1)), 1)
     from scipy import stats  # this takes long to import, and a run without a policy never needs it
 
-    chance = stats.betabinom.sf(sum(judged) - 1, len(judged), ranks, len(policy.cases) + 1 - ranks)
-    if sum(judged) < _FEWEST or not chance < _CHANCE:
+    chance = stats.betabinom.sf(count - 1, total, ranks, len(policy.cases) + 1 - ranks)
+    if count < _FEWEST_UNFAMILIAR or not chance < _DRIFT_CHANCE:
         return None
     return (
-        f"{sum(judged)} of {len(judged)} scans are unfamiliar, far more than chance allows, so the scanner, protocol "
+        f"{count} of {total} scans are unfamiliar, far more than chance allows, so the scanner, protocol "
         "or patients have probably changed. Check some of their masks. If they are good, calibrate again with this "
         "run added: monai-unc calibrate EARLIER_RUN THIS_RUN."
     )

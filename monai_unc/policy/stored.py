@@ -1,4 +1,4 @@
-"""A policy as plain data: the calibration cases' evidence, the error model, and the trees of format 2."""
+"""A policy as plain data: the calibration cases' evidence, the risk and error models, and the trees of format 2."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -15,15 +15,25 @@ from monai_unc.measures.shapes import MaskMeasures
 from monai_unc.policy.built_in import Weights
 from monai_unc.records.results import SEAL, CaseRecord, ModelRecord, Record
 
-#: What is known of a voxel for one class. `voxel_inputs` says what each is.
+#: What is known of a voxel for one class. `error_map.class_inputs` says what each is.
 VOXEL_INPUTS = (
     *("inside", "doubt", "doubt_logit", "doubt_close", "doubt_around", "edge_close", "edge_around"),
     *("against_prior", "against_place", "has_prior", "misfit", "size", "class_doubt", "usual_doubt"),
 )
 
+#: The name under which the image's features count among a policy's scores.
+FEATURES = "feature_distance"
+#: A mask is bad if a class has a lower Dice, unless a policy says otherwise.
+MIN_DICE = 0.7
+#: A shape is as ordinary as its mean overlap with this many of the most alike.
+BEST_MATCHES = 3
+
 
 class ErrorModel(BaseModel):
-    """``hidden`` has a row for each of `VOXEL_INPUTS` and a last one of offsets. ``output`` ends in its offset too."""
+    """A network with one hidden layer, which gives the chance that a voxel of a mask is wrong.
+
+    ``hidden`` has a row for each of `VOXEL_INPUTS` and a last one of offsets. ``output`` ends in its offset too.
+    """
 
     hidden: list[list[float]]
     output: list[float]
@@ -35,14 +45,17 @@ class ErrorModel(BaseModel):
         return self
 
     def chance(self, rows: np.ndarray) -> np.ndarray:
-        """That the mask is wrong about the class, for each row of `VOXEL_INPUTS`."""
+        """Return the chance that the mask is wrong about the class, for each row of `VOXEL_INPUTS`."""
         hidden, output = np.array(self.hidden, np.float32), np.array(self.output, np.float32)
         return expit(np.maximum(rows @ hidden[:-1] + hidden[-1], 0) @ output[:-1] + output[-1])
 
 
 class Tree(BaseModel):
-    """Node 0 is the root. A node leads ``left`` if its ``input`` is at most its ``value``. A leaf has -1 there, and
-    its ``value`` is the answer."""
+    """A regression tree, as lists with an entry for each node. Node 0 is the root.
+
+    A node leads ``left`` if its ``input`` is at most its ``value``. A leaf's ``input`` is -1, and its ``value`` is the
+    answer.
+    """
 
     input: list[int]
     value: list[float]
@@ -58,7 +71,7 @@ class Tree(BaseModel):
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
-        return [np.array(each) for each in (self.input, self.value, self.left, self.right)]
+        return [np.array(column) for column in (self.input, self.value, self.left, self.right)]
 
     def predict(self, rows: np.ndarray) -> np.ndarray:
         inputs, values, left, right = self._arrays
@@ -70,12 +83,13 @@ class Tree(BaseModel):
 
 
 def error_scale(estimate: np.ndarray | float) -> np.ndarray | float:
-    """The worse a mask is expected to be, the less is known of it."""
+    """Return the unit of a `DiceRegressor`'s errors. The worse a mask is expected to be, the less is known of it."""
     return 1.05 - estimate
 
 
 class DiceRegressor(BaseModel):
-    """
+    """The trees by which a policy of format 2 estimates a class's Dice, as its rehearsal fitted them.
+
     Attributes:
         target: ``dice`` against labels; or without labels the ``agreement`` with the undamaged scan's mask.
         trees: their mean is a class's Dice as a share of its ``usual`` one.
@@ -101,6 +115,7 @@ class DiceRegressor(BaseModel):
     trees: list[Tree]
 
     def shares(self, rows: np.ndarray) -> np.ndarray:
+        """Estimate for each row a class's Dice as a share of its usual one."""
         return np.mean([tree.predict(rows) for tree in self.trees], axis=0)
 
     def has_seen(self, rows: np.ndarray) -> np.ndarray:
@@ -110,15 +125,8 @@ class DiceRegressor(BaseModel):
         return ((rows >= low - margin) & (rows <= high + margin)).all(axis=1)
 
 
-FEATURES = "feature_distance"
-#: A mask is bad if a class has a lower Dice, unless a policy says otherwise.
-MIN_DICE = 0.7
-#: A shape is as ordinary as its mean overlap with this many of the most alike.
-BEST_MATCHES = 3
-
-
 class Outcome(BaseModel):
-    """One class of a labelled calibration case."""
+    """How one class of a labelled calibration case compares with its labels."""
 
     predictors: list[float | None]
     dice: float
@@ -146,14 +154,17 @@ class Evidence(BaseModel):
     def of_record(
         cls, record: CaseRecord, scores: Sequence[str], features: Mapping[str, np.ndarray], masks: MaskMeasures
     ) -> Self:
+        """Gather a case's evidence, with the named scores of each class."""
         names = [name for name in scores if name != FEATURES]
-        class_scores = {name: {score: found.score(score) for score in names} for name, found in record.classes.items()}
+        class_scores = {
+            name: {score: class_record.score(score) for score in names} for name, class_record in record.classes.items()
+        }
         return cls(features=as_lists(features), class_scores=class_scores, masks=masks)
 
 
 def as_lists(features: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
-    """With the shortest text that gives the same float32 again."""
-    return {name: [float(str(each)) for each in values.astype(np.float32)] for name, values in features.items()}
+    """Convert features to lists of floats, each with the shortest text that gives the same float32 again."""
+    return {name: [float(str(value)) for value in values.astype(np.float32)] for name, values in features.items()}
 
 
 class Reference(BaseModel):
@@ -171,7 +182,10 @@ class Reference(BaseModel):
         return self.evidence.patient if self.evidence else None
 
     def is_the_scan_of(self, record: CaseRecord) -> bool:
-        """An image in memory has no file to know it by, but it has the very scores that its file had."""
+        """Whether this calibration case is the record's scan.
+
+        An image in memory has no file to know it by, but it has the very scores that its file had.
+        """
         if record.files or self.empty:
             return bool(self.input_sha256) and self.input_sha256 == record.input_sha256
         pairs = np.array([(value, record.scores.get(name)) for name, value in self.scores.items()], dtype=float)
@@ -202,7 +216,8 @@ class RiskModel(BaseModel):
 
 
 class Policy(Record):
-    """
+    """What `calibrate` has learnt of a model on ordinary scans, by which new cases are judged.
+
     Attributes:
         false_alarm: the share of ordinary scans that may be called unfamiliar; before format 3, that may be flagged.
         scores: what is compared.
@@ -211,7 +226,7 @@ class Policy(Record):
         shape_side: how finely shapes are kept. Only a policy that checks each class has one, from format 2 on.
         risk: only format 3 has it.
         error_model, rehearsed_with_labels: what the rehearsal taught about where a mask is wrong, and from what.
-        min_dice, forecast: only format 2 has these; see `earlier`.
+        min_dice, forecast: only format 2 has these; see `class_rule`.
     """
 
     false_alarm: float = Field(gt=0, lt=1)
@@ -247,22 +262,27 @@ class Policy(Record):
 
     @property
     def axis_order(self) -> str | None:
-        """The one that new scans are brought to, if the model would take them as they are stored."""
+        """The axis order that new scans are brought to, if the model would take them as they are stored."""
         shared = self.shape_side and len(self.orientations) == 1 and not self.model.reorients
         return self.orientations[0] if shared else None
 
     def other_cases(self, record: CaseRecord) -> list[Reference]:
-        """The calibration cases that a case is compared with. One of them is compared with the other patients' only."""
+        """Select the calibration cases that a case is compared with.
+
+        If it is a calibration case itself, those are the other patients' only.
+        """
         same = [case for case in self.cases if case.is_the_scan_of(record)]
         patients = {case.patient for case in same} - {None}
-        return [case for case in self.cases if case.patient not in patients and not any(case is it for it in same)]
+        return [
+            case for case in self.cases if case.patient not in patients and not any(case is match for match in same)
+        ]
 
     def min_dice_of(self, name: str) -> float:
-        """The Dice under which this policy calls a class's mask bad."""
+        """Return the Dice under which this policy calls a class's mask bad."""
         return self.risk.min_dice_of(name) if self.risk else self.min_dice or MIN_DICE
 
     def _content(self) -> dict[str, Any]:
-        """What was stored, so that neither a migration nor a new field changes the policy's hash."""
+        """Return the policy as it was stored, so that neither a migration nor a new field changes its hash."""
         return self._stored or self.model_dump(mode="json")
 
     def as_text(self) -> str:

@@ -24,19 +24,21 @@ _COUNTS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight",
 
 
 def sentences(findings: Sequence[Finding], titles: Mapping[str, str] | None = None, *, flat: bool = False) -> list[str]:
-    """
+    """Word each finding as a sentence. Findings that come to the same sentence share it.
+
     Args:
         titles: other words for the scores' names.
         flat: the scan is a 2D image, whose axes and lengths are not the patient's.
     """
-    aspects = ", and in ".join(_ASPECTS[str(each.measure)] for each in findings if each.kind == "unfamiliar")
+    aspects = ", and in ".join(_ASPECTS[str(finding.measure)] for finding in findings if finding.kind == "unfamiliar")
     words = {"titles": titles or {}, "aspects": aspects, "unit": "pixels" if flat else "mm"}
     words["cut"] = [str(finding.class_name) for finding in findings if finding.kind == "cut_by_series"]
     words["axes"] = {"x": "across", "y": "down", "z": "deep"} if flat else _AXES
-    return list(dict.fromkeys(_SENTENCES[each.kind](each, words) for each in findings))
+    return list(dict.fromkeys(_SENTENCES[finding.kind](finding, words) for finding in findings))
 
 
 def region_text(region: RegionRecord) -> str:
+    """Describe a region in a few words, such as "liver: unsure border (1.2 mL)"."""
     size = f"{region.voxels} px" if region.volume_ml is None else f"{float(f'{region.volume_ml:.2g}'):g} mL"
     return f"{region.class_name}: {REGION_KINDS[region.kind]} ({size})"
 
@@ -47,11 +49,13 @@ def _number(value: Any) -> str:
 
 def _usual(finding: Finding, unit: str) -> str:
     low, high = map(_number, finding.usual or ())
-    return f"where {low if low == high else f'{low} to {high}'} {unit} is usual"
+    span = low if low == high else f"{low} to {high}"
+    return f"where {span} {unit} is usual"
 
 
 def _unstable(finding: Finding, words: Any) -> str:
-    subject, name = finding.class_name or "The mask", words["titles"].get(finding.measure, finding.measure)
+    subject = finding.class_name or "The mask"
+    name = words["titles"].get(finding.measure, finding.measure)
     if not finding.usual:
         return f"{subject} is unstable: {name} could not be computed."
     low, high = finding.usual
@@ -83,7 +87,9 @@ def _low_quality(finding: Finding, _words: Any) -> str:
 
 def percent(chance: float) -> str:
     """Word a risk. It is an estimate, so it is never said to be nil or certain."""
-    return "under 1%" if chance < 0.01 else "over 99%" if chance > 0.99 else f"{chance:.0%}"
+    if chance < 0.01:
+        return "under 1%"
+    return "over 99%" if chance > 0.99 else f"{chance:.0%}"
 
 
 def _at_risk(finding: Any, _words: Any) -> str:
@@ -97,6 +103,8 @@ def _cut_by_series(_finding: Finding, words: Any) -> str:
 
 
 def _length(subject: str) -> Callable[[Finding, Any], str]:
+    """Make the wording of a finding on a length along one axis."""
+
     def sentence(finding: Finding, words: Any) -> str:
         unit, direction = words["unit"], words["axes"][finding.measure]
         return f"{subject} is {_number(finding.value)} {unit} {direction}, {_usual(finding, unit)}."
@@ -104,6 +112,7 @@ def _length(subject: str) -> Callable[[Finding, Any], str]:
     return sentence
 
 
+#: For each kind of finding, its sentence from the finding and from the words that `sentences` has chosen.
 _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     "incomplete_series": lambda finding, _: _SHORTFALLS[finding.measure].format(**dict(finding)),
     "cut_by_series": _cut_by_series,
@@ -111,30 +120,32 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     "far_out": lambda *_: "The image is so unlike the calibration scans that its mask cannot be judged.",
     "maybe_missed": lambda finding, _: f"{finding.class_name} is not in the mask, and may have been missed.",
     "unstable": _unstable,
-    "missing": lambda each, _: f"{each.class_name} is missing, though the calibration masks have it.",
-    "unexpected": lambda each, _: f"{each.class_name} is there, though the calibration masks do not have it.",
-    "size": lambda each, _: f"{each.class_name} is {_number(each.value)} {each.measure}, {_usual(each, each.measure)}.",
+    "missing": lambda finding, _: f"{finding.class_name} is missing, though the calibration masks have it.",
+    "unexpected": lambda finding, _: f"{finding.class_name} is there, though the calibration masks do not have it.",
+    "size": lambda finding, _: (
+        f"{finding.class_name} is {_number(finding.value)} {finding.measure}, {_usual(finding, finding.measure)}."
+    ),
     "pieces": _pieces,
-    "cut_off": lambda each, _: f"{each.class_name} is cut off by the edge of the image.",
+    "cut_off": lambda finding, _: f"{finding.class_name} is cut off by the edge of the image.",
     "displaced": _displaced,
-    "shape": lambda each, _: (
-        f"{each.class_name} has an odd shape: it overlaps the most alike calibration masks by {each.value:.0%}, "
-        f"where {each.typical:.0%} is usual."
+    "shape": lambda finding, _: (
+        f"{finding.class_name} has an odd shape: it overlaps the most alike calibration masks by {finding.value:.0%}, "
+        f"where {finding.typical:.0%} is usual."
     ),
     "low_quality": _low_quality,
-    "unknown_quality": lambda each, _: f"{each.class_name} cannot be judged: the rehearsal showed no such case.",
+    "unknown_quality": lambda finding, _: f"{finding.class_name} cannot be judged: the rehearsal showed no such case.",
     "beyond_rehearsal": lambda *_: "The image is further out than any that the rehearsal showed to be harmless.",
     "unfamiliar": lambda _, words: (
         f"The image is unfamiliar: it differs from the calibration scans in {words['aspects']}."
     ),
     "voxel_size": _length("The voxel size"),
     "field_of_view": _length("The field of view"),
-    "not_comparable": lambda each, _: (
-        f"The image cannot be compared with the calibration scans in {_ASPECTS[each.measure]}; "
+    "not_comparable": lambda finding, _: (
+        f"The image cannot be compared with the calibration scans in {_ASPECTS[finding.measure]}; "
         "it may have other channels or another size."
     ),
-    "axis_order": lambda each, _: (
-        f"The scan is stored as {each.value} and the calibration scans as {' or '.join(each.usual)}, "
+    "axis_order": lambda finding, _: (
+        f"The scan is stored as {finding.value} and the calibration scans as {' or '.join(finding.usual)}, "
         "and the model does not reorient its input."
     ),
 }
