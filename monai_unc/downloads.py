@@ -33,7 +33,7 @@ from monai_unc.files import MANIFESTS, BadArchive, partial_path, unpack, writing
 from monai_unc.records.results import Record
 
 #: Zenodo's address. Its API is asked for the checksums of the files that it hosts.
-SITE = "https://org"
+SITE = "https://zenodo.org"
 #: Seconds before each further try. The count starts again whenever a try got further than any before it.
 WAITS = (1, 2, 4, 8, 16)
 #: The longest ``Retry-After`` that is waited out, in seconds.

@@ -2,8 +2,10 @@
 
 import reprlib
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class UncertaintyError(ValueError):
@@ -36,7 +38,7 @@ def dimensions(shape: Iterable[float]) -> str:
     return " x ".join(str(int(size)) for size in shape)
 
 
-def explain(error: ValidationError, names: Iterable[str]) -> str:
+def explain(error: "ValidationError", names: Iterable[str]) -> str:
     """Word pydantic's first complaint as one sentence. ``names`` are the valid fields."""
     problem = error.errors()[0]
     name = ".".join(str(part) for part in problem["loc"]) or "the content"

@@ -126,7 +126,7 @@ class Watch(Observer):
         self._handled: dict[str, float] = {}
         #: For the scans that are in the folder, the change at which each was last hashed, and its hash.
         self._hashes: dict[tuple[Path, ...], tuple[float, str | None]] = {}
-        self._without_room: list[LeftOut] = []
+        self._without_room: dict[Path, LeftOut] = {}
         #: Since when the table and the page are out of date, if they are.
         self._stale_since: float | None = None
         self._next_look = 0.0
@@ -198,8 +198,11 @@ class Watch(Observer):
         for name in self._records.keys() - {case.name for case in named}:
             if self._records[name].status == "failed" and self._records[name].source in left_out:  # a half-copied mask
                 self._withdraw(name)
-        if (all_left_out := [*self.inbox.left_out, *self._without_room]) != self._batch.left_out:
-            self._batch.left_out = all_left_out
+        self._update_left_out()
+
+    def _update_left_out(self) -> None:
+        if (left_out := [*self.inbox.left_out, *self._without_room.values()]) != self._batch.left_out:
+            self._batch.left_out = left_out
             self._mark_stale()
 
     def _hash_of(self, case: Case) -> str | None:
@@ -244,9 +247,11 @@ class Watch(Observer):
             try:
                 refuse_users_files(self.folder, self._writer.run, [case])
             except UncertaintyError as error:
-                self._without_room.append(LeftOut.of(case.files[0], f"scans with no room, as {error}"))
-                self._batch.left_out = [*self.inbox.left_out, *self._without_room]
-                self._mark_stale()
+                self._without_room[case.files[0]] = LeftOut.of(case.files[0], f"scans with no room, as {error}")
+            else:
+                self._without_room.pop(case.files[0], None)
+            self._update_left_out()
+            if case.files[0] in self._without_room:
                 return False
             try:
                 segmenter.check_batch([case])

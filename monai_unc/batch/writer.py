@@ -194,7 +194,9 @@ def save_result(result: Result, output: Path, export: str | Sequence[str] | None
             check_room_for(result.policy, writer.folder)
         if refusal := writer.refusal(result):
             raise UncertaintyError(refusal)
-        writer.run = admit(writer.folder, run, result.case, record)
+        writer.run, withdrawal = admit(writer.folder, run, result.case, record)
+        if withdrawal:
+            writer.note_withdrawal(withdrawal)
         if result.policy:
             keep_copy(result.policy, writer.folder)
         writer.add(record, result)

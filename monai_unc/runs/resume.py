@@ -247,8 +247,12 @@ def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
     return earlier
 
 
-def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> RunRecord:
-    """Make room in the locked folder for one more case, without reading the others, and return the run's new record."""
+def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> tuple[RunRecord, Withdrawal | None]:
+    """Make room in the locked folder for one more case, without reading the others.
+
+    Returns:
+        The run's new record, and what was set aside of an earlier result of the case.
+    """
     earlier = still_the_run(folder, run)
     stored = CaseRecord.load_if_whole(folder.record_file(case.name))
     if stored and stored.status != "failed" and stored.input_sha256 != record.input_sha256:
@@ -263,8 +267,7 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
     }
     run = before.model_copy(update=totals)
     folder.save(folder.path / RUN_FILE, run)
-    make_room(folder, case.name, record.mask_origin)
-    return run
+    return run, make_room(folder, case.name, record.mask_origin)
 
 
 def mask_in_the_way(folder: RunFolder, case: str, voxels: np.ndarray, origin: str) -> str | None:
