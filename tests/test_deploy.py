@@ -22,7 +22,8 @@ def operator_class(monkeypatch):
     """Our operator, over a stand-in for the SDK's base class."""
     core = Mock(Operator=type("Operator", (), {"__init__": lambda *_, **__: None}))
     monkeypatch.setitem(sys.modules, "monai.deploy.core", core)
-    spec = importlib.util.spec_from_file_location("mocked_operator", ROOT / "monai_unc" / "deploy" / "operator.py")
+    monkeypatch.setitem(sys.modules, "holoscan", Mock(__spec__=Mock()))
+    spec = importlib.util.spec_from_file_location("mocked_operator", ROOT / "monai_unc" / "deploy.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module.UncertaintyOperator

@@ -11,8 +11,8 @@ from PIL import Image
 from benchmarks.papers import data, defaults, dropout, light, ood, sobel, tasks
 from benchmarks.papers.command import Bench
 from benchmarks.papers.measure import measure
-from monai_unc import Recipe
-from monai_unc.evaluation import metrics, tune
+from monai_unc import Model, Recipe
+from monai_unc.evaluation import metrics
 from monai_unc.runs.folder import RunFolder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
 from tests.support import SHARED, needs_shared
@@ -72,7 +72,7 @@ def test_dropout_reports_the_setting_that_was_best_on_other_patients_and_resumes
         (chosen,) = [each for each in rivals if (each["placement"], each["rate"]) == (row["placement"], row["rate"])]
         assert float(chosen["uce"]) == min(float(each["uce"]) for each in rivals)
     assert {row["placement"] for row in settings if row["patients"] == "few"} == set(dropout.PLACEMENTS)
-    monkeypatch.setattr(tune.Model, "sample", None)
+    monkeypatch.setattr(Model, "work_on", None)
     dropout.run(bench, ["liver"])
     assert table(bench, "dropout_best") == best[:4]
 
