@@ -10,6 +10,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Every test runs on the CPU, also in the processes that it starts, unless it is marked ``gpu``."""
     config.addinivalue_line("markers", "gpu: runs on a real GPU, under --gpu")
+    config.addinivalue_line("markers", "pictures: the module's runs draw real histograms and pictures, not stand-ins")
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     # A process that only hands tests to its workers need not spend ten seconds on importing torch and MONAI.

@@ -13,9 +13,9 @@ from monai_unc import downloads
 from monai_unc.calibration import error_learning, rehearsal
 from monai_unc.cli import app
 from monai_unc.evaluation import metrics
-from monai_unc.report import charts
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
+from tests.shortcuts import drawing, nothing_done_twice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -51,17 +51,14 @@ def short_rehearsals():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def histograms_drawn_once():
-    """They take most of a small run's time, and many tests run the same scans."""
-    drawn, draw = {}, charts.distributions
+def remembered_work():
+    with nothing_done_twice():
+        yield
 
-    def remembered(*arguments):
-        if (key := repr(arguments)) not in drawn:
-            drawn[key] = draw(*arguments)
-        return drawn[key]
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(charts, "distributions", remembered)
+@pytest.fixture(autouse=True, scope="module")
+def pictures_where_marked(request):
+    with drawing(real=request.node.get_closest_marker("pictures") is not None):
         yield
 
 
@@ -94,5 +91,22 @@ def mirror(monkeypatch, tmp_path, no_downloads):
 def cohort(cli, tmp_path_factory):
     """A ``model``, 20 ordinary scans with their ``labels``, and the finished run ``out`` on them."""
     root = tmp_path_factory.mktemp("cohort")
-    cli("run", host(root / "model"), write_cohort(root, range(20)), "-o", root / "out", *RECIPE)
+    with drawing(real=True):  # whichever module asks first
+        cli("run", host(root / "model"), write_cohort(root, range(20)), "-o", root / "out", *RECIPE)
     return root
+
+
+@pytest.fixture(scope="session")
+def labelled_policy(cli, cohort, tmp_path_factory):
+    """The cohort's policy, with its labels and a whole rehearsal."""
+    folder = tmp_path_factory.mktemp("policy")
+    assert "Rehearsed 75 of 75" in cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", folder)
+    return folder / "policy.json"
+
+
+@pytest.fixture(scope="session")
+def unlabelled_policy(cli, cohort, tmp_path_factory):
+    """The cohort's policy, with a whole rehearsal but no labels."""
+    folder = tmp_path_factory.mktemp("policy")
+    cli("calibrate", cohort / "out", "-o", folder)
+    return folder / "policy.json"

@@ -17,6 +17,8 @@ from monai_unc.runs.saved import read_maps
 from tests.stored_models import FAMILIES, dropout_with_the_stored_draws
 from tests.support import ROOT, record, table, volume
 
+pytestmark = pytest.mark.pictures
+
 STORED = ROOT / "tests" / "stored"
 SCANS = STORED / "v0.2.0" / "scans"
 

@@ -12,7 +12,7 @@ from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.ledger import Owner
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
-from tests.processes import forked
+from tests.processes import exit_code
 from tests.support import save, smooth_noise, table
 
 
@@ -69,10 +69,7 @@ def test_a_case_that_a_scheduler_ended_twice_is_run_again(cli, tmp_path, scans):
     model, out = str(host(tmp_path / "host")), tmp_path / "out"
     settings = {"scans": scans, "output": out, "samples": 2, "sites": "conv", "resume": True}
     for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGUSR2):
-        process = forked.Process(target=run_until_signalled, args=(model, number, settings))
-        process.start()
-        process.join()
-        assert process.exitcode == 128 + number
+        assert exit_code(run_until_signalled, model, number, settings) == 128 + number
     assert "died" not in cli("run", model, scans, "-o", out, "--resume")
     assert [row["status"] for row in table(out).values()] == ["ok"] * 3
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -1,6 +1,5 @@
 """Several cases at once: beside a GPU, and for a tiny network on a CPU."""
 
-import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from monai_unc import CaseSaver
+from monai_unc import CaseSaver, Model
 from monai_unc.batch.concurrency import overlapped
-from monai_unc.batch.run import run_batch
-from monai_unc.core.model import Model
 from monai_unc.files import WriteError
+from tests.batch.deadly import run_until
 from tests.batch.test_processes import contents, write_scans
 from tests.models.hosts import host
 from tests.models.nnunet_folders import v2_folder
-from tests.processes import forked
+from tests.processes import exit_code
 from tests.simulated_gpu import simulated_gpu
 from tests.support import table
 
@@ -84,28 +82,12 @@ def test_a_full_disk_ends_the_run_and_blames_no_case(run, out, monkeypatch):
     assert list(table(out)) == ["a", "b", "c"]
 
 
-def run_until(step, case, number, model, settings):
-    """In a process of its own, which gets the signal when ``step`` of `Model` reaches this case."""
-    original = getattr(Model, step)
-
-    def deadly(self, subject, *others):
-        if subject.case.name == case:
-            os.kill(os.getpid(), number)
-        return original(self, subject, *others)
-
-    setattr(Model, step, deadly)
-    with simulated_gpu():
-        run_batch(model, **settings)
-
-
 @pytest.mark.parametrize("step", ["read", "predict", "judge"])
 def test_only_the_case_that_kills_the_process_fails(step, tmp_path):
     model, out = str(host(tmp_path / "host")), tmp_path / "out"
     settings = SETTINGS | {"scans": write_scans(tmp_path / "scans", 5), "output": out, "resume": True}
     for _ in range(3):
-        process = forked.Process(target=run_until, args=(step, "scan2", signal.SIGKILL, model, settings))
-        process.start()
-        process.join()
+        exit_code(run_until, step, "scan2", signal.SIGKILL, model, settings)
     statuses = {name: row["status"] for name, row in table(out).items()}
     assert statuses == {f"scan{number}": "failed" if number == 2 else "ok" for number in range(5)}
 
@@ -113,9 +95,6 @@ def test_only_the_case_that_kills_the_process_fails(step, tmp_path):
 def test_a_request_to_end_blames_no_case(cli, tmp_path):
     model, out = str(host(tmp_path / "host")), tmp_path / "out"
     settings = SETTINGS | {"scans": write_scans(tmp_path / "scans", 5), "output": out}
-    process = forked.Process(target=run_until, args=("predict", "scan2", signal.SIGTERM, model, settings))
-    process.start()
-    process.join()
-    assert process.exitcode == 128 + signal.SIGTERM
+    assert exit_code(run_until, "predict", "scan2", signal.SIGTERM, model, settings) == 128 + signal.SIGTERM
     printed = cli("run", model, tmp_path / "scans", "-o", out, "--resume")
     assert "died" not in printed and "[3/3] scan4" in printed

@@ -4,8 +4,6 @@ import gzip
 import json
 import os
 import random
-import resource
-import subprocess
 import sys
 import time
 from importlib.util import find_spec
@@ -16,9 +14,11 @@ import torch
 from monai_unc.batch.run import run_batch
 from monai_unc.errors import CasesFailed
 from tests.models.hosts import OVERLAY, QUICK, host
-from tests.processes import forked, options, python_m
+from tests.processes import exit_code, options, python_m, started
 from tests.scans.forms import claiming
 from tests.support import ROOT, record, save, smooth_noise, table
+
+pytestmark = pytest.mark.pictures
 
 
 def contents(out):
@@ -47,8 +47,7 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_results(tmp_path):
     expected, out, kills = contents(tmp_path / "unbroken"), tmp_path / "out", 0
     while kills < 8:
         done = len(list(out.glob("*/scan*_seg.nii.gz")))
-        process = forked.Process(target=run_batch, args=(model,), kwargs=settings | {"output": out})
-        process.start()
+        process = started(run_batch, model, output=out, **settings)
         while process.is_alive() and len(list(out.glob("*/scan*_seg.nii.gz"))) <= done:
             time.sleep(0.001)
         time.sleep(rng.uniform(0, 0.08))
@@ -81,16 +80,9 @@ def test_a_scan_that_kills_the_process_fails_by_name_and_the_rest_finish(tmp_pat
     save(scans / "scan1.nii.gz", smooth_noise((5, 5, 5)))
     model = str(host(tmp_path / "host"))
     settings = {"scans": scans, "output": out, "samples": 2, "sites": "conv", "resume": True}
-
-    def exit_code():
-        process = forked.Process(target=run_where_one_scan_kills, args=(model, settings))
-        process.start()
-        process.join()
-        return process.exitcode
-
-    assert exit_code() == -9
+    assert exit_code(run_where_one_scan_kills, model, settings) == -9
     for expected in (-9, 1, 1):  # the first death could have been a power cut, so the scan gets one more try, last
-        assert exit_code() == expected
+        assert exit_code(run_where_one_scan_kills, model, settings) == expected
         assert [row["status"] for row in table(out).values()] == ["ok", "failed", "ok"]
         assert "scan1.nii.gz: the process was killed" in (out / "report.html").read_text()
     run_batch(model, retry=True, **settings)
@@ -117,11 +109,8 @@ def test_two_torchrun_ranks_give_the_files_of_one_process(cli, tmp_path, cases):
 
 def test_a_header_that_claims_30000_cubed_is_refused_under_a_memory_cap(tmp_path):
     scan = claiming(tmp_path / "huge.nii.gz", 30000)
-    result = subprocess.run(
-        [sys.executable, "-m", "monai_unc", "run", "hippocampus", scan, "-o", tmp_path / "out", "--device", "cpu"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32)),
-        capture_output=True,
-        text=True,
+    result = python_m(
+        "monai_unc", "run", "hippocampus", scan, "-o", tmp_path / "out", "--device", "cpu", most_bytes=2**32
     )
     assert result.returncode == 1, result.stderr
     assert "claims 30000 x 30000 x 30000 voxels" in record(tmp_path / "out", "huge")["reasons"][0]

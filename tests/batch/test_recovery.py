@@ -10,6 +10,8 @@ from monai_unc.runs import folder as run_folder
 from tests.scans.forms import cut, damaged
 from tests.support import as_written_by_0_2_0, record, save, smooth_noise, table
 
+pytestmark = pytest.mark.pictures
+
 
 def results(out):
     return {path.name: path.read_bytes() for path in out.glob("?/?*") if path.suffix in (".gz", ".npz", ".png")}

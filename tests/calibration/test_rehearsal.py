@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from monai_unc import load
+from monai_unc import Model, load
 from monai_unc.calibration import damage, rehearsal
-from monai_unc.core.model import Model
 from monai_unc.policy.stored import Policy
 from monai_unc.scans.case import Case
 from monai_unc.scans.read import read_image
@@ -35,11 +34,9 @@ def halved(voxels):
     return np.where(np.indices(voxels.shape)[0] < 9, voxels, voxels - (voxels > 0.5))
 
 
-@pytest.fixture(scope="module")
-def policy(cli, cohort, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("policy")
-    assert "Rehearsed 75 of 75" in cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", folder)
-    return folder / "policy.json"
+@pytest.fixture
+def policy(labelled_policy):
+    return labelled_policy
 
 
 def judged(cli, cohort, folder, policy, **changes):

@@ -1,7 +1,11 @@
 import csv
 
+import pytest
+
 from monai_unc.files import DEMO_SCANS
 from tests.support import record
+
+pytestmark = pytest.mark.pictures
 
 
 def test_the_demo_ranks_its_scans_and_replaces_only_its_own_results(cli, tmp_path):

@@ -122,6 +122,8 @@ def test_check_tune_and_the_rehearsal_work_on_a_gpu(gpu, cli, tmp_path, monkeypa
             tmp_path / "tuned",
             "--samples",
             2,
+            "--rate",
+            0.05,
         )
         cli("run", model, tmp_path / "scans", "-o", out, "--samples", 2)
         printed = cli("calibrate", out, "--labels", labels, "--false-alarm", 0.5, "-o", tmp_path / "policy.json")

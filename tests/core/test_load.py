@@ -1,6 +1,7 @@
 """``monai_unc.load``: one scan in, one result out."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import nibabel as nib
@@ -73,9 +74,8 @@ def test_findings_are_the_reasons_as_data(tmp_path):
     assert first["usual"][0] < first["typical"] < first["usual"][1] < first["value"] == result.scores["fiu_od"]
 
 
-def test_a_calibration_scan_in_memory_is_not_compared_with_itself(cli, cohort, tmp_path):
-    cli("calibrate", cohort / "out", "-o", tmp_path)
-    model, path = load(cohort / "model", policy=tmp_path / "policy.json"), cohort / "images" / "case003.nii.gz"
+def test_a_calibration_scan_in_memory_is_not_compared_with_itself(cohort, unlabelled_policy):
+    model, path = load(cohort / "model", policy=unlabelled_policy), cohort / "images" / "case003.nii.gz"
     assert model(nib.load(path)).scores == pytest.approx(model(path).scores)
 
 
@@ -142,8 +142,8 @@ def test_calls_from_several_threads_and_the_users_own_passes_do_not_disturb_each
             assert np.array_equal(found, alone)
 
 
-def test_saved_results_make_a_run_folder(cli, cohort, tmp_path):
-    cli("calibrate", cohort / "out", "-o", tmp_path)
+def test_saved_results_make_a_run_folder(cli, cohort, unlabelled_policy, tmp_path):
+    shutil.copy(unlabelled_policy, tmp_path)
     scans = sorted(write_cohort(tmp_path, [100, 101], noisy).iterdir())
     cli("run", cohort / "model", scans[0].parent, "-o", tmp_path / "theirs", "--policy", tmp_path / "policy.json")
     model, out = load(cohort / "model", policy=tmp_path / "policy.json"), tmp_path / "out"

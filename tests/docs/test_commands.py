@@ -22,6 +22,7 @@ from tests.dicom_series import ball_frames, write_series
 from tests.models.hosts import random_host
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
+from tests.processes import python_m
 from tests.support import ROOT, SHARED, needs_shared, save, smooth_noise, table
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +37,16 @@ pytestmark = pytest.mark.usefixtures("few_resamples")
 def commands(page):
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
     return [line for line in "".join(blocks).replace("\\\n", "").splitlines() if not line.startswith(ELSEWHERE)]
+
+
+def in_the_shell(line):
+    """The shell expands the words. Python's and torchrun's own process is forked, and torchrun starts new ones."""
+    starts = {"python -m ": "", "torchrun ": "torch.distributed.run "}
+    start = next(filter(line.startswith, starts), None)
+    if start is None:
+        return subprocess.run(line, shell=True, capture_output=True, text=True)
+    words = subprocess.check_output(rf"printf '%s\0' {starts[start]}{line.removeprefix(start)}", shell=True, text=True)
+    return python_m(*words.split("\0")[:-1])
 
 
 def write_scans(root):
@@ -54,7 +65,7 @@ def write_scans(root):
 
 
 def write_models(root, cache):
-    model = v2_folder(root, configurations={"3d_fullres": configuration(list(SHAPE), [1.0] * 3)})
+    model = v2_folder(root, mirror=None, configurations={"3d_fullres": configuration(list(SHAPE), [1.0] * 3)})
     for name in ("MODEL", "MY_MODEL"):
         (root / name).symlink_to(model)
     for task, channels in (("prostate", ["nonCT"] * 2), ("liver", ["CT"])):
@@ -98,7 +109,7 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
     monkeypatch.setattr(Checksum, "matches", lambda _, path: path.name == "medsam_vit_b.pth")
     if page.name == "report.md":  # it takes a policy as given
         cli("run", "MODEL", "CALIBRATION_SCANS", "-o", "calibration")
-        cli("calibrate", "calibration")
+        cli("calibrate", "calibration", "--minutes", 0)
     for line in commands(page):
         output = re.search(r" run .*(?:-o|--output_dir) (\w+)", line)
         if output:  # each such line is an example of its own
@@ -108,7 +119,7 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
         if line.startswith("monai-unc"):
             cli(*shlex.split(line, comments=True)[1:])
         else:
-            done = subprocess.run(line, shell=True, capture_output=True, text=True)
+            done = in_the_shell(line)
             assert done.returncode == 0, done.stderr
         if output:
             assert all(each.samples > 1 for each in RunFolder(Path(output[1])).finished()[1])

@@ -16,11 +16,10 @@ BLOCKS = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```"
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=range(len(BLOCKS)))
-def test_python_examples_run(block, cli, cohort, tmp_path, monkeypatch):
+def test_python_examples_run(block, cohort, unlabelled_policy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(cohort / "images" / "case000.nii.gz", "scan.nii.gz")
-    if "policy.json" in block:
-        cli("calibrate", cohort / "out")
+    shutil.copy(unlabelled_policy, "policy.json")
     exec(block, {"MODEL": cohort / "model"})
 
 

@@ -16,7 +16,7 @@ def few_resamples(monkeypatch):
     monkeypatch.setattr(metrics, "RESAMPLES", 40)
 
 
-def test_evaluate_counts_every_case_and_gives_the_baselines(cli, cohort, tmp_path):
+def test_evaluate_counts_every_case_and_gives_the_baselines(cli, cohort, unlabelled_policy, tmp_path):
     write_cohort(tmp_path, range(6))
     write_cohort(tmp_path, [6], lambda voxels: voxels - 5)
     images = write_cohort(tmp_path, [7], lambda voxels: voxels * 0)
@@ -24,8 +24,7 @@ def test_evaluate_counts_every_case_and_gives_the_baselines(cli, cohort, tmp_pat
     cli("run", cohort / "model", images, "-o", out, *RECIPE, code=1)
     cli("run", cohort / "model", images, "-o", other, *RECIPE, "--rate", 0.4, code=1)
     cli("run", cohort / "model", write_cohort(odd, range(50, 54), noisy), "-o", odd / "out", *RECIPE)
-    cli("calibrate", cohort / "out", "-o", tmp_path / "policy.json")
-    options = ["--labels", tmp_path / "labels", "--ood", odd / "out", "--policy", tmp_path / "policy.json"]
+    options = ["--labels", tmp_path / "labels", "--ood", odd / "out", "--policy", unlabelled_policy]
     printed = cli("evaluate", out, *options, "--compare", other)
     assert "8 cases, 6 ok, 1 empty, 1 failed" in printed
     tables = json.loads((out / "evaluation.json").read_text())["tables"]

@@ -11,7 +11,7 @@ from monai.data import MetaTensor, NibabelReader
 from monai.transforms import Compose, Orientation, Spacing
 from PIL import Image
 
-from monai_unc.errors import UncertaintyError
+from monai_unc import UncertaintyError
 from monai_unc.measures.interpolation import regrid
 from monai_unc.models.bundle.folder import open_bundle
 from monai_unc.scans.case import Case

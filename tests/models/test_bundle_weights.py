@@ -12,7 +12,7 @@ import torch
 from monai.networks.nets import BasicUNet, DynUNet
 from safetensors.torch import save_file
 
-from monai_unc.errors import UncertaintyError
+from monai_unc import UncertaintyError
 from monai_unc.models.bundle.folder import open_bundle
 from monai_unc.models.segmenter import hash_weights
 from monai_unc.scans.case import Case

@@ -8,7 +8,7 @@ from skimage.transform import resize
 from transformers import SamProcessor
 
 from monai_unc import TTAFlip, TTARotate, UncertaintyError, load_medsam
-from monai_unc.models.medsam.loader import load_sam
+from monai_unc.models.medsam.checkpoint import load_sam
 from monai_unc.models.medsam.network import boxes_of
 from monai_unc.models.medsam.segmenter import check_window, to_bytes
 from monai_unc.sampling import sampler

@@ -6,7 +6,7 @@ import torch
 from segment_anything.modeling import ImageEncoderViT, MaskDecoder, PromptEncoder, Sam, TwoWayTransformer
 from transformers import SamImageProcessorPil
 
-from monai_unc.models.medsam.loader import load_sam
+from monai_unc.models.medsam.checkpoint import load_sam
 
 SIDE = 128
 

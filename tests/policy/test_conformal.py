@@ -8,6 +8,9 @@ from sklearn.preprocessing import scale
 
 from monai_unc.policy import checks, plain_rule
 
+#: A policy holds its cases and no fit, so other values would change what every stored policy says.
+FEATURE_RIDGE, DICE_RIDGE = 0.1, 10.0
+
 
 @given(st.integers(0, 99), st.sampled_from([(12, 3), (6, 20)]))
 def test_left_out_distances_equal_those_of_refitting(seed, shape):
@@ -16,7 +19,7 @@ def test_left_out_distances_equal_those_of_refitting(seed, shape):
     expected = []
     for index, row in enumerate(rows):
         others = np.delete(rows, index, axis=0)
-        expected.append(row @ np.linalg.solve(others.T @ others / count + checks._RIDGE * np.eye(len(row)), row))
+        expected.append(row @ np.linalg.solve(others.T @ others / count + FEATURE_RIDGE * np.eye(len(row)), row))
     np.testing.assert_allclose(checks.left_out_distances(features), expected, rtol=1e-6)
 
 
@@ -33,7 +36,7 @@ def test_no_place_in_the_pool_is_special(seed):
 def test_a_patients_scans_are_left_out_together():
     features, patients = np.random.default_rng(0).standard_normal((9, 12)), [0, 0, 0, 1, 1, 2, None, None, 3]
     rows = checks.standardise(features)
-    others = rows[3:].T @ rows[3:] / 9 + checks._RIDGE * np.eye(12)
+    others = rows[3:].T @ rows[3:] / 9 + FEATURE_RIDGE * np.eye(12)
     distances = checks.left_out_distances(features, patients)
     np.testing.assert_allclose(distances[:3], [row @ np.linalg.solve(others, row) for row in rows[:3]], rtol=1e-6)
     np.testing.assert_allclose(distances[5:], checks.left_out_distances(features)[5:], rtol=1e-6)
@@ -66,7 +69,7 @@ def test_intervals_cover_90_percent_whether_or_not_the_scores_predict(signal):
 def test_the_estimate_is_ridge_regression_on_the_other_cases():
     rng = np.random.default_rng(0)
     inputs, targets = rng.standard_normal((20, 4)), rng.uniform(0.5, 0.9, 20)
-    expected = cross_val_predict(Ridge(plain_rule._RIDGE), scale(inputs), targets, cv=LeaveOneOut())
+    expected = cross_val_predict(Ridge(DICE_RIDGE), scale(inputs), targets, cv=LeaveOneOut())
     assert plain_rule.conformal_interval(inputs, targets[:-1], np.linspace(0, 1, 11)).estimate == pytest.approx(
         expected[-1]
     )

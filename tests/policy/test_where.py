@@ -24,6 +24,8 @@ from monai_unc.policy.stored import VOXEL_INPUTS, ErrorModel
 from tests.cohorts import RECIPE, write_cohort
 from tests.support import assert_overlays, dice, oblique_affine, record, smooth_noise, volume
 
+pytestmark = pytest.mark.pictures
+
 SHAPE = (40, 36, 30)
 
 
@@ -46,10 +48,11 @@ def regions_of(mask, chance):
 
 
 @pytest.fixture(scope="module")
-def policies(cli, cohort, tmp_path_factory):
+def policies(cli, cohort, labelled_policy, unlabelled_policy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("policies")
-    options = {"labels": ["--labels", cohort / "labels"], "no_labels": [], "no_rehearsal": ["--minutes", 0]}
-    for name, words in (options | {"plain": ["--scores", "fiu_od"]}).items():
+    shutil.copy(labelled_policy, folder / "labels.json")
+    shutil.copy(unlabelled_policy, folder / "no_labels.json")
+    for name, words in {"no_rehearsal": ["--minutes", 0], "plain": ["--scores", "fiu_od"]}.items():
         cli("calibrate", cohort / "out", *words, "-o", folder / f"{name}.json")
     return folder
 

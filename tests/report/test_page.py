@@ -18,6 +18,8 @@ from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.models.hosts import host
 from tests.support import ROOT, record, save, smooth_noise, volume
 
+pytestmark = pytest.mark.pictures
+
 MARKUP = "</script><img src=x onerror=alert(1)>{{ 7*7 }}$\\bad$"
 
 

@@ -13,6 +13,8 @@ from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import as_reader, exported, look, press
 from tests.support import table
 
+pytestmark = pytest.mark.pictures
+
 CASES = [f"case00{number}" for number in range(4)]
 KEYS = {"accept": "a", "reject": "r", "edit": "e"}
 TITLES = {"accept": "Accepted", "reject": "Rejected", "edit": "To edit", "disputed": "Disputed", "": ""}

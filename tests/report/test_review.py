@@ -16,6 +16,8 @@ from tests.cohorts import write_cohort
 from tests.report.reading import as_reader, exported, look, press
 from tests.support import record, table
 
+pytestmark = pytest.mark.pictures
+
 LONG = "university_hospital_prostate_study_2026_site_north_patient_{}_t2"
 NAMES = ["broken", "halved", "Müller", "=1+1", "007", LONG.format(1), LONG.format(2), *(f"c{n}" for n in range(33))]
 NOTE = "=HYPERLINK(\"x\"), <img src=x onerror=alert(1)>; 'Größe'"
@@ -27,7 +29,7 @@ def browser_name(request):
 
 
 @pytest.fixture(scope="module")
-def out(cli, cohort, tmp_path_factory):
+def out(cli, cohort, labelled_policy, tmp_path_factory):
     """40 cases under a rehearsed policy, from a list with more columns."""
     root = tmp_path_factory.mktemp("Jane Doe")
     write_cohort(root, range(102, 140))
@@ -35,7 +37,7 @@ def out(cli, cohort, tmp_path_factory):
     (root / "images" / "case100.nii.gz").write_bytes(b"broken")
     lines = [f"{name},images/case{100 + n}.nii.gz,<b>{'AB'[n % 2]},Person {n}" for n, name in enumerate(NAMES)]
     (root / "cases.csv").write_text("\n".join(["case,image,Scanner,Patient", *lines]))
-    cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", root)
+    shutil.copy(labelled_policy, root)
     cli(
         "run",
         cohort / "model",

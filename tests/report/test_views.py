@@ -16,6 +16,8 @@ from monai_unc.runs.table import without_folders
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
 
+pytestmark = pytest.mark.pictures
+
 SHAPE, SPACING = (20, 30, 10), (1.0, 0.5, 3.0)
 
 
