@@ -8,15 +8,13 @@ import base64
 import hashlib
 import sys
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 import pytest
-from jinja2 import BytecodeCache, Environment
 from monai.bundle import ComponentLocator
 from PIL import Image
 
-from monai_unc.report import charts, images, page, pictures
+from monai_unc.report import charts, images, pictures
 
 
 def _digest(*parts):
@@ -64,20 +62,9 @@ def drawing(*, real):
         yield
 
 
-class _CompiledTemplates(BytecodeCache):
-    def __init__(self):
-        self.code = {}
-
-    def load_bytecode(self, bucket):
-        bucket.code = self.code.get((bucket.key, bucket.checksum))
-
-    def dump_bytecode(self, bucket):
-        self.code[bucket.key, bucket.checksum] = bucket.code
-
-
 @contextmanager
 def nothing_done_twice():
-    """The page's templates are compiled once, and MONAI indexes its classes anew only when it has more modules."""
+    """MONAI indexes its classes anew only when it has more modules."""
     locators, locate = {}, ComponentLocator.get_component_module_name
 
     def by_the_first_locator(locator, name):
@@ -85,6 +72,5 @@ def nothing_done_twice():
         return locate(locators.setdefault((tuple(locator.excludes), modules), locator), name)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(page, "Environment", partial(Environment, bytecode_cache=_CompiledTemplates()))
         patch.setattr(ComponentLocator, "get_component_module_name", by_the_first_locator)
         yield

@@ -104,6 +104,11 @@ def table(out):
         return {row["case"]: row for row in csv.DictReader(stream)}
 
 
+def overwrite_mask(out, case, voxels):
+    path = out / case / f"{case}_seg.nii.gz"
+    nib.save(nib.Nifti1Image(voxels, None, nib.load(path).header), path)
+
+
 def correct_mask(out, case, place=0):
     """Move one foreground voxel in the case's mask, as a person with an editor might. Returns the file's bytes."""
     path = out / case / f"{case}_seg.nii.gz"

@@ -18,7 +18,7 @@ from monai_unc.errors import CasesFailed, UncertaintyError, first_few
 from monai_unc.export.cases import choose_exports
 from monai_unc.machine import keep_freed_memory, sparing_a_busy_machine
 from monai_unc.policy.saved_cases import add_missing_risks, check_room_for, flag_folder
-from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.records.results import CaseRecord, RunRecord, now
 from monai_unc.runs.resume import ResumePlan, attempt, begin
 from monai_unc.runs.table import split_columns
 from monai_unc.runs.withdrawal import exiting_on_request
@@ -147,6 +147,7 @@ class Batch:
             model_source=model.source,
             left_out=self.left_out,
             exports=self._exports,
+            time=now(),
         )
         hash_prompts = model.segmenter.hash_prompts
         run, plan = begin(self.folder, run, self.plan.cases, hash_prompts, columns=self._columns, **self._flags)

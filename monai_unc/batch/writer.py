@@ -18,6 +18,7 @@ from monai_unc.policy.saved_cases import check_room_for, keep_copy
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.report.page import write_report
 from monai_unc.report.pictures import NoPictures, drawing, save_pictures
+from monai_unc.review.corrections import update_corrections
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP, RUN_FILE
 from monai_unc.runs.resume import admit, mask_in_the_way, still_the_run
@@ -137,7 +138,9 @@ class RunWriter:
 
     def summarise(self) -> dict[str, str]:
         """Write ``run.json``, the table and the page for all cases so far, and return each case's status."""
-        statuses: dict[str, str] = {record.case: record.status for record in self.folder.records()}
+        records = list(self.folder.records())
+        update_corrections(self.folder, records)
+        statuses: dict[str, str] = {record.case: record.status for record in records}
         ended = {"seconds": round(time.perf_counter() - self._start, 2), "cases": statuses}
         self.folder.save(self.folder.path / RUN_FILE, self.run.model_copy(update=ended))
         for observer in self.observers:
@@ -188,6 +191,7 @@ def save_result(result: Result, output: Path, export: str | Sequence[str] | None
         model_source=result.model_source,
         policy_sha256=record.policy_sha256,
         exports=choose_exports(export),
+        time=record.time,
     )
     with writer.folder.locked(_SAVE_PATIENCE_SECONDS):
         if result.policy:

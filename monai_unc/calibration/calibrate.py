@@ -19,7 +19,7 @@ from monai_unc.policy.plain_rule import explained
 from monai_unc.policy.risk import lowered_min_dice, read_min_dice
 from monai_unc.policy.rule import FEWEST_LABELLED, patients_of
 from monai_unc.policy.stored import FEATURES, MIN_DICE, Policy, Reference
-from monai_unc.records.results import RunRecord
+from monai_unc.records.results import RunRecord, now
 
 #: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
 _PREDICTIVE = 0.1
@@ -65,8 +65,13 @@ def calibrate(
     numbers = cohort.number_patients(cases, patients)
     _check_cases(cases, goals.false_alarm, compared, numbers, is_plain_rule=scores is not None)
     truth = None if labels is None else Labels(labels)
+    about_review: list[str] = []
     if truth:
         notes += cohort.add_outcomes(cases, truth)
+    elif scores is None:
+        asked = read_min_dice(goals.min_dice, _class_names(cases))
+        about_review = cohort.add_review(cases, lambda name: asked.get(name, MIN_DICE))
+        notes += about_review
     if scores is not None:
         references = cohort.plain_references(cases, with_features=FEATURES in compared)
         policy = Policy(false_alarm=goals.false_alarm, scores=compared, cases=references, **_identity(runs[0], cases))
@@ -75,7 +80,10 @@ def calibrate(
 
     shape_side = cohort.shape_side_for(cases)
     references = cohort.as_a_cohort(cohort.references_with_evidence(cases, compared, shape_side), numbers)
-    policy, plan, about = risk_policy(runs[0], cases, references, goals)
+    try:
+        policy, plan, about = risk_policy(runs[0], cases, references, goals)
+    except UncertaintyError as error:  # the review may be why too few cases count as labelled
+        raise UncertaintyError(" ".join([str(error), *about_review])) from None
     try:
         policy, rehearsed = learn_where_masks_err(policy, rehearsal or RehearsalOptions(), runs, cases, truth)
     except NoRehearsal as cause:
@@ -92,13 +100,15 @@ def risk_policy(
     weights: Weights = BUILT_IN,
 ) -> tuple[Policy, ReadingPlan, list[str]]:
     """Make a policy from measured cases, with its reading plan and sentences on what it takes for a bad mask."""
-    classes = list(dict.fromkeys(name for case in cases for name in case.record.classes))
-    labelled = len(set(patients_of([case for case in references if case.outcomes])))
+    classes = _class_names(cases)
+    labelled = len(set(patients_of([case for case in references if case.outcomes or case.was_bad is not None])))
     miss_rate, notes = _miss_rate(goals.miss_rate, labelled)
     if labelled < FEWEST_LABELLED:
-        references = [case.model_copy(update={"outcomes": {}}) for case in references]
+        references = [case.model_copy(update={"outcomes": {}, "was_bad": None}) for case in references]
         if not holds_for(run.recipe):
             notes.append("The built-in estimate does not hold for this recipe, so a typical mask is taken to be good.")
+    if any(case.was_bad is not None for case in references):
+        notes.insert(0, "So is one that its readers rejected or marked for editing.")
     asked = read_min_dice(goals.min_dice, classes)
     lowered = {name: dice for name, dice in lowered_min_dice(_dice_by_class(references)).items() if name not in asked}
     min_dice = dict.fromkeys(classes, MIN_DICE) | lowered | asked
@@ -118,14 +128,19 @@ def risk_policy(
     return policy, plan, [*_about_min_dice(min_dice, lowered), *notes]
 
 
+def _class_names(cases: Sequence[SavedCase]) -> list[str]:
+    return list(dict.fromkeys(name for case in cases for name in case.record.classes))
+
+
 def _identity(run: RunRecord, cases: Sequence[SavedCase]) -> dict[str, Any]:
-    """Return the fields by which a policy knows the runs and scans that it fits."""
+    """Return the fields by which a policy knows the runs and scans that it fits, and its time."""
     orders = {order for case in cases if (order := case.record.reoriented_to or case.record.orientation)}
     return {
         "model": run.model,
         "recipe": run.recipe,
         "pipeline_sha256": run.pipeline_sha256,
         "orientations": sorted(orders),
+        "time": now(),
     }
 
 
@@ -137,7 +152,9 @@ def _miss_rate(asked: float | None, labelled: int) -> tuple[float | None, list[s
     needed = max(patients_needed(rate), FEWEST_LABELLED)
     if labelled >= needed:
         return rate, []
-    lack = f"A miss rate of {rate:g} needs --labels for at least {needed} patients, and {labelled} have them"
+    lack = (
+        f"A miss rate of {rate:g} needs --labels or a review for at least {needed} patients, and {labelled} have them"
+    )
     if asked is not None:
         raise UncertaintyError(f"{lack}; add labels, or raise --miss-rate.")
     guide = "Until then, nothing bounds the misses"

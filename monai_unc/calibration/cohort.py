@@ -1,13 +1,14 @@
 """The calibration cases of one or more finished runs, and what a policy keeps of each."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import LabelTally, Truth, case_of, patient_of
-from monai_unc.errors import UncertaintyError
+from monai_unc.cases.truth import LabelTally, Truth, case_of, has_lost_its_mask, patient_of
+from monai_unc.errors import UncertaintyError, first_few
+from monai_unc.files import printable
 from monai_unc.measures.scores import SCORES
 from monai_unc.policy.checks import best_matches
 from monai_unc.policy.plain_rule import predictors
@@ -16,17 +17,20 @@ from monai_unc.policy.saved_cases import measure_saved_mask
 from monai_unc.policy.stored import Evidence, Outcome, Reference, as_lists
 from monai_unc.records.migration import differences
 from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.review.audit import fair_sample
+from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_features
 
 
 @dataclass
 class SavedCase:
-    """A calibration case in its run folder. ``outcomes`` is empty unless the case has labels."""
+    """A calibration case in its run folder. ``outcomes`` and ``was_bad`` are as in `Reference`."""
 
     folder: RunFolder
     record: CaseRecord
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    was_bad: bool | None = None
 
 
 def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase], list[str]]:
@@ -53,7 +57,7 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
     """Measure the labelled cases, and say how many there are."""
     named = set(labels.labelled([case_of(case.record) for case in cases]))
     labelled = [case for case in cases if case_of(case.record) in named]
-    usable = [case for case in labelled if not case.folder.is_corrected(case.folder.mask_file(case.record.case))]
+    usable = [case for case in labelled if not has_lost_its_mask(case.folder, case.record)]
     if not usable:
         raise UncertaintyError(
             "The masks of all labelled cases were changed after the run, so they no longer show what the model did; "
@@ -78,6 +82,41 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
     return notes
 
 
+def add_review(cases: Sequence[SavedCase], min_dice_of: Callable[[str], float]) -> list[str]:
+    """Give the cases their readers' answers, wherever those are a fair sample of a run, and say which were used."""
+    by_run: dict[Path, list[SavedCase]] = {}
+    for case in cases:
+        by_run.setdefault(case.folder.path, []).append(case)
+    return [sentence for of_run in by_run.values() if (sentence := _add_review_of_run(of_run, min_dice_of))]
+
+
+def _add_review_of_run(cases: Sequence[SavedCase], min_dice_of: Callable[[str], float]) -> str | None:
+    """Cases that were read because they were flagged would make bad masks look commoner and easier to flag."""
+    folder, records = cases[0].folder, [case.record for case in cases]
+    answers = {case.record.case: case.model_was_bad(min_dice_of) for case in reviewed_cases(folder, records)}
+    read = {name for name, answer in answers.items() if answer is not None}
+    if not read:
+        return None
+    is_whole = len(read) == len(cases)
+    sample = read if is_whole else {record.case for record in fair_sample(folder.run_record(), records)}
+    unused = f"The review of {printable(folder.path)} is not used"
+    if not sample:
+        return (
+            f"{unused}, because cases that were read for being flagged are no fair sample; read the whole run, or an "
+            "audit from `report --audit N` as well."
+        )
+    if unread := sorted(sample - read):
+        return f"{unused} until these cases of its random sample are read: {first_few(unread)}."
+    for case in cases:
+        case.was_bad = answers[case.record.case] if case.record.case in sample else None
+    if is_whole:
+        return f"All {len(cases)} cases of {printable(folder.path)} were read, and count as labelled."
+    return (
+        f"{len(sample)} cases of {printable(folder.path)} count as labelled: its audit, and the flagged cases that the "
+        "same draw picks. The other decisions are not used."
+    )
+
+
 def shape_side_for(cases: Sequence[SavedCase]) -> int:
     """Choose how many cells a side the shapes get. The more masks there are, the fewer, so a policy stays small."""
     masks = sum(len(case.record.classes) for case in cases)
@@ -95,6 +134,7 @@ def plain_references(cases: Sequence[SavedCase], *, with_features: bool) -> list
             scores={name: case.record.scores.get(name) for name in SCORES},
             features=as_lists(read_features(case.folder.saved_file(case.record.case))) if with_features else {},
             outcomes=case.outcomes,
+            was_bad=case.was_bad,
         )
         for case in cases
     ]

@@ -7,11 +7,11 @@ from fractions import Fraction
 
 import numpy as np
 from scipy import stats
-from scipy.special import expit
+from scipy.special import expit, log_expit
 
 from monai_unc.policy.built_in import Weights, as_dice
 from monai_unc.policy.checks import run_checks
-from monai_unc.policy.risk import Pool, Regression, allowed_misses, miss_threshold
+from monai_unc.policy.risk import DiceEstimate, Pool, Regression, allowed_misses, miss_threshold
 from monai_unc.policy.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, patients_of, regression_of, volume_scale
 from monai_unc.policy.stored import Reference, RiskModel
 from monai_unc.policy.wording import percent
@@ -26,7 +26,7 @@ class ReadingPlan:
     """How the calibration scans fare, each judged without the labels of its own patient. Arrays have one entry each.
 
     Attributes:
-        patients: how many have labels.
+        patients: how many have labels, or were read in their place.
         lowest_risk: from about which a mask is flagged.
     """
 
@@ -96,14 +96,30 @@ def fit_risk(
     )
     regression = regression_of(model, pool, cases)
     estimates = [regression.estimate(member) for member in range(len(cases))]
-    if regression.labelled.any():
+    if regression.has_dice:
         errors = np.concatenate([regression.errors(member, estimate) for member, estimate in enumerate(estimates)])
         # The built-in spread counts as two more masks, so that a few lucky ones do not make the policy too sure.
         spread = (np.abs(errors).sum() / MEAN_LOGISTIC_ERROR + 2 * weights.spread) / (len(errors) + 2)
         model.spread = max(float(spread), _LEAST_SPREAD)
         model.volume_errors = _volume_errors(cases, pool, as_dice(np.array([estimate.odds for estimate in estimates])))
-    margins = np.array([regression.margins(member, estimate).max() for member, estimate in enumerate(estimates)])
-    return model, _plan(model, regression, margins, patients_of(cases))
+    elif regression.labelled.any():
+        model.review_shift = _review_shift(regression, estimates, model.spread)
+    return model, _plan(model, regression, estimates, patients_of(cases))
+
+
+def _worst_margins(regression: Regression, estimates: Sequence[DiceEstimate], shift: float = 0.0) -> np.ndarray:
+    """Give each member the margin of its worst class."""
+    return np.array([regression.margins(member, found.shifted(shift)).max() for member, found in enumerate(estimates)])
+
+
+def _review_shift(regression: Regression, estimates: Sequence[DiceEstimate], spread: float) -> float:
+    """Find the shift of the built-in estimates under which the readers' answers are likeliest, held towards 0."""
+
+    def surprise(shift: float) -> float:
+        logits = _worst_margins(regression, estimates, shift).clip(-10, 10) / spread
+        return shift**2 / 2 - float(regression.shares @ log_expit(np.where(regression.bad, logits, -logits)))
+
+    return round(min(np.linspace(-3, 3, 61).tolist(), key=surprise), 1)
 
 
 def _volume_errors(cases: Sequence[Reference], pool: Pool, dice: np.ndarray) -> dict[str, tuple[float, float]]:
@@ -122,10 +138,13 @@ def _volume_errors(cases: Sequence[Reference], pool: Pool, dice: np.ndarray) -> 
     return ranges
 
 
-def _plan(model: RiskModel, regression: Regression, margins: np.ndarray, patients: list[Hashable]) -> ReadingPlan:
+def _plan(
+    model: RiskModel, regression: Regression, estimates: Sequence[DiceEstimate], patients: list[Hashable]
+) -> ReadingPlan:
     """Flag each calibration scan by the threshold that the other patients' bad masks set."""
     bad, shares = regression.bad, regression.shares
-    risks = expit(margins / model.spread)
+    margins = _worst_margins(regression, estimates)
+    risks = expit(_worst_margins(regression, estimates, model.review_shift) / model.spread)
 
     def threshold(without: Hashable) -> float:
         if model.miss_rate is None:
@@ -134,5 +153,5 @@ def _plan(model: RiskModel, regression: Regression, margins: np.ndarray, patient
         return miss_threshold(margins[other_bad], shares[other_bad], allowed_misses(model.miss_rate, shares.sum()))
 
     flagged = (risks >= ALWAYS_FLAGGED) | (margins >= [threshold(patient) for patient in patients])
-    lowest_risk = min(ALWAYS_FLAGGED, float(expit(threshold(None) / model.spread)))
+    lowest_risk = min(ALWAYS_FLAGGED, float(expit((threshold(None) + model.review_shift) / model.spread)))
     return ReadingPlan(flagged, regression.labelled, bad, round(shares.sum()), lowest_risk, model.miss_rate)

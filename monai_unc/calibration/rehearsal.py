@@ -16,7 +16,7 @@ from monai_unc.calibration.cohort import SavedCase
 from monai_unc.calibration.error_learning import beyond_a_cut, draw_examples, fit_error_model
 from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth, case_of, scheme_of
+from monai_unc.cases.truth import Truth, case_of, models_mask, scheme_of
 from monai_unc.core.model import Model, load
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
@@ -25,7 +25,7 @@ from monai_unc.measures.boxes import ClassMasks, whole_grid
 from monai_unc.measures.shapes import MaskMeasures, measure_mask
 from monai_unc.policy.error_map import MaskOnScan
 from monai_unc.policy.rule import FEWEST_LABELLED
-from monai_unc.policy.saved_cases import models_mask, saved_mask
+from monai_unc.policy.saved_cases import saved_mask
 from monai_unc.policy.stored import VOXEL_INPUTS, Evidence, Policy, Reference
 from monai_unc.records.migration import differences
 from monai_unc.records.results import Record, RunRecord

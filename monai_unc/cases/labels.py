@@ -14,7 +14,7 @@ from monai_unc.cases.label_matching import LabelScheme, SegmentMatcher, TrueMask
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_files
 from monai_unc.runs.folder import RunFolder, is_a_runs_mask
-from monai_unc.runs.layout import SET_ASIDE, safe_name
+from monai_unc.runs.layout import RELEASE_LEDGER_FILE, SET_ASIDE, safe_name
 from monai_unc.runs.ledger import Owner
 from monai_unc.scans import formats
 from monai_unc.scans.annotations import read_annotation
@@ -43,6 +43,11 @@ class Labels:
         if not self.source.exists():
             raise UncertaintyError(f"{source} does not exist.")
         self._folder = self.source if self.source.is_dir() else self.source.parent
+        if reference and (self._folder / RELEASE_LEDGER_FILE).exists():
+            raise UncertaintyError(
+                f"{self._folder} is a release, whose masks are mostly the model's own; give reference labels, or leave "
+                "out --labels to go by the run's review."
+            )
         self._legends_in = cache(FolderLegends)
         self._remarks: dict[str, tuple[str, ...]] = {}
         self._files: dict[str, list[Path]] = {}

@@ -16,9 +16,10 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.measures.boxes import ClassMasks
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import RUN_FILE
+from monai_unc.runs.layout import DEFAULT_MAPS, RUN_FILE
+from monai_unc.runs.saved import read_maps
 from monai_unc.scans.case import Case, Series
-from monai_unc.scans.read import UnreadableScan, read_image
+from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
 from monai_unc.scans.scan import Geometry
 
 #: With a Dice under this for every class, labels and masks have nothing to do with each other.
@@ -47,11 +48,9 @@ def patient_of(case: str, pattern: str | None) -> str:
 def labelled_records(
     folder: RunFolder, records: Sequence[CaseRecord], labels: Labels
 ) -> tuple[list[CaseRecord], list[CaseRecord]]:
-    """Return the records that can be measured against labels, and the labelled ones whose mask was corrected since."""
+    """Return the records that can be measured against labels, and the labelled ones that have lost their mask."""
     names = {case.name for case in labels.labelled([case_of(record) for record in records])}
-    corrected = [
-        record for record in records if record.case in names and folder.is_corrected(folder.mask_file(record.case))
-    ]
+    corrected = [record for record in records if record.case in names and has_lost_its_mask(folder, record)]
     names -= {record.case for record in corrected}
     if not names:
         raise UncertaintyError(
@@ -116,12 +115,8 @@ class Truth:
     @classmethod
     def read(cls, folder: RunFolder, record: CaseRecord, labels: Labels) -> "Truth":
         """Read a finished case's mask from its run folder, and compare it with its label image."""
-        try:
-            mask = read_image(folder.mask_file(record.case))
-        except UnreadableScan as error:
-            raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
-        voxels = mask.data[0] if len(mask.data) == 1 else mask.data
-        return cls.of_case(case_of(record), voxels, mask.geometry, labels, scheme_of(folder, record, voxels))
+        mask, geometry = models_mask(folder, record)
+        return cls.of_case(case_of(record), mask, geometry, labels, scheme_of(folder, record, mask))
 
     def _swapped_classes(self) -> tuple[str, str] | None:
         """Find a predicted class that lies on another true class, and return the two names."""
@@ -214,3 +209,43 @@ class LabelTally:
             raise UncertaintyError(
                 f"The labels in {source} hardly touch the model's masks; check that they belong to these scans."
             )
+
+
+def has_lost_its_mask(folder: RunFolder, record: CaseRecord) -> bool:
+    """Tell whether the model's mask was corrected in place, in a case that was saved without a copy of it."""
+    is_corrected = folder.is_corrected(folder.mask_file(record.case))
+    return is_corrected and read_maps(folder.saved_file(record.case)).mask is None
+
+
+def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+    """Read the mask that the model gave a saved case, as labels ``(i, j, k)`` or as a channel for each class.
+
+    Where someone has corrected its file, it comes from the ``.npz``. If that is of version 0.3.0 or earlier, the
+    unperturbed pass without postprocessing stands in for it.
+    """
+    path = folder.mask_file(record.case)
+    is_replaced = folder.is_corrected(path) if path.exists() else bool(folder.corrected_masks(record.case))
+    try:
+        if not is_replaced:
+            mask = read_image(path)
+            return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+        geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
+    except UnreadableScan as error:
+        raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
+    saved = read_maps(folder.saved_file(record.case))
+    if saved.mask is not None:
+        margins = [(side.start, size - side.stop) for side, size in zip(saved.box, geometry.shape, strict=True)]
+        return np.pad(saved.mask.astype(np.uint16), [(0, 0), *margins][-saved.mask.ndim :]), geometry
+    labels = list(record.class_labels.values())
+    voxels = [
+        saved.in_scan(saved_class.voxels[saved_class.one_pass_mask], geometry.shape) for saved_class in saved.classes
+    ]
+    has_joint_labels = any(len(class_labels) > 1 for class_labels in labels)
+    overlap = has_joint_labels or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
+    volumes = np.zeros((len(labels) if overlap else 1, *geometry.shape), np.uint16)
+    for number, class_voxels in enumerate(voxels):
+        if overlap:
+            volumes[number].ravel()[class_voxels] = 1
+        else:
+            volumes[0].ravel()[class_voxels] = labels[number][0]
+    return volumes if overlap else volumes[0], geometry

@@ -30,6 +30,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.files import BUNDLES
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
+Runs = Annotated[list[Path], typer.Argument(metavar="OUT...", help="The output folders of finished runs.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output file of this command.")]
 Patients = Annotated[
     str | None,
@@ -147,8 +148,8 @@ def check(
         print_check(check(load(model, **settings), case))
 
 
-@with_settings
 @app.command(cls=PlainCommand)
+@with_settings
 def tune(
     settings: dict[str, Any],
     model: Model,
@@ -185,11 +186,11 @@ def tune(
     typer.echo(f"The first row is now in {file.path}; pass it to `run` with --recipe.")
 
 
-@with_model_settings
 @app.command(cls=PlainCommand)
+@with_model_settings
 def calibrate(
     settings: dict[str, Any],
-    runs: Annotated[list[Path], typer.Argument(metavar="OUT...", help="The output folders of finished runs.")],
+    runs: Runs,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The policy to write.")] = Path(
         "policy.json"
     ),
@@ -304,7 +305,7 @@ def evaluate(
 
 @app.command(cls=PlainCommand)
 def report(
-    run: Run,
+    runs: Runs,
     policy: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Flag the cases anew, also in their JSON and scores.csv.")
     ] = None,
@@ -322,11 +323,19 @@ def report(
         str | None,
         typer.Option(metavar="NAMES", help="Of the list's columns that the run holds, show these and drop the rest."),
     ] = None,
+    audit: Annotated[
+        int | None, typer.Option(metavar="N", help="Add a random sample of so many unflagged cases to the worklist.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="The overview to write. For several runs: overview.html."),
+    ] = None,
 ) -> None:
-    """Remake a run's page, and add a policy, a review or an export to it. This does not need the model."""
+    """Remake a run's page, and add a policy, a review or an export to it. Of several runs, also chart an overview."""
     from monai_unc.batch.remake import remake_report
     from monai_unc.export.cases import choose_exports
     from monai_unc.policy.stored import Policy
+    from monai_unc.report.overview import check_overview_path, write_overview
     from monai_unc.runs.folder import RunFolder
     from monai_unc.runs.layout import REPORT_FILE
 
@@ -335,16 +344,46 @@ def report(
             raise UncertaintyError("--reader names the reader of a file of decisions; pass --decisions too.")
         if reader and len(set(reader)) > 1:
             raise UncertaintyError("--reader applies to all the files; run the command once for each reader.")
-        sentences = remake_report(
-            RunFolder(run),
-            Policy.load(policy) if policy else None,
-            decisions=decisions or (),
-            reader=reader[0] if reader else "",
-            exports=choose_exports(export),
-            columns=columns,
-            on_wait=_warn,
-        )
-    typer.echo("\n".join([*sentences, f"The report is in {run / REPORT_FILE}"]))
+        folders = list({run.resolve(): RunFolder(run) for run in runs}.values())
+        if decisions and len(folders) > 1:
+            raise UncertaintyError("Decisions belong to one run; give --decisions with that run alone.")
+        if overview := output or (Path("overview.html") if len(folders) > 1 else None):
+            check_overview_path(overview)
+        for folder in folders:
+            folder.require_a_run()
+        for folder in folders:
+            sentences = remake_report(
+                folder,
+                Policy.load(policy) if policy else None,
+                decisions=decisions or (),
+                reader=reader[0] if reader else "",
+                exports=choose_exports(export),
+                columns=columns,
+                audit=audit,
+                on_wait=_warn,
+            )
+            typer.echo("\n".join([*sentences, f"The report is in {folder.path / REPORT_FILE}"]))
+        if overview:
+            write_overview(folders, overview)
+            typer.echo(f"The overview is in {overview}")
+
+
+@app.command(cls=PlainCommand)
+def release(
+    run: Run,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FINAL", help="The folder of the release.")],
+    export: Annotated[
+        str | None, typer.Option(metavar="KIND", help="dicom also writes each mask as a DICOM Segmentation.")
+    ] = None,
+) -> None:
+    """Write the masks that may be used after the review, and a table that accounts for every case."""
+    from monai_unc.batch.remake import release_run
+    from monai_unc.export.cases import choose_exports
+    from monai_unc.runs.folder import RunFolder
+
+    with one_sentence():
+        sentences = release_run(RunFolder(run), output, choose_exports(export), _warn)
+    typer.echo("\n".join(sentences))
 
 
 @app.command(cls=PlainCommand)

@@ -30,7 +30,7 @@ from monai_unc.models.segmenter import Prepared, Segmenter, as_bool
 from monai_unc.policy.judge import flagged, judge, series_findings
 from monai_unc.policy.saved_cases import check_policy_fits
 from monai_unc.policy.stored import Policy
-from monai_unc.records.results import CaseRecord, ModelSource, Provenance, mask_origin
+from monai_unc.records.results import CaseRecord, ModelSource, Provenance, mask_origin, now
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.sampling.compiling import Compiler
 from monai_unc.sampling.recipe import Recipe, check_recipe, check_variation, sample_count
@@ -258,6 +258,7 @@ class Model:
             series_sha256=source.case.identity,
             input_sha256=source.sha256,
             prompts_sha256=segmenter.hash_prompts(source.case),
+            time=now(),
             seconds=round(time.perf_counter() - start, 2),
             provenance=self.provenance,
             **outcome,

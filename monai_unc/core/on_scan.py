@@ -130,7 +130,7 @@ class PredictionOnScan:
                 *(mask.flatten()[kept] for mask in masks),
             )
             classes.append(SavedClass(*(field.cpu().numpy() for field in fields)))
-        return SavedMaps(box, cropped, classes)
+        return SavedMaps(box, cropped, classes, self.mask[box] if self.mask.ndim == 3 else self.mask[:, *box])
 
     def box(self, channel: int) -> Box:
         """Return the box of the scan that holds the channel's statistics and its part of the delivered mask."""

@@ -18,6 +18,8 @@ from monai_unc.measures.scores import SCORES
 from monai_unc.policy.stored import Policy
 from monai_unc.records.migration import differences
 from monai_unc.records.results import Curve, Estimate, Evaluation, Table
+from monai_unc.review.audit import Audit
+from monai_unc.review.outcomes import reviewed_cases
 
 _ONE_PASS_SCORE, _VOLUME = "soft_dice", "volume"
 
@@ -51,6 +53,7 @@ def evaluate(
     disputed = [case for case, decision in decided.items() if decision == "disputed"]
     for case in disputed:
         del decided[case]
+    audit = Audit.of(cohort.run, reviewed_cases(cohort.folder, cohort.records), lowest.__getitem__)
     if disputed and not (decided or labels or ood):
         raise UncertaintyError("Every decision is disputed, so there is nothing to evaluate against; pass --labels.")
     if labels is None and (compare or not (ood or decided)):
@@ -90,6 +93,8 @@ def evaluate(
     if decided:
         counts[printable(run)]["with a decision"] = len(decided)
         tables |= _against_decisions(cohort.only(decided), decided)
+    if audit and audit.most_bad is not None and audit.drawn:
+        tables["audit"] = _audit_table(audit, audit.most_bad)
     if disputed:
         counts[printable(run)]["left out as disputed"] = len(disputed)
     for path in ood:
@@ -123,6 +128,13 @@ def _labelled(cohort: Cohort, compared: Sequence[Cohort], labels: Labels, counts
     if corrected or changed:
         counts["left out because their masks were changed"] = len(corrected) + len(changed)
     return labelled
+
+
+def _audit_table(audit: Audit, most_bad: int) -> Table:
+    """Give the audit's share of bad masks. Its interval runs from 0 to the bound for the unread cases."""
+    bound = most_bad / audit.unread if audit.unread else 0.0
+    share = Estimate(value=audit.bad / audit.drawn, low=0.0, high=bound, count=audit.bad, total=audit.drawn)
+    return {"bad masks among the unread": {"value": share}}
 
 
 def _curve(x: np.ndarray, y: np.ndarray) -> Curve:

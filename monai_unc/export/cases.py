@@ -13,10 +13,12 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.export.dicom import export_dicom, withdraw_dicom
-from monai_unc.export.segments import MaskStatus, colour, label_names, mask_status, segments_of, unreadable_result
+from monai_unc.export.segments import ExportedMask, colour, label_names, unreadable_result
 from monai_unc.files import WriteError, require, whole_file, write_text
 from monai_unc.policy.wording import region_text
 from monai_unc.records.results import CaseRecord
+from monai_unc.review.corrections import update_corrections
+from monai_unc.review.outcomes import ReviewedCase
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.ledger import Owner
 from monai_unc.scans.read import UnreadableScan, read_geometry
@@ -29,8 +31,9 @@ _MARKUPS_SCHEMA = (
 )
 
 
-def _export_slicer(folder: RunFolder, record: CaseRecord, _status: MaskStatus) -> None:
+def _export_slicer(folder: RunFolder, mask: ExportedMask) -> None:
     """Write a case's files for the two viewers. One that someone has changed in a viewer stays as it is."""
+    record = mask.record
     exact = folder.volume_file(record.case, "uncertainty", ".nrrd")
     grid = exact if exact.is_file() else folder.volume_file(record.case, "uncertainty")
     try:
@@ -40,7 +43,7 @@ def _export_slicer(folder: RunFolder, record: CaseRecord, _status: MaskStatus) -
     segmentation, markups, labels = _slicer_files(folder, record.case)
     if folder.owner(segmentation) in (Owner.NOBODY, Owner.USER):
         with folder.writing(segmentation) as staged:
-            _write_segmentation(staged, folder, record, geometry)
+            _write_segmentation(staged, mask, geometry)
     for path, text in ((markups, _markups(record, geometry)), (labels, _label_file(record))):
         if folder.owner(path) is not Owner.SHARED:
             with folder.writing(path) as staged:
@@ -55,19 +58,23 @@ def _withdraw_slicer(folder: RunFolder, record: CaseRecord) -> None:
 
 def _slicer_files(folder: RunFolder, case: str) -> list[Path]:
     """Return the paths of a case's segmentation, region markups and ITK-SNAP label file."""
-    return [folder.path / case / f"{case}{ending}" for ending in (".seg.nrrd", "_regions.mrk.json", "_labels.txt")]
+    return [
+        folder.slicer_file(case),
+        *(folder.path / case / f"{case}_{end}" for end in ("regions.mrk.json", "labels.txt")),
+    ]
 
 
 def _one_line(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f]+", " ", text).strip()
 
 
-def _write_segmentation(path: Path, folder: RunFolder, record: CaseRecord, geometry: Geometry) -> None:
+def _write_segmentation(path: Path, mask: ExportedMask, geometry: Geometry) -> None:
     """Write the mask as a Slicer ``.seg.nrrd``, with a segment for each class.
 
     Classes that overlap get a layer each. Otherwise they keep their labels, if every class has just one.
     """
-    segments = segments_of(folder, record, list(record.classes))
+    record = mask.record
+    segments = mask.segments(list(record.classes))
     class_labels = list(record.class_labels.values())
     layered = segments.ndim == 4
     if all(len(labels) == 1 and labels[0] for labels in class_labels):
@@ -134,7 +141,7 @@ class Export(NamedTuple):
     """
 
     title: str
-    make: Callable[[RunFolder, CaseRecord, MaskStatus], None]
+    make: Callable[[RunFolder, ExportedMask], None]
     withdraw: Callable[[RunFolder, CaseRecord], None]
     copies: str
 
@@ -160,9 +167,10 @@ def export_case(folder: RunFolder, record: CaseRecord, kinds: Sequence[str]) -> 
     """Bring these exports up to date in a locked folder, and return the record as it now stands there."""
     notes = {}
     if kinds and record.status != "failed":
-        status = mask_status(folder, record)
+        update_corrections(folder, [record])
+        mask = ExportedMask.of(folder, ReviewedCase.of(folder, record))
         for kind in kinds:
-            if note := _update(_EXPORTS[kind], folder, record, status):
+            if note := _update(_EXPORTS[kind], folder, mask):
                 notes[kind] = note
     if notes == record.export_notes:
         return record
@@ -176,24 +184,27 @@ def export_case(folder: RunFolder, record: CaseRecord, kinds: Sequence[str]) -> 
     return record
 
 
-def _update(export: Export, folder: RunFolder, record: CaseRecord, status: MaskStatus) -> str | None:
+def _update(export: Export, folder: RunFolder, mask: ExportedMask) -> str | None:
     """Make, renew or withdraw one export, and return what the user must know about it."""
-    subject = f"The {export.title} export"
+    subject, status = f"The {export.title} export", mask.status
     if status.is_withdrawn:
-        export.withdraw(folder, record)
+        export.withdraw(folder, mask.record)
         return f"{subject} is withdrawn, because {status.meaning}. {export.copies} are outdated."
     try:
-        export.make(folder, record, status)
+        export.make(folder, mask)
     except WriteError:
         raise
     except Exception as error:  # whatever goes wrong here, the case's results are not affected
-        return f"{subject} was not made: {_cause(error)}"
+        return f"{subject} was not made: {cause_of(error)}"
+    held = "the corrected mask" if mask.is_corrected else "the model's own mask"
     if status.is_doubted:
-        return f"{subject} holds the model's own mask, but {status.meaning}. {export.copies} are outdated."
+        return f"{subject} holds {held}, but {status.meaning}. {export.copies} are outdated."
+    if mask.is_corrected:
+        return f"{subject} now holds {held}. {export.copies} before the correction are outdated."
     return None
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """Word an error as the end of a sentence, without the paths and the header's values that a library may quote."""
     if isinstance(error, UncertaintyError):
         return str(error)

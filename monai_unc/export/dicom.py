@@ -1,12 +1,14 @@
 """``OUT/<case>/dicom``: which objects a case has, and making those that are missing or outdated."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.export.dicom_source import SourceSeries, fit_character_set, uid_of
-from monai_unc.export.segments import MaskStatus, filled_classes, read_result, segments_of, unreadable_result
+from monai_unc.export.segments import ExportedMask, MaskStatus, filled_classes, read_result, unreadable_result
 from monai_unc.files import hash_files, require, whole_file, writing
 from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
@@ -18,13 +20,64 @@ from monai_unc.scans.dicom.header import quietly, read_dataset
 _ENCODING = 2
 
 
-def export_dicom(folder: RunFolder, record: CaseRecord, status: MaskStatus) -> None:
+def export_dicom(folder: RunFolder, mask: ExportedMask) -> None:
     """Make those of a case's objects that are missing, or that show something else than its results now do."""
+    _check_exportable(mask.record)
+    with quietly():
+        _CaseObjects(folder, mask).update()
+
+
+def write_segmentation(mask: ExportedMask, path: Path) -> None:
+    """Write a mask's Segmentation by itself."""
+    _check_exportable(mask.record)
+    with quietly():
+        source = SourceSeries.of(mask.record)
+        _write(path, "seg", source, partial(_segmentation, source, mask))
+
+
+def segmentation_uid(mask: ExportedMask) -> str:
+    """Derive the SOP instance UID of a mask's Segmentation from a hash of what it shows."""
+    is_said = mask.status.is_warning or mask.status is MaskStatus.ACCEPTED
+    return uid_of("seg", _identity(mask), str(mask.status) if is_said else "")
+
+
+def has_uid(path: Path, uid: str) -> bool:
+    from pydicom.filereader import read_file_meta_info
+
+    return read_file_meta_info(path).MediaStorageSOPInstanceUID == uid
+
+
+def _identity(mask: ExportedMask) -> tuple[object, ...]:
+    """List what tells one mask from another. It counts by its file, as a GPU gives another mask than a CPU."""
+    record = mask.record
+    model = record.provenance.model.model_dump(mode="json"), record.provenance.versions.get("monai-unc")
+    return _ENCODING, record.mask_origin, model, list(record.class_labels.items()), hash_files([mask.path])
+
+
+def _check_exportable(record: CaseRecord) -> None:
     if not record.series_files:
         raise UncertaintyError("the scan did not come as DICOM, so there is no study to refer to.")
     require("highdicom", "dicom", "it")
-    with quietly():
-        _CaseObjects(folder, record, status).update()
+
+
+def _segmentation(source: SourceSeries, mask: ExportedMask) -> Any:
+    from monai_unc.export import dicom_objects
+
+    return dicom_objects.segmentation(source, segmentation_uid(mask), mask)
+
+
+def _write(path: Path, name: str, source: SourceSeries, encode: Callable[[], Any]) -> None:
+    """Build an object's dataset, and write it whole or not at all."""
+    try:
+        dataset = encode()
+        fit_character_set(dataset, source.stack.datasets[0])
+        with whole_file(path) as stream:
+            dataset.save_as(stream, enforce_file_format=True)
+    except (UncertaintyError, OSError, MemoryError):
+        raise
+    except Exception as error:  # highdicom and pydicom raise many kinds
+        cause = _without_values(first_line(error), source)
+        raise UncertaintyError(f"{name}.dcm cannot be encoded: {cause}.") from None
 
 
 def withdraw_dicom(folder: RunFolder, record: CaseRecord) -> None:
@@ -40,78 +93,67 @@ def _ledger(folder: RunFolder, record: CaseRecord) -> Ledger:
 
 
 class _CaseObjects:
-    """A case's DICOM objects, each known by the stem of its file's name."""
+    """A case's DICOM objects, each known by the stem of its file's name.
 
-    def __init__(self, folder: RunFolder, record: CaseRecord, status: MaskStatus) -> None:
-        self._folder, self._record, self._status = folder, record, status
+    A corrected mask has only its Segmentation and its report, as the maps and the summary are about the model's mask.
+    """
+
+    def __init__(self, folder: RunFolder, mask: ExportedMask) -> None:
+        record = mask.record
+        self._mask, self._record, self._status = mask, record, mask.status
         self._ledger = _ledger(folder, record)
-        self._reasons = [reason for reason in record.reasons if reason not in record.export_notes.values()]
-        self._warning = str(status) if status.is_warning else ""
-        self._maps = ["uncertainty", CALIBRATED_MAP] if record.policy_sha256 else ["uncertainty"]
-        self._volumes = {name: folder.volume_file(record.case, name) for name in ("seg", *self._maps)}
-        self._hashes = {name: hash_files([path]) for name, path in self._volumes.items()}
+        self._reasons: list[str] = []
+        self._maps: list[str] = []
+        if not mask.is_corrected:
+            self._reasons = [reason for reason in record.reasons if reason not in record.export_notes.values()]
+            self._maps = ["uncertainty", CALIBRATED_MAP] if record.policy_sha256 else ["uncertainty"]
+        self._volumes = {"seg": mask.path} | {name: folder.volume_file(record.case, name) for name in self._maps}
         self._uids = self._derive_uids()
 
     def update(self) -> None:
         """Encode and write the objects that are missing or outdated."""
-        if CALIBRATED_MAP not in self._maps:
-            self._ledger.remove(self._path(CALIBRATED_MAP))
+        unwanted = [name for name in ("uncertainty", CALIBRATED_MAP, "summary") if name not in self._uids]
+        self._ledger.remove(*map(self._path, unwanted))
         outdated = [name for name in self._uids if not self._is_current(name)]
         if not outdated:
             return
         try:
-            for name, path in self._volumes.items():
-                if self._hashes[name] is None:
+            for path in self._volumes.values():
+                if not path.is_file():
                     raise unreadable_result(path)
             source = SourceSeries.of(self._record)
         except UncertaintyError as error:
             raise UncertaintyError(f"{error}{self._set_aside_verdicts(outdated)}") from None
         self._ledger.remove(*map(self._path, outdated))
         for name in outdated:
-            try:
-                dataset = self._encode(source, name)
-                fit_character_set(dataset, source.stack.datasets[0])
-                with self._ledger.writing(self._path(name)) as staged, whole_file(staged) as stream:
-                    dataset.save_as(stream, enforce_file_format=True)
-            except (UncertaintyError, OSError, MemoryError):
-                raise
-            except Exception as error:  # highdicom and pydicom raise many kinds
-                cause = _without_values(first_line(error), source)
-                raise UncertaintyError(f"{name}.dcm cannot be encoded: {cause}.") from None
+            with self._ledger.writing(self._path(name)) as staged:
+                _write(staged, name, source, partial(self._encode, source, name))
 
     def _path(self, name: str) -> Path:
         return self._ledger.folder / f"{name}.dcm"
 
     def _derive_uids(self) -> dict[str, str]:
-        """Derive each object's SOP instance UID from a hash of what it shows.
-
-        The volumes count by their files, as a GPU gives other maps than a CPU.
-        """
-        record = self._record.model_dump(mode="json")
-        provenance = record["provenance"]
-        labels = list(self._record.class_labels.items())
-        model = provenance["model"], provenance["versions"].get("monai-unc")
-        mask = _ENCODING, self._record.mask_origin, model, labels, self._hashes["seg"]
-        uids = {"seg": uid_of("seg", mask, self._warning)}
-        uids |= {name: uid_of(name, mask, provenance["recipe"], self._hashes[name]) for name in self._maps}
+        """Derive each object's SOP instance UID from a hash of what it shows."""
+        record, mask = self._record.model_dump(mode="json"), _identity(self._mask)
+        uids = {"seg": segmentation_uid(self._mask)}
+        for name in self._maps:
+            uids[name] = uid_of(name, mask, record["provenance"]["recipe"], hash_files([self._volumes[name]]))
         results = [record[field] for field in ("review", "unfamiliar", "scores", "classes", "regions")]
-        verdict = uids["seg"], uids[self._maps[-1]], self._status, self._reasons, results
-        return uids | {name: uid_of(name, verdict) for name in ("report", "summary")}
+        verdict = uids["seg"], list(uids.values())[-1], self._status, self._reasons, results
+        return uids | {name: uid_of(name, verdict) for name in (("report", "summary") if self._maps else ("report",))}
 
     def _is_current(self, name: str) -> bool:
         """Tell whether an object's file is as we wrote it, and has the UID of the present results."""
-        from pydicom.filereader import read_file_meta_info
-
         path = self._path(name)
-        is_ours = self._ledger.owner(path) is Owner.US
-        return is_ours and read_file_meta_info(path).MediaStorageSOPInstanceUID == self._uids[name]
+        return self._ledger.owner(path) is Owner.US and has_uid(path, self._uids[name])
 
     def _set_aside_verdicts(self, outdated: list[str]) -> str:
         """Move away the objects that cannot be renewed and may state an old verdict, and say so.
 
-        The mask and the uncertainty map are still the model's, so they stay unless a reviewer doubts the mask.
+        The mask and the uncertainty map are still the model's, so they stay unless the mask is doubted or corrected.
         """
-        lasting = ["uncertainty"] if self._status.is_doubted else ["uncertainty", "seg"]
+        is_outdated = self._status.is_doubted or self._mask.is_corrected
+        lasting = ["uncertainty"] if is_outdated else ["uncertainty", "seg"]
         paths = [self._path(name) for name in outdated if name not in lasting]
         for path in paths:
             if self._ledger.owner(path) is Owner.US:
@@ -129,10 +171,10 @@ class _CaseObjects:
             return dicom_objects.parametric_map(source, uid, name, read_result(self._volumes[name])[0])
         if name == "report":
             segmentation = read_dataset(self._path("seg"), stop_before_pixels=True)
-            return dicom_objects.structured_report(source, uid, segmentation, self._status, self._reasons)
-        segments = segments_of(self._folder, self._record, filled_classes(self._record))
+            return dicom_objects.structured_report(source, uid, segmentation, self._mask, self._reasons)
         if name == "seg":
-            return dicom_objects.segmentation(source, uid, segments, self._warning)
+            return _segmentation(source, self._mask)
+        segments = self._mask.segments(filled_classes(self._record))
         shown = self._maps[-1]
         values = read_result(self._volumes[shown])[0]
         picture = dicom_summary.draw_summary(source, self._status, self._reasons, segments, shown, values)

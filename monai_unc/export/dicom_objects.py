@@ -14,7 +14,7 @@ from pydicom.sr.coding import Code
 from pydicom.uid import UID
 
 from monai_unc.export.dicom_source import MAKER, SourceSeries, short_text, uid_of
-from monai_unc.export.segments import MaskStatus, class_colour, filled_classes
+from monai_unc.export.segments import ExportedMask, MaskStatus, class_colour, filled_classes
 from monai_unc.records.results import CaseRecord, ClassRecord
 
 _NO_UNITS = Code("1", "UCUM", "no units")
@@ -40,8 +40,9 @@ _FIU_OD, _REVIEW = _private_code("fiu_od", "FIU-OD"), _private_code("review", "N
 _TITLE = _private_code("quality_report", "Segmentation Quality Report")
 
 
-def segmentation(source: SourceSeries, uid: str, segments: np.ndarray, warning: str) -> Any:
-    """Encode the `filled_classes` of a mask. A ``warning`` leads the series description."""
+def segmentation(source: SourceSeries, uid: str, mask: ExportedMask) -> Any:
+    """Encode the `filled_classes` of a mask. A status that is a warning leads the series description."""
+    segments = mask.segments(filled_classes(mask.record))
     algorithm = hd.AlgorithmIdentificationSequence(
         source.algorithm, Code("123110", "DCM", "Artificial Intelligence"), source.version, MAKER
     )
@@ -51,7 +52,7 @@ def segmentation(source: SourceSeries, uid: str, segments: np.ndarray, warning: 
             segment_label=short_text(name) or "unnamed",
             segmented_property_category=_TISSUE,
             segmented_property_type=_TISSUE,
-            algorithm_type="AUTOMATIC",
+            algorithm_type="SEMIAUTOMATIC" if mask.is_corrected else "AUTOMATIC",
             algorithm_identification=algorithm,
             tracking_uid=uid_of("segment", uid, number),
             tracking_id=short_text(name) or "unnamed",
@@ -59,16 +60,18 @@ def segmentation(source: SourceSeries, uid: str, segments: np.ndarray, warning: 
         )
         for number, name in enumerate(filled_classes(source.record), 1)
     ]
-    title = f"{warning}: mask" if warning else "Mask"
+    title = f"{mask.status}: mask" if mask.status.is_warning else "Mask"
+    checked = "accepted by a reader" if mask.status is MaskStatus.ACCEPTED else "not verified"
+    checked = "edited by a person" if mask.is_corrected else checked
     dataset = hd.seg.Segmentation(
         source.slices,
         source.stack.as_frames(segments),
         "BINARY",
         descriptions,
         content_label="SEGMENTATION",
-        content_description="Made by an algorithm, and not verified",
+        content_description=f"Made by an algorithm, and {checked}",
         omit_empty_frames=bool(segments.any()),
-        **source.identity(uid, 1, f"{title} by an algorithm, not verified"),
+        **source.identity(uid, 1, f"{title} by an algorithm, {checked}"),
     )
     source.refer_to_images(dataset)
     return dataset
@@ -112,7 +115,7 @@ def _sort_frames(dataset: Any, source: SourceSeries, pixels: np.ndarray) -> None
     dataset.FloatPixelData = b"".join(np.ascontiguousarray(pixels[place]).data for place in order)
 
 
-def structured_report(source: SourceSeries, uid: str, segmentation: Any, status: MaskStatus, reasons: list[str]) -> Any:
+def structured_report(source: SourceSeries, uid: str, segmentation: Any, mask: ExportedMask, reasons: list[str]) -> Any:
     """Encode the report on a Segmentation. Its observer is a device, and it is neither final nor verified."""
     device = hd.sr.DeviceObserverIdentifyingAttributes(
         uid_of(MAKER, source.algorithm), MAKER, model_name=source.algorithm
@@ -125,10 +128,11 @@ def structured_report(source: SourceSeries, uid: str, segmentation: Any, status:
         title=_TITLE,
     )
     items = content[0].ContentSequence
-    items.insert(len(items) - 1, _case_evaluations(source.record, status, reasons))
+    items.insert(len(items) - 1, _case_evaluations(source.record, mask.status, reasons))
     if source.record.status == "empty":  # Slicer loads no empty segment, and fails on a TID 1500 report without one
         del content[0].ContentTemplateSequence
-    identity = source.identity(uid, 4, f"{status}: report on the algorithm's mask")
+    subject = "the edited mask" if mask.is_corrected else "the algorithm's mask"
+    identity = source.identity(uid, 4, f"{mask.status}: report on {subject}")
     return hd.sr.ComprehensiveSR([*source.images, segmentation], content, is_complete=True, **identity)
 
 

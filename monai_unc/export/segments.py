@@ -2,6 +2,7 @@
 
 import colorsys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.boxes import ClassMasks, is_among
 from monai_unc.records.results import CaseRecord
+from monai_unc.review.outcomes import ReviewedCase
 from monai_unc.runs.folder import RunFolder
 from monai_unc.scans.read import UnreadableScan, read_image
 
@@ -46,24 +48,6 @@ def filled_classes(record: CaseRecord) -> list[str]:
     return [name for name, class_record in record.classes.items() if class_record.voxels] or list(record.classes)[:1]
 
 
-def segments_of(folder: RunFolder, record: CaseRecord, names: Sequence[str]) -> np.ndarray:
-    """Read these classes from the mask.
-
-    Returns:
-        ``(i, j, k)`` with their numbers from 1; or, if classes may overlap, ``(i, j, k, names)`` of 0 and 1.
-    """
-    mask = read_result(folder.mask_file(record.case)).astype(np.uint16)
-    if len(mask) > 1:
-        return np.stack([mask[list(record.classes).index(name)] > 0 for name in names], axis=-1).view(np.uint8)
-    class_labels = [record.classes[name].labels for name in names]
-    if not ClassMasks(mask[0], record.class_labels).are_exclusive:
-        return np.stack([is_among(mask[0], labels) for labels in class_labels], axis=-1).view(np.uint8)
-    numbers = np.zeros(2**16, np.min_scalar_type(len(names)))
-    for number, labels in enumerate(class_labels, 1):
-        numbers[labels] = number
-    return numbers[mask[0]]
-
-
 def label_names(record: CaseRecord) -> Iterator[tuple[int, int, str]]:
     """Yield each label of the mask file, with the number and name of the class of fewest labels that has it."""
     classes = [(number, name, labels) for number, (name, labels) in enumerate(record.class_labels.items())]
@@ -85,10 +69,12 @@ class MaskStatus(StrEnum):
     DISPUTED = "DISPUTED"
     REJECTED = "REJECTED"
     CORRECTED = "CORRECTED"
+    UNUSABLE = "UNUSABLE"
+    ACCEPTED = "Accepted"
 
     @property
     def is_warning(self) -> bool:
-        return self not in (MaskStatus.NOT_FLAGGED, MaskStatus.NOT_CALIBRATED)
+        return self not in (MaskStatus.NOT_FLAGGED, MaskStatus.NOT_CALIBRATED, MaskStatus.ACCEPTED)
 
     @property
     def is_doubted(self) -> bool:
@@ -97,8 +83,8 @@ class MaskStatus(StrEnum):
 
     @property
     def is_withdrawn(self) -> bool:
-        """Whether the mask was rejected or corrected, so that it is no longer exported."""
-        return self in (MaskStatus.REJECTED, MaskStatus.CORRECTED)
+        """Whether the mask was rejected or changed into something unusable, so that it is no longer exported."""
+        return self in (MaskStatus.REJECTED, MaskStatus.UNUSABLE)
 
     @property
     def meaning(self) -> str:
@@ -117,17 +103,59 @@ _MEANINGS = {
     MaskStatus.TO_EDIT: "a reviewer has marked the mask to edit",
     MaskStatus.DISPUTED: "the reviewers disagree about the mask",
     MaskStatus.REJECTED: "the mask was rejected",
-    MaskStatus.CORRECTED: "the mask was corrected after the run",
+    MaskStatus.CORRECTED: "a person has edited the mask",
+    MaskStatus.UNUSABLE: "the mask was changed, and cannot be used as it is now",
+    MaskStatus.ACCEPTED: "a reader has accepted the mask",
 }
 _BY_DECISION = {"reject": MaskStatus.REJECTED, "edit": MaskStatus.TO_EDIT, "disputed": MaskStatus.DISPUTED}
 _BY_FLAG = {True: MaskStatus.REVIEW, False: MaskStatus.NOT_FLAGGED, None: MaskStatus.NOT_CALIBRATED}
 
 
-def mask_status(folder: RunFolder, record: CaseRecord) -> MaskStatus:
-    """Find the status of the mask of a case that has not failed. Accepting a mask does not change it."""
-    if folder.corrected_masks(record.case):
-        return MaskStatus.CORRECTED
-    review = folder.decisions().by_case([record]).get(record.case)
-    if review and review.decision in _BY_DECISION:
-        return _BY_DECISION[review.decision]
-    return _BY_FLAG[record.review]
+@dataclass(frozen=True)
+class ExportedMask:
+    """The final mask of a case that has not failed, as the exports show it.
+
+    Attributes:
+        record: for a corrected mask, it has the corrected volumes and no scores.
+    """
+
+    record: CaseRecord
+    path: Path
+    status: MaskStatus
+    is_corrected: bool
+
+    @classmethod
+    def of(cls, folder: RunFolder, case: ReviewedCase) -> "ExportedMask":
+        """Describe the mask for the run folder's exports. Accepting it changes nothing, so no object is sent twice."""
+        record, correction = case.record, case.correction
+        if correction and correction.problem:
+            status = MaskStatus.UNUSABLE
+        elif case.decision in _BY_DECISION:
+            status = _BY_DECISION[case.decision]
+        else:
+            status = MaskStatus.CORRECTED if correction else _BY_FLAG[record.review]
+        final = correction.applied_to(record) if correction else record
+        return cls(final, folder.final_mask_file(record.case), status, bool(correction))
+
+    @classmethod
+    def released(cls, folder: RunFolder, case: ReviewedCase) -> "ExportedMask":
+        """Describe the mask for a release, in which an accepted one no longer asks for review."""
+        mask = cls.of(folder, case)
+        return replace(mask, status=MaskStatus.ACCEPTED) if case.outcome == "accepted" else mask
+
+    def segments(self, names: Sequence[str]) -> np.ndarray:
+        """Read these classes from the mask.
+
+        Returns:
+            ``(i, j, k)`` with their numbers from 1; or, if classes may overlap, ``(i, j, k, names)`` of 0 and 1.
+        """
+        record, mask = self.record, read_result(self.path).astype(np.uint16)
+        if len(mask) > 1:
+            return np.stack([mask[list(record.classes).index(name)] > 0 for name in names], axis=-1).view(np.uint8)
+        class_labels = [record.classes[name].labels for name in names]
+        if not ClassMasks(mask[0], record.class_labels).are_exclusive:
+            return np.stack([is_among(mask[0], labels) for labels in class_labels], axis=-1).view(np.uint8)
+        numbers = np.zeros(2**16, np.min_scalar_type(len(names)))
+        for number, labels in enumerate(class_labels, 1):
+            numbers[labels] = number
+        return numbers[mask[0]]

@@ -157,6 +157,9 @@ class DiceEstimate(NamedTuple):
     odds: np.ndarray
     widening: np.ndarray
 
+    def shifted(self, step: float) -> "DiceEstimate":
+        return DiceEstimate(self.odds + step, self.widening)
+
 
 class Regression:
     """Ridge regression of the labelled members' `log_odds` towards the built-in estimates, with an offset by class.
@@ -164,6 +167,7 @@ class Regression:
     Args:
         built_in: from `Pool.built_in_estimates`.
         dice: ``(members, classes)``, NaN without labels.
+        was_bad: for each member without labels, what its readers found, or None. That sets the threshold alone.
         patients: of each member.
         min_dice: by class, the Dice under which its mask is bad.
     """
@@ -173,6 +177,7 @@ class Regression:
         pool: Pool,
         built_in: np.ndarray,
         dice: np.ndarray,
+        was_bad: Sequence[bool | None],
         patients: Sequence[Hashable],
         min_dice: Mapping[str, float],
     ) -> None:
@@ -184,9 +189,10 @@ class Regression:
         self._errors = np.where(self._teaches, np.clip(log_odds(dice), *TAUGHT) - built_in, 0)
         lowest = np.array([min_dice[name] for name in pool.names])
         self._limits = log_odds(lowest)
-        #: Which members have labels, and which of those have a bad mask.
-        self.labelled = np.asarray(np.isfinite(dice).any(axis=1))
-        self.bad = np.asarray((dice < lowest).any(axis=1))
+        self.has_dice = bool(np.isfinite(dice).any())
+        #: Which members have labels or were read, and which of those have a bad mask.
+        self.labelled = np.isfinite(dice).any(axis=1) | np.array([answer is not None for answer in was_bad])
+        self.bad = (dice < lowest).any(axis=1) | np.array(was_bad, bool)
         #: Each labelled member's share of its patient, and 0 for the others.
         self.shares = np.zeros(count)
         self.shares[self.labelled] = patient_shares(list(compress(patients, self.labelled)))
@@ -207,7 +213,7 @@ class Regression:
             beside: a member without labels, which is supposed to have a bad mask and joins the regression. Its Dice
                 is not known, so each estimate is the lowest that any such Dice would lead to.
         """
-        if not self.labelled.any():
+        if not self.has_dice:
             return DiceEstimate(self.built_in[member], np.ones(len(self._limits)))
         same_patient = np.flatnonzero([patient == self._patients[member] for patient in self._patients])
         patient_gram, patient_moment = self._sums(same_patient)

@@ -139,7 +139,8 @@ def regression_of(model: RiskModel, pool: Pool, cases: Sequence[Reference]) -> R
         row[:] = [case.outcomes[name].dice if name in case.outcomes else np.nan for name in pool.names]
     patients = [*patients_of(cases), object()][: len(dice)]
     built_in = pool.built_in_estimates(model.weights, scores_are_on_scale=model.scores_are_on_scale)
-    return Regression(pool, built_in, dice, patients, {name: model.min_dice_of(name) for name in pool.names})
+    was_bad = [*(case.was_bad for case in cases), None][: len(dice)]
+    return Regression(pool, built_in, dice, was_bad, patients, {name: model.min_dice_of(name) for name in pool.names})
 
 
 def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list[Reference]) -> Verdict:
@@ -158,7 +159,8 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
         odds = np.maximum(estimate.odds + _UNFAMILIAR_SHIFT, regression.built_in[new] - _UNFAMILIAR_CREDIT)
         estimate = DiceEstimate(odds, estimate.widening * _UNFAMILIAR_WIDENING)
     margins = dict(zip(pool.names, regression.margins(new, estimate), strict=True))
-    risks = {name: float(expit(margins[name] / model.spread)) for name in record.classes}
+    chances = expit(regression.margins(new, estimate.shifted(model.review_shift)) / model.spread)
+    risks = {name: float(chances[pool.names.index(name)]) for name in record.classes}
 
     threshold = regression.threshold(new, model.miss_rate) if model.miss_rate else np.inf
     flagged = [

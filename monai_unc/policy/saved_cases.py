@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from monai_unc.cases.truth import models_mask
 from monai_unc.errors import UncertaintyError
 from monai_unc.measures.shapes import MaskMeasures, measure_mask
 from monai_unc.policy.judge import flagged, judge
@@ -17,40 +18,12 @@ from monai_unc.runs.folder import RunFolder, is_whole_volume
 from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.saved import read_features, read_maps
-from monai_unc.scans.read import UnreadableScan, read_geometry, read_image
+from monai_unc.scans.read import read_geometry
 from monai_unc.scans.scan import Geometry
 from monai_unc.scans.write import write_volume
 
 #: A run has drifted if so many unfamiliar scans have a lower chance than this, and are at least this many.
 _DRIFT_CHANCE, _FEWEST_UNFAMILIAR = 0.01, 5
-
-
-def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
-    """Read the mask that the model gave a saved case, as labels ``(i, j, k)`` or as a channel for each class.
-
-    Where someone has corrected the mask, the unperturbed pass that the ``.npz`` holds stands in for it.
-    """
-    try:
-        if not folder.is_corrected(folder.mask_file(record.case)):
-            mask = read_image(folder.mask_file(record.case))
-            return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
-        geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
-    except UnreadableScan as error:
-        raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
-    saved = read_maps(folder.saved_file(record.case))
-    labels = list(record.class_labels.values())
-    voxels = [
-        saved.in_scan(saved_class.voxels[saved_class.one_pass_mask], geometry.shape) for saved_class in saved.classes
-    ]
-    has_joint_labels = any(len(class_labels) > 1 for class_labels in labels)
-    overlap = has_joint_labels or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
-    volumes = np.zeros((len(labels) if overlap else 1, *geometry.shape), np.uint16)
-    for number, class_voxels in enumerate(voxels):
-        if overlap:
-            volumes[number].ravel()[class_voxels] = 1
-        else:
-            volumes[0].ravel()[class_voxels] = labels[number][0]
-    return volumes if overlap else volumes[0], geometry
 
 
 def saved_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:

@@ -1,12 +1,12 @@
 """A policy as plain data: the calibration cases' evidence, the risk and error models, and the trees of format 2."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, PrivateAttr, field_validator, model_validator
+from pydantic import AwareDatetime, BaseModel, Field, PrivateAttr, field_validator, model_validator
 from pydantic_core import to_json
 from scipy.special import expit
 
@@ -168,13 +168,19 @@ def as_lists(features: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
 
 
 class Reference(BaseModel):
-    """One calibration case. It is known by its file's hash only, so a policy holds no name or path."""
+    """One calibration case. It is known by its file's hash only, so a policy holds no name or path.
+
+    Attributes:
+        outcomes: by class, how its mask compares with its labels.
+        was_bad: what its readers found, if it has no labels and is part of a fair sample that was read.
+    """
 
     input_sha256: str | None
     empty: bool
     scores: dict[str, float | None]
     features: dict[str, list[float]]
     outcomes: dict[str, Outcome] = {}
+    was_bad: bool | None = None
     evidence: Evidence | None = None
 
     @property
@@ -202,6 +208,7 @@ class RiskModel(BaseModel):
         miss_rate: the share of scans that may pass with a bad mask. None if too few patients had labels to promise it.
         spread: the scale of the logistic distribution of the estimates' errors.
         volume_errors: for each class with enough labels, the ends of its 90% interval in units of `volume_scale`.
+        review_shift: what the readers' decisions add to each estimate of the log odds, for the risk alone.
     """
 
     weights: Weights
@@ -210,6 +217,7 @@ class RiskModel(BaseModel):
     miss_rate: float | None = Field(default=None, gt=0, lt=1)
     spread: float = Field(gt=0)
     volume_errors: dict[str, tuple[float, float]] = {}
+    review_shift: float = 0.0
 
     def min_dice_of(self, name: str) -> float:
         return self.min_dice.get(name, MIN_DICE)
@@ -242,6 +250,7 @@ class Policy(Record):
     risk: RiskModel | None = None
     error_model: ErrorModel | None = None
     rehearsed_with_labels: bool = False
+    time: AwareDatetime | None = None
     newest_format: ClassVar[int] = 3
     _stored: dict[str, Any] | None = PrivateAttr(default=None)
 
@@ -290,4 +299,11 @@ class Policy(Record):
 
     @cached_property
     def sha256(self) -> str:
-        return hashlib.sha256(to_json(self._content())).hexdigest()
+        """The hash by which runs know the policy. Calibrating again with the same outcome gives the same one."""
+        content = {key: value for key, value in self._content().items() if key != "time"}
+        return hashlib.sha256(to_json(content)).hexdigest()
+
+
+def min_dice_under(policy: Policy | None) -> Callable[[str], float]:
+    """Give the function from a class's name to the Dice under which its mask is bad, with or without a policy."""
+    return policy.min_dice_of if policy else lambda _name: MIN_DICE

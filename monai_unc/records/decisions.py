@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from monai_unc.files import hash_json
 from monai_unc.records.migration import decisions_as_entries
-from monai_unc.records.results import SEAL, CaseRecord, Record
+from monai_unc.records.results import SEAL, CaseRecord, ClassRecord, Membership, Record
 
 Choice = Literal["accept", "reject", "edit", "undecided"]
 Outcome = Literal["accept", "reject", "edit", "disputed"]
@@ -33,6 +33,42 @@ def corrected_mask_id(record: CaseRecord, file_sha256: str) -> str:
 def models_mask_id(mask_id: str) -> str:
     """Return the id of the model's mask, given that id or the id of a correction of it."""
     return mask_id.partition("-")[0]
+
+
+class Correction(Record):
+    """The content of ``<case>_correction.json``: how a changed mask compares with the model's.
+
+    Attributes:
+        mask_id: from `corrected_mask_id`.
+        time: when the changed file was saved.
+        voxels, dice: by class, its size in the corrected mask, and its Dice with the model's.
+        problem: a sentence, if the changed file cannot serve as the case's mask. Nothing is measured then.
+    """
+
+    mask_id: str
+    time: AwareDatetime
+    voxels: dict[str, int] = Field(default_factory=dict)
+    dice: dict[str, float] = Field(default_factory=dict)
+    problem: str = ""
+
+    @property
+    def differs(self) -> bool:
+        """False for a file that was only saved again, and still holds the model's mask."""
+        return bool(self.problem) or any(dice < 1 for dice in self.dice.values())
+
+    def applied_to(self, record: CaseRecord) -> CaseRecord:
+        """Return the record with the corrected volumes, and without the scores and verdict of the model's mask."""
+        classes = {
+            name: ClassRecord(
+                labels=record.classes[name].labels,
+                voxels=voxels,
+                volume_ml=None if record.voxel_ml is None else round(voxels * record.voxel_ml, 6),
+                membership=Membership(depth=[], lower=[], upper=[]),
+            )
+            for name, voxels in self.voxels.items()
+        }
+        status = "ok" if any(self.voxels.values()) else "empty"
+        return record.model_copy(update={"status": status, "classes": classes, "scores": {}, "review": None})
 
 
 class Entry(BaseModel):

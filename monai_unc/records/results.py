@@ -3,18 +3,24 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from monai_unc.errors import UncertaintyError, explain, first_few
-from monai_unc.files import printable, read_json, write_text
+from monai_unc.files import hash_json, printable, read_json, write_text
 from monai_unc.records.migration import migrated
 
 FORMAT_VERSION = 1
 #: The key under which a policy or recipe carries the hash of its own text.
 SEAL = "sha256_as_written"
+
+
+def now() -> datetime:
+    """Return the present time as records keep it: in UTC, and to the second."""
+    return datetime.now(UTC).replace(microsecond=0)
 
 
 class DamagedRecord(UncertaintyError):
@@ -125,6 +131,8 @@ class RunRecord(Provenance, Record):
         cases: each case's status, once the run has ended.
         columns: by case, its cells in the list of cases. Version 0.3.0 stored every column, and asked for none.
         carried_columns: those that the user asked for, which alone may be shown.
+        time: when the run was begun. Releases up to 0.3.0 stored no time.
+        audit_limit: the highest `lot` of a case in the audit. None if the run has no audit.
     """
 
     maps: list[str]
@@ -136,6 +144,16 @@ class RunRecord(Provenance, Record):
     columns: dict[str, dict[str, str]] = {}
     carried_columns: list[str] = []
     exports: list[str] = []
+    time: AwareDatetime | None = None
+    audit_limit: float | None = None
+
+    def lot(self, record: "CaseRecord") -> float:
+        """Give a case its random number from 0 to 1, which follows from the recipe's seed, its name and its scan."""
+        return int(hash_json([self.recipe.get("seed"), record.case, record.input_sha256])[:12], 16) / 16**12
+
+    def is_audited(self, record: "CaseRecord") -> bool:
+        """Tell whether a case is one of the unflagged ones that the audit has drawn."""
+        return self.audit_limit is not None and not record.review and self.lot(record) <= self.audit_limit
 
 
 class Membership(_Part):
@@ -256,6 +274,7 @@ class CaseRecord(Record):
     input_sha256: str | None
     prompts_sha256: str | None = None
     policy_sha256: str | None = None
+    time: AwareDatetime | None = None
     seconds: float
     provenance: Provenance
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import WriteError, hash_files, printable, write_text, writing
 from monai_unc.machine import parallel_map
-from monai_unc.records.decisions import Decisions, corrected_mask_id
+from monai_unc.records.decisions import Correction, Decisions, corrected_mask_id
 from monai_unc.records.results import CaseRecord, DamagedRecord, Evaluation, Record, RunRecord
 from monai_unc.runs.layout import (
     DECISIONS_FILE,
@@ -29,7 +29,7 @@ from monai_unc.runs.layout import (
 )
 from monai_unc.runs.ledger import Entries, Ledger, Owner, case_entries, case_names, read_entries, run_entries
 from monai_unc.runs.saved import SavedMaps, write_saved
-from monai_unc.runs.table import for_sharing, shown_columns, still_says, table_text
+from monai_unc.runs.table import for_sharing, still_says, table_text
 from monai_unc.scans.binary import unpacked_size
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry
@@ -145,12 +145,33 @@ class RunFolder(RunLayout):
         return changed and is_whole_volume(mask)
 
     def corrected_masks(self, case: str) -> list[Path]:
-        return [mask for mask in self.mask_files(case) if mask.exists() and self.is_corrected(mask)]
+        """List the files of a case's mask that someone has changed, including its export for Slicer."""
+        files = [*self.mask_files(case), self.slicer_file(case)]
+        return [mask for mask in files if mask.exists() and self.is_corrected(mask)]
+
+    def changed_mask_id(self, record: CaseRecord) -> str | None:
+        """Identify the present state of a case's changed files. Return None if it has none."""
+        masks = self.corrected_masks(record.case) if record.status != "failed" else []
+        return corrected_mask_id(record, hash_files(masks) or "") if masks else None
+
+    def stored_correction(self, case: str, mask_id: str | None) -> Correction | None:
+        """Read a case's correction as it was last measured, if that was in the state that ``mask_id`` identifies."""
+        correction = Correction.load_if_whole(self.correction_file(case)) if mask_id else None
+        return correction if correction and correction.mask_id == mask_id else None
+
+    def final_mask_file(self, case: str, ending: str = ".nii.gz") -> Path:
+        """Return the file of the corrected mask, or else of the model's. The corrections must be up to date."""
+        has_changed = self.correction_file(case).exists()
+        return self.corrected_copy(case, ending) if has_changed else self.volume_file(case, "seg", ending)
+
+    def measured_corrections(self, records: Iterable[CaseRecord]) -> dict[str, Correction]:
+        """Give the correction of each case whose mask differs from the model's. They must be up to date."""
+        stored = {record.case: self.stored_correction(record.case, self.changed_mask_id(record)) for record in records}
+        return {case: correction for case, correction in stored.items() if correction and correction.differs}
 
     def corrections(self, records: Iterable[CaseRecord]) -> dict[str, str]:
-        """Give the id of each corrected mask as it is now, by case."""
-        corrected = [(record, self.corrected_masks(record.case)) for record in records if record.status != "failed"]
-        return {record.case: corrected_mask_id(record, hash_files(masks) or "") for record, masks in corrected if masks}
+        """Give the id of each of the `measured_corrections`."""
+        return {case: correction.mask_id for case, correction in self.measured_corrections(records).items()}
 
     @contextmanager
     def locked(self, patience_seconds: float = 0, on_wait: Callable[[str], None] | None = None) -> Iterator[None]:
@@ -266,9 +287,8 @@ class RunFolder(RunLayout):
         """
         run, evaluation = self.run_record(), self.evaluation()
         records = [for_sharing(self, run, record) for record in self.records()]
-        corrections = self.corrections(records)
-        reviews = self.decisions().by_case(records, corrections)
-        text = table_text(records, shown_columns(run), reviews, evaluation.cases if evaluation else {}, corrections)
+        corrections = self.measured_corrections(records)
+        text = table_text(run, records, self.decisions(), corrections, evaluation.cases if evaluation else {})
         path = self.path / TABLE_FILE
         with self._unless_table_is_held_open(), writing(path):
             is_edited = self.owner(path) is Owner.SHARED and path.is_file()

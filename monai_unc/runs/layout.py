@@ -24,8 +24,12 @@ SET_ASIDE = "set_aside"
 #: Within a case's folder.
 DICOM_FOLDER = "dicom"
 LEDGER_FILE = ".monai_unc.json"
+#: The ledger of a release has another name, so that its folder is not taken for a run's.
+RELEASE_LEDGER_FILE = ".monai_unc_release.json"
 LOCK_FILE = ".monai_unc.lock"
 
+#: Every case's volumes have the first. They also have the second where NIfTI cannot hold the scan's grid.
+VOLUME_ENDINGS = (".nii.gz", ".nrrd")
 DEFAULT_MAPS = ("uncertainty", "error_probability")
 OPTIONAL_MAPS = ("mean", "std", "entropy", "mutual_information", "range")
 #: The map that a policy adds.
@@ -53,6 +57,20 @@ class RunLayout:
     def nrrd_copies(self, case: str, maps: Iterable[str]) -> list[Path]:
         """List the NRRD copies of the mask and maps. A case has them only where NIfTI cannot hold its scan's grid."""
         return [self.volume_file(case, kind, ".nrrd") for kind in ("seg", *maps)]
+
+    def slicer_file(self, case: str) -> Path:
+        return self.path / case / f"{case}.seg.nrrd"
+
+    def correction_file(self, case: str) -> Path:
+        return self.path / case / f"{case}_correction.json"
+
+    def corrected_copy(self, case: str, ending: str = ".nii.gz") -> Path:
+        """Return where a corrected mask is kept in the model's form. It is hidden, so that nobody edits this copy."""
+        return self.path / case / f".corrected{ending}"
+
+    def models_mask_copy(self, case: str, ending: str = ".nii.gz") -> Path:
+        """Return where the model's own mask is put once its file was corrected in place."""
+        return self.volume_file(case, "model_seg", ending)
 
     def record_file(self, case: str) -> Path:
         return self.path / case / f"{case}.json"

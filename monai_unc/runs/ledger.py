@@ -61,12 +61,12 @@ class Entries(Record):
     attempts: int = 0
 
 
-def read_entries(root: Path, case: str | None = None) -> Entries | None:
+def read_entries(root: Path, case: str | None = None, name: str = LEDGER_FILE) -> Entries | None:
     """Read the ledger of a run's folder, or of a case's in it. Return None if it has no valid one of its own."""
-    entries = Entries.load_if_whole(root / (case or "") / LEDGER_FILE)
+    entries = Entries.load_if_whole(root / (case or "") / name)
     if entries is None or safe_name(entries.case or "") != safe_name(case or ""):
         return None
-    return entries if all(name == Path(name).name != ".." for name in entries.files) else None
+    return entries if all(file == Path(file).name != ".." for file in entries.files) else None
 
 
 def _staged(path: Path) -> Path:
@@ -82,16 +82,17 @@ class Ledger:
         moved: receives the new path of each file that is set aside.
     """
 
-    def __init__(self, folder: Path, entries: Entries, root: Path, moved: list[Path]) -> None:
+    def __init__(self, folder: Path, entries: Entries, root: Path, moved: list[Path], name: str = LEDGER_FILE) -> None:
         self.folder = folder
         self.entries = entries
+        self._file = folder / name
         self._root = root
         self._moved = moved
 
     def update(self, **changes: object) -> None:
         """Set these fields of the entries, and save the ledger."""
         self.entries = self.entries.model_copy(update=changes)
-        self.entries.save(self.folder / LEDGER_FILE)
+        self.entries.save(self._file)
 
     def owner(self, path: Path) -> Owner:
         plain = not path.is_symlink() and path.is_file()
@@ -111,6 +112,8 @@ class Ledger:
     @contextmanager
     def writing_together(self, paths: Sequence[Path], **changes: object) -> Iterator[dict[Path, Path]]:
         """Give a hidden path to write each file to. Those files then take their places, in the given order.
+
+        A file that the caller takes out of the dictionary is not placed.
 
         Args:
             changes: other fields of the ledger to set, before the first file appears.
@@ -173,7 +176,7 @@ class Ledger:
         has_files = any(os.path.lexists(self.folder / name) for name in self.entries.files)
         if not has_files and not self.entries.attempts and self.folder.is_dir():
             with writing(self.folder):
-                for path in (self.folder / LEDGER_FILE, partial_path(self.folder / LEDGER_FILE)):
+                for path in (self._file, partial_path(self._file)):
                     path.unlink(missing_ok=True)
                 if not self.folder.is_symlink() and not any(self.folder.iterdir()):
                     self.folder.rmdir()

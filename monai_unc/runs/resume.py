@@ -173,6 +173,8 @@ def begin(
         if earlier:
             kept = {
                 "left_out": _still_left_out(earlier, run, plan.cases),
+                "time": earlier.time,
+                "audit_limit": earlier.audit_limit,
                 "columns": earlier.columns,
                 "carried_columns": earlier.carried_columns,
                 "exports": sorted({*run.exports, *earlier.exports}),

@@ -41,12 +41,15 @@ class SavedClass:
 class SavedMaps:
     """A case's saved statistics, on a box of the scan's grid.
 
-    ``maps`` holds ``uncertainty``, ``error_probability`` and ``one_pass`` in half precision.
+    Attributes:
+        maps: ``uncertainty``, ``error_probability`` and ``one_pass``, in half precision.
+        mask: the delivered one, which so outlasts a correction of its file. Releases up to 0.3.0 did not save it.
     """
 
     box: Box
     maps: dict[str, np.ndarray]
     classes: list[SavedClass]
+    mask: np.ndarray | None = None
 
     def in_scan(self, voxels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Convert flat positions within the box to flat positions within a scan of this shape."""
@@ -59,6 +62,7 @@ def write_saved(path: Path, saved: SavedMaps, features: Mapping[str, np.ndarray]
         "format_version": np.array(_FORMAT_VERSION),
         "box": np.array([(side.start, side.stop) for side in saved.box]),
         **saved.maps,
+        **({} if saved.mask is None else {"mask": saved.mask}),
         **{_FEATURES + name: values for name, values in features.items()},
     }
     class_arrays = (_arrays_of(number, saved_class) for number, saved_class in enumerate(saved.classes))
@@ -115,7 +119,8 @@ def read_maps(path: Path) -> SavedMaps:
             SavedClass(arrays.pop(f"steps_{n}").cumsum(), *(arrays.pop(f"{name}_{n}") for name in _CLASS_ARRAYS))
             for n in itertools.takewhile(lambda n: f"steps_{n}" in arrays, itertools.count())
         ]
-    return SavedMaps(box, arrays, classes)
+    mask = arrays.pop("mask", None)
+    return SavedMaps(box, arrays, classes, mask)
 
 
 def _class_from_volumes(std: np.ndarray, one_pass_mask: np.ndarray, sampled_mask: np.ndarray) -> SavedClass:

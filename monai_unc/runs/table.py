@@ -8,20 +8,20 @@ import csv
 import io
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import printable
-from monai_unc.records.decisions import Review
+from monai_unc.records.decisions import Correction, Decisions, Review
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.layout import RunLayout
 from monai_unc.scans import formats
 from monai_unc.scans.case import Case
 
 NOT_KNOWN = "not known"
-_CORRECTED = "The mask was corrected after the run. The flag, volumes and scores are of the model's mask."
+_CORRECTED = "The mask was corrected after the run. The flag and the scores are still those of the model's mask."
 
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
@@ -142,29 +142,36 @@ def from_text(cell: str) -> str:
 
 
 def table_text(
+    run: RunRecord,
     records: Sequence[CaseRecord],
-    listed: Mapping[str, Mapping[str, str]],
-    reviews: Mapping[str, Review],
+    log: Decisions,
+    corrections: Mapping[str, Correction],
     evaluated: Mapping[str, Mapping[str, float | None]],
-    corrected: Collection[str],
 ) -> str:
     """Make the table, with one row for each record.
 
     Args:
-        listed, reviews, evaluated: by case, its other columns in the list of cases, what its readers said, and its
-            figures against the labels.
-        corrected: the cases whose masks someone has changed.
+        corrections, evaluated: by case, its corrected mask's measures, and its figures against the labels.
     """
+    reviews = log.by_case(records, {case: correction.mask_id for case, correction in corrections.items()})
     parts = [
         [_score_cells(record) for record in records],
         [_true_dice_cells(evaluated.get(record.case, {})) for record in records],
-        [{"mask": _mask_cell(record, reviews.get(record.case), record.case in corrected)} for record in records],
+        [{"mask": _mask_cell(record, reviews.get(record.case), record.case in corrections)} for record in records],
+        [_correction_cells(record, corrections.get(record.case)) for record in records],
+        [{"audit": _boolean_cell(run.is_audited(record))} if run.audit_limit else {} for record in records],
         [_review_cells(reviews.get(record.case)) for record in records],
-        [_reason_cells(record, record.case in corrected) for record in records],
+        [_reason_cells(record, corrections.get(record.case)) for record in records],
     ]
     taken = {"decision", "note", "readers", "true_dice", *(name for part in parts for row in part for name in row)}
-    parts.insert(-1, [_listed_cells(listed.get(record.case, {}), taken) for record in records])
-    columns = dict.fromkeys(["case", "status", "review", *(name for part in parts for row in part for name in row)])
+    listed = shown_columns(run)
+    parts.insert(-1, [listed_cells(listed.get(record.case, {}), taken) for record in records])
+    return csv_text(["case", "status", "review"], parts)
+
+
+def csv_text(first_columns: Sequence[str], parts: Sequence[Sequence[Mapping[str, Any]]]) -> str:
+    """Make a CSV whose columns come in parts. Each part has some cells of every row, by their column."""
+    columns = dict.fromkeys([*first_columns, *(name for part in parts for row in part for name in row)])
     text = io.StringIO()
     writer = csv.DictWriter(text, list(columns), lineterminator="\n")
     writer.writeheader()
@@ -172,14 +179,18 @@ def table_text(
     return text.getvalue()
 
 
-def still_says(edited: str, table: str) -> bool:
-    """Tell whether someone's edit of a table holds all its rows, whatever rows and columns they have added."""
+def still_says(edited: str, table: str, *, every_row: bool = False) -> bool:
+    """Tell whether someone's edit of a table holds all its rows, whatever rows and columns they have added.
+
+    Args:
+        every_row: it must hold no other row either.
+    """
     columns, *rows = csv.reader(io.StringIO(table))
     try:
         kept = {tuple(map(row.get, columns)) for row in csv.DictReader(io.StringIO(edited))}
     except csv.Error:
         return False
-    return kept.issuperset(map(tuple, rows))
+    return kept.issuperset(map(tuple, rows)) and not (every_row and len(kept) > len(rows))
 
 
 def _boolean_cell(value: bool | None) -> str:
@@ -240,12 +251,24 @@ def _joined(texts: Iterable[str]) -> str:
     return as_text("; ".join(dict.fromkeys(texts)))
 
 
-def _reason_cells(record: CaseRecord, is_corrected: bool) -> dict[str, Any]:
-    reasons = [_CORRECTED, *record.reasons] if is_corrected else record.reasons
-    return {"reasons": as_text(" ".join(reasons))}
+def _correction_cells(record: CaseRecord, correction: Correction | None) -> dict[str, Any]:
+    """Put a corrected mask's volumes in the place of the model's, which get columns of their own beside the Dice."""
+    if correction is None:
+        return {}
+    final, cells = correction.applied_to(record).classes, {}
+    for name, class_record in record.classes.items():
+        cells[f"volume_ml_{name}"] = final[name].volume_ml if name in final else None
+        cells[f"model_volume_ml_{name}"] = class_record.volume_ml
+        cells[f"dice_to_model_{name}"] = correction.dice.get(name)
+    return cells
 
 
-def _listed_cells(cells: Mapping[str, str], taken: set[str]) -> dict[str, Any]:
+def _reason_cells(record: CaseRecord, correction: Correction | None) -> dict[str, Any]:
+    about_correction = filter(None, [_CORRECTED, correction.problem]) if correction else ()
+    return {"reasons": as_text(" ".join([*about_correction, *record.reasons]))}
+
+
+def listed_cells(cells: Mapping[str, str], taken: set[str]) -> dict[str, Any]:
     """Return the cells carried from the list of cases. A heading that is ``taken`` gets ``list_`` in front."""
     row = {}
     for heading, cell in cells.items():

@@ -82,6 +82,11 @@ def server(monkeypatch, tmp_path):
         server.shutdown()
 
 
+def test_the_official_weights_lie_on_the_site_that_is_asked_for_their_checksums():
+    for name in ("medsam_weights", "msd_liver_weights", "msd_prostate_weights"):
+        assert downloads.manifest(name).files[0].url.startswith(f"{downloads.SITE}/record")
+
+
 def fetched():
     return (downloads.cache_folder() / "task" / "weights").read_bytes()
 

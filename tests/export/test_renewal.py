@@ -8,13 +8,14 @@ import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK as sitk
 
 from monai_unc.export.cases import export_case
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE
 from tests.dicom_series import PATIENT, PRIVATE_WORDS, write_series
-from tests.export.readers import headers, objects, uids
-from tests.support import correct_mask, record, table
+from tests.export.readers import errors_in, headers, objects, uids
+from tests.support import correct_mask, overwrite_mask, record, volume
 
 OBJECTS = {"seg", "uncertainty", "report", "summary"}
 SHOWING_THE_MASK = ("a.seg.nrrd", "a_regions.mrk.json")
@@ -95,16 +96,43 @@ def test_the_mask_keeps_its_uid_under_a_verdict_that_is_no_warning(out):
     assert headers(out, "a")["summary"].SeriesDescription.startswith("Not flagged:")
 
 
-def test_a_corrected_mask_withdraws_the_exports_until_it_is_the_models_again(cli, out):
+def test_the_exports_show_a_corrected_mask_until_it_is_the_models_again(cli, out):
     before, mask = uids(out, "a"), (out / "a" / "a_seg.nii.gz").read_bytes()
     corrected = correct_mask(out, "a")
     printed = cli("report", out, "--export", "dicom")
-    assert "withdrawn, because the mask was corrected" in printed and "PACS are outdated" in printed
-    assert "withdrawn" in table(out)["a"]["reasons"] and (out / "a" / "a_seg.nii.gz").read_bytes() == corrected
-    assert [name for name in ("dicom", *SHOWING_THE_MASK) if (out / "a" / name).exists()] == []
+    assert "now holds the corrected mask" in printed and "PACS before the correction are outdated" in printed
+    assert (out / "a" / "a_seg.nii.gz").read_bytes() == corrected
+    found = headers(out, "a")
+    assert set(found) == renewed(before, uids(out, "a")) == {"seg", "report"}
+    assert found["seg"].SeriesDescription == "CORRECTED: mask by an algorithm, edited by a person"
+    assert found["seg"].SegmentSequence[0].SegmentAlgorithmType == "SEMIAUTOMATIC"
+    assert not errors_in(objects(out, "a").values())
+    in_slicer = sitk.GetArrayFromImage(sitk.ReadImage(out / "a" / "a.seg.nrrd")).T
+    assert np.array_equal(in_slicer, volume(out, "a", "seg"))
     (out / "a" / "a_seg.nii.gz").write_bytes(mask)
-    assert (update(out), uids(out, "a"), (out / "a" / "a.seg.nrrd").exists()) == ({}, before, True)
-    assert "withdrawn" not in json.dumps(record(out, "a"))
+    assert (update(out), uids(out, "a")) == ({}, before)
+    assert not np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(out / "a" / "a.seg.nrrd")).T, in_slicer)
+    assert "correct" not in json.dumps(record(out, "a")["reasons"])
+
+
+def test_a_release_holds_a_segmentation_that_says_who_checked_it(cli, out, tmp_path):
+    final = tmp_path / "final"
+
+    def released():
+        cli("release", out, "-o", final)  # it goes on with DICOM once asked
+        return pydicom.dcmread(final / "a.dcm")
+
+    cli("release", out, "-o", final, "--export", "dicom")
+    assert released().SOPInstanceUID == uids(out, "a")["seg"]
+    decide(cli, out, "accept")
+    assert released().SeriesDescription == "Mask by an algorithm, accepted by a reader"
+    voxels = volume(out, "a", "seg")
+    voxels[:, :, : voxels.shape[2] // 2] = 0
+    overwrite_mask(out, "a", voxels)
+    edited, written = released(), (final / "a.dcm").stat().st_mtime_ns
+    assert edited.ContentDescription == "Made by an algorithm, and edited by a person"
+    assert (edited.pixel_array.sum(), errors_in([final / "a.dcm"])) == (voxels.sum(), set())
+    assert (released().SOPInstanceUID, (final / "a.dcm").stat().st_mtime_ns) == (edited.SOPInstanceUID, written)
 
 
 def test_a_rejection_withdraws_the_exports_but_no_file_that_someone_changed(cli, out):

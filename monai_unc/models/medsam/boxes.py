@@ -45,6 +45,8 @@ _SYNONYMS = {
 }
 #: Enters the hash of a DICOM case's prompts wherever version 0.3.0 put them elsewhere, so that the case is run again.
 _IN_ITKS_AXES = "in ITK's axes"
+#: The text of a box that stored runs hold a hash of.
+_STORED_TEXT = "Box(kind={!r}, k={!r}, x0={!r}, y0={!r}, x1={!r}, y1={!r})"
 #: A number such as ``1.020``, whose point may be a decimal point or a thousands separator.
 _GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d?\.\d{3}")
 
@@ -237,7 +239,7 @@ class ListedBoxes:
 
     def digest(self, case: Case) -> str | None:
         """Hash the case's boxes, regardless of their order."""
-        boxes = sorted(map(repr, self._boxes.get(case.name.casefold(), [])))
+        boxes = sorted(_STORED_TEXT.format(*box) for box in self._boxes.get(case.name.casefold(), []))
         return hash_json([boxes, _IN_ITKS_AXES] if case.series else boxes)
 
 
