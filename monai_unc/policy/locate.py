@@ -24,7 +24,7 @@ _IN_DOUBT, _SUSPECT = 0.1, 0.35
 #: As shares of the side of a cube of the class's size: half the thickness from which doubt is more than an unsure
 #: border, and how far a stretch of border reaches.
 _THICK, _STRETCH = 0.06, 0.25
-#: No region is larger than this share of all classes together; a larger one shrinks to its likeliest part.
+#: No region marks more than this share of all classes together; of a larger one, its likeliest part is marked.
 _LARGEST = 0.3
 _CONNECTED = np.ones((3, 3, 3))
 
@@ -36,6 +36,7 @@ class SuspectRegion:
     Attributes:
         voxels: flat positions in the scan. ``centre`` is the one in the thick of the doubt.
         importance: the wrong voxels to expect, over the root of the class's size, so that small classes count too.
+        whole_size: its number of voxels before it was cut down to ``voxels``.
     """
 
     kind: RegionKind
@@ -43,6 +44,7 @@ class SuspectRegion:
     voxels: np.ndarray
     centre: int
     importance: float
+    whole_size: int
 
 
 def find_regions(mask: MaskOnScan, classes: Iterable[ClassErrors], flagged: Collection[str]) -> list[SuspectRegion]:
@@ -90,13 +92,14 @@ def _regions_of_class(mask: MaskOnScan, errors: ClassErrors, largest: float) -> 
     depth = local_mean(chance, 2 * thick)
 
     def region(kind: RegionKind, part: Box, selected: np.ndarray) -> SuspectRegion:
+        whole_size = int(np.count_nonzero(selected))
         selected = _shrink_to(selected, depth[part], largest)
         in_box = tuple(at + side.start for at, side in zip(selected.nonzero(), part, strict=True))
         voxels = flat_positions(in_box, box, shape)
         weight = float(chance[part][selected].sum()) / size**0.5 * (0.25 if kind == "border" else 1)
         centre = (local_mean(chance[part] * selected, thick) * depth[part])[selected].argmax()
         chance[part][selected] = 0
-        return SuspectRegion(kind, errors.name, voxels, int(voxels[centre]), weight)
+        return SuspectRegion(kind, errors.name, voxels, int(voxels[centre]), weight, whole_size)
 
     suspect = chance >= _SUSPECT
     near_mask = ndimage.maximum_filter(inside, 2 * mask.axes + 1)
@@ -225,8 +228,8 @@ def _as_record(region: SuspectRegion, geometry: Geometry, voxel_ml: float | None
     return RegionRecord(
         kind=region.kind,
         class_name=region.class_name,
-        voxels=len(region.voxels),
-        volume_ml=None if voxel_ml is None else round(len(region.voxels) * voxel_ml, 6),
+        voxels=region.whole_size,
+        volume_ml=None if voxel_ml is None else round(region.whole_size * voxel_ml, 6),
         centre_voxel=centre,
         centre_mm=None if voxel_ml is None else in_mm,
         box=[(side.start, side.stop) for side in box],

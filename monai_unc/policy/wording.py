@@ -7,7 +7,7 @@ from monai_unc.errors import first_few
 from monai_unc.records.results import Finding, RegionRecord
 
 _ASPECTS = {
-    "encoder": "the way the network responds to it",
+    "encoder": "the way the model responds to it",
     "spectrum": "its sharpness, noise or ghosting",
     "picture": "its grain at full size",
 }
@@ -24,7 +24,12 @@ _COUNTS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight",
 
 
 def sentences(findings: Sequence[Finding], titles: Mapping[str, str] | None = None, *, flat: bool = False) -> list[str]:
-    """Word each finding as a sentence. Findings that come to the same sentence share it.
+    """Word each finding as a sentence. Findings that come to the same sentence share it."""
+    return list(dict.fromkeys(sentence_per_finding(findings, titles, flat=flat)))
+
+
+def sentence_per_finding(findings: Sequence[Finding], titles: Mapping[str, str] | None, *, flat: bool) -> list[str]:
+    """Word each finding, in their order. One sentence may speak for several findings, and then recurs.
 
     Args:
         titles: other words for the scores' names.
@@ -34,7 +39,7 @@ def sentences(findings: Sequence[Finding], titles: Mapping[str, str] | None = No
     words = {"titles": titles or {}, "aspects": aspects, "unit": "pixels" if flat else "mm"}
     words["cut"] = [str(finding.class_name) for finding in findings if finding.kind == "cut_by_series"]
     words["axes"] = {"x": "across", "y": "down", "z": "deep"} if flat else _AXES
-    return list(dict.fromkeys(_SENTENCES[finding.kind](finding, words) for finding in findings))
+    return [_SENTENCES[finding.kind](finding, words) for finding in findings]
 
 
 def region_text(region: RegionRecord) -> str:
@@ -117,6 +122,12 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     "incomplete_series": lambda finding, _: _SHORTFALLS[finding.measure].format(**dict(finding)),
     "cut_by_series": _cut_by_series,
     "at_risk": _at_risk,
+    "disagreement": lambda finding, _: (
+        f"The given mask and the model disagree about {finding.class_name}: their Dice is {finding.value:.2f}."
+    ),
+    "other_masks": lambda finding, _: (
+        f"The policy was calibrated on {finding.value}, so it promises nothing for this mask and judges only the image."
+    ),
     "far_out": lambda *_: "The image is so unlike the calibration scans that its mask cannot be judged.",
     "maybe_missed": lambda finding, _: f"{finding.class_name} is not in the mask, and may have been missed.",
     "unstable": _unstable,
@@ -133,8 +144,8 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
         f"where {finding.typical:.0%} is usual."
     ),
     "low_quality": _low_quality,
-    "unknown_quality": lambda finding, _: f"{finding.class_name} cannot be judged: the rehearsal showed no such case.",
-    "beyond_rehearsal": lambda *_: "The image is further out than any that the rehearsal showed to be harmless.",
+    "unknown_quality": lambda finding, _: f"{finding.class_name} cannot be judged: the calibration had no such mask.",
+    "beyond_rehearsal": lambda *_: "The image is more unusual than any on which the model was seen to work.",
     "unfamiliar": lambda _, words: (
         f"The image is unfamiliar: it differs from the calibration scans in {words['aspects']}."
     ),
