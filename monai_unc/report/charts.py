@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from monai_unc.report.worklist import SCORES
 from monai_unc.runs.table import without_folders
 
 _MOST_GROUPS = 12
-_NOT_GIVEN, _OTHERS = "not given", "others"
+NOT_GIVEN, _OTHERS = "not given", "others"
 
 _YEAR = r"(?P<year>(?:19|20)\d\d)"
 _DATES = (
@@ -52,11 +53,11 @@ _STYLE: dict[Any, Any] = {
 
 _WORST_SHOWN = 10
 
-_SCORE_TITLES = {"fiu_od": "FIU-OD", "soft_dice": "One pass", "volume": "Volume alone"}
+_SCORE_TITLES = {"fiu_od": "Doubt (FIU-OD)", "soft_dice": "Model's confidence", "volume": "Volume alone"}
 _MAP_TITLES = {
     "uncertainty": "Uncertainty",
     "error_probability": "Error probability",
-    "one_pass": "One pass",
+    "one_pass": "Model's confidence",
     "calibrated_error": "Calibrated error",
 }
 
@@ -82,17 +83,17 @@ def _groups(values: list[str]) -> list[str] | None:
     Dates go by day, month or year, whichever first gives few enough groups. Where many values recur, the rarer ones
     share a group.
     """
-    coarser: list[Callable[[str], str]] = [str, _month, _year]
+    coarser: list[Callable[[str], str]] = [str, month_of, _year]
     for coarsen in coarser:
-        groups = [coarsen(value) or _NOT_GIVEN for value in values]
-        given = [group for group in groups if group != _NOT_GIVEN]
+        groups = [coarsen(value) or NOT_GIVEN for value in values]
+        given = [group for group in groups if group != NOT_GIVEN]
         if 1 < len(set(groups)) <= _MOST_GROUPS and len(set(given)) < len(given):
             return groups
     counts = Counter(filter(None, values))
     if not _MOST_GROUPS < len(counts) <= len(values) / 5:
         return None
     common = dict(counts.most_common(_MOST_GROUPS - 1))
-    return [(value if value in common else _OTHERS) if value else _NOT_GIVEN for value in values]
+    return [(value if value in common else _OTHERS) if value else NOT_GIVEN for value in values]
 
 
 def _date(value: str) -> dict[str, str]:
@@ -100,7 +101,8 @@ def _date(value: str) -> dict[str, str]:
     return next((match.groupdict() for pattern in _DATES if (match := pattern.fullmatch(value))), {})
 
 
-def _month(value: str) -> str:
+def month_of(value: str) -> str:
+    """Give a date's month as ``2026-01``, or its year if the month is ambiguous. Other text stays as it is."""
     date = _date(value)
     return f"{date['year']}-{int(date['month']):02}" if "month" in date else _year(value)
 
@@ -125,9 +127,9 @@ def distributions(scores: Mapping[str, Sequence[float]], scales: Mapping[str, Sc
     """Draw a histogram of each score, over that of the calibration cases and with the policy's threshold."""
     columns = min(len(scores), 4)
     rows = math.ceil(len(scores) / columns)
-    figure = Figure(figsize=(13, 2.5 * rows + 0.3))
+    figure = Figure(figsize=(13, 3 * rows + 0.3))
     edge = 1 / figure.get_figheight()
-    figure.subplots_adjust(0.05, 0.5 * edge, 0.99, 1 - 0.6 * edge, wspace=0.22, hspace=0.6)
+    figure.subplots_adjust(0.05, 0.95 * edge, 0.99, 1 - 0.6 * edge, wspace=0.22, hspace=0.85)
     for number, (name, values) in enumerate(scores.items(), 1):
         axes = figure.add_subplot(rows, 4, number)
         scale = scales.get(name)
@@ -140,15 +142,20 @@ def distributions(scores: Mapping[str, Sequence[float]], scales: Mapping[str, Sc
         axes.stairs(100 * shares, bins, color=_LINE_COLOURS[0], fill=not scales, linewidth=1.6, label="this run")
         if scale and scale.threshold is not None:
             axes.axvline(scale.threshold, color=_LIMIT, linestyle="--", label="threshold for review")
+        title, meaning = worklist.plain_words(name)
         axes.set(
-            title=SCORES[name][0],
-            xlabel=_bad_end(higher_is_better(name)),
+            title=title,
+            xlabel=f"{_bad_end(higher_is_better(name))}\n{textwrap.fill(meaning, 40)}",
             ylabel="% of cases" if number % 4 == 1 else "",
         )
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.yaxis.set_major_locator(MaxNLocator(3))
     if scales:
-        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="upper left", ncols=3)
+        keys: dict[str, Any] = {}
+        for axes in figure.axes:
+            handles, labels = axes.get_legend_handles_labels()
+            keys.update(zip(labels, handles, strict=True))
+        figure.legend(keys.values(), keys.keys(), loc="upper left", ncols=3)
     return _svg(figure)
 
 
@@ -216,16 +223,19 @@ def estimated(records: Sequence[CaseRecord]) -> str:
     return next((estimate.title for estimate in estimates if estimate), "expected Dice")
 
 
-def series(records: Sequence[CaseRecord], dice: Mapping[str, float]) -> list[dict[str, Any]]:
+def series(records: Sequence[CaseRecord], evaluation: Evaluation | None) -> list[dict[str, Any]]:
     """List what the grouped charts show: each quantity's title, the end that is bad, and each case's value."""
     estimates = [worklist.estimate(record, worklist.worst_class(record)) for record in records]
     expected = [estimate.value if estimate else None for estimate in estimates]
+    figures = evaluation.cases if evaluation else {}
+    true = [worklist.true_dice(figures.get(record.case, {}), worklist.worst_class(record)) for record in records]
     quantities = [
-        ("Dice against the labels", True, [dice.get(record.case) for record in records]),
+        ("The worst structure's true Dice", True, true),
         (f"The worst structure's {estimated(records)}", True, expected),
     ]
     for name in score_values(records):
-        quantities.append((SCORES[name][0], higher_is_better(name), [record.scores.get(name) for record in records]))
+        values = [record.scores.get(name) for record in records]
+        quantities.append((worklist.plain_words(name)[0], higher_is_better(name), values))
     return [
         {"title": title, "bad": _bad_end(higher), "values": values}
         for title, higher, values in quantities
@@ -247,20 +257,22 @@ def evaluation_charts(evaluation: Evaluation, policy_sha256: str | None) -> list
     for name, lines in evaluation.curves.items():
         if name == "reliability":
             caption = (
-                "Voxels near the structure. On the diagonal, a map's value is the true chance of an error. Above it is "
-                f"the bad side: the map hides errors. A hollow point has under {_FEW_VOXELS} voxels, "
-                "and shows their number."
+                "The reliability of each map near the structure. On the diagonal, a map's value is the true chance of "
+                "an error. Above it is the bad side: the map hides errors. "
+                f"A hollow point has under {_FEW_VOXELS} voxels, and shows their number."
             )
-            charts.append(Chart("Reliability", caption, reliability(named(lines, maps))))
+            charts.append(Chart("Can the colours be trusted?", caption, reliability(named(lines, maps))))
         elif name == "risk_coverage":
             caption = "The error that remains if only the least doubtful cases are accepted. Higher is worse."
             labels = "share of cases accepted", "their mean error, 1 \N{MINUS SIGN} Dice"
-            charts.append(Chart("Risk and coverage", caption, curves(named(lines, scores), *labels, diagonal=False)))
+            image = curves(named(lines, scores), *labels, diagonal=False)
+            charts.append(Chart("How much error is left after review?", caption, image))
         else:
             which = f" of run {unfamiliar.index(name) + 1} after --ood" if len(unfamiliar) > 1 else ""
-            caption = f"Against the unfamiliar scans{which}. Further from the top left is worse."
-            labels = "share of unfamiliar scans that pass", "share of these scans that pass"
-            charts.append(Chart("ROC", caption, curves(named(lines, scores), *labels, diagonal=True)))
+            caption = f"Against the unfamiliar scans{which}. In this ROC curve, further from the top left is worse."
+            labels = "share of unfamiliar scans not flagged", "share of this run's scans not flagged"
+            image = curves(named(lines, scores), *labels, diagonal=True)
+            charts.append(Chart("Are unfamiliar scans noticed?", caption, image))
     return charts
 
 

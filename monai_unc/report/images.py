@@ -15,6 +15,7 @@ from pydantic import BaseModel, StringConstraints
 from scipy import ndimage
 
 from monai_unc.records.results import Record
+from monai_unc.report.greys import Greys
 
 #: The highest value of each map that is drawn. A standard deviation of probabilities cannot exceed 0.5.
 TOPS = {"uncertainty": 0.5, "calibrated_error": 1.0}
@@ -87,6 +88,7 @@ class Slice(BaseModel):
         number: counted from 1 along the file's own axis, as viewers count.
         small: the layers at a lower resolution, for a crowded page.
         outlines, reference: the outlines of the mask, and those of the labels.
+        original: the outlines of the model's mask, where ``outlines`` are those of a corrected one.
     """
 
     number: int
@@ -94,6 +96,7 @@ class Slice(BaseModel):
     small: Layers | None = None
     outlines: Outlines
     reference: Outlines | None = None
+    original: Outlines | None = None
 
 
 class RegionMark(BaseModel):
@@ -114,6 +117,8 @@ class Plane(BaseModel):
         box: the bounding box of the whole mask.
         slices: the one to open on first, and then in the order in which they are worth showing.
         with_mask: how many of all ``count`` slices hold the mask.
+        backwards: the slices' numbers rise towards the left or the top of the other planes. Earlier releases did not
+            store it.
     """
 
     name: str
@@ -125,17 +130,20 @@ class Plane(BaseModel):
     slices: list[Slice]
     regions: list[RegionMark] = []
     with_mask: int | None = None
+    backwards: bool | None = None
 
 
 class SliceImages(Record):
     """The slices of a case in all planes, as they are saved.
 
-    ``window`` is None where the scan could not be shown. The hashes say which policy and labels are drawn, and
-    ``correction`` is the id of the corrected mask if the outlines are not the model's.
+    ``window`` names the window in which the case opens, and is None where the scan could not be shown. Slices of
+    earlier releases have no ``greys``, as they hold that window alone. The hashes say which policy and labels are
+    drawn, and ``correction`` is the id of the corrected mask if the outlines are not the model's.
     """
 
     window: str | None
     planes: list[Plane]
+    greys: Greys | None = None
     correction: str | None = None
     policy_sha256: str | None = None
     labels_sha256: str | None = None

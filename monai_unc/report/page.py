@@ -14,6 +14,7 @@ from monai_unc.policy.plain_rule import scales_of
 from monai_unc.policy.saved_cases import applied_policy, drift_warning
 from monai_unc.records.results import CaseRecord, Evaluation, RunRecord
 from monai_unc.report import charts, images, worklist
+from monai_unc.report.greys import CT_WINDOWS
 from monai_unc.report.images import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.pictures import NoPictures, drawing, slices_of
 from monai_unc.runs.folder import RunFolder
@@ -21,6 +22,9 @@ from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.table import for_sharing, known_files, shown_columns, without_folders
 
 _MOST_VOLUME_COLUMNS = 4
+
+TEMPLATES = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def _page_share(record: CaseRecord) -> int:
@@ -40,7 +44,8 @@ def _cases(
 ) -> Iterator[dict[str, Any]]:
     """Yield what the page's script shows of each case. Only one case's pictures are in memory at a time."""
     shares = [_page_share(record) for record in records]
-    facts = [worklist.case_facts(record) for record in records]
+    figures = evaluation.cases if evaluation else {}
+    facts = [worklist.case_facts(record, figures.get(record.case, {})) for record in records]
     dice = charts.dice_of(evaluation)
     source = evaluation.labels if evaluation else None
     labels = Labels(source) if source and Path(source).exists() else None
@@ -90,17 +95,16 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     shared = {
         "among": score_scales,
         "calibrated": bool(policy),
-        "scores": worklist.SCORES,
+        "scores": {name: worklist.plain_words(name) for name in worklist.SCORES},
+        "windows": CT_WINDOWS,
         "flags": worklist.FLAGS,
         "decisions": worklist.DECISIONS,
         "tops": images.TOPS,
         "kept": [[worklist.entry_facts(entry) for entry in log.standing(record.mask_id)] for record in records],
         "groups": list(groups.values()),
-        "series": charts.series(records, dice) if groups else [],
+        "series": charts.series(records, evaluation) if groups else [],
     }
-    templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    page = templates.get_template("report.html").stream(
+    page = TEMPLATES.get_template("report.html").stream(
         run=run,
         policy=policy,
         drift=drift_warning(policy, records) if policy else None,
@@ -117,6 +121,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         distributions=charts.distributions(values, scales) if values else None,
         charts=charts.evaluation_charts(evaluation, run.policy_sha256) if evaluation else [],
         dice=dice,
+        figures=evaluation.cases if evaluation else {},
         worst=charts.worst_unflagged(records, dice),
         worklist=worklist,
     )

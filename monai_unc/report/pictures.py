@@ -7,15 +7,15 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import case_of, scheme_of
+from monai_unc.cases.truth import case_of, models_mask, scheme_of
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import WriteError, font, whole_file, write_text
-from monai_unc.policy.saved_cases import models_mask
 from monai_unc.policy.wording import REGION_KINDS, region_text
 from monai_unc.records.results import CaseRecord
 from monai_unc.report import images
+from monai_unc.report.greys import Greys
 from monai_unc.report.images import Plane, SliceImages, decode, most_for_one_of
-from monai_unc.report.slices import cut_slices
+from monai_unc.report.slices import cut_slices, with_directions
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, crash_count
@@ -29,7 +29,7 @@ _THUMBNAIL = 150
 _TEXT, _FAINT = "#f2f4f7", "#a9b2bf"
 
 
-def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
+def _panel(plane: Plane, greys: Greys | None, pixels_per_mm: float, region: int = 0) -> Image.Image:
     """Draw the slice nearest to the centre of a region, or the plane's first slice if the case has no regions."""
     width, height = np.maximum(np.multiply(plane.size, plane.spacing) * pixels_per_mm, 1).round().astype(int).tolist()
     mark = plane.regions[region] if plane.regions else None
@@ -37,6 +37,8 @@ def _panel(plane: Plane, pixels_per_mm: float, region: int = 0) -> Image.Image:
     overlay = decode(shown.layers.calibrated_error or shown.layers.uncertainty).convert("RGBA")
     if shown.layers.scan:
         panel = decode(shown.layers.scan).convert("L").resize(overlay.size)
+        if greys:
+            panel = panel.point(greys.shades())
     else:
         panel = Image.new("L", overlay.size)
     panel = Image.alpha_composite(panel.convert("RGBA"), overlay).convert("RGB")
@@ -76,11 +78,12 @@ def draw_preview(record: CaseRecord, views: SliceImages) -> Image.Image:
     """Draw a case's preview: a slice of each plane at one scale in mm, and thumbnails of its further regions."""
     longest = max((max(np.multiply(plane.size, plane.spacing)) for plane in views.planes), default=1)
     side = _SIDE if len(views.planes) > 1 else _NARROWEST - 2 * _MARGIN
-    panels = [_panel(plane, side / longest) for plane in views.planes]
+    panels = [_panel(plane, views.greys, side / longest) for plane in views.planes]
     tallest = max((panel.height for panel in panels), default=0) + 2 * _MARGIN
     width = max(sum(panel.width + 2 * _MARGIN for panel in panels), _NARROWEST)
     further_regions = range(1, min((len(plane.regions) for plane in views.planes), default=0))
-    thumbnails = [_panel(views.planes[0], (_THUMBNAIL - 10) / longest, number) for number in further_regions]
+    thumbnail_scale = (_THUMBNAIL - 10) / longest
+    thumbnails = [_panel(views.planes[0], views.greys, thumbnail_scale, number) for number in further_regions]
     strip_height = max((thumbnail.height + 44 for thumbnail in thumbnails), default=0)
     sheet = Image.new("RGB", (width, _HEAD + tallest + strip_height + _FOOT), "black")
     pen = ImageDraw.Draw(sheet, "RGBA")
@@ -163,6 +166,7 @@ def save_pictures(
         {name: volumes[name] for name in images.TOPS if name in volumes},
         regions=record.regions,
         reference=truth.voxels if truth else None,
+        original=_original_mask(folder, record, geometry) if correction else None,
         earlier=None if scan else earlier,
         budget=most_for_one_of(cases),
     )
@@ -181,18 +185,29 @@ def _hash_labels(record: CaseRecord, labels: Labels | None) -> str | None:
     return labels.digest(case_of(record)) if labels else None
 
 
-def _corrected_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
-    """Read the mask as someone has changed it. It must still lie on the grid of the maps."""
-    path, *others = folder.corrected_masks(record.case)
-    if others:
-        raise UncertaintyError(f"both {path.name} and {others[0].name} were changed, so either may be the mask")
-    mask = read_image(path)
-    ending = ".nrrd" if path.suffix == ".nrrd" else ".nii.gz"
-    grid = read_geometry(folder.volume_file(record.case, "uncertainty", ending))
-    if not mask.geometry.matches(grid) or len(mask.data) not in (1, len(record.classes)):
-        raise UncertaintyError("the corrected mask does not lie on the grid of its scan")
-    voxels = mask.data[0] if len(mask.data) == 1 else mask.data
-    return np.rint(voxels).astype(np.uint16), grid
+def _corrected_mask(folder: RunFolder, record: CaseRecord, mask_id: str) -> tuple[np.ndarray, Geometry]:
+    """Read the mask as someone has corrected it."""
+    if (correction := folder.stored_correction(record.case, mask_id)) and correction.problem:
+        raise UncertaintyError(correction.problem)
+    mask = read_image(folder.final_mask_file(record.case))
+    return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+
+
+def _original_mask(folder: RunFolder, record: CaseRecord, geometry: Geometry) -> np.ndarray | None:
+    """Read the model's mask of a corrected case. If it is lost, the corrected one is still worth showing."""
+    with suppress(UncertaintyError, OSError):
+        mask, grid = models_mask(folder, record)
+        if grid.matches(geometry):
+            return mask
+    return None
+
+
+def _linkable(folder: RunFolder, record: CaseRecord, views: SliceImages) -> SliceImages:
+    """Give an earlier release's planes their directions, from the header of a map, if that can still be read."""
+    if len(views.planes) > 1 and views.planes[0].backwards is None:
+        with suppress(UnreadableScan, OSError):
+            return with_directions(views, read_geometry(folder.volume_file(record.case, "uncertainty")))
+    return views
 
 
 def slices_of(
@@ -207,12 +222,13 @@ def slices_of(
         views
         and (views.policy_sha256, views.correction) == (policy_sha256, correction)
         and labels_sha256 in (None, views.labels_sha256)
+        and not (correction and any(plane.slices[0].original is None for plane in views.planes))
     ):
-        return views
+        return _linkable(folder, record, views)
     if crash_count(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")
     with attempt(folder, record.case, record.mask_origin):
-        mask, geometry = _corrected_mask(folder, record) if correction else models_mask(folder, record)
+        mask, geometry = _corrected_mask(folder, record, correction) if correction else models_mask(folder, record)
         names = ["uncertainty", CALIBRATED_MAP] if calibrated else ["uncertainty"]
         volumes = {"seg": mask} | {name: read_image(folder.volume_file(record.case, name)).data[0] for name in names}
         labels = labels if labels_sha256 else None

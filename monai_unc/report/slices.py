@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import nibabel as nib
 import numpy as np
@@ -13,11 +12,9 @@ from monai_unc.machine import parallel_map
 from monai_unc.measures.boxes import is_among
 from monai_unc.records.results import RegionRecord
 from monai_unc.report import images
+from monai_unc.report.greys import choose_window, greys_for
 from monai_unc.report.images import CASES_BUDGET, SHARP, SMALL, Outlines, Plane, RegionMark, Slice, SliceImages, size_of
 from monai_unc.scans.scan import Geometry, Scan
-
-#: By the median inside the mask: up to which Hounsfield value each window applies, its name, level and width.
-_CT_WINDOWS = ((-300, "lung", -600, 1500), (300, "soft tissue", 40, 400), (np.inf, "bone", 400, 1800))
 
 #: So many slices of each plane are drawn whatever the budget. Only these may lie outside the mask.
 FIRST_SLICES = 16
@@ -27,39 +24,6 @@ FIRST_SLICES = 16
 _PLANES = {"Axial": (2, 0, 1, "RLAP"), "Coronal": (1, 0, 2, "RLSI"), "Sagittal": (0, 1, 2, "APSI")}
 
 
-class Window(NamedTuple):
-    """A grey window: the intensities that become black and white, and its name in the page."""
-
-    low: float
-    high: float
-    name: str
-
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        """Map intensities to uint8 grey values."""
-        return (np.clip((values - self.low) / (self.high - self.low), 0, 1) * 255).round().astype(np.uint8)
-
-
-def choose_window(scan: Scan, structure: np.ndarray) -> Window:
-    """Choose the grey window for a scan's first channel, or for a picture's colours.
-
-    A scan is taken for CT if it holds air at about -1000. The median inside ``structure`` then selects the window.
-    """
-    voxels = scan.data[0]
-    if scan.geometry.is_picture and scan.data.max() <= 255:
-        return Window(0, 255, "as stored")
-    step = max(round((voxels.size / 2**20) ** (1 / scan.geometry.dims)), 1)
-    subsample = voxels[::step, ::step, ::step]
-    if np.mean(np.abs(subsample + 1000) < 100) > 0.01:
-        median = np.median(voxels[structure]) if structure.any() else 0
-        name, level, width = next(window[1:] for window in _CT_WINDOWS if median <= window[0])
-        return Window(level - width / 2, level + width / 2, f"{name}, level {level}, width {width}")
-    low, high = np.percentile(subsample, [0.5, 99.5]).tolist()
-    if low == high:
-        low, high = float(voxels.min()), max(float(voxels.max()), low + 1e-6)
-    high += 0.15 * (high - low)  # overlays are hard to see on white
-    return Window(low, high, f"{low:.4g} to {high:.4g}" + (", first channel" if len(scan.data) > 1 else ""))
-
-
 @dataclass(frozen=True)
 class _PlaneOrientation:
     """How to orient a volume to show one plane. Slices stay in the file's order, and nothing is resampled.
@@ -67,12 +31,14 @@ class _PlaneOrientation:
     Attributes:
         axes: the file's axes for its slices, rows and columns.
         steps: 1 or -1, the direction in which its rows and its columns run along theirs.
+        backwards: as in `Plane`.
     """
 
     name: str
     letters: str
     axes: list[int]
     steps: list[int]
+    backwards: bool
 
     def __call__(self, voxels: np.ndarray) -> np.ndarray:
         """Return a view of ``(i, j, k, ...)`` as ``(slices, rows, columns, ...)``."""
@@ -98,10 +64,18 @@ def _orientations(geometry: Geometry) -> Iterator[_PlaneOrientation]:
         axes = file_axes[[through, down, across]].tolist()
         if min(geometry.shape[axis] for axis in axes[1:]) > 1:
             steps = [-int(signs[axis]) for axis in axes[1:]]
+            backwards = bool(signs[axes[0]] > 0)
             if geometry.dims == 3:
-                yield _PlaneOrientation(name, letters, axes, steps)
+                yield _PlaneOrientation(name, letters, axes, steps, backwards)
             else:
-                yield _PlaneOrientation("Image", "", axes, steps)
+                yield _PlaneOrientation("Image", "", axes, steps, backwards)
+
+
+def with_directions(views: SliceImages, geometry: Geometry) -> SliceImages:
+    """Add to the slices of an earlier release which way each plane's numbers run, so that the page can link them."""
+    backwards = {orient.name: orient.backwards for orient in _orientations(geometry)}
+    planes = [plane.model_copy(update={"backwards": backwards.get(plane.name)}) for plane in views.planes]
+    return views.model_copy(update={"planes": planes})
 
 
 def slices_that_matter(uncertainty: np.ndarray, has_mask: np.ndarray, first: Sequence[int] = ()) -> list[int]:
@@ -140,6 +114,10 @@ def _outlines(shown: np.ndarray, classes: Sequence[Sequence[int]]) -> Outlines:
     return [images.outlines(is_among(shown, labels)) if present.intersection(labels) else [] for labels in classes]
 
 
+def _channels_last(mask: np.ndarray) -> np.ndarray:
+    return np.moveaxis(mask, 0, -1) if mask.ndim == 4 else mask
+
+
 def cut_slices(
     geometry: Geometry,
     scan: Scan | None,
@@ -149,6 +127,7 @@ def cut_slices(
     *,
     regions: Sequence[RegionRecord] = (),
     reference: np.ndarray | None = None,
+    original: np.ndarray | None = None,
     earlier: SliceImages | None = None,
     budget: float = CASES_BUDGET,
 ) -> SliceImages:
@@ -159,22 +138,24 @@ def cut_slices(
         classes: each class's labels.
         maps: ``uncertainty``, and under a policy ``calibrated_error``.
         reference: the true labels, or a channel for each class.
+        original: the model's mask, if ``mask`` is a corrected one.
         earlier: in the place of a scan that is gone, slices that still show it.
     """
-    labels = np.moveaxis(mask, 0, -1) if mask.ndim == 4 else mask
-    if reference is not None and reference.ndim == 4:
-        reference = np.moveaxis(reference, 0, -1)
+    labels = _channels_last(mask)
+    given = {"reference": reference, "original": original}
+    other_masks = {name: _channels_last(voxels) for name, voxels in given.items() if voxels is not None}
     structure = (mask.max(axis=0) if mask.ndim == 4 else mask) > 0
     window = choose_window(scan, structure) if scan else None
+    greys = greys_for(window) if window else None
     earlier_planes = earlier.planes if earlier else []
     earlier_slices = {(plane.name, image.number - 1): image for plane in earlier_planes for image in plane.slices}
 
     def cut(orient: _PlaneOrientation, index: int, rank: int) -> Slice:
         map_slices = {name: orient(values)[index] for name, values in maps.items()}
         pixels = None
-        if scan and window:
+        if scan and greys:
             in_colour = geometry.is_picture and len(scan.data) == 3
-            pixels = window.apply(orient(np.moveaxis(scan.data, 0, -1) if in_colour else scan.data[0])[index])
+            pixels = greys.encode(orient(np.moveaxis(scan.data, 0, -1) if in_colour else scan.data[0])[index])
         shrinks = rank < FIRST_SLICES and max(map_slices["uncertainty"].shape) > SMALL
         sharp = images.layers(pixels, map_slices, SHARP)
         small = images.layers(pixels, map_slices, SMALL) if shrinks else None
@@ -182,12 +163,14 @@ def cut_slices(
             sharp.scan = before.layers.scan
             if small:
                 small = small.model_copy(update={"scan": (before.small or before.layers).scan})
+        others = {name: _outlines(orient(voxels)[index], classes) for name, voxels in other_masks.items()}
         return Slice(
             number=index + 1,
             layers=sharp,
             small=small,
             outlines=_outlines(orient(labels)[index], classes),
-            reference=None if reference is None else _outlines(orient(reference)[index], classes),
+            reference=others.get("reference"),
+            original=others.get("original"),
         )
 
     orientations = list(_orientations(geometry))
@@ -197,8 +180,8 @@ def cut_slices(
         marks = [orient.mark(region, geometry.shape) for region in regions]
         has_mask = orient(structure).max(axis=(1, 2))
         has_either = has_mask
-        if reference is not None:
-            has_either = has_mask | orient(reference).any(axis=tuple(range(1, reference.ndim)))
+        for voxels in other_masks.values():
+            has_either = has_either | orient(voxels).any(axis=tuple(range(1, voxels.ndim)))
         uncertainty = orient(maps["uncertainty"]).sum(axis=(1, 2))
         order = slices_that_matter(uncertainty, has_either, [mark.centre - 1 for mark in marks])
         if earlier_slices:  # take the nearest slices that still show the scan
@@ -216,6 +199,7 @@ def cut_slices(
                 slices=[],
                 regions=marks,
                 with_mask=int(has_mask.sum()),
+                backwards=orient.backwards,
             )
         )
     wanted = [
@@ -230,5 +214,6 @@ def cut_slices(
                 break
             plane.slices.append(next(drawn))
             budget -= size_of(plane.slices[-1])
-    earlier_window = earlier.window if earlier else None
-    return SliceImages(window=window.name if window else earlier_window, planes=planes)
+    if earlier and not window:
+        return SliceImages(window=earlier.window, greys=earlier.greys, planes=planes)
+    return SliceImages(window=window.name if window else None, greys=greys, planes=planes)

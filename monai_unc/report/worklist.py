@@ -1,12 +1,13 @@
 """The cases in the order in which to review them, and what the page says of each in a reader's words."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from monai_unc.measures import scores
-from monai_unc.policy.wording import percent, region_text, sentences
+from monai_unc.policy.wording import percent, region_text, sentence_per_finding
 from monai_unc.records.decisions import Entry
-from monai_unc.records.results import CaseRecord, ClassRecord
+from monai_unc.records.results import CaseRecord, ClassRecord, Finding
 from monai_unc.report import images
 from monai_unc.runs.table import NOT_KNOWN
 
@@ -23,6 +24,21 @@ SCORES = {
     "extremity": ("Extremity", "How bad the mask looks beside the calibration masks."),
     **dict(_MEASURED[1:]),
 }
+#: What a clinician would call a score, and what it tells them. A score that is not here keeps the words of `SCORES`.
+_PLAIN_WORDS = {
+    "risk": ("Risk", "The chance that the mask is bad, from 0 to 1."),
+    "fiu_od": ("Doubt", "How much the mask wavers when the model is run again with small changes."),
+    "feature_distance": ("Unusual image", "How unlike the calibration scans the image is."),
+    "cv": ("Unsteady volume", "How much the volume changes when the model is run again with small changes."),
+    "ape": ("Indecision", "How undecided the model is inside its mask, on average."),
+    "fiu_sq": ("Close calls", "How much of the mask is nearly a toss-up for the model."),
+    "pairwise_dice": ("Repeatability", "How well the masks of repeated runs overlap, from 0 to 1."),
+    "soft_dice": ("Confidence", "How sure the model itself is of its mask, from 0 to 1."),
+}
+#: So many reasons stand above a case's pictures. The others are a click away.
+_MAIN_REASONS = 3
+#: Findings that the verdict's figures already tell.
+_IN_THE_VERDICT = ("at_risk", "low_quality")
 #: Each flag's label, in the worklist's order. No case is ever called good.
 FLAGS = {
     "failed": "Failed",
@@ -43,6 +59,13 @@ class EstimateText(NamedTuple):
 
     def __str__(self) -> str:
         return "{} {:.2f} ({:.2f} to {:.2f})".format(self.title, self.value, *self.interval)
+
+
+def plain_words(score: str) -> tuple[str, str]:
+    """Return a score's title and meaning for a clinician. The title ends with the table's name for the score."""
+    name = SCORES[score][0]
+    title, meaning = _PLAIN_WORDS.get(score, SCORES[score])
+    return (title if title == name else f"{title} ({name})"), meaning
 
 
 def flag(record: CaseRecord) -> str:
@@ -118,14 +141,31 @@ def _class_estimates(record: CaseRecord, name: str) -> list[str]:
     return texts
 
 
-def reasons(record: CaseRecord) -> list[str]:
-    """List a case's findings and notes as sentences that call the scores by their titles.
+def _main_findings(record: CaseRecord) -> list[Finding]:
+    """Select one finding of each kind, that of the worst class. Those on the image and on the mask take turns."""
+    ranks = {name: rank for rank, name in enumerate(_worst_first(record))}
+    by_kind: dict[str, Finding] = {}
+    for finding in sorted(record.findings, key=lambda finding: ranks.get(finding.class_name or "", -1)):
+        by_kind.setdefault(finding.kind, finding)
+    news = [finding for kind, finding in by_kind.items() if kind not in _IN_THE_VERDICT]
+    on_image = [finding for finding in news if not finding.class_name]
+    on_mask = [finding for finding in news if finding.class_name]
+    in_turns = [finding for pair in itertools.zip_longest(on_image, on_mask) for finding in pair if finding]
+    return in_turns + [by_kind[kind] for kind in _IN_THE_VERDICT if kind in by_kind]
+
+
+def reasons(record: CaseRecord) -> tuple[list[str], list[str]]:
+    """Word a case's findings and notes, as its few main reasons and the further ones.
 
     A record of version 0.2.0 has no findings, only their sentences.
     """
-    titles = {name: title for name, (title, _) in SCORES.items()}
-    texts = [*sentences(record.findings, titles, flat=record.voxel_ml is None), *record.notes]
-    return texts if record.findings else record.reasons
+    if not record.findings:
+        return record.reasons[:_MAIN_REASONS], record.reasons[_MAIN_REASONS:]
+    titles = {name: plain_words(name)[0] for name in SCORES}
+    texts = sentence_per_finding(record.findings, titles, flat=record.voxel_ml is None)
+    main = [texts[record.findings.index(finding)] for finding in _main_findings(record)]
+    main = [*main, *record.notes][:_MAIN_REASONS]
+    return main, [text for text in dict.fromkeys([*texts, *record.notes]) if text not in main]
 
 
 def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:
@@ -145,23 +185,50 @@ def volume(class_record: ClassRecord) -> tuple[float, str]:
     return class_record.volume_ml, f"{class_record.volume_ml:.{2 if class_record.volume_ml < 10 else 1}f} mL"
 
 
-def case_facts(record: CaseRecord) -> dict[str, Any]:
+def true_dice(figures: Mapping[str, float | None], name: str | None) -> float | None:
+    """Return a class's Dice from a case's figures in the evaluation, or without a class their mean."""
+    return figures.get("dice" if name is None else f"dice/{name}")
+
+
+def case_facts(record: CaseRecord, figures: Mapping[str, float | None]) -> dict[str, Any]:
     """Give a case in the form that the page's script uses.
 
     ``classes`` is in the order of the outlines, and ``listed`` has their numbers with the worst first.
+
+    Args:
+        figures: the case's figures in the evaluation, or none.
     """
     numbers = {name: number for number, name in enumerate(record.classes)}
+    main_reasons, further_reasons = reasons(record)
     return {
         "case": record.case,
         "flag": flag(record),
         "verdict": verdict(record),
-        "reasons": reasons(record),
-        "regions": [region_text(region) for region in record.regions],
-        "regionClasses": [numbers[region.class_name] for region in record.regions],
+        "reasons": main_reasons,
+        "furtherReasons": further_reasons,
+        "places": _places(record, numbers),
         "scores": record.scores,
-        "classes": [_class_facts(record, name, number) for name, number in numbers.items()],
+        "classes": [_class_facts(record, name, number, true_dice(figures, name)) for name, number in numbers.items()],
         "listed": [numbers[name] for name in _worst_first(record)],
     }
+
+
+def _places(record: CaseRecord, numbers: Mapping[str, int]) -> list[dict[str, Any]]:
+    """List where to look: the regions, led by the first one of the structure that the verdict names.
+
+    A flagged structure that has no region is itself the first place.
+    """
+    places: list[dict[str, Any]] = [
+        {"text": region_text(region), "structure": numbers[region.class_name], "region": number}
+        for number, region in enumerate(record.regions)
+    ]
+    worst = worst_class(record)
+    names = [region.class_name for region in record.regions]
+    if worst is not None and worst in names:
+        places.insert(0, places.pop(names.index(worst)))
+    elif worst is not None and record.classes[worst].review and record.classes[worst].voxels:
+        places.insert(0, {"text": f"{worst}: the whole structure", "structure": numbers[worst]})
+    return places
 
 
 def entry_facts(entry: Entry) -> dict[str, Any]:
@@ -178,8 +245,10 @@ def entry_facts(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _class_facts(record: CaseRecord, name: str, number: int) -> dict[str, Any]:
+def _class_facts(record: CaseRecord, name: str, number: int, dice: float | None) -> dict[str, Any]:
     class_record = record.classes[name]
     facts = [volume(class_record)[1], *_class_estimates(record, name)]
+    if dice is not None:
+        facts.append(f"true Dice {dice:.2f}")
     band = {key: [round(value, 3) for value in values] for key, values in class_record.membership}
     return {"name": name, "colour": images.outline_colour(number), "facts": ", ".join(facts), **band}

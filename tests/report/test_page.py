@@ -104,7 +104,7 @@ def test_on_screen_a_ball_is_round_and_its_outline_and_doubt_lie_on_it(cli, open
     def shown(plane, mask, uncertainty):
         page.set_checked("#show-mask", mask)
         page.set_checked("#show-uncertainty", uncertainty)
-        shot = page.locator(".frame svg").nth(plane).screenshot()
+        shot = page.locator(".frame svg").nth(plane).screenshot(style=".letter { display: none }")
         return np.asarray(Image.open(io.BytesIO(shot)).convert("RGB"), dtype=int)
 
     for plane in range(3):
@@ -137,7 +137,7 @@ def test_another_policy_flags_every_file_anew_without_the_model(opened, flagged,
     assert "Higher than 20 of 20 calibration cases" in page.inner_text("#among")
     assert "expected Dice" in page.inner_text("#classes")
     assert "nine masks in ten" in page.inner_text("#details")
-    assert "Fuzzy uncertainty for out-of-distribution detection" in page.inner_text("#details")
+    assert "How much the mask wavers" in page.inner_text("#details")
     assert (
         page.locator("image.calibrated_error:visible").count() == 3 > page.locator("image.uncertainty:visible").count()
     )
@@ -159,7 +159,11 @@ def test_evaluate_adds_its_curves_and_the_worst_unflagged_masks(cli, opened, fla
     cli("evaluate", flagged, "--labels", mixed / "labels", "--ood", cohort / "out")
     page = opened(flagged)
     page.get_by_role("button", name="Cohort").click()
-    assert page.locator(".charts h3").all_inner_texts() == ["Reliability", "Risk and coverage", "ROC"]
+    assert page.locator(".charts h3").all_inner_texts() == [
+        "Can the colours be trusted?",
+        "How much error is left after review?",
+        "Are unfamiliar scans noticed?",
+    ]
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
     worst = [row.split() for row in page.locator("#worst tbody tr").all_inner_texts()]
     assert {row[0] for row in worst} == {each.case for each in RunFolder(flagged).records() if not each.review}

@@ -10,8 +10,9 @@ from matplotlib.path import Path
 from monai_unc.records.results import RegionRecord
 from monai_unc.report import images
 from monai_unc.report.charts import groupings
+from monai_unc.report.greys import choose_window, greys_for
 from monai_unc.report.images import decode, fitted, outlines
-from monai_unc.report.slices import FIRST_SLICES, choose_window, cut_slices, slices_that_matter
+from monai_unc.report.slices import FIRST_SLICES, cut_slices, slices_that_matter
 from monai_unc.runs.table import without_folders
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
@@ -150,6 +151,16 @@ def test_a_ct_is_windowed_for_what_the_mask_holds(inside, low, high):
     voxels = np.full((1, *SHAPE), -1000, np.float32)
     voxels[0, 5:10] = inside
     assert choose_window(Scan(voxels, Geometry.from_affine(SHAPE, np.eye(4))), voxels[0] == inside)[:2] == (low, high)
+
+
+def test_a_ct_whose_mask_holds_lungs_and_other_organs_opens_on_soft_tissue():
+    voxels = np.full((1, *SHAPE), -1000, np.float32)
+    voxels[0, 5:11], voxels[0, 11:15] = -800, 60
+    window = choose_window(Scan(voxels, Geometry.from_affine(SHAPE, np.eye(4))), voxels[0] > -900)
+    assert window[:2] == (-160, 240)
+    greys, values = greys_for(window), np.linspace(-300, 400, 50)
+    shown = np.take(greys.shades(), greys.encode(values))
+    np.testing.assert_allclose(shown, np.interp(values, window[:2], (0, 255)), atol=2)
 
 
 def test_a_case_gives_up_its_later_slices_first():

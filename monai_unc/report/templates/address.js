@@ -1,6 +1,8 @@
 // What is on show lives in the page's address, so that a link, a reload, Back and Forward all work.
 const USUAL = { case: "", tab: "cases", search: "", only: "", sort: "rank", order: "ascending", columns: "", group: "" };
 let state = fromAddress();
+// The case that a link names is listed whatever the filter says, as another reader's decisions may filter it out.
+let linkedCase = "";
 
 function fromAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
@@ -16,7 +18,14 @@ function writeAddress(how) {
 
 // `how` is "push" for a step that Back undoes, "replace" for one that it skips, and "later" to leave the address.
 function go(changes, how = "push") {
+  if (["case", "search", "only"].some((key) => key in changes)) linkedCase = "";
   state = { ...state, ...changes };
   render();
   writeAddress(how);
+}
+
+function followAddress() {
+  state = fromAddress();
+  linkedCase = state.case.normalize();
+  go({}, "replace");
 }

@@ -5,28 +5,46 @@ function slicesShown(planes) {
   return planes.every((plane) => withMask(plane) === plane.with_mask && plane.box) ? "Every slice of the mask. " : "Selected slices only. ";
 }
 
+function windowNote(views) {
+  if (!views?.window || views.window === "as stored") return "";
+  return `${views.greys ? "First window" : "Stored in one window"}: ${views.window}.`;
+}
+
+function showReasons(main, further) {
+  const item = (reason) => html("li", {}, reason);
+  byId("reasons").replaceChildren(...main.map(item));
+  if (!further.length) return;
+  const more = html("button", { class: "link" }, `${further.length} more`);
+  more.addEventListener("click", () => byId("reasons").replaceChildren(...[...main, ...further].map(item)));
+  byId("reasons").lastChild.append(" ", more);
+}
+
+// Scrolls back to the case's name, verdict and pictures. Someone who types in the search keeps that in view.
+function scrollToCase() {
+  byId("case").scrollTop = byId("viewer").scrollTop = 0;
+  if (document.activeElement !== byId("search")) byId("viewer").scrollIntoView();
+}
+
+// The case's facts are those of `case_facts` in worklist.py, with `views` and `problem` from page.py.
 function showCase(row) {
-  const { case: name, flag, verdict, reasons, regions, regionClasses, scores, classes, listed, views, problem } = stored(`case-${row.dataset.index}`);
+  const { case: name, flag, verdict, reasons, furtherReasons, places, scores, classes, listed, views, problem } = stored(`case-${row.dataset.index}`);
   const planes = views?.planes ?? [];
   byId("name").textContent = name;
   byId("flag").textContent = shared.flags[flag];
   byId("flag").className = `flag ${flag}`;
   byId("verdict").textContent = isCorrected(row) ? `Before the correction: ${verdict}` : verdict;
   byId("whose").hidden = !isCorrected(row);
-  byId("reasons").replaceChildren(...reasons.map((reason) => html("li", {}, reason)));
+  byId("mask-name").textContent = isCorrected(row) ? "Corrected mask" : "Mask";
+  showReasons(reasons, furtherReasons);
   const unseen = planes.length && !views.window;
   byId("problem").textContent = unseen ? "The scan has moved or changed, so the mask and map are shown without it." : problem;
-  const regionButton = (text, n) => html("button", { "data-region": n, tabindex: -1, title: text }, n + 1, html("bdi", {}, `. ${text}`));
-  byId("regions").replaceChildren(regions.length ? "Look at" : "", ...regions.map(regionButton));
-  showPlanes(planes, classes.map((each, n) => ({ ...each, regions: regionClasses.map((own) => own === n) })));
-  byId("window").textContent = slicesShown(planes) + (views?.window ? `Window: ${views.window}.` : "");
+  showGreys(views);
+  showPlanes(planes, classes, places);
+  byId("window").textContent = slicesShown(planes) + windowNote(views);
   byId("details").hidden = byId("caution").hidden = flag === "failed";
   const inOrder = listed.map((number) => classes[number]);
-  byId("classes").replaceChildren(
-    ...inOrder.map(({ name, colour, facts }) =>
-      html("li", {}, html("i", { style: `background:${colour}` }), html("bdi", {}, name), " ", html("span", {}, facts)),
-    ),
-  );
+  const classItem = (n) => html("li", {}, html("button", { "data-structure": n }, ...classKey(classes[n])), " ", html("span", {}, classes[n].facts));
+  byId("classes").replaceChildren(...listed.map(classItem));
   const scored = Object.keys(shared.among).filter((score) => typeof scores[score] === "number");
   byId("among").replaceChildren(...scored.map((score) => amongPlot(score, scores[score])));
   byId("band").replaceChildren(bandPlot(inOrder.slice(0, 4)));

@@ -29,6 +29,8 @@ function stepCase(by, event) {
 
 const deciding = (decision) => (event) => decide(decision, event);
 const toggling = (id) => () => byId(id)?.click();
+const ZOOM_STEP = 1.4;
+const magnifying = (factor) => () => planeViews[activePlane]?.magnify(factor);
 const KEYS = {
   arrowdown: (event) => stepCase(1, event),
   arrowup: (event) => stepCase(-1, event),
@@ -37,7 +39,7 @@ const KEYS = {
   1: () => focusPlane(0),
   2: () => focusPlane(1),
   3: () => focusPlane(2),
-  g: (event) => showRegion(activeRegion + (event.shiftKey ? -1 : 1)),
+  g: (event) => stepPlace(event.shiftKey ? -1 : 1),
   a: deciding("accept"),
   r: deciding("reject"),
   e: deciding("edit"),
@@ -48,15 +50,23 @@ const KEYS = {
   u: toggling("show-uncertainty"),
   m: toggling("show-mask"),
   l: toggling("show-reference"),
+  o: toggling("show-original"),
   b: toggling("show-region"),
+  h: toggling("show-crosshair"),
+  w: nextPreset,
+  0: resetWindow,
+  "+": magnifying(ZOOM_STEP),
+  "=": magnifying(ZOOM_STEP),
+  "-": magnifying(1 / ZOOM_STEP),
   z: toggling("zoom"),
-  f: toggling("enlarge"),
+  f: toggleOnePlane,
 };
 
 function actionFor({ key, target, isComposing }) {
   if (isComposing) return null;
   // A letter on a drop-down list chooses among its options.
   if (target.matches("select") && key.length === 1) return null;
+  if (target.matches(".slider input") && /^Arrow(Left|Right)$/.test(key)) return null;
   if (!target.matches("#search, #note")) return KEYS[key.toLowerCase()];
   if (key === "Enter" || key === "Escape") return () => keepingFocus(() => target.blur());
   return target.matches("#search") && /^Arrow(Up|Down)$/.test(key) ? KEYS[key.toLowerCase()] : null;
@@ -73,6 +83,8 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   action(event);
 });
+// A slider that was dragged hands the arrow keys back to the slices.
+document.addEventListener("pointerup", ({ target }) => target.matches?.(".slider input") && setTimeout(() => target.blur()));
 document.addEventListener("keyup", () => writeAddress("push"));
 
 document.addEventListener("click", (event) => {
@@ -80,8 +92,14 @@ document.addEventListener("click", (event) => {
   const button = target.closest("button"), header = target.closest("#worklist th"), row = target.closest("tr[data-case]");
   if (target.closest("nav button")) go({ tab: button.value });
   if (button?.dataset.decide) decide(button.getAttribute("aria-pressed") === "true" ? "undecided" : button.dataset.decide, event);
-  if (button?.dataset.region) showRegion(Number(button.dataset.region));
-  if (row) go({ tab: "cases", case: row.dataset.case, ...(body.contains(row) ? {} : { search: "", only: "" }) });
+  if (button?.dataset.place) showPlace(places[button.dataset.place]);
+  if (button?.dataset.layout) chooseLayout(button.dataset.layout);
+  if (button?.dataset.window) choosePreset(button.dataset.window);
+  if (button?.dataset.structure) {
+    showPlace({ structure: Number(button.dataset.structure) });
+    scrollToCase();
+  }
+  if (row) go({ tab: "cases", columns: "", case: row.dataset.case, ...(body.contains(row) ? {} : { search: "", only: "" }) });
   if (header) {
     const again = header.getAttribute("aria-sort") === "ascending";
     go({ sort: header.dataset.column, order: again ? "descending" : "ascending" });
@@ -104,10 +122,14 @@ on("note", "input", ({ value }) => writeNote(value));
 on("reader", "click", askForReader);
 on("claim", "click", claimLeftovers);
 on("export", "click", exportReview);
-on("enlarge", "change", () => byId("planes").scrollIntoView({ block: "nearest" }));
-on("zoom", "change", () => planeViews.forEach(({ draw }) => draw()));
-for (const map of MAPS) on(`show-${map}`, "change", ({ checked }) => checked && chooseMap(map));
-window.addEventListener("popstate", () => go(fromAddress(), "replace"));
+on("zoom", "change", () => planeViews.forEach((view) => view.resetZoom()));
+on("level", "input", ({ valueAsNumber }) => slideLevel(valueAsNumber));
+on("width", "input", ({ valueAsNumber }) => slideWidth(valueAsNumber));
+on("reset-window", "click", resetWindow);
+on("opacity", "input", () => showMap());
+for (const map of MAPS) on(`show-${map}`, "change", ({ checked }) => showMap(checked ? map : null));
+window.addEventListener("popstate", followAddress);
 window.addEventListener("storage", render);
 window.addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
-go({}, "replace");
+showMap();
+followAddress();

@@ -63,7 +63,7 @@ function describeEntry(entry, row) {
 
 function describeChange(row, { decision, isEarlier }) {
   if (isCorrected(row)) {
-    const corrected = "This mask was corrected, and the outlines show the correction. The flag, colours, regions, volumes and scores are of the model's mask.";
+    const corrected = "This mask was corrected, and the solid outlines show the correction. The flag, colours, regions, volumes and scores are of the model's mask.";
     return isEarlier ? `${corrected} The decision was made before this correction.` : corrected;
   }
   if (decision === "reject" && row.dataset.flag !== "failed") return "This mask was rejected. Do not use it or its volumes.";
@@ -88,7 +88,7 @@ function showReview(row) {
 function isInView() {
   const { top, bottom } = byId(planeViews.length ? "planes" : "verdict").getBoundingClientRect();
   const visible = Math.min(bottom, innerHeight) - Math.max(top, byId("case").getBoundingClientRect().top, 0);
-  return visible >= Math.min(bottom - top, innerHeight) / 3;
+  return bottom > top && visible >= Math.min(bottom - top, innerHeight) / 3;
 }
 
 // A held key, the second half of a double click and a key that bounced would all decide a case that nobody has seen.
@@ -97,7 +97,8 @@ function hasBeenSeen(event) {
   if (event.repeat || event.detail > 1) return false;
   if (openedByDecision.row === current && event.timeStamp < openedByDecision.at + GLANCE) return false;
   if (isInView()) return true;
-  byId("viewer").scrollIntoView();
+  if (state.columns) go({ columns: "" });
+  scrollToCase();
   openedByDecision = { row: current, at: performance.now() };
   return false;
 }

@@ -15,12 +15,22 @@ const SPELLINGS = { ß: "ss", ø: "o", ł: "l", đ: "d", ı: "i", æ: "ae", œ: 
 const plain = (text) => text.toLowerCase().normalize("NFKD").replace(/\p{M}/gu, "").replace(/[ßøłđıæœ]/g, (letter) => SPELLINGS[letter]);
 const SEARCHED = ["case", "flag", "worst", "decision", "note", "reasons"];
 
+const searchedText = (row) => plain([row.dataset.verdict, ...SEARCHED.map((name) => cell(row, name).textContent)].join(" | "));
+
+// The rows that have the search's words as a phrase or, if none does, in any order.
+function foundRows() {
+  const words = plain(state.search).split(/\s+/).filter(Boolean);
+  if (!words.length) return rows;
+  const texts = rows.map(searchedText);
+  const withPhrase = rows.filter((_, n) => texts[n].includes(words.join(" ")));
+  return withPhrase.length ? withPhrase : rows.filter((_, n) => words.every((word) => texts[n].includes(word)));
+}
+
 function filterRows() {
-  const words = plain(state.search).split(/\s+/).filter(Boolean), kinds = state.only.split(" ");
+  const found = new Set(foundRows()), kinds = state.only.split(" ");
   for (const row of rows) {
-    const text = words.length ? plain(SEARCHED.map((name) => cell(row, name).textContent).join(" ")) : "";
     const chosen = !state.only || [row.dataset.flag, row.dataset.decision, row.dataset.mine].some((kind) => kinds.includes(kind));
-    row.hidden = !chosen || !words.every((word) => text.includes(word));
+    row.hidden = !(chosen && found.has(row)) && row.dataset.case !== linkedCase;
   }
   const shown = listed().length;
   byId("listed").textContent = shown < rows.length ? `${shown} of ${rows.length} shown` : "";
@@ -63,7 +73,8 @@ function openRow(row) {
     row.setAttribute("aria-current", "true");
     row.querySelector("button").setAttribute("tabindex", 0);
     showCase(row);
-    row.scrollIntoView({ block: "nearest" });
+    row.cells[columnOf("case")].scrollIntoView({ block: "nearest" });
+    scrollToCase();
   }
   if (row) showReview(row);
 }
