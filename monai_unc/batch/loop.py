@@ -149,8 +149,7 @@ class Batch:
             exports=self._exports,
             time=now(),
         )
-        hash_prompts = model.segmenter.hash_prompts
-        run, plan = begin(self.folder, run, self.plan.cases, hash_prompts, columns=self._columns, **self._flags)
+        run, plan = begin(self.folder, run, self.plan.cases, model.hash_prompts, columns=self._columns, **self._flags)
         if policy:
             flag_folder(policy, self.folder)
         else:

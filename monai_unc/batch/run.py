@@ -49,6 +49,8 @@ def run_batch(
     }
     if watch is not None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UncertaintyError("--watch runs as one process; start it without torchrun.")
+    if watch is not None and settings.get("masks") is not None:
+        raise UncertaintyError("--watch cannot know when a scan's mask has arrived; use --masks with --resume instead.")
     cases = find_cases(scans, output, series) if watch is None else Inbox(scans, output, series, watch)
     loaded, opened = load_with_bundle(model, resuming=output if flags["resume"] else None, **settings)
     observers = opened.observers or [CaseSaver(), ScoreTableSaver(), ReportSaver(), SamplingProgress()]

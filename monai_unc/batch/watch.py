@@ -21,7 +21,7 @@ from monai_unc.core.result import Result
 from monai_unc.errors import UncertaintyError
 from monai_unc.machine import release_freed_memory
 from monai_unc.records.results import CaseRecord, LeftOut
-from monai_unc.runs.layout import REPORT_FILE, RUN_FILE, TABLE_FILE, name_cases
+from monai_unc.runs.layout import RUN_FILE, name_cases
 from monai_unc.runs.resume import MOST_ATTEMPTS, crash_count, is_complete, refuse_users_files, under_known_names
 from monai_unc.runs.withdrawal import handling, make_room
 from monai_unc.scans import formats
@@ -222,9 +222,7 @@ class Watch(Observer):
         if is_partial and not all(path.exists() for path in recorded_files):
             return True
         try:
-            return is_complete(
-                self.folder, case, record, self.model.segmenter.hash_prompts(case), self._writer.run.maps
-            )
+            return is_complete(self.folder, case, record, self.model.hash_prompts(case), self._writer.run.maps)
         except UncertaintyError:  # it has just gone
             return True
 
@@ -300,6 +298,6 @@ class Watch(Observer):
             if self._records:
                 self._writer.summarise()
             else:
-                self.folder.remove(TABLE_FILE, REPORT_FILE)
+                self.folder.remove_summaries()
                 self.folder.save(self.folder.path / RUN_FILE, self._writer.run.model_copy(update={"cases": {}}))
         self._stale_since = None

@@ -9,12 +9,13 @@ import numpy as np
 
 from monai_unc.calibration import cohort, defaults
 from monai_unc.calibration.cohort import SavedCase
+from monai_unc.calibration.lesions import fit_lesion_weights
 from monai_unc.calibration.reading_plan import ReadingPlan, fit_risk, patients_needed
 from monai_unc.calibration.rehearsal import NoRehearsal, RehearsalOptions, learn_where_masks_err
 from monai_unc.cases.labels import Labels
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.measures.scores import SCORES
-from monai_unc.policy.built_in import BUILT_IN, Weights, holds_for
+from monai_unc.policy.built_in import BUILT_IN, FOR_GIVEN_MASKS, Weights, holds_for
 from monai_unc.policy.plain_rule import explained
 from monai_unc.policy.risk import lowered_min_dice, read_min_dice
 from monai_unc.policy.rule import FEWEST_LABELLED, patients_of
@@ -97,15 +98,16 @@ def risk_policy(
     cases: Sequence[SavedCase],
     references: Sequence[Reference],
     goals: Goals,
-    weights: Weights = BUILT_IN,
+    weights: Weights | None = None,
 ) -> tuple[Policy, ReadingPlan, list[str]]:
     """Make a policy from measured cases, with its reading plan and sentences on what it takes for a bad mask."""
-    classes = _class_names(cases)
+    classes, is_on_scale = _class_names(cases), run.given_masks or holds_for(run.recipe)
+    weights = weights or (FOR_GIVEN_MASKS if run.given_masks else BUILT_IN)
     labelled = len(set(patients_of([case for case in references if case.outcomes or case.was_bad is not None])))
     miss_rate, notes = _miss_rate(goals.miss_rate, labelled)
     if labelled < FEWEST_LABELLED:
         references = [case.model_copy(update={"outcomes": {}, "was_bad": None}) for case in references]
-        if not holds_for(run.recipe):
+        if not is_on_scale:
             notes.append("The built-in estimate does not hold for this recipe, so a typical mask is taken to be good.")
     if any(case.was_bad is not None for case in references):
         notes.insert(0, "So is one that its readers rejected or marked for editing.")
@@ -114,7 +116,7 @@ def risk_policy(
     min_dice = dict.fromkeys(classes, MIN_DICE) | lowered | asked
     scores = list(defaults.CLASS_SCORES)
     risk, plan = fit_risk(
-        references, scores, weights, scores_are_on_scale=holds_for(run.recipe), min_dice=min_dice, miss_rate=miss_rate
+        references, scores, weights, scores_are_on_scale=is_on_scale, min_dice=min_dice, miss_rate=miss_rate
     )
     policy = Policy(
         format_version=Policy.newest_format,
@@ -123,8 +125,11 @@ def risk_policy(
         shape_side=cohort.shape_side_for(cases),
         cases=list(references),
         risk=risk,
+        lesion_weights=fit_lesion_weights([case.pieces for case in cases] if risk.volume_errors else []),
         **_identity(run, cases),
     )
+    if with_lesions := list(policy.lesion_weights):
+        notes.append(f"These classes get a list of lesions with a calibrated confidence: {first_few(with_lesions)}.")
     return policy, plan, [*_about_min_dice(min_dice, lowered), *notes]
 
 
@@ -140,6 +145,7 @@ def _identity(run: RunRecord, cases: Sequence[SavedCase]) -> dict[str, Any]:
         "recipe": run.recipe,
         "pipeline_sha256": run.pipeline_sha256,
         "orientations": sorted(orders),
+        "given_masks": run.given_masks,
         "time": now(),
     }
 

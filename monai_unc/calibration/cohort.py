@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from monai_unc.calibration.lesions import LabelledPieces
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import LabelTally, Truth, case_of, has_lost_its_mask, patient_of
 from monai_unc.errors import UncertaintyError, first_few
@@ -20,17 +21,22 @@ from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.review.audit import fair_sample
 from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.saved import read_features
+from monai_unc.runs.saved import read_features, read_maps
 
 
 @dataclass
 class SavedCase:
-    """A calibration case in its run folder. ``outcomes`` and ``was_bad`` are as in `Reference`."""
+    """A calibration case in its run folder. ``outcomes`` and ``was_bad`` are as in `Reference`.
+
+    Attributes:
+        pieces: by class, if the case has labels.
+    """
 
     folder: RunFolder
     record: CaseRecord
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     was_bad: bool | None = None
+    pieces: dict[str, LabelledPieces] = field(default_factory=dict)
 
 
 def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase], list[str]]:
@@ -39,7 +45,7 @@ def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase]
     for folder in map(RunFolder, paths):
         run, records = folder.finished()
         runs.append(run)
-        if changes := differences(runs[0], run):
+        if changes := differences(runs[0], run, "given_masks"):
             raise UncertaintyError(f"{folder.path} has another model or recipe than {paths[0]} ({changes}).")
         total += len(records)
         for record in records:
@@ -69,7 +75,9 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
     for case in usable:
         truth = Truth.read(case.folder, case.record, labels)
         tally.add(truth)
+        saved = read_maps(case.folder.saved_file(case.record.case))
         for name, class_record in case.record.classes.items():
+            case.pieces[name] = LabelledPieces.of(name, truth, saved, case.record.voxel_ml)
             ratio = log_ratio(truth.true.count(name), truth.predicted.count(name))
             case.outcomes[name] = Outcome(
                 predictors=predictors(class_record), dice=truth.dice(name), log_volume_ratio=ratio

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import expit, log_expit
 
-from monai_unc.policy.built_in import Weights, as_dice
+from monai_unc.policy.built_in import Weights
 from monai_unc.policy.checks import run_checks
 from monai_unc.policy.risk import DiceEstimate, Pool, Regression, allowed_misses, miss_threshold
 from monai_unc.policy.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, patients_of, regression_of, volume_scale
@@ -93,6 +93,7 @@ def fit_risk(
         min_dice=dict(min_dice),
         miss_rate=miss_rate,
         spread=weights.spread,
+        volume_unit="scores",
     )
     regression = regression_of(model, pool, cases)
     estimates = [regression.estimate(member) for member in range(len(cases))]
@@ -101,7 +102,7 @@ def fit_risk(
         # The built-in spread counts as two more masks, so that a few lucky ones do not make the policy too sure.
         spread = (np.abs(errors).sum() / MEAN_LOGISTIC_ERROR + 2 * weights.spread) / (len(errors) + 2)
         model.spread = max(float(spread), _LEAST_SPREAD)
-        model.volume_errors = _volume_errors(cases, pool, as_dice(np.array([estimate.odds for estimate in estimates])))
+        model.volume_errors = _volume_errors(cases, pool)
     elif regression.labelled.any():
         model.review_shift = _review_shift(regression, estimates, model.spread)
     return model, _plan(model, regression, estimates, patients_of(cases))
@@ -122,18 +123,19 @@ def _review_shift(regression: Regression, estimates: Sequence[DiceEstimate], spr
     return round(min(np.linspace(-3, 3, 61).tolist(), key=surprise), 1)
 
 
-def _volume_errors(cases: Sequence[Reference], pool: Pool, dice: np.ndarray) -> dict[str, tuple[float, float]]:
+def _volume_errors(cases: Sequence[Reference], pool: Pool) -> dict[str, tuple[float, float]]:
     """Find for each class the range around its median error that holds a further one with a chance of `COVERAGE`."""
     ranges = {}
     for column, name in enumerate(pool.names):
         errors = [
-            case.outcomes[name].log_volume_ratio / volume_scale(dice[member, column])
+            case.outcomes[name].log_volume_ratio / volume_scale(case.evidence.class_scores[name])
             for member, case in enumerate(cases)
-            if name in case.outcomes and pool.present[member, column]
+            if case.evidence and name in case.outcomes and pool.present[member, column]
         ]
         if len(errors) >= FEWEST_LABELLED:
             centre = float(np.median(errors))
-            reach = float(np.sort(np.abs(np.subtract(errors, centre)))[math.ceil(COVERAGE * (len(errors) + 1)) - 1])
+            distances = [abs(error - np.median(np.delete(errors, place))) for place, error in enumerate(errors)]
+            reach = float(sorted(distances)[math.ceil(COVERAGE * (len(errors) + 1)) - 1])
             ranges[name] = centre - reach, centre + reach
     return ranges
 

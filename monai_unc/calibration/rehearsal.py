@@ -223,6 +223,8 @@ def learn_where_masks_err(
     """Give the policy its error model, from as many damaged copies as the time allows; or raise `NoRehearsal`."""
     if options.minutes <= 0:
         raise NoRehearsal("--minutes is 0")
+    if policy.given_masks:
+        raise NoRehearsal("the masks came from elsewhere")
     at_hand = {number: case for number, case in enumerate(cases) if _can_be_rehearsed(case)}
     if len(at_hand) < _FEWEST_PATIENTS:
         raise NoRehearsal(

@@ -98,9 +98,9 @@ class TrueMask:
 class SegmentMatcher:
     """Matches the label images of one folder, in which a name must keep its meaning."""
 
-    def __init__(self, folder: Path) -> None:
-        self._names_file = folder / NAMES_FILE
-        self.stated = _read_names(self._names_file) if self._names_file.is_file() else {}
+    def __init__(self, folder: Path | None) -> None:
+        self._names_file = (folder or Path()) / NAMES_FILE
+        self.stated = _read_names(self._names_file) if folder and self._names_file.is_file() else {}
         self._numbers: dict[tuple[str, ...], tuple[int, Path]] = {}
 
     def match(self, annotation: Annotation, scheme: LabelScheme, source: Path) -> TrueMask:

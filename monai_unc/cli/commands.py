@@ -100,6 +100,10 @@ def run(
             help="Also write these maps, separated by commas: mean, std, entropy, mutual_information, range.",
         ),
     ] = None,
+    masks: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Check these masks from elsewhere, named as their cases, with the model."),
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Keep the finished cases in OUT, and do the rest.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run's results.")] = False,
     retry: Annotated[bool, typer.Option("--retry", help="Also try scans that have killed the process twice.")] = False,
@@ -127,7 +131,7 @@ def run(
     flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry, "export": export}
     flags |= {"series": series or (), "columns": columns, "watch": settle if watch else None}
     with one_sentence():
-        run_batch(model, scans, output, policy=policy, maps=maps, **flags, **settings)
+        run_batch(model, scans, output, policy=policy, maps=maps, masks=masks, **flags, **settings)
 
 
 @app.command(cls=PlainCommand)

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from monai_unc.cases.find import with_other_channels
+from monai_unc.cases.given_masks import GivenMasks
 from monai_unc.cases.series import named_case, names_dicom
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.segmenter import Prepared
@@ -25,11 +26,16 @@ from monai_unc.scans.scan import InputRequirements, Scan
 
 @dataclass(frozen=True)
 class ScanSource:
-    """A case and the hash of its scan. An image that came from memory has its ``scan`` in the place of files."""
+    """A case and the hash of its scan. An image that came from memory has its ``scan`` in the place of files.
+
+    Attributes:
+        mask: a mask from elsewhere that was given for this scan alone.
+    """
 
     case: Case
     sha256: str | None
     scan: Scan | None = None
+    mask: GivenMasks | None = None
 
     @classmethod
     def of_case(cls, case: Case) -> "ScanSource":

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_unc.cases.given_masks import GivenMasks, MaskFiles, open_masks
 from monai_unc.core.inputs import ScanSource, prepared_as
 from monai_unc.core.on_scan import PredictionOnScan, measure
 from monai_unc.core.result import Result
 from monai_unc.core.scan_work import ScanWork, as_current, check_memory, choose_device
 from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run
 from monai_unc.errors import UncertaintyError, first_line, root_cause
-from monai_unc.files import printable
+from monai_unc.files import hash_json, printable
 from monai_unc.machine import is_out_of_memory
 from monai_unc.measures.boxes import ClassMasks
 from monai_unc.measures.features import image_features
@@ -40,8 +41,9 @@ from monai_unc.scans.read import UnreadableScan
 from monai_unc.scans.scan import Scan
 
 #: The settings that `Model` takes, whatever its family.
-MODEL_SETTINGS = ("policy", "maps", "cpu_kernels", "compile", "recipe", *Recipe.model_fields)
+MODEL_SETTINGS = ("policy", "maps", "masks", "cpu_kernels", "compile", "recipe", *Recipe.model_fields)
 
+_EMPTY_MASK = "The mask is empty, and no score can see a structure that was missed."
 _PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunetv2", "transformers")
 
 
@@ -54,6 +56,7 @@ class Model:
         segmenter: with its weights loaded.
         policy: a file from ``calibrate``. Its recipe applies unless settings say otherwise.
         maps: more maps than ``uncertainty`` and ``error_probability``.
+        masks: a folder of masks from elsewhere, named as their cases, which are checked in place of the model's own.
         cpu_kernels: allow our faster CPU kernels, which change results by rounding.
         compile: whether to compile an nnU-Net. By default that happens on a GPU, once the work repays it.
         source: how to load the model again, which a run records for ``calibrate``.
@@ -67,6 +70,7 @@ class Model:
         *,
         policy: str | Path | Policy | None = None,
         maps: str | Sequence[str] | None = None,
+        masks: str | Path | None = None,
         cpu_kernels: bool = True,
         compile: bool | None = None,
         source: ModelSource | None = None,
@@ -82,6 +86,7 @@ class Model:
             earlier = recipe_of_run(resuming)
         self.recipe = choose_recipe(recipe, segmenter, earlier)
         self.maps = choose_maps(maps)
+        self.masks = None if masks is None else MaskFiles(masks)
         predictor = self.segmenter.predictor
         self.device = predictor.device
         self._compiler = Compiler(None if compile is None else as_bool("compile", compile))
@@ -93,6 +98,7 @@ class Model:
             cpu_kernels=predictor.uses_cpu_kernels,
             pipeline_sha256=segmenter.pipeline_sha256,
             ignore_label=segmenter.ignore_label,
+            given_masks=masks is not None,
         )
         check_recipe(predictor, self.recipe)
         check_variation(predictor, self.recipe)
@@ -103,7 +109,9 @@ class Model:
         self.axis_order = self.policy.axis_order if self.policy and segmenter.follows_stored_order else None
         self._transforming = threading.Lock()  # MONAI's transforms keep state during a call
 
-    def __call__(self, scan: Any, *, boxes: Any = None, name: str | None = None, series: Sequence[str] = ()) -> Result:
+    def __call__(
+        self, scan: Any, *, boxes: Any = None, mask: Any = None, name: str | None = None, series: Sequence[str] = ()
+    ) -> Result:
         """Segment one scan, and return its mask with the uncertainty maps and the review flag.
 
         A scan that cannot be processed raises an `UncertaintyError` that names the cause.
@@ -113,9 +121,13 @@ class Model:
                 path of a DICOM series is its folder.
             series: as ``--series``, if ``scan`` is the folder of a DICOM study.
             boxes: for MedSAM, a list of boxes for this scan, or a path as for ``--boxes``.
+            mask: a mask from elsewhere to check in place of the model's own: a path, an image, or an array that is laid
+                out as `Result.mask` is.
             name: the case's name. By default that of its file.
         """
         source = ScanSource.of(scan, name, [series] if isinstance(series, str) else series)
+        if mask is not None:
+            source = replace(source, mask=open_masks(mask))
         segmenter = self.segmenter if boxes is None else self.segmenter.with_boxes(boxes, source.case)
         if source.case.files:
             segmenter.check_batch([source.case])
@@ -145,6 +157,8 @@ class Model:
         """
         start = time.perf_counter()
         segmenter = segmenter or self.segmenter
+        masks = source.mask or self.masks
+        given_mask = masks.name(source.case) if masks else None
         scan = read()
         order = self.axis_order if scan.geometry.orientation not in (None, self.axis_order) else None
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
@@ -155,12 +169,13 @@ class Model:
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         check_memory(prepared, geometry, [*self.maps, CALIBRATED_MAP] if self.policy else self.maps)
         work = self.work_on(prepared, self.recipe)
+        given = partial(masks.read, source.case) if masks else None
         measured = work.run(
-            lambda sampler: measure(sampler.sample(self.recipe, progress), prepared, geometry, self.maps)
+            lambda sampler: measure(sampler.sample(self.recipe, progress), prepared, geometry, self.maps, given)
         )
         is_empty = not measured.volumes["seg"].any()
         if is_empty:
-            notes = ["The mask is empty, and no score can see a structure that was missed.", *notes]
+            notes = ["The given mask is empty." if masks else _EMPTY_MASK, *notes]
         record = self._record(
             source,
             segmenter,
@@ -173,6 +188,7 @@ class Model:
             probed_only=measured.probed_only,
             adapted_rate=measured.rate if measured.rate != self.recipe.rate else None,
             compiled=work.is_compiled,
+            given_mask=given_mask,
             orientation=geometry.orientation,
             reoriented_to=order,
             spacing=list(geometry.spacing),
@@ -236,9 +252,13 @@ class Model:
 
         return self.work_on(prepared, None).run(mask_and_error)
 
+    def hash_prompts(self, case: Case) -> str | None:
+        """Hash what a case's mask is made from beside its scan and the weights: its boxes, and a given mask."""
+        return _hash_prompts(case, self.segmenter, self.masks)
+
     def mask_origin(self, source: ScanSource) -> str:
         """Return the hash of what this scan's mask is made from: the scan, its prompts and the weights."""
-        return mask_origin(source.sha256, self.segmenter.hash_prompts(source.case), self.provenance)
+        return mask_origin(source.sha256, self.hash_prompts(source.case), self.provenance)
 
     def failure(self, source: ScanSource, sentence: str, start: float | None = None) -> CaseRecord:
         """Return the record of a case that has no result, with the sentence that says why."""
@@ -247,7 +267,7 @@ class Model:
         return flagged(self.policy, record, {})
 
     def _record(self, source: ScanSource, segmenter: Segmenter, start: float, **outcome: Any) -> CaseRecord:
-        files = [printable(path) for path in source.case.files]
+        files, masks = [printable(path) for path in source.case.files], source.mask or self.masks
         return CaseRecord(
             case=source.case.name,
             source=files[0] if files else "",
@@ -257,12 +277,17 @@ class Model:
             series_files=[list(map(printable, series.files)) for series in source.case.series],
             series_sha256=source.case.identity,
             input_sha256=source.sha256,
-            prompts_sha256=segmenter.hash_prompts(source.case),
+            prompts_sha256=_hash_prompts(source.case, segmenter, masks),
             time=now(),
             seconds=round(time.perf_counter() - start, 2),
-            provenance=self.provenance,
+            provenance=self.provenance.model_copy(update={"given_masks": masks is not None}),
             **outcome,
         )
+
+
+def _hash_prompts(case: Case, segmenter: Segmenter, masks: GivenMasks | None) -> str | None:
+    prompts = segmenter.hash_prompts(case)
+    return hash_json([prompts, masks.digest(case)]) if masks else prompts
 
 
 def _versions() -> dict[str, str]:

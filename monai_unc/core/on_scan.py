@@ -4,7 +4,7 @@ The work is done on the prediction's device, one class at a time and each on its
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_unc.cases.label_matching import LabelScheme
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.measures.boxes import Box, ClassMasks, bounding_box, box_shape, enclosing, moved_index, whole_grid
 from monai_unc.measures.interpolation import regrid
-from monai_unc.measures.scores import ClassScores
+from monai_unc.measures.scores import ClassScores, soft_dice
 from monai_unc.measures.statistics import CLASS_MAPS, class_error
 from monai_unc.models.segmenter import Prepared, numbered_classes
 from monai_unc.records.results import ClassRecord, Membership
@@ -29,6 +30,9 @@ from monai_unc.scans.scan import Geometry
 #: A large image's maps are rounded to so many steps from 0 to 1. The digits beyond are noise that does not compress.
 _ROUNDING_STEPS = 2**12
 
+#: Reads a mask from elsewhere on this grid, and numbers it by this scheme.
+ReadMask = Callable[[Geometry, LabelScheme], np.ndarray]
+
 
 class PredictionOnScan:
     """A prediction as seen on the grid of its scan.
@@ -36,13 +40,16 @@ class PredictionOnScan:
     The mask comes through the model's own postprocessing, and the maps by geometry alone.
 
     Args:
-        prediction: its ``output`` must be the delivered mask.
+        prediction: its ``output`` must be the model's mask.
+        given: reads another mask to deliver in its place.
 
     Attributes:
         class_masks: the delivered mask by output channel.
     """
 
-    def __init__(self, prepared: Prepared, prediction: Prediction, geometry: Geometry) -> None:
+    def __init__(
+        self, prepared: Prepared, prediction: Prediction, geometry: Geometry, given: ReadMask | None = None
+    ) -> None:
         self.geometry = geometry
         self.foreground = prediction.foreground
         self.prediction = prediction
@@ -54,7 +61,7 @@ class PredictionOnScan:
             raise UncertaintyError(
                 f"The network has {channels} output channels, but {len(self.classes)} classes are named; set `classes`."
             )
-        mask = prediction.output
+        mask = prediction.output if given is None else self._given_mask(given)
         if mask.shape not in (geometry.shape, (channels, *geometry.shape)):
             raise UncertaintyError(
                 f"The model's mask is {dimensions(mask.shape)}, but the scan is {dimensions(geometry.shape)}."
@@ -67,6 +74,27 @@ class PredictionOnScan:
         if unknown := set(self._mask.flatten().bincount().nonzero()[:, 0].tolist()) - valid:
             raise UncertaintyError(f"The mask has label {min(unknown)}, which belongs to no class; set `classes`.")
         self.class_masks = ClassMasks(self.mask, class_labels)
+
+    def _given_mask(self, read: ReadMask) -> np.ndarray:
+        """Read a mask from elsewhere, and give it the form of the model's: labels, or a volume for each channel."""
+        classes = {self.classes[channel].name: list(self.classes[channel].labels) for channel in self.foreground}
+        is_channelled = self.prediction.output.ndim == 4
+        mask = read(self.geometry, LabelScheme(classes, channelled=is_channelled))
+        if not is_channelled:
+            return mask
+        masks = ClassMasks(mask, classes)
+        return np.stack([masks.within(name, whole_grid(masks.shape)) for name in classes]).view(np.uint8)
+
+    def agreement(self, channel: int, of_the_model: float | None) -> float | None:
+        """Return the delivered mask's soft Dice as a share of ``of_the_model``, which is that of the model's own mask.
+
+        For a sure model that is the Dice of the two masks. Where the model is in doubt, a difference counts for less.
+        It is None if neither mask has the class.
+        """
+        score = soft_dice(self.of_class(channel, self.prediction.classes[channel].baseline), self.delivered(channel))
+        if score is None:
+            return None if of_the_model is None else 0.0
+        return min(score / (of_the_model or 1), 1.0)
 
     def map(self, name: str) -> np.ndarray:
         """Return a map on the scan's grid as float32 ``(i, j, k)``, or ``(C, i, j, k)`` if each class has its own.
@@ -123,7 +151,13 @@ class PredictionOnScan:
             class_box = self.box(channel)
             std = self._rounded(self.of_class(channel, self.prediction.classes[channel].std))
             masks = [_of_channel(mask, channel, (channel,), class_box) for mask in (one_pass_mask, sampled_mask)]
-            kept = (((std > NEGLIGIBLE) | masks[0] | masks[1]) & relevant[class_box]).flatten().nonzero()[:, 0].int()
+            masks.append(self.of_class(channel, self.prediction.classes[channel].found.float()) >= 0.5)
+            kept = (
+                (((std > NEGLIGIBLE) | masks[0] | masks[1] | masks[2]) & relevant[class_box])
+                .flatten()
+                .nonzero()[:, 0]
+                .int()
+            )
             fields = (
                 moved_index(kept, class_box, box),
                 std.flatten()[kept].half(),
@@ -230,12 +264,21 @@ class Measured:
     seconds_per_sample: float
 
 
-def measure(prediction: Prediction, prepared: Prepared, geometry: Geometry, maps: Sequence[str]) -> Measured:
-    """Score a prediction and bring it to the scan's grid. Its statistics are freed on the way, so keep no reference."""
+def measure(
+    prediction: Prediction, prepared: Prepared, geometry: Geometry, maps: Sequence[str], given: ReadMask | None = None
+) -> Measured:
+    """Score a prediction and bring it to the scan's grid. Its statistics are freed on the way, so keep no reference.
+
+    Args:
+        given: reads a mask from elsewhere, which takes the place of the model's. ``soft_dice`` is then their agreement.
+    """
     scores = prediction.scores()
     prediction = prediction.only_for(maps)
-    on_scan = PredictionOnScan(prepared, prediction, geometry)
+    on_scan = PredictionOnScan(prepared, prediction, geometry, given)
     del prediction
+    if given:
+        for channel, class_scores in scores.classes.items():
+            class_scores.scores["soft_dice"] = on_scan.agreement(channel, class_scores.scores["soft_dice"])
     volumes = {name: on_scan.map(name) for name in maps} | {"seg": on_scan.mask}
     saved = on_scan.saved()
     prediction = on_scan.prediction

@@ -83,6 +83,16 @@ class Result:
         return self._field("regions")
 
     @property
+    def slices(self) -> list[dict[str, Any]]:
+        """The slices to fix, the worst first."""
+        return self._field("slices")
+
+    @property
+    def lesions(self) -> list[dict[str, Any]]:
+        """The pieces of each class that comes in pieces, and the candidates that the mask lacks."""
+        return self._field("lesions")
+
+    @property
     def scores(self) -> dict[str, float | None]:
         return self._field("scores")
 

@@ -34,8 +34,8 @@ class UncertaintyEvaluator(Evaluator):
         device: where the networks are.
         cases: from `find_cases`.
         recipe: recipe settings by name, and under ``recipe`` a file with more. None counts as not set.
-        settings: ``policy``, ``maps``, ``cpu_kernels`` and ``compile`` as for `load`; ``resume``, ``overwrite``,
-            ``retry``, ``export`` and ``columns`` as for ``monai-unc run``.
+        settings: ``policy``, ``maps``, ``masks``, ``cpu_kernels`` and ``compile`` as for `load`; ``resume``,
+            ``overwrite``, ``retry``, ``export`` and ``columns`` as for ``monai-unc run``.
     """
 
     def __init__(

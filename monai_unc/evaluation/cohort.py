@@ -12,8 +12,10 @@ from scipy import stats
 
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import LabelTally, Truth, patient_of
+from monai_unc.evaluation.clinical import clinical_figures
 from monai_unc.evaluation.metrics import CaseFigures, case_figures
 from monai_unc.measures.scores import higher_is_better
+from monai_unc.policy.lesions import lesion_weights
 from monai_unc.policy.risk import read_min_dice
 from monai_unc.policy.saved_cases import applied_policy, check_policy_fits, flagged_from_disk, judged_from_disk
 from monai_unc.policy.stored import MIN_DICE, Policy
@@ -107,7 +109,12 @@ class Cohort:
             truth = Truth.read(self.folder, record, labels)
             tally.add(truth)
             calibrated = judged_from_disk(self.policy, self.folder, record).calibrated_error if self.policy else None
-            cases.append(case_figures(truth, read_maps(self.folder.saved_file(record.case)), calibrated))
+            saved, lesion_classes = (
+                read_maps(self.folder.saved_file(record.case)),
+                list(lesion_weights(list(record.classes), self.policy)),
+            )
+            cases.append(case_figures(truth, saved, calibrated))
+            cases[-1].figures.update(clinical_figures(record, truth, saved, lesion_classes))
         tally.refuse_copies()
         rows = [case.figures for case in cases]
         bins = [case.bins for case in cases if case.bins]

@@ -11,6 +11,7 @@ from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import labelled_records
 from monai_unc.errors import UncertaintyError
 from monai_unc.evaluation import metrics
+from monai_unc.evaluation.clinical import LESION_FIGURES, SURFACE_FIGURES, VOLUME_FIGURES
 from monai_unc.evaluation.cohort import Cohort, decision_figures, flag_figures
 from monai_unc.evaluation.metrics import MAPS
 from monai_unc.files import printable
@@ -79,6 +80,9 @@ def evaluate(
         }
         tables |= {
             "masks": _mask_table(figures, labelled.patients),
+            "volumes": _class_table(figures, VOLUME_FIGURES, labelled.patients),
+            "surfaces": _class_table(figures, SURFACE_FIGURES, labelled.patients),
+            "lesions": _lesion_table(figures, labelled.patients),
             "maps": _map_table(figures, labelled.patients),
             "ranking": _ranking_table(rankings, figures["dice"], labelled.patients),
         }
@@ -176,6 +180,40 @@ def _mask_table(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Tabl
             "dice": _mean(dice, patients),
             "drift": _mean(figures["drift" + suffix], patients, none=np.zeros(len(dice))),
             "uce_std": _mean(figures.get("uce_class_std" + suffix, dice * np.nan), patients),
+        }
+    return table
+
+
+def _classes_with(figures: Mapping[str, np.ndarray], figure: str) -> list[str]:
+    return [key.partition("/")[2] for key in figures if key.partition("/")[0] == figure]
+
+
+def _class_table(figures: Mapping[str, np.ndarray], columns: Sequence[str], patients: np.ndarray) -> Table:
+    """Tabulate each class's means of these figures. A figure that no case has is left out."""
+    names = _classes_with(figures, columns[0])
+    columns = [key for key in columns if any(np.isfinite(figures[f"{key}/{name}"]).any() for name in names)]
+    return {name: {key: _mean(figures[f"{key}/{name}"], patients) for key in columns} for name in names if columns}
+
+
+def _lesion_table(figures: Mapping[str, np.ndarray], patients: np.ndarray) -> Table:
+    """Tabulate the share of true lesions that were found, and the false findings in a scan."""
+
+    def sensitivity(found: np.ndarray, lesions: np.ndarray) -> Estimate:
+        def among(cases: np.ndarray) -> float:
+            return float(found[cases].sum() / lesions[cases].sum()) if lesions[cases].any() else np.nan
+
+        estimate = _estimate(among(np.arange(len(found))), metrics.bootstrap(among, patients))
+        return estimate.model_copy(update={"count": int(found.sum()), "total": int(lesions.sum())})
+
+    table = {}
+    for name in _classes_with(figures, "lesions"):
+        lesions, in_mask, in_candidates, false, false_candidates = (figures[f"{key}/{name}"] for key in LESION_FIGURES)
+        lesions, in_mask, in_candidates = np.nan_to_num([lesions, in_mask, in_candidates])
+        table[name] = {
+            "sensitivity": sensitivity(in_mask, lesions),
+            "false_findings": _mean(false, patients),
+            "sensitivity_with_candidates": sensitivity(in_mask + in_candidates, lesions),
+            "false_candidates": _mean(false_candidates, patients),
         }
     return table
 

@@ -196,7 +196,7 @@ def _update(export: Export, folder: RunFolder, mask: ExportedMask) -> str | None
         raise
     except Exception as error:  # whatever goes wrong here, the case's results are not affected
         return f"{subject} was not made: {cause_of(error)}"
-    held = "the corrected mask" if mask.is_corrected else "the model's own mask"
+    held = "the corrected mask" if mask.is_corrected else "the mask as it was"
     if status.is_doubted:
         return f"{subject} holds {held}, but {status.meaning}. {export.copies} are outdated."
     if mask.is_corrected:

@@ -5,6 +5,7 @@ first group's items. So there is one group for each segment, all groups have the
 whole case stands outside them.
 """
 
+import itertools
 from typing import Any
 
 import highdicom as hd
@@ -35,6 +36,11 @@ _ANSWERS = {
     None: Code("373068000", "SCT", "Undetermined"),
 }
 _VOLUME, _MILLILITRES = Code("118565006", "SCT", "Volume"), Code("mL", "UCUM", "mL")
+_EXPECTED_VOLUMES = (
+    _private_code("expected_volume", "Volume in mL, corrected for the model's bias"),
+    _private_code("volume_low", "Low end of the 90% interval of the volume in mL"),
+    _private_code("volume_high", "High end of the 90% interval of the volume in mL"),
+)
 _FIU_OD, _REVIEW = _private_code("fiu_od", "FIU-OD"), _private_code("review", "Needs review")
 #: OHIF shows a report's text under any title but the usual one, under which it looks only for drawn measurements.
 _TITLE = _private_code("quality_report", "Segmentation Quality Report")
@@ -42,9 +48,13 @@ _TITLE = _private_code("quality_report", "Segmentation Quality Report")
 
 def segmentation(source: SourceSeries, uid: str, mask: ExportedMask) -> Any:
     """Encode the `filled_classes` of a mask. A status that is a warning leads the series description."""
-    segments = mask.segments(filled_classes(mask.record))
+    segments, is_given = mask.segments(filled_classes(mask.record)), bool(mask.record.given_mask)
+    maker = "from elsewhere" if is_given else "by an algorithm"
     algorithm = hd.AlgorithmIdentificationSequence(
-        source.algorithm, Code("123110", "DCM", "Artificial Intelligence"), source.version, MAKER
+        "unknown" if is_given else source.algorithm,
+        Code("123110", "DCM", "Artificial Intelligence"),
+        "unknown" if is_given else source.version,
+        None if is_given else MAKER,
     )
     descriptions = [
         hd.seg.SegmentDescription(
@@ -69,9 +79,9 @@ def segmentation(source: SourceSeries, uid: str, mask: ExportedMask) -> Any:
         "BINARY",
         descriptions,
         content_label="SEGMENTATION",
-        content_description=f"Made by an algorithm, and {checked}",
+        content_description=f"{'Given' if is_given else 'Made'} {maker}, and {checked}",
         omit_empty_frames=bool(segments.any()),
-        **source.identity(uid, 1, f"{title} by an algorithm, {checked}"),
+        **source.identity(uid, 1, f"{title} {maker}, {checked}"),
     )
     source.refer_to_images(dataset)
     return dataset
@@ -92,7 +102,7 @@ def parametric_map(source: SourceSeries, uid: str, name: str, values: np.ndarray
         voi_lut_transformations=[hd.VOILUTTransformation(top / 2, top, voi_lut_function="LINEAR_EXACT")],
         content_label=name.upper()[:16],
         content_description=f"{title}, made by an algorithm",
-        **source.identity(uid, number, f"{title} of the algorithm's mask"),
+        **source.identity(uid, number, f"{title} of {source.mask_title}"),
     )
     _sort_frames(dataset, source, pixels)
     source.refer_to_images(dataset)
@@ -131,7 +141,7 @@ def structured_report(source: SourceSeries, uid: str, segmentation: Any, mask: E
     items.insert(len(items) - 1, _case_evaluations(source.record, mask.status, reasons))
     if source.record.status == "empty":  # Slicer loads no empty segment, and fails on a TID 1500 report without one
         del content[0].ContentTemplateSequence
-    subject = "the edited mask" if mask.is_corrected else "the algorithm's mask"
+    subject = "the edited mask" if mask.is_corrected else source.mask_title
     identity = source.identity(uid, 4, f"{mask.status}: report on {subject}")
     return hd.sr.ComprehensiveSR([*source.images, segmentation], content, is_complete=True, **identity)
 
@@ -166,8 +176,10 @@ def _numbers(class_record: ClassRecord) -> dict[Code, float | None]:
     """Return a class's measurements by their codes, with None for those that it lacks."""
     expected = class_record.expected
     dice, low, high = (expected.dice, *expected.dice_interval) if expected else (None, None, None)
+    volumes = (expected.volume_ml, *expected.volume_ml_interval) if expected and expected.volume_ml_interval else ()
     return {
         _VOLUME: class_record.volume_ml,
+        **dict(itertools.zip_longest(_EXPECTED_VOLUMES, volumes)),
         _FIU_OD: class_record.score("fiu_od"),
         _private_code("risk", "Chance that the mask is bad"): class_record.risk,
         _private_code("expected_dice", "Expected Dice"): dice,
@@ -194,7 +206,9 @@ def _segment_groups(source: SourceSeries, segmentation: Any) -> list[Any]:
             finding_type=_TISSUE,
             algorithm_id=hd.sr.AlgorithmIdentification(source.algorithm, source.version),
             measurements=[
-                hd.sr.Measurement(name, float(texts[name]), _MILLILITRES if name == _VOLUME else _NO_UNITS)
+                hd.sr.Measurement(
+                    name, float(texts[name]), _MILLILITRES if name in (_VOLUME, *_EXPECTED_VOLUMES) else _NO_UNITS
+                )
                 for name in as_numbers
             ],
             qualitative_evaluations=[hd.sr.QualitativeEvaluation(_REVIEW, _ANSWERS[class_record.review])],

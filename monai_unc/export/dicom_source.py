@@ -317,6 +317,11 @@ class SourceSeries:
         model = self.record.provenance.model
         return f"{model.family} {model.weights_sha256[:12]}"
 
+    @property
+    def mask_title(self) -> str:
+        """Whose mask it is, for an object's description."""
+        return "a mask from elsewhere" if self.record.given_mask else "the algorithm's mask"
+
     def identity(self, uid: str, number: int, description: str) -> dict[str, Any]:
         """Give highdicom's arguments for an object that is a series of its own."""
         return {

@@ -37,7 +37,7 @@ def secondary_capture(source: SourceSeries, uid: str, status: MaskStatus, pictur
         "PATIENT",
         patient_orientation=("L", "P"),
         transfer_syntax_uid=ExplicitVRLittleEndian,
-        **source.identity(uid, 0, f"{status}: summary of the algorithm's mask"),
+        **source.identity(uid, 0, f"{status}: summary of {source.mask_title}"),
     )
     dataset.copy_patient_and_study_information(source.images[0])
     dataset.PatientOrientation = None  # a viewer would print it around the text; the panels have their own letters
@@ -83,7 +83,8 @@ def draw_summary(
         for name in list(masks)[:_MOST_NAMES]
     ]
     foot.append((f"{title} runs from clear at 0 through red to yellow at {top:g}.", 16, _GREY))
-    foot.append(("Made by an algorithm, and not verified. A low value does not prove the mask right.", 16, _GREY))
+    maker = "Given from elsewhere" if source.record.given_mask else "Made by an algorithm"
+    foot.append((f"{maker}, and not verified. A low value does not prove the mask right.", 16, _GREY))
 
     parts = [_draw_text(head), panel.draw_pair(source.stack.as_frames(values)[place] / top), _draw_text(foot)]
     return np.pad(np.concatenate([np.asarray(part) for part in parts]), [_BLANK_ROWS, (0, 0), (0, 0)])

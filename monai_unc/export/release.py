@@ -26,7 +26,7 @@ from monai_unc.runs.table import as_text, csv_text, for_sharing, listed_cells, s
 
 RELEASE_TABLE = "released.csv"
 _USABLE = ("accepted", "corrected", "unread")
-_COLUMNS = ("case", "outcome", "reader", "time", "file", "flagged", "audit", "mask_id", "note")
+_COLUMNS = ("case", "outcome", "reader", "time", "file", "maker", "flagged", "audit", "mask_id", "note")
 
 #: Writes one of a release's files to the path that it is given.
 _Writer = Callable[[Path], None]
@@ -162,6 +162,7 @@ class _ReleasedCase:
         }
         if self._sources:
             row |= {"file": as_text(f"{self.name}.nii.gz"), "mask_id": case.review.mask_id}
+            row["maker"] = "given" if record.given_mask else "model"
             for name, part in (correction.applied_to(record) if correction else record).classes.items():
                 row |= {f"voxels_{name}": part.voxels} if part.volume_ml is None else {}
                 row[f"volume_ml_{name}"] = part.volume_ml

@@ -60,6 +60,7 @@ class ClassStatistics:
         entropy: the same, but for a sigmoid with the term of ``1 - p`` added.
         overlaps: ``(samples, samples)``, how many voxels each two samples' masks share. The diagonal has their sizes.
         baseline, predicted: the unperturbed probabilities, and the mask that they give.
+        found: whether the mask of any sample has the channel there.
         mass: the sum of the unperturbed probabilities over the whole image.
     """
 
@@ -74,6 +75,7 @@ class ClassStatistics:
     overlaps: np.ndarray
     baseline: Tensor
     predicted: Tensor
+    found: Tensor
     mass: float
 
 

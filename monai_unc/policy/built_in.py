@@ -43,6 +43,14 @@ class Weights(BaseModel):
 
 
 BUILT_IN = Weights.model_validate_json(resources.files(__package__).joinpath("built_in.json").read_bytes())
+#: For a mask from elsewhere, ``soft_dice`` is its agreement with the model, and so tells its quality alone.
+FOR_GIVEN_MASKS = Weights(
+    offset=0.5,
+    scores={"soft_dice": 1.5},
+    typical=-1.8,
+    changes={"pairwise_dice": 0.0, "soft_dice": 1.5, "ape": 0.0},
+    spread=0.3,
+)
 
 
 def holds_for(recipe: Mapping[str, Any]) -> bool:

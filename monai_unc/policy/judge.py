@@ -11,11 +11,14 @@ from scipy import ndimage
 
 from monai_unc.measures.boxes import ClassMasks
 from monai_unc.measures.shapes import MaskMeasures, measure_mask
+from monai_unc.policy.checks import IMAGE_KINDS
 from monai_unc.policy.class_rule import by_class_rule
+from monai_unc.policy.lesions import lesion_weights, list_lesions
 from monai_unc.policy.locate import Located, locate
 from monai_unc.policy.plain_rule import by_plain_rule
 from monai_unc.policy.rule import ClassVerdict, Verdict, by_built_in, by_risk
-from monai_unc.policy.stored import Evidence, Policy
+from monai_unc.policy.slices import slice_axis, slices_to_fix
+from monai_unc.policy.stored import FEATURES, Evidence, Policy
 from monai_unc.policy.wording import sentences
 from monai_unc.records.results import CaseRecord, Finding
 from monai_unc.runs.saved import SavedMaps
@@ -95,7 +98,21 @@ def judge(
     measures = None
     if policy and policy.shape_side:
         measures = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, policy.shape_side)
-    return locate(flagged(policy, record, features, measures), mask, geometry, saved, policy, measures)
+    record = flagged(policy, record, features, measures)
+    fitting = policy if policy and policy.given_masks == record.provenance.given_masks else None
+    record = _with_slices_and_lesions(record, ClassMasks(mask, record.class_labels), geometry, saved, fitting)
+    # What a policy knows of where masks err, it has learnt from the model's own.
+    return locate(record, mask, geometry, saved, policy, None if record.provenance.given_masks else measures)
+
+
+def _with_slices_and_lesions(
+    record: CaseRecord, masks: ClassMasks[str], geometry: Geometry, saved: SavedMaps, policy: Policy | None
+) -> CaseRecord:
+    axis, lesions = slice_axis(geometry), []
+    for name, weights in lesion_weights(masks.names, policy).items():
+        lesions += list_lesions(name, weights, masks, saved, geometry.affine, record.voxel_ml)
+    slices = [] if axis is None else slices_to_fix(masks, saved, axis)
+    return record.model_copy(update={"slices": slices, "slice_axis": axis, "lesions": lesions})
 
 
 def flagged(
@@ -153,7 +170,24 @@ def _by_its_rule(
         return by_built_in(record)
     others = policy.other_cases(record)
     if policy.shape_side is None:
-        return by_plain_rule(policy, record, features, others)
-    assert masks is not None
-    rule = by_risk if policy.risk else by_class_rule
-    return rule(policy, record, Evidence.of_record(record, policy.scores, features, masks), others)
+        verdict = by_plain_rule(policy, record, features, others)
+    else:
+        assert masks is not None
+        rule = by_risk if policy.risk else by_class_rule
+        verdict = rule(policy, record, Evidence.of_record(record, policy.scores, features, masks), others)
+    return verdict if policy.given_masks == record.provenance.given_masks else _of_the_image(verdict, record)
+
+
+def _of_the_image(verdict: Verdict, record: CaseRecord) -> Verdict:
+    """Keep of a policy's verdict only what it says of the image, because its calibration masks had another maker."""
+    calibrated_on = "the model's own masks" if record.provenance.given_masks else "masks from elsewhere"
+    about_image = [finding for finding in verdict.findings if finding.kind in IMAGE_KINDS]
+    built_in = by_built_in(record)
+    kept = replace(
+        built_in,
+        unfamiliar=verdict.unfamiliar,
+        findings=[*built_in.findings, *about_image, Finding(kind="other_masks", value=calibrated_on)],
+        scores={FEATURES: verdict.scores.get(FEATURES)} | built_in.scores,
+    )
+    far_out = [finding for finding in verdict.findings if finding.kind == "far_out"]
+    return kept.not_judged(far_out) if far_out else kept

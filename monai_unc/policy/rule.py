@@ -3,17 +3,17 @@
 `Verdict` is what every rule returns, the plain rule and that of format 2 included.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
 
-from monai_unc.policy.built_in import BUILT_IN, as_dice, holds_for, log_odds, log_score
+from monai_unc.policy.built_in import BUILT_IN, FOR_GIVEN_MASKS, as_dice, holds_for, log_odds, log_score
 from monai_unc.policy.checks import IMAGE_KINDS, Check, as_finding, feature_distance, run_checks, worth_naming
 from monai_unc.policy.risk import DiceEstimate, Pool, Regression, patient_shares
-from monai_unc.policy.stored import FEATURES, MIN_DICE, Evidence, Policy, Reference, RiskModel
+from monai_unc.policy.stored import FEATURES, MIN_DICE, Evidence, Policy, Reference, RiskModel, error_scale
 from monai_unc.records.results import Agreement, CaseRecord, ClassRecord, Expected, Finding
 
 #: The share of true values that an interval should hold.
@@ -36,6 +36,7 @@ _UNFAMILIAR_SHIFT, _UNFAMILIAR_WIDENING = 0.2, 1.6
 _UNFAMILIAR_CREDIT = 1.0
 #: How many classes a case names, and how many with a lower risk than `ALWAYS_FLAGGED` it flags.
 _MOST_NAMED = 5
+_VOLUME_SCORES, _LEAST_VOLUME_SCALE = ("pairwise_dice", "soft_dice"), 0.02
 
 
 class Interval(NamedTuple):
@@ -53,11 +54,13 @@ def log_ratio(true_voxels: int, voxels: int) -> float:
 
 def expected(dice: Interval, log_ratios: np.ndarray, class_record: ClassRecord, voxel_ml: float | None) -> Expected:
     """Put a class's expectations together. ``log_ratios`` are the ends of the interval for `log_ratio`."""
-    low, high = np.maximum((class_record.voxels + 1) * np.exp(log_ratios) - 1, 0).tolist()
+    ratios = np.exp([*log_ratios, np.mean(log_ratios)])
+    low, high, likeliest = np.maximum((class_record.voxels + 1) * ratios - 1, 0).tolist()
     return Expected(
         dice=dice.estimate,
         dice_interval=(dice.low, dice.high),
         voxels_interval=(low, high),
+        volume_ml=None if voxel_ml is None else likeliest * voxel_ml,
         volume_ml_interval=None if voxel_ml is None else (low * voxel_ml, high * voxel_ml),
     )
 
@@ -107,7 +110,9 @@ def by_built_in(record: CaseRecord) -> Verdict:
         name: ClassVerdict(review=True if risk >= ALWAYS_FLAGGED else None, risk=risk) for name, risk in risks.items()
     }
     findings = [
-        Finding(kind="at_risk", class_name=name, measure="built_in", value=risks[name], typical=MIN_DICE)
+        Finding(kind="disagreement", class_name=name, value=record.classes[name].score("soft_dice"))
+        if record.provenance.given_masks
+        else Finding(kind="at_risk", class_name=name, measure="built_in", value=risks[name], typical=MIN_DICE)
         for name in sorted(risks, key=risks.__getitem__, reverse=True)[:_MOST_NAMED]
         if classes[name].review
     ]
@@ -115,16 +120,21 @@ def by_built_in(record: CaseRecord) -> Verdict:
 
 
 def built_in_risks(record: CaseRecord) -> dict[str, float]:
-    """Give the risk of each class in the mask, or of none where the samples were drawn otherwise than in the fit."""
-    if not holds_for(record.provenance.recipe) or record.adapted_rate is not None:
+    """Give the risk of each class in the mask, or of none where the samples were drawn otherwise than in the fit.
+
+    The risk of a given mask needs no samples. It also covers a class that the mask lacks and the model finds.
+    """
+    is_given = record.provenance.given_masks
+    if not is_given and (not holds_for(record.provenance.recipe) or record.adapted_rate is not None):
         return {}
+    weights = FOR_GIVEN_MASKS if is_given else BUILT_IN
     odds = {
-        name: BUILT_IN.estimate({score: log_score(score, class_record.score(score)) for score in BUILT_IN.scores})
+        name: weights.estimate({score: log_score(score, class_record.score(score)) for score in weights.scores})
         for name, class_record in record.classes.items()
-        if class_record.voxels
+        if class_record.voxels or is_given
     }
     margins = {name: value - log_odds(MIN_DICE) for name, value in odds.items() if np.isfinite(value)}
-    return {name: float(expit(margin / BUILT_IN.spread)) for name, margin in margins.items()}
+    return {name: float(expit(margin / weights.spread)) for name, margin in margins.items()}
 
 
 def patients_of(cases: Sequence[Reference]) -> list[Hashable]:
@@ -155,7 +165,7 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
     regression = regression_of(model, pool, others)
     estimate = regression.estimate(new)
     oddness = max(check.deviations[-1] for check in checks if check.kind in IMAGE_KINDS)
-    if unfamiliar or oddness > _ODD_IMAGE:
+    if is_odd := bool(unfamiliar or oddness > _ODD_IMAGE):
         odds = np.maximum(estimate.odds + _UNFAMILIAR_SHIFT, regression.built_in[new] - _UNFAMILIAR_CREDIT)
         estimate = DiceEstimate(odds, estimate.widening * _UNFAMILIAR_WIDENING)
     margins = dict(zip(pool.names, regression.margins(new, estimate), strict=True))
@@ -176,7 +186,7 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
         expectation = None
         if name in model.volume_errors and class_record.voxels and not is_alarm_alone:
             expectation = _expected(
-                model, name, class_record, record.voxel_ml, estimate.odds[column], estimate.widening[column]
+                model, name, record, estimate.odds[column], estimate.widening[column], is_odd=is_odd
             )
         classes[name] = ClassVerdict(review=name in flagged, risk=risks[name], expected=expectation)
 
@@ -192,17 +202,26 @@ def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list
 
 
 def _expected(
-    model: RiskModel, name: str, class_record: ClassRecord, voxel_ml: float | None, odds: float, widening: float
+    model: RiskModel, name: str, record: CaseRecord, odds: float, widening: float, *, is_odd: bool
 ) -> Expected:
-    """Give the intervals of the same logistic distribution from which the risk comes."""
-    reach = model.spread * widening * LOGISTIC_REACH
+    """Give the Dice the interval of the logistic distribution from which the risk comes, and the volume its own.
+
+    Args:
+        is_odd: the image is unfamiliar, so the model is surer than it should be.
+    """
+    class_record, reach = record.classes[name], model.spread * widening * LOGISTIC_REACH
     dice = Interval(*(float(as_dice(odds + step)) for step in (0, reach, -reach)))
-    return expected(dice, np.multiply(model.volume_errors[name], volume_scale(dice.estimate)), class_record, voxel_ml)
+    if model.volume_unit == "expected_dice":
+        scale = error_scale(dice.estimate)
+    else:
+        scale = volume_scale({score: class_record.score(score) for score in _VOLUME_SCORES})
+        scale *= _UNFAMILIAR_WIDENING if is_odd else 1
+    return expected(dice, np.multiply(model.volume_errors[name], scale), class_record, record.voxel_ml)
 
 
-def volume_scale(dice: float) -> float:
-    """Return the unit of the errors in a log volume. The worse the expected Dice, the less is known of the volume."""
-    return 1.05 - dice
+def volume_scale(scores: Mapping[str, float | None]) -> float:
+    """Return the unit of the errors in a class's log volume: how far its pairwise and soft Dice fall short of 1."""
+    return max(sum(1 - (scores.get(name) or 0) for name in _VOLUME_SCORES), _LEAST_VOLUME_SCALE)
 
 
 def _explain(

@@ -15,7 +15,7 @@ from monai_unc.policy.stored import Policy
 from monai_unc.records.migration import differences
 from monai_unc.records.results import CaseRecord, Provenance
 from monai_unc.runs.folder import RunFolder, is_whole_volume
-from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, REPORT_FILE, RUN_FILE, TABLE_FILE
+from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, RUN_FILE
 from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.saved import read_features, read_maps
 from monai_unc.scans.read import read_geometry
@@ -92,7 +92,7 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
             if folder.owner(path) is Owner.USER:
                 raise in_the_way(path)
     # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
-    folder.remove(TABLE_FILE, REPORT_FILE)
+    folder.remove_summaries()
     keep_copy(policy, folder)
     folder.save(folder.path / RUN_FILE, run.model_copy(update={"policy_sha256": policy.sha256}))
     for record in judged:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import AwareDatetime, BaseModel, Field, PrivateAttr, field_validator, model_validator
@@ -125,6 +125,10 @@ class DiceRegressor(BaseModel):
         return ((rows >= low - margin) & (rows <= high + margin)).all(axis=1)
 
 
+#: One weight for each of `Pieces.inputs`.
+LesionWeights = Annotated[list[float], Field(min_length=4, max_length=4)]
+
+
 class Outcome(BaseModel):
     """How one class of a labelled calibration case compares with its labels."""
 
@@ -207,7 +211,8 @@ class RiskModel(BaseModel):
         min_dice: by class, the Dice under which its mask is bad.
         miss_rate: the share of scans that may pass with a bad mask. None if too few patients had labels to promise it.
         spread: the scale of the logistic distribution of the estimates' errors.
-        volume_errors: for each class with enough labels, the ends of its 90% interval in units of `volume_scale`.
+        volume_errors: for each class with enough labels, the ends of the 90% interval for the error of its log volume.
+        volume_unit: what those are multiples of: `volume_scale`, or in earlier policies `error_scale`.
         review_shift: what the readers' decisions add to each estimate of the log odds, for the risk alone.
     """
 
@@ -217,6 +222,7 @@ class RiskModel(BaseModel):
     miss_rate: float | None = Field(default=None, gt=0, lt=1)
     spread: float = Field(gt=0)
     volume_errors: dict[str, tuple[float, float]] = {}
+    volume_unit: Literal["scores", "expected_dice"] = "expected_dice"
     review_shift: float = 0.0
 
     def min_dice_of(self, name: str) -> float:
@@ -234,6 +240,8 @@ class Policy(Record):
         shape_side: how finely shapes are kept. Only a policy that checks each class has one, from format 2 on.
         risk: only format 3 has it.
         error_model, rehearsed_with_labels: what the rehearsal taught about where a mask is wrong, and from what.
+        lesion_weights: for each class that comes in pieces by the labels, the weights of `Pieces.inputs`.
+        given_masks: whether the calibration masks came from elsewhere, and not from the model.
         min_dice, forecast: only format 2 has these; see `class_rule`.
     """
 
@@ -250,6 +258,8 @@ class Policy(Record):
     risk: RiskModel | None = None
     error_model: ErrorModel | None = None
     rehearsed_with_labels: bool = False
+    lesion_weights: dict[str, LesionWeights] = Field(default_factory=dict)
+    given_masks: bool = False
     time: AwareDatetime | None = None
     newest_format: ClassVar[int] = 3
     _stored: dict[str, Any] | None = PrivateAttr(default=None)

@@ -123,7 +123,7 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     "cut_by_series": _cut_by_series,
     "at_risk": _at_risk,
     "disagreement": lambda finding, _: (
-        f"The given mask and the model disagree about {finding.class_name}: their Dice is {finding.value:.2f}."
+        f"The given mask and the model disagree about {finding.class_name}: they agree by only {finding.value:.0%}."
     ),
     "other_masks": lambda finding, _: (
         f"The policy was calibrated on {finding.value}, so it promises nothing for this mask and judges only the image."

@@ -68,7 +68,8 @@ class Correction(Record):
             for name, voxels in self.voxels.items()
         }
         status = "ok" if any(self.voxels.values()) else "empty"
-        return record.model_copy(update={"status": status, "classes": classes, "scores": {}, "review": None})
+        verdict: dict[str, Any] = {"scores": {}, "review": None, "slices": [], "lesions": []}
+        return record.model_copy(update={"status": status, "classes": classes, **verdict})
 
 
 class Entry(BaseModel):

@@ -95,6 +95,7 @@ class Provenance(_Part):
     ``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`.
 
     ``ignore_label`` marks the voxels of a reference that nobody annotated. It is no part of the model's identity.
+    ``given_masks`` is true if the masks came from elsewhere, and the model only checked them.
     """
 
     recipe: dict[str, Any]
@@ -104,6 +105,7 @@ class Provenance(_Part):
     cpu_kernels: bool | None = None
     pipeline_sha256: str | None = None
     ignore_label: int | None = None
+    given_masks: bool = False
 
 
 class LeftOut(_Part):
@@ -165,11 +167,15 @@ class Membership(_Part):
 
 
 class Expected(_Part):
-    """A policy's estimate of a class's true Dice, with intervals for that and for its true size."""
+    """A policy's estimate of a class's true Dice, with intervals for that and for its true size.
+
+    ``volume_ml`` is the likeliest true volume: that of the mask, corrected for the model's bias.
+    """
 
     dice: float
     dice_interval: tuple[float, float]
     voxels_interval: tuple[float, float]
+    volume_ml: float | None = None
     volume_ml_interval: tuple[float, float] | None
 
 
@@ -242,6 +248,32 @@ class RegionRecord(_Part):
     box: list[tuple[int, int]]
 
 
+class SliceRecord(_Part):
+    """A slice that may need fixing. ``index`` counts from 0 along the case's ``slice_axis``."""
+
+    index: int
+    risk: float
+
+
+class LesionRecord(_Part):
+    """One piece of a class that comes in pieces. Its size and place are given as those of a `RegionRecord`.
+
+    Attributes:
+        confidence: the chance that it is a real lesion.
+        in_mask: False for a candidate, which the mask lacks but some samples found.
+    """
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    class_name: str = Field(validation_alias="class", serialization_alias="class")
+    voxels: int
+    volume_ml: float | None
+    centre_voxel: list[int]
+    centre_mm: list[float] | None
+    confidence: float
+    in_mask: bool
+
+
 class CaseRecord(Record):
     """The content of ``<case>.json``: a case's verdict, scores and provenance."""
 
@@ -255,6 +287,9 @@ class CaseRecord(Record):
     reasons: list[str]
     findings: list[Finding] = []
     regions: list[RegionRecord] = []
+    slices: list[SliceRecord] = []
+    slice_axis: int | None = None
+    lesions: list[LesionRecord] = []
     notes: list[str]
     scores: dict[str, float | None]
     classes: dict[str, ClassRecord] = {}
@@ -273,6 +308,7 @@ class CaseRecord(Record):
     export_notes: dict[str, str] = {}
     input_sha256: str | None
     prompts_sha256: str | None = None
+    given_mask: str | None = None
     policy_sha256: str | None = None
     time: AwareDatetime | None = None
     seconds: float

@@ -120,7 +120,7 @@ def _read_corrected(folder: RunFolder, record: CaseRecord, files: list[Path], or
     corrected, source = original, None
     for path in files:
         annotation = read_annotation(path, grids.get(path.suffix, grids[".nii.gz"]), expected=scheme.labels)
-        voxels = SegmentMatcher(folder.path).match(annotation, scheme, path).voxels
+        voxels = SegmentMatcher(None).match(annotation, scheme, path).voxels
         if np.array_equal(voxels, original):
             continue
         if source and not np.array_equal(voxels, corrected):

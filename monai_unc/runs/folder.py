@@ -21,7 +21,9 @@ from monai_unc.runs.layout import (
     DICOM_FOLDER,
     EVALUATION_FILE,
     LEDGER_FILE,
+    LESIONS_FILE,
     LOCK_FILE,
+    REPORT_FILE,
     RUN_FILE,
     SET_ASIDE,
     TABLE_FILE,
@@ -29,7 +31,7 @@ from monai_unc.runs.layout import (
 )
 from monai_unc.runs.ledger import Entries, Ledger, Owner, case_entries, case_names, read_entries, run_entries
 from monai_unc.runs.saved import SavedMaps, write_saved
-from monai_unc.runs.table import for_sharing, still_says, table_text
+from monai_unc.runs.table import for_sharing, lesions_text, still_says, table_text
 from monai_unc.scans.binary import unpacked_size
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry
@@ -50,7 +52,8 @@ class RunFolder(RunLayout):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.set_aside: list[Path] = []
-        self._table_is_held_open = False
+        #: For each table that could not be written, why, and what to do about it.
+        self._outdated_tables: dict[str, str] = {}
         #: The log as it was last read, with its file's hash. Exporting asks for it once for each case.
         self._cached_decisions: tuple[str, Decisions] | None = None
 
@@ -243,10 +246,10 @@ class RunFolder(RunLayout):
             sentences.append(
                 f"Files that may hold someone's changes had to make way, and are kept as {first_few(moved)}"
             )
-        if self._table_is_held_open:
+        for name, advice in self._outdated_tables.items():
             sentences.append(
-                f"{printable(self.path / TABLE_FILE)} is out of date, because it is open in another program such as "
-                f"Excel; close it and run `monai-unc report {printable(self.path)}`."
+                f"{printable(self.path / name)} is out of date, because {advice} and run "
+                f"`monai-unc report {printable(self.path)}`."
             )
         return sentences
 
@@ -281,45 +284,59 @@ class RunFolder(RunLayout):
         self.save(path, log)
 
     def write_table(self) -> None:
-        """Write ``scores.csv``, unless someone's edit of it is still up to date.
+        """Write ``scores.csv``, and ``lesions.csv`` if a case has lesions.
 
-        If another program holds it open, `describe_files_in_the_way` says so.
+        If one cannot be replaced, `describe_files_in_the_way` says so.
         """
-        run, evaluation = self.run_record(), self.evaluation()
+        run, evaluation, log = self.run_record(), self.evaluation(), self.decisions()
         records = [for_sharing(self, run, record) for record in self.records()]
         corrections = self.measured_corrections(records)
-        text = table_text(run, records, self.decisions(), corrections, evaluation.cases if evaluation else {})
-        path = self.path / TABLE_FILE
-        with self._unless_table_is_held_open(), writing(path):
+        self._write_csv(TABLE_FILE, table_text(run, records, log, corrections, evaluation.cases if evaluation else {}))
+        if not any(record.lesions for record in records):
+            self.remove(LESIONS_FILE)
+        elif self.owner(self.path / LESIONS_FILE) is Owner.USER:
+            self._outdated_tables[LESIONS_FILE] = "a file of yours has that name; move it"
+        else:
+            self._write_csv(LESIONS_FILE, lesions_text(records, log, corrections))
+
+    def _write_csv(self, name: str, text: str) -> None:
+        """Write one of the run's tables, unless someone's edit of it is still up to date."""
+        path = self.path / name
+        with self._unless_held_open(name), writing(path):
             is_edited = self.owner(path) is Owner.SHARED and path.is_file()
             if not (is_edited and still_says(path.read_text("utf-8-sig", "replace"), text)):
                 with self.writing(path) as staged:
                     write_text(staged, text)
 
     @contextmanager
-    def _unless_table_is_held_open(self) -> Iterator[None]:
+    def _unless_held_open(self, name: str) -> Iterator[None]:
         """Suppress and remember the error of a table that another program holds open.
 
         Windows lets nobody replace, move or remove a file that Excel has open.
         """
-        self._table_is_held_open = False
+        self._outdated_tables.pop(name, None)
         try:
             yield
         except WriteError as error:
             cause: BaseException = error
             while cause.__context__ and not isinstance(cause, OSError):
                 cause = cause.__context__
-            can_write_beside_it = (self.path / TABLE_FILE).exists() and os.access(self.path, os.W_OK)
+            can_write_beside_it = (self.path / name).exists() and os.access(self.path, os.W_OK)
             if not (isinstance(cause, PermissionError) and can_write_beside_it):
                 raise
-            self._table_is_held_open = True
+            self._outdated_tables[name] = "it is open in another program such as Excel; close it"
 
     def remove(self, *names: str) -> None:
         """Remove these files of the run. A table that another program holds open stays."""
-        if TABLE_FILE in names:
-            with self._unless_table_is_held_open():
-                self.ledger().remove(self.path / TABLE_FILE)
-        self.ledger().remove(*(self.path / name for name in names if name != TABLE_FILE))
+        tables = [name for name in names if name in (TABLE_FILE, LESIONS_FILE)]
+        for name in tables:
+            with self._unless_held_open(name):
+                self.ledger().remove(self.path / name)
+        self.ledger().remove(*(self.path / name for name in names if name not in tables))
+
+    def remove_summaries(self) -> None:
+        """Remove the tables and the page, which stand only while they cover every case as it is."""
+        self.remove(TABLE_FILE, LESIONS_FILE, REPORT_FILE)
 
     def clear(self, case: str) -> None:
         """Remove what we wrote for a case, its record first. A corrected mask and other people's files stay."""

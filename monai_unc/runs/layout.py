@@ -14,6 +14,7 @@ from monai_unc.scans.case import Case
 
 RUN_FILE = "run.json"
 TABLE_FILE = "scores.csv"
+LESIONS_FILE = "lesions.csv"
 EVALUATION_FILE = "evaluation.json"
 REPORT_FILE = "report.html"
 POLICY_FILE = "applied_policy.json"
@@ -100,7 +101,7 @@ def safe_name(text: str) -> str:
     name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", name) or "_"
     if len(name.encode()) > _MAX_NAME_BYTES:
         name = f"{name.encode()[: _MAX_NAME_BYTES - 9].decode(errors='ignore')}_{_digest(text)}"
-    return f"{name}_" if name.lower() in (*RUN_FILES, SET_ASIDE) else name
+    return f"{name}_" if name.lower() in (*RUN_FILES, LESIONS_FILE, SET_ASIDE) else name
 
 
 def name_cases(cases: list[Case]) -> list[Case]:

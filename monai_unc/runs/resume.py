@@ -211,7 +211,7 @@ def begin(
             elif folder.written_names(name) and (withdrawal := make_room(folder, name, origin_of(name))):
                 plan.withdrawals.append(withdrawal)
 
-    folder.remove(TABLE_FILE, REPORT_FILE)  # these stand only for a run that has ended
+    folder.remove_summaries()
     if not resume:  # an earlier model's results must be gone before the record names this one
         clear_outdated()
         folder.remove(EVALUATION_FILE)
@@ -260,7 +260,7 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
     if stored and stored.status != "failed" and stored.input_sha256 != record.input_sha256:
         raise UncertaintyError(f"{folder.path} holds case {case.name} from another scan; give this one another name.")
     refuse_users_files(folder, run, [case])
-    folder.remove(TABLE_FILE, REPORT_FILE)
+    folder.remove_summaries()
     before = earlier or run
     totals = {
         "seconds": round((before.seconds or 0) + record.seconds, 2),
@@ -303,8 +303,8 @@ def _why_not_the_same_run(
     flagged = earlier.policy_sha256 if earlier else any(record.policy_sha256 for record in records)
     if flagged and not run.policy_sha256:
         return f"The cases in {folder.path} were flagged by a policy; pass --policy to resume."
-    changes = [differences(earlier, run, "maps")] if earlier else []
-    changes += [differences(record.provenance, run) for record in records]
+    changes = [differences(earlier, run, "maps", "given_masks")] if earlier else []
+    changes += [differences(record.provenance, run, "given_masks") for record in records]
     if change := next(filter(None, changes), None):
         return f"{folder.path} holds the results of another model or recipe ({change}); choose another folder."
     return None

@@ -25,16 +25,18 @@ _CLASS_ARRAYS = ("std", "one_pass_mask", "sampled_mask")
 class SavedClass:
     """One foreground class's statistics, as flat arrays over the voxels where it has any doubt or mask.
 
-    Both masks are without postprocessing.
+    The masks are without postprocessing.
 
     Attributes:
         voxels: flat positions within the case's box, in rising order.
+        found: whether any sample has the class there. Releases up to 0.3.0 did not save it.
     """
 
     voxels: np.ndarray
     std: np.ndarray
     one_pass_mask: np.ndarray
     sampled_mask: np.ndarray
+    found: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,8 @@ def _arrays_of(number: int, saved_class: SavedClass) -> Iterator[tuple[str, np.n
     """Yield a class's arrays, each with its name in the file."""
     yield f"steps_{number}", np.diff(saved_class.voxels, prepend=0).astype(np.int32)  # steps compress far better
     yield from ((f"{name}_{number}", getattr(saved_class, name)) for name in _CLASS_ARRAYS)
+    if saved_class.found is not None:
+        yield f"found_{number}", saved_class.found
 
 
 def _read(path: Path, *, features: bool) -> dict[str, np.ndarray]:
@@ -116,7 +120,11 @@ def read_maps(path: Path) -> SavedMaps:
         classes = [_class_from_volumes(*volumes) for volumes in zip(*map(arrays.pop, _CLASS_ARRAYS), strict=True)]
     else:
         classes = [
-            SavedClass(arrays.pop(f"steps_{n}").cumsum(), *(arrays.pop(f"{name}_{n}") for name in _CLASS_ARRAYS))
+            SavedClass(
+                arrays.pop(f"steps_{n}").cumsum(),
+                *(arrays.pop(f"{name}_{n}") for name in _CLASS_ARRAYS),
+                arrays.pop(f"found_{n}", None),
+            )
             for n in itertools.takewhile(lambda n: f"steps_{n}" in arrays, itertools.count())
         ]
     mask = arrays.pop("mask", None)

@@ -21,8 +21,10 @@ from monai_unc.scans import formats
 from monai_unc.scans.case import Case
 
 NOT_KNOWN = "not known"
-_CORRECTED = "The mask was corrected after the run. The flag and the scores are still those of the model's mask."
+_CORRECTED = "The mask was corrected after the run. The flag and the scores are still those from before."
 
+_EXPECTED_VOLUMES = ("expected_volume_ml", "volume_ml_low", "volume_ml_high")
+_LESION_COLUMNS = ("case", "class", "volume_ml", "voxels", "centre_voxel", "centre_mm", "confidence", "in_mask", "mask")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 #: Where a path begins at a root, a home or a drive.
@@ -169,6 +171,18 @@ def table_text(
     return csv_text(["case", "status", "review"], parts)
 
 
+def lesions_text(records: Sequence[CaseRecord], log: Decisions, corrections: Mapping[str, Correction]) -> str:
+    """Make ``lesions.csv``, with one row for each lesion. A centre's numbers stand in one cell, within brackets."""
+    reviews = log.by_case(records, {case: correction.mask_id for case, correction in corrections.items()})
+    rows = []
+    for record in records:
+        mask = _mask_cell(record, reviews.get(record.case), record.case in corrections)
+        for lesion in record.lesions:
+            texts = {"case": as_text(record.case), "class": as_text(lesion.class_name), "mask": mask}
+            rows.append(lesion.model_dump() | texts | {"in_mask": _boolean_cell(lesion.in_mask)})
+    return csv_text(_LESION_COLUMNS, [rows])
+
+
 def csv_text(first_columns: Sequence[str], parts: Sequence[Sequence[Mapping[str, Any]]]) -> str:
     """Make a CSV whose columns come in parts. Each part has some cells of every row, by their column."""
     columns = dict.fromkeys([*first_columns, *(name for part in parts for row in part for name in row)])
@@ -216,6 +230,10 @@ def _score_cells(record: CaseRecord) -> dict[str, Any]:
             row[f"expected_agreement_{name}"] = class_record.expected_agreement.value
         if class_record.expected:
             row[f"dice_low_{name}"], row[f"dice_high_{name}"] = class_record.expected.dice_interval
+        if class_record.expected and class_record.expected.volume_ml_interval:
+            volumes = class_record.expected.volume_ml, *class_record.expected.volume_ml_interval
+            for column, volume in zip(_EXPECTED_VOLUMES, volumes, strict=True):
+                row[f"{column}_{name}"] = None if volume is None else round(volume, 6)
     return row
 
 
@@ -230,7 +248,9 @@ def _mask_cell(record: CaseRecord, review: Review | None, is_corrected: bool) ->
         return ""
     if is_corrected:
         return "corrected after the decision" if review and review.is_before_correction else "corrected"
-    return "rejected" if review and review.decision == "reject" else "model"
+    if review and review.decision == "reject":
+        return "rejected"
+    return "given" if record.given_mask else "model"
 
 
 def _review_cells(review: Review | None) -> dict[str, Any]:
@@ -258,6 +278,8 @@ def _correction_cells(record: CaseRecord, correction: Correction | None) -> dict
     final, cells = correction.applied_to(record).classes, {}
     for name, class_record in record.classes.items():
         cells[f"volume_ml_{name}"] = final[name].volume_ml if name in final else None
+        if class_record.expected and class_record.expected.volume_ml_interval:
+            cells |= dict.fromkeys(f"{column}_{name}" for column in _EXPECTED_VOLUMES)
         cells[f"model_volume_ml_{name}"] = class_record.volume_ml
         cells[f"dice_to_model_{name}"] = correction.dice.get(name)
     return cells

@@ -280,7 +280,7 @@ class _Tile:
         """Return the fields of the entries, sorted by channel, and how many entries each channel has."""
         baseline, predicted = self._at_entries(self._baseline.crop(self.box))
         fields = self._running.result() | {"baseline": baseline, "predicted": predicted}
-        fields |= {"voxels": self.voxels(), "masks": self._masks}
+        fields |= {"voxels": self.voxels(), "masks": self._masks, "found": self._masks.any(dim=0).bool()}
         channels, _ = self._channels_and_voxels()
         if self._baseline.is_sparse:
             order = channels.short().argsort(stable=True)

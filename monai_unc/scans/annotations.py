@@ -11,7 +11,7 @@ from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.scans import formats, picture
 from monai_unc.scans.legends import VOID, Colour, Segment
 from monai_unc.scans.read import read_image, read_segments
-from monai_unc.scans.scan import Geometry
+from monai_unc.scans.scan import Geometry, Scan
 
 _BLACK = (0, 0, 0)
 _VOID_COLOUR = (224, 224, 192)
@@ -62,16 +62,21 @@ def read_annotation(
         legend: the segment names from a file beside it. Names in the image's own header take precedence.
         expected: the labels that the model has.
     """
-    image = read_image(path)
-    header_segments = read_segments(path)
-    if image.geometry.is_picture:
-        values, segments = _picture_labels(path, image.data, list(legend), expected)
-        annotation = Annotation(_whole_numbers(path, values[None]), segments)
-    else:
-        annotation = Annotation(_whole_numbers(path, image.data), header_segments or list(legend))
-    if header_segments and not annotation.layers.any():  # an empty segmentation need not have the scan's grid
+    image, header_segments = read_image(path), read_segments(path)
+    if not image.geometry.is_picture:
+        return annotation_of(path, image, scan, header_segments or legend, is_named_in_header=bool(header_segments))
+    values, segments = _picture_labels(path, image.data, list(legend), expected)
+    return annotation_of(path, Scan(values[None], image.geometry), scan, segments)
+
+
+def annotation_of(
+    path: Path, image: Scan, scan: Geometry, segments: Sequence[Segment] = (), *, is_named_in_header: bool = False
+) -> Annotation:
+    """Lay a label image that is in memory on the scan's grid. ``path`` names it in messages."""
+    annotation = Annotation(_whole_numbers(path, image.data), list(segments))
+    if is_named_in_header and not annotation.layers.any():  # an empty segmentation need not have the scan's grid
         return replace(annotation, layers=np.zeros((len(annotation.layers), *scan.shape), np.uint8))
-    if not header_segments and len(annotation.layers) > 1:
+    if not is_named_in_header and len(annotation.layers) > 1:
         if annotation.layers.max() > 1:
             raise UncertaintyError(
                 f"{path} has {len(annotation.layers)} channels without names; save one channel of labels, "
@@ -80,7 +85,7 @@ def read_annotation(
         annotation = Annotation(annotation.layers, [])
     return replace(
         annotation,
-        layers=_on_grid(path, annotation.layers, image.geometry, scan, is_segmentation=bool(header_segments)),
+        layers=_on_grid(path, annotation.layers, image.geometry, scan, is_segmentation=is_named_in_header),
     )
 
 
