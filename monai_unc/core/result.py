@@ -40,6 +40,12 @@ class Result:
     def __repr__(self) -> str:
         return f"Result(case={self.case.name!r}, status={self.status!r}, review={self.review}, reasons={self.reasons})"
 
+    def _repr_html_(self) -> str:
+        """Show the verdict and the preview in a notebook."""
+        from monai_unc.report.notebook import as_html  # drawing is no part of a result, and is seldom asked for
+
+        return as_html(self.record, self.scan or self.case, self.geometry, self.volumes)
+
     @property
     def mask(self) -> np.ndarray:
         """The model's own mask. The arrays are read-only, so that `save` writes what the model gave."""

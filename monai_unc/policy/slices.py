@@ -8,6 +8,8 @@ from monai_unc.runs.saved import SavedMaps
 from monai_unc.scans.scan import Geometry
 
 _MOST_SLICES = 10
+#: A lower chance of an error does not count, because a faint doubt over a wide background would add up.
+_IN_DOUBT = 0.1
 #: A slice with a lower risk is not listed.
 _LEAST_RISK = 0.1
 #: Every slice is given this share of the largest one's area, so that a trace of doubt beyond the mask ranks low.
@@ -30,7 +32,8 @@ def slices_to_fix(masks: ClassMasks[str], saved: SavedMaps, axis: int) -> list[S
     A slice's risk is the number of wrong voxels that the samples expect in it, over that number plus its mask's area.
     """
     others = tuple(other for other in range(3) if other != axis)
-    wrong = saved.maps["error_probability"].sum(axis=others, dtype=np.float64)
+    error = saved.maps["error_probability"]
+    wrong = error.sum(axis=others, dtype=np.float64, where=error >= _IN_DOUBT)
     area = np.count_nonzero(masks.any()[saved.box], axis=others)
     risks = wrong / (wrong + area + max(_LEAST_AREA * area.max(), 1))
     return [

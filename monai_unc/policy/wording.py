@@ -7,7 +7,7 @@ from monai_unc.errors import first_few
 from monai_unc.records.results import Finding, RegionRecord
 
 _ASPECTS = {
-    "encoder": "the way the model responds to it",
+    "encoder": "the way the network responds to it",
     "spectrum": "its sharpness, noise or ghosting",
     "picture": "its grain at full size",
 }

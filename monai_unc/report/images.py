@@ -119,6 +119,8 @@ class Plane(BaseModel):
         with_mask: how many of all ``count`` slices hold the mask.
         backwards: the slices' numbers rise towards the left or the top of the other planes. Earlier releases did not
             store it.
+        axes, steps: the file's axes for the slices, rows and columns, and whether the last two run along them (1) or
+            against them (-1). Earlier releases did not store these either.
     """
 
     name: str
@@ -131,6 +133,8 @@ class Plane(BaseModel):
     regions: list[RegionMark] = []
     with_mask: int | None = None
     backwards: bool | None = None
+    axes: list[int] | None = None
+    steps: list[int] | None = None
 
 
 class SliceImages(Record):

@@ -12,11 +12,15 @@ from monai_unc.cases.labels import Labels
 from monai_unc.files import printable, whole_file
 from monai_unc.policy.plain_rule import scales_of
 from monai_unc.policy.saved_cases import applied_policy, drift_warning
+from monai_unc.policy.stored import min_dice_under
+from monai_unc.records.decisions import Correction
 from monai_unc.records.results import CaseRecord, Evaluation, RunRecord
 from monai_unc.report import charts, images, worklist
 from monai_unc.report.greys import CT_WINDOWS
 from monai_unc.report.images import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.pictures import NoPictures, drawing, slices_of
+from monai_unc.review.audit import Audit
+from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.table import for_sharing, known_files, shown_columns, without_folders
@@ -27,28 +31,31 @@ TEMPLATES = Environment(loader=PackageLoader(__package__), autoescape=True, unde
 TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
-def _page_share(record: CaseRecord) -> int:
+def _page_share(run: RunRecord, record: CaseRecord) -> int:
     """Return a case's weight when the page's bytes are divided among the pictures."""
     if record.status == "failed":
         return 0
-    return FLAGGED_SHARE if record.review else 1
+    return FLAGGED_SHARE if record.review or run.is_audited(record) else 1
 
 
 def _cases(
     folder: RunFolder,
     run: RunRecord,
     records: Sequence[CaseRecord],
-    corrections: Mapping[str, str],
+    corrections: Mapping[str, Correction],
     evaluation: Evaluation | None,
     may_go_on: Callable[[], None],
 ) -> Iterator[dict[str, Any]]:
     """Yield what the page's script shows of each case. Only one case's pictures are in memory at a time."""
-    shares = [_page_share(record) for record in records]
+    shares = [_page_share(run, record) for record in records]
     figures = evaluation.cases if evaluation else {}
-    facts = [worklist.case_facts(record, figures.get(record.case, {})) for record in records]
+    facts = [
+        worklist.case_facts(record, figures.get(record.case, {}), corrections.get(record.case)) for record in records
+    ]
     dice = charts.dice_of(evaluation)
     source = evaluation.labels if evaluation else None
     labels = Labels(source) if source and Path(source).exists() else None
+    mask_ids = {case: correction.mask_id for case, correction in corrections.items()}
     bytes_left = CASES_BUDGET - len(json.dumps(facts))
     shares_left = sum(shares)
     for record, share, case_facts in zip(records, shares, facts, strict=True):
@@ -58,7 +65,7 @@ def _cases(
             try:
                 with drawing():
                     reference = labels if record.case in dice else None
-                    drawn = slices_of(folder, record, len(records), reference, corrections.get(record.case))
+                    drawn = slices_of(folder, record, len(records), reference, mask_ids.get(record.case))
                 views, used = fitted(drawn, bytes_left * share / shares_left, bytes_left)
                 problem = "" if views.planes else f"The page is full; see {folder.preview_file(record.case).name}."
                 bytes_left -= used
@@ -76,10 +83,11 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     """
     run, records = folder.finished()
     may_go_on()
-    records = worklist.most_doubtful_first(for_sharing(folder, run, record) for record in records)
+    records = worklist.most_doubtful_first((for_sharing(folder, run, record) for record in records), run)
     log = folder.decisions()
-    corrections = folder.corrections(records)
+    corrections = folder.measured_corrections(records)
     policy = applied_policy(folder, run.policy_sha256)
+    audit = Audit.of(run, reviewed_cases(folder, records), min_dice_under(policy)) if run.audit_limit else None
     evaluation = folder.evaluation()
     scales = scales_of(policy) if policy else {}
     dice = charts.dice_of(evaluation)
@@ -108,6 +116,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         run=run,
         policy=policy,
         drift=drift_warning(policy, records) if policy else None,
+        audit=audit,
         records=records,
         corrections=corrections,
         counts=Counter(map(worklist.flag, records)),

@@ -1,5 +1,7 @@
 """Drawing and saving a case's preview PNG and slices, so that a report needs neither inference nor the scans."""
 
+import base64
+import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -16,6 +18,7 @@ from monai_unc.report import images
 from monai_unc.report.greys import Greys
 from monai_unc.report.images import Plane, SliceImages, decode, most_for_one_of
 from monai_unc.report.slices import cut_slices, with_directions
+from monai_unc.report.worklist import listed_lesions
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, crash_count
@@ -153,10 +156,7 @@ def save_pictures(
         cases: how many cases share the page.
         correction: the mask's id, if it is a corrected one.
     """
-    scan = source if isinstance(source, Scan) else None
-    if isinstance(source, Case) and source.files and hash_input(source) == record.input_sha256:
-        with suppress(UnreadableScan, MemoryError):
-            scan = read_first_channel(source)
+    scan = _scan_to_show(source, record)
     truth = labels.true_mask(case_of(record), geometry, scheme_of(folder, record, volumes["seg"])) if labels else None
     views = cut_slices(
         scan.geometry if scan else geometry,
@@ -165,6 +165,7 @@ def save_pictures(
         list(record.class_labels.values()),
         {name: volumes[name] for name in images.TOPS if name in volumes},
         regions=record.regions,
+        wanted=_wanted_slices(record),
         reference=truth.voxels if truth else None,
         original=_original_mask(folder, record, geometry) if correction else None,
         earlier=None if scan else earlier,
@@ -179,6 +180,38 @@ def save_pictures(
         with folder.writing(folder.slices_file(record.case)) as staged:
             write_text(staged, views.model_dump_json())
     return views
+
+
+def preview_address(
+    record: CaseRecord, source: Case | Scan, geometry: Geometry, volumes: Mapping[str, np.ndarray]
+) -> str:
+    """Draw a case's preview without any file, as a PNG data URI."""
+    scan, maps = _scan_to_show(source, record), {name: volumes[name] for name in images.TOPS if name in volumes}
+    classes = list(record.class_labels.values())
+    views = cut_slices(
+        scan.geometry if scan else geometry, scan, volumes["seg"], classes, maps, regions=record.regions, budget=0
+    )
+    stream = io.BytesIO()
+    draw_preview(record, views.model_copy(update={"policy_sha256": record.policy_sha256})).save(stream, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(stream.getvalue()).decode()}"
+
+
+def _scan_to_show(source: Case | Scan, record: CaseRecord) -> Scan | None:
+    """Read a case's first channel, unless its file is no longer the one that was segmented."""
+    if isinstance(source, Scan):
+        return source
+    if source.files and hash_input(source) == record.input_sha256:
+        with suppress(UnreadableScan, MemoryError):
+            return read_first_channel(source)
+    return None
+
+
+def _wanted_slices(record: CaseRecord) -> dict[int, list[int]]:
+    """Give for each axis the slices to fix, and then those through the lesions that the page lists."""
+    wanted = {axis: [lesion.centre_voxel[axis] for lesion in listed_lesions(record)] for axis in range(3)}
+    if record.slice_axis is not None:
+        wanted[record.slice_axis][:0] = [found.index for found in record.slices]
+    return wanted
 
 
 def _hash_labels(record: CaseRecord, labels: Labels | None) -> str | None:

@@ -1,7 +1,7 @@
 """Choosing the slices that the report shows of a case, and turning them as radiologists read them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -126,6 +126,7 @@ def cut_slices(
     maps: dict[str, np.ndarray],
     *,
     regions: Sequence[RegionRecord] = (),
+    wanted: Mapping[int, Sequence[int]] | None = None,
     reference: np.ndarray | None = None,
     original: np.ndarray | None = None,
     earlier: SliceImages | None = None,
@@ -137,6 +138,7 @@ def cut_slices(
         mask: labels ``(i, j, k)``, or a channel for each class ``(C, i, j, k)``.
         classes: each class's labels.
         maps: ``uncertainty``, and under a policy ``calibrated_error``.
+        wanted: for each axis of the file, the slices that matter most after those of the regions.
         reference: the true labels, or a channel for each class.
         original: the model's mask, if ``mask`` is a corrected one.
         earlier: in the place of a scan that is gone, slices that still show it.
@@ -183,7 +185,8 @@ def cut_slices(
         for voxels in other_masks.values():
             has_either = has_either | orient(voxels).any(axis=tuple(range(1, voxels.ndim)))
         uncertainty = orient(maps["uncertainty"]).sum(axis=(1, 2))
-        order = slices_that_matter(uncertainty, has_either, [mark.centre - 1 for mark in marks])
+        first = [*(mark.centre - 1 for mark in marks), *(wanted or {}).get(through, ())]
+        order = slices_that_matter(uncertainty, has_either, first)
         if earlier_slices:  # take the nearest slices that still show the scan
             available = np.array([index for name, index in earlier_slices if name == orient.name])
             order = list(dict.fromkeys(available[np.abs(available - np.c_[order]).argmin(axis=1)].tolist()))
@@ -200,16 +203,18 @@ def cut_slices(
                 regions=marks,
                 with_mask=int(has_mask.sum()),
                 backwards=orient.backwards,
+                axes=orient.axes,
+                steps=orient.steps,
             )
         )
-    wanted = [
+    jobs = [
         (plane, orient, index, rank)
         for rank, indices in enumerate(itertools.zip_longest(*orders))
         for orient, plane, index in zip(orientations, planes, indices, strict=True)
         if index is not None
     ]
-    with closing(parallel_map(lambda job: cut(*job[1:]), wanted, geometry.shape)) as drawn:
-        for plane, _, _, rank in wanted:
+    with closing(parallel_map(lambda job: cut(*job[1:]), jobs, geometry.shape)) as drawn:
+        for plane, _, _, rank in jobs:
             if rank >= FIRST_SLICES and budget <= 0:
                 break
             plane.slices.append(next(drawn))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from monai_unc.measures import scores
 from monai_unc.policy.wording import percent, region_text, sentence_per_finding
-from monai_unc.records.decisions import Entry
-from monai_unc.records.results import CaseRecord, ClassRecord, Finding
+from monai_unc.records.decisions import Correction, Entry
+from monai_unc.records.results import CaseRecord, ClassRecord, Finding, LesionRecord, RunRecord
 from monai_unc.report import images
 from monai_unc.runs.table import NOT_KNOWN
 
@@ -37,6 +37,7 @@ _PLAIN_WORDS = {
 }
 #: So many reasons stand above a case's pictures. The others are a click away.
 _MAIN_REASONS = 3
+_MOST_LESIONS, _MOST_CANDIDATES = 30, 10
 #: Findings that the verdict's figures already tell.
 _IN_THE_VERDICT = ("at_risk", "low_quality")
 #: Each flag's label, in the worklist's order. No case is ever called good.
@@ -114,16 +115,18 @@ def verdict(record: CaseRecord) -> str:
     class_kinds = {finding.kind for finding in record.findings if finding.class_name}
     worst = worst_class(record)
     if record.status != "ok":
-        return {"failed": "The case failed, so there is no mask.", "empty": "The model found nothing."}[record.status]
+        empty = "The given mask is empty." if record.given_mask else "The model found nothing."
+        return "The case failed, so there is no mask." if record.status == "failed" else empty
     risk = record.scores.get("risk")
     if record.review is None:
         guess = "" if risk is None else f" The built-in estimate puts its risk at {percent(risk)}."
-        return f"Without a policy, no mask is called fine. The least certain structure is {worst}.{guess}"
+        lacking = "a policy for such masks" if record.policy_sha256 else "a policy"
+        return f"Without {lacking}, no mask is called fine. The least certain structure is {worst}.{guess}"
     if not record.review:
         lead = "Nothing points to a bad mask" + (", though the image is unfamiliar." if record.unfamiliar else ".")
-    elif kinds & {"low_quality", "missing"} or ("at_risk" in kinds and (risk or 0) > 0.5):
+    elif kinds & {"low_quality", "missing"} or (kinds & {"at_risk", "disagreement"} and (risk or 0) > 0.5):
         lead = "The mask is probably bad."
-    elif kinds & {"at_risk", "maybe_missed"} and "far_out" not in kinds:
+    elif kinds & {"at_risk", "disagreement", "maybe_missed"} and "far_out" not in kinds:
         lead = "The mask may be bad."
     elif "unstable" in kinds or class_kinds - {"unknown_quality"}:
         lead = "The mask is unusual, and may be bad."
@@ -168,21 +171,39 @@ def reasons(record: CaseRecord) -> tuple[list[str], list[str]]:
     return main, [text for text in dict.fromkeys([*texts, *record.notes]) if text not in main]
 
 
-def most_doubtful_first(records: Iterable[CaseRecord]) -> list[CaseRecord]:
-    """Sort by flag, then by risk. Where there is none, an earlier policy's statistic or else FIU-OD decides."""
+def most_doubtful_first(records: Iterable[CaseRecord], run: RunRecord | None = None) -> list[CaseRecord]:
+    """Sort by flag, then by risk. Where there is none, an earlier policy's statistic or else FIU-OD decides.
+
+    The cases in the ``run``'s audit follow the flagged ones, in the random order of their draw.
+    """
 
     def order(record: CaseRecord) -> tuple[float, ...]:
+        if run and run.is_audited(record):
+            return list(FLAGS).index("review") + 0.5, run.lot(record)
         doubts = record.scores.get("risk"), record.scores.get("extremity", record.scores["fiu_od"])
         return list(FLAGS).index(flag(record)), *(-float("inf") if doubt is None else -doubt for doubt in doubts)
 
     return sorted(records, key=order)
 
 
-def volume(class_record: ClassRecord) -> tuple[float, str]:
-    """Return a class's volume as a number to sort by and as text: in mL, or in pixels if that is not known."""
-    if class_record.volume_ml is None:
-        return class_record.voxels, f"{class_record.voxels} px"
-    return class_record.volume_ml, f"{class_record.volume_ml:.{2 if class_record.volume_ml < 10 else 1}f} mL"
+def volume(part: ClassRecord | LesionRecord) -> tuple[float, str]:
+    """Return a class's or a lesion's volume as a number to sort by and as text: in mL, or else in pixels."""
+    if part.volume_ml is None:
+        return part.voxels, f"{part.voxels} px"
+    return part.volume_ml, f"{_millilitres(part.volume_ml)} mL"
+
+
+def _millilitres(value: float) -> str:
+    return f"{value:.1g}" if 0 < value < 0.01 else f"{value:.{2 if value < 10 else 1}f}"
+
+
+def listed_lesions(record: CaseRecord) -> list[LesionRecord]:
+    """Select the lesions that the page lists: the largest of the mask, and then the most confident candidates."""
+    in_mask = [lesion for lesion in record.lesions if lesion.in_mask]
+    candidates = [lesion for lesion in record.lesions if not lesion.in_mask]
+    in_mask.sort(key=lambda lesion: -lesion.voxels)
+    candidates.sort(key=lambda lesion: -lesion.confidence)
+    return [*in_mask[:_MOST_LESIONS], *candidates[:_MOST_CANDIDATES]]
 
 
 def true_dice(figures: Mapping[str, float | None], name: str | None) -> float | None:
@@ -190,7 +211,9 @@ def true_dice(figures: Mapping[str, float | None], name: str | None) -> float | 
     return figures.get("dice" if name is None else f"dice/{name}")
 
 
-def case_facts(record: CaseRecord, figures: Mapping[str, float | None]) -> dict[str, Any]:
+def case_facts(
+    record: CaseRecord, figures: Mapping[str, float | None], correction: Correction | None
+) -> dict[str, Any]:
     """Give a case in the form that the page's script uses.
 
     ``classes`` is in the order of the outlines, and ``listed`` has their numbers with the worst first.
@@ -200,6 +223,7 @@ def case_facts(record: CaseRecord, figures: Mapping[str, float | None]) -> dict[
     """
     numbers = {name: number for number, name in enumerate(record.classes)}
     main_reasons, further_reasons = reasons(record)
+    lesions = listed_lesions(record)
     return {
         "case": record.case,
         "flag": flag(record),
@@ -207,8 +231,13 @@ def case_facts(record: CaseRecord, figures: Mapping[str, float | None]) -> dict[
         "reasons": main_reasons,
         "furtherReasons": further_reasons,
         "places": _places(record, numbers),
+        "slicesToFix": {"axis": record.slice_axis, "numbers": [found.index + 1 for found in record.slices]},
+        "lesions": [_lesion_facts(lesion, numbers[lesion.class_name]) for lesion in lesions],
+        "moreLesions": len(record.lesions) - len(lesions),
         "scores": record.scores,
-        "classes": [_class_facts(record, name, number, true_dice(figures, name)) for name, number in numbers.items()],
+        "classes": [
+            _class_facts(record, name, number, true_dice(figures, name), correction) for name, number in numbers.items()
+        ],
         "listed": [numbers[name] for name in _worst_first(record)],
     }
 
@@ -245,9 +274,29 @@ def entry_facts(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _class_facts(record: CaseRecord, name: str, number: int, dice: float | None) -> dict[str, Any]:
+def _lesion_facts(lesion: LesionRecord, structure: int) -> dict[str, Any]:
+    name = lesion.class_name if lesion.in_mask else f"Not in the mask: {lesion.class_name}"
+    return {
+        "text": f"{name}, {volume(lesion)[1]}, confidence {percent(lesion.confidence)}",
+        "structure": structure,
+        "voxel": lesion.centre_voxel,
+        "voxels": lesion.voxels,
+        "isCandidate": not lesion.in_mask,
+    }
+
+
+def _class_facts(
+    record: CaseRecord, name: str, number: int, dice: float | None, correction: Correction | None
+) -> dict[str, Any]:
     class_record = record.classes[name]
-    facts = [volume(class_record)[1], *_class_estimates(record, name)]
+    facts, expected = [volume(class_record)[1]], class_record.expected
+    if correction and name in correction.dice:
+        corrected = volume(correction.applied_to(record).classes[name])[1]
+        facts.append(f"corrected to {corrected} (Dice {correction.dice[name]:.2f} between the two)")
+    elif expected and expected.volume_ml is not None and expected.volume_ml_interval:
+        volumes = map(_millilitres, (expected.volume_ml, *expected.volume_ml_interval))
+        facts.append("true volume about {} mL ({} to {})".format(*volumes))
+    facts += _class_estimates(record, name)
     if dice is not None:
         facts.append(f"true Dice {dice:.2f}")
     band = {key: [round(value, 3) for value in values] for key, values in class_record.membership}

@@ -119,16 +119,16 @@ def read_maps(path: Path) -> SavedMaps:
     if arrays.pop("format_version") == 1:  # a volume for each class
         classes = [_class_from_volumes(*volumes) for volumes in zip(*map(arrays.pop, _CLASS_ARRAYS), strict=True)]
     else:
-        classes = [
-            SavedClass(
-                arrays.pop(f"steps_{n}").cumsum(),
-                *(arrays.pop(f"{name}_{n}") for name in _CLASS_ARRAYS),
-                arrays.pop(f"found_{n}", None),
-            )
-            for n in itertools.takewhile(lambda n: f"steps_{n}" in arrays, itertools.count())
-        ]
+        numbers = itertools.takewhile(lambda number: f"steps_{number}" in arrays, itertools.count())
+        classes = [_take_class(arrays, number) for number in numbers]
     mask = arrays.pop("mask", None)
     return SavedMaps(box, arrays, classes, mask)
+
+
+def _take_class(arrays: dict[str, np.ndarray], number: int) -> SavedClass:
+    """Take one class's arrays out of those of the file."""
+    fields = {name: arrays.pop(f"{name}_{number}") for name in _CLASS_ARRAYS}
+    return SavedClass(arrays.pop(f"steps_{number}").cumsum(), found=arrays.pop(f"found_{number}", None), **fields)
 
 
 def _class_from_volumes(std: np.ndarray, one_pass_mask: np.ndarray, sampled_mask: np.ndarray) -> SavedClass:

@@ -22,14 +22,14 @@ pytestmark = pytest.mark.pictures
 
 
 def contents(out):
-    """Every file under a final name, less the seconds that it took and the folder's name in the report."""
+    """Every file under a final name, less its time and duration and the folder's name in the report."""
     files = {}
     for path in out.rglob("[!.]*.*"):
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         if path.suffix == ".html":
             content = content.replace(f"<bdi>{out.name}<".encode(), b"").replace(f": {out.name}<".encode(), b"")
         files[path.relative_to(out)] = (
-            json.loads(content) | {"seconds": 0, "cases": 0} if path.suffix == ".json" else content
+            json.loads(content) | {"seconds": 0, "time": 0, "cases": 0} if path.suffix == ".json" else content
         )
     return files
 

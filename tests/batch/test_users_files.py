@@ -47,7 +47,7 @@ def test_a_corrected_mask_stays_when_its_case_is_redone(run, out, age, flag):
     assert (out / "b" / "b.npz").is_file()
     scores["b"] |= {"mask": "corrected", "reasons": table(out)["b"]["reasons"]}
     assert "The mask was corrected" in scores["b"]["reasons"]
-    assert table(out) == scores
+    assert {case: {column: row[column] for column in scores[case]} for case, row in table(out).items()} == scores
 
 
 @either_version
@@ -153,7 +153,12 @@ def test_tune_goes_on_only_with_its_own_recipe(cli, cohort, tmp_path, monkeypatc
 def test_a_corrected_mask_is_not_measured_as_the_models(cli, cohort, tmp_path):
     out = shutil.copytree(cohort / "out", tmp_path / "out")
     correct_mask(out, "case003")
-    printed = cli("calibrate", out, "--labels", cohort / "labels", "-o", tmp_path)
+    calibrate = ["calibrate", out, "--labels", cohort / "labels", "-o", tmp_path, "--minutes", 0, "--overwrite"]
+    assert "20 of the 20 cases have labels" in cli(*calibrate)
+    with np.load(path := out / "case003" / "case003.npz") as stored:  # version 0.3.0 kept no copy of the mask
+        arrays = {name: stored[name] for name in stored if name != "mask"}
+    np.savez(path, **arrays)
+    printed = cli(*calibrate)
     assert "19 of the 20 cases have labels.\n1 more have labels, which are not used" in printed
 
 

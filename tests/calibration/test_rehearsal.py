@@ -151,7 +151,7 @@ def test_a_rehearsal_keeps_to_its_time_and_goes_on_to_the_same_policy(cli, cohor
     assert 30 < len(json.loads((tmp_path / "policy.rehearsal.json").read_text())["copies"]) < 45
     second = cli("calibrate", cohort / "out", "-o", tmp_path / "policy.json")
     assert "Rehearsed 8 of" in first and "Rehearsed 8 of" not in second
-    assert (tmp_path / "policy.json").read_bytes() == (tmp_path / "unbroken.json").read_bytes()
+    assert Policy.load(tmp_path / "policy.json").sha256 == Policy.load(tmp_path / "unbroken.json").sha256
 
 
 def test_the_flags_do_not_depend_on_the_time_for_a_rehearsal(cli, cohort, policy, tmp_path):

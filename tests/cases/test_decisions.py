@@ -241,7 +241,7 @@ def test_the_table_says_which_masks_were_rejected_or_corrected(cli, decide, out,
     cli("report", out)
     masks = {case: row["mask"] for case, row in table(out).items()}
     assert masks == {"007": "model", "7": "rejected", "b": "corrected after the decision"}
-    assert "volumes and scores are of the model's mask" in table(out)["b"]["reasons"]
+    assert "The flag and the scores are still those from before" in table(out)["b"]["reasons"]
     decide("case,decision\nb,accept\n", "--reader", "Ben")
     assert (table(out)["b"]["mask"], table(out)["b"]["decision"]) == ("corrected", "accept")
     assert imported(out, first, reader="Anna")["b"][0] == "edit"  # of the model's mask, which evaluate judges

@@ -94,7 +94,7 @@ def test_a_policy_promises_only_for_masks_like_those_that_it_saw(cli, cohort, ch
     rows = table(out)
     assert all("promises nothing for this mask" in row["reasons"] and row["unfamiliar"] for row in rows.values())
     assert [row["review"] for row in rows.values()] == ["true"] * 2 + [""] * 18
-    assert "pass with a bad mask" not in (out / "report.html").read_text()
+    assert "have a bad mask and no flag" not in (out / "report.html").read_text()
     assert "at most 5% of new scans" in cli("calibrate", out, "--labels", cohort / "labels", "-o", tmp_path)
     cli("report", out, "--policy", tmp_path / "policy.json")
     rows = table(out)

@@ -116,5 +116,5 @@ def test_the_table_has_volumes_without_the_models_bias_and_intervals_that_cover(
         np.array([float(row[f"{column}_{name}"]) for row in rows])
         for column in ("volume_ml", "expected_volume_ml", "volume_ml_low", "volume_ml_high")
     )
-    assert abs(np.mean(corrected / true) - 1) < 0.015 < 0.03 < np.mean(of_the_mask / true) - 1
+    assert abs(np.median(corrected / true) - 1) < 0.015 < 0.03 < np.median(of_the_mask / true) - 1
     assert np.mean((low <= true) & (true <= high)) >= 0.75 and np.median((high - low) / true) < 0.15

@@ -23,6 +23,7 @@ from tests.models.hosts import random_host
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
 from tests.processes import python_m
+from tests.review.readers import released
 from tests.support import ROOT, SHARED, needs_shared, save, smooth_noise, table
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -136,9 +137,10 @@ def test_the_tutorial_ends_as_it_says(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     for line in commands(TUTORIAL):
         if "--decisions" in line:
-            names = [
-                f"{name},{'reject' if name == 'cerebellum' else 'accept'}" for name in table(Path("tutorial/results"))
+            read = [
+                name for name, row in table(Path("tutorial/results")).items() if "true" in (row["review"], row["audit"])
             ]
+            names = [f"{name},{'reject' if name == 'cerebellum' else 'accept'}" for name in read]
             Path("tutorial/decisions.csv").write_text("\n".join(["case,decision", *names]))
         if line.startswith("monai-unc"):
             printed = cli(*shlex.split(line)[1:], *["--samples", 2] * line.endswith("-o tutorial/calibration"))
@@ -147,4 +149,9 @@ def test_the_tutorial_ends_as_it_says(cli, tmp_path, monkeypatch):
     rows = table(Path("tutorial/results"))
     assert (rows.pop("cerebellum")["review"], "flag against decisions" in printed) == ("true", True)
     assert sum(row["review"] == "true" for row in rows.values()) <= 1 < len(rows)
+    outcomes = {name: row["outcome"] for name, row in released(Path("tutorial/final")).items()}
+    assert (outcomes["cerebellum"], outcomes["hippocampus_290"]) == ("rejected", "corrected")
+    assert (
+        set(outcomes.values()) == {"rejected", "corrected", "accepted", "unread"} and "With 95% confidence" in printed
+    )
     assert all(abs(float(row["true_dice"]) - 0.85) < 0.1 for row in rows.values())

@@ -13,8 +13,6 @@ from scipy.spatial.transform import Rotation
 
 from monai_unc import find_cases, load, load_medsam
 from monai_unc.files import hash_files, hash_json
-from monai_unc.models.medsam.boxes import BoxPrompt
-from monai_unc.models.segmenter import OutputClass
 from monai_unc.scans.case import read_case
 from tests.dicom_series import write_series
 from tests.models.tiny_sam import tiny_sam
@@ -133,7 +131,13 @@ def test_resuming_runs_a_series_again_whose_boxes_were_mirrored(cli, pth, tmp_pa
     (tmp_path / "boxes.json").write_text(json.dumps([BOX | {"case": name} for name in ("series", "file")]))
     out = tmp_path / "out"
     options = ["--boxes", tmp_path / "boxes.json", "--preprocess", "medsam", "--samples", 2, "--device", "cpu"]
-    as_in_0_3_0 = hash_json([repr(BoxPrompt(OutputClass("foreground", (1,)), *BOX.values()))])
+    as_in_0_3_0 = hash_json(
+        [
+            "Box(kind=OutputClass(name='foreground', labels=(1,)), k={}, x0={}, y0={}, x1={}, y1={})".format(
+                *BOX.values()
+            )
+        ]
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("monai_unc.models.medsam.boxes.ListedBoxes.digest", lambda *_: as_in_0_3_0)
         cli("run", pth, tmp_path / "scans", "-o", out, *options)

@@ -108,7 +108,9 @@ def test_calibration_refusals(calibrate, cohort, tmp_path):
         (copy / name / f"{name}.json").write_text(json.dumps(record(copy, name) | {"status": "empty"}))
     assert "at least 59 calibration cases, as 2 have an empty mask" in calibrate("--scores", "cv", run=copy, code=2)
     labelled = ["--labels", cohort / "labels"]
-    assert "needs --labels for at least 99 patients, and 20 have" in calibrate(*labelled, "--miss-rate", 0.01, code=2)
+    assert "needs --labels or a review for at least 99 patients, and 20 have" in calibrate(
+        *labelled, "--miss-rate", 0.01, code=2
+    )
     assert "at least 19 calibration patients, and --patients finds 2" in calibrate("--patients", r"case\d\d", code=2)
     assert "the model's classes are class_1" in calibrate("--min-dice", "0.7,tumour=0.5", code=2)
     assert "takes no --min-dice" in calibrate("--scores", "cv", "--min-dice", 0.7, code=2)

@@ -120,7 +120,7 @@ def test_an_estimate_is_ridge_regression_and_the_bound_is_the_least_that_a_bad_m
         known = np.isfinite(errors) & (np.arange(8) > 0)[:, None]
         return built_in[0] + Ridge(1, fit_intercept=False).fit(design[known], errors[known]).predict(design[0])
 
-    regression = Regression(pool, built_in, dice, range(8), {"a": 0.7, "b": 0.5})
+    regression = Regression(pool, built_in, dice, [None] * 8, range(8), {"a": 0.7, "b": 0.5})
     np.testing.assert_allclose(regression.estimate(0).odds, refitted(dice))
     corners = [(a, b) for a in (0.1, 0.7, 0.99) for b in (0.1, 0.5, 0.99) if a <= 0.7 or b <= 0.5]
     least = np.min([refitted(np.r_[dice[:7], [corner]]) for corner in corners], axis=0)

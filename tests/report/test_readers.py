@@ -199,7 +199,7 @@ def test_a_corrected_mask_is_drawn_and_named_and_gets_a_decision_of_its_own(open
     cli("report", out)
     page = opened(out, "#case=case001")
     assert outline_width() == 3
-    assert "volumes and scores are of the model's mask. The decision was made before" in page.inner_text("#changed")
+    assert "scores are those from before. The decision was made before" in page.inner_text("#changed")
     assert decided(page) == {"case001": "To edit before correction"}
     press(page, "a")
     exported(page, tmp_path / "anna.csv")
@@ -208,7 +208,7 @@ def test_a_corrected_mask_is_drawn_and_named_and_gets_a_decision_of_its_own(open
     folder = RunFolder(out)
     assert folder.decisions().by_case(folder.records())["case001"].decision == "edit"
 
-    nib.save(nib.Nifti1Image(voxels[:9], None, image.header), path)
+    nib.save(nib.Nifti1Image(voxels, np.diag([2, 1, 1, 1])), path)
     cli("report", out)
     page = opened(out, "#case=case001")
     assert ("does not lie on the grid" in page.inner_text("#problem"), page.locator(".plane").count()) == (True, 0)

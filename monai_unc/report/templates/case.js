@@ -27,11 +27,13 @@ function scrollToCase() {
 
 // The case's facts are those of `case_facts` in worklist.py, with `views` and `problem` from page.py.
 function showCase(row) {
-  const { case: name, flag, verdict, reasons, furtherReasons, places, scores, classes, listed, views, problem } = stored(`case-${row.dataset.index}`);
+  const facts = stored(`case-${row.dataset.index}`);
+  const { case: name, flag, verdict, reasons, furtherReasons, places, scores, classes, listed, views, problem } = facts;
   const planes = views?.planes ?? [];
   byId("name").textContent = name;
   byId("flag").textContent = shared.flags[flag];
   byId("flag").className = `flag ${flag}`;
+  byId("drawn").hidden = !row.dataset.audit;
   byId("verdict").textContent = isCorrected(row) ? `Before the correction: ${verdict}` : verdict;
   byId("whose").hidden = !isCorrected(row);
   byId("mask-name").textContent = isCorrected(row) ? "Corrected mask" : "Mask";
@@ -40,6 +42,7 @@ function showCase(row) {
   byId("problem").textContent = unseen ? "The scan has moved or changed, so the mask and map are shown without it." : problem;
   showGreys(views);
   showPlanes(planes, classes, places);
+  showFindings(facts);
   byId("window").textContent = slicesShown(planes) + windowNote(views);
   byId("details").hidden = byId("caution").hidden = flag === "failed";
   const inOrder = listed.map((number) => classes[number]);

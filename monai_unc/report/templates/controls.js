@@ -40,6 +40,7 @@ const KEYS = {
   2: () => focusPlane(1),
   3: () => focusPlane(2),
   g: (event) => stepPlace(event.shiftKey ? -1 : 1),
+  s: (event) => stepSliceToFix(event.shiftKey ? -1 : 1),
   a: deciding("accept"),
   r: deciding("reject"),
   e: deciding("edit"),
@@ -95,10 +96,10 @@ document.addEventListener("click", (event) => {
   if (button?.dataset.place) showPlace(places[button.dataset.place]);
   if (button?.dataset.layout) chooseLayout(button.dataset.layout);
   if (button?.dataset.window) choosePreset(button.dataset.window);
-  if (button?.dataset.structure) {
-    showPlace({ structure: Number(button.dataset.structure) });
-    scrollToCase();
-  }
+  if (button?.dataset.structure) showPlace({ structure: Number(button.dataset.structure) });
+  if (button?.dataset.lesion) showPlace(lesions[button.dataset.lesion]);
+  if (button?.dataset.slice) showSliceToFix(Number(button.dataset.slice));
+  if (button?.matches("[data-structure], [data-lesion], [data-slice]")) byId("viewer").scrollIntoView();
   if (row) go({ tab: "cases", columns: "", case: row.dataset.case, ...(body.contains(row) ? {} : { search: "", only: "" }) });
   if (header) {
     const again = header.getAttribute("aria-sort") === "ascending";

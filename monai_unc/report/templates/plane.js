@@ -13,9 +13,19 @@ function loopBox(loop) {
   return [left, top, right, bottom];
 }
 
-// The slice and the box that show a place: those of its region, or of its structure's widest piece.
-function locatePlace(plane, { region, structure }) {
-  if (plane.regions[region]) return { number: plane.regions[region].centre, box: plane.regions[region].box };
+// The mark of a place in a plane: its region's, or a square around a lesion on the slice through its centre.
+function markOf(plane, { region, voxel, voxels }) {
+  if (!voxel || !plane.axes) return plane.regions[region];
+  const [through, down, across] = plane.axes.map((axis) => voxel[axis]), [width, height] = plane.size;
+  const x = plane.steps[1] > 0 ? across : width - 1 - across, y = plane.steps[0] > 0 ? down : height - 1 - down;
+  const reach = Math.ceil(0.8 * voxels ** (plane.count > 1 ? 1 / 3 : 1 / 2)) + 1, number = through + 1;
+  return { first: number, centre: number, last: number, box: [x - reach, y - reach, x + 1 + reach, y + 1 + reach] };
+}
+
+// The slice and the box that show a place: those of its mark, or of its structure's widest piece.
+function locatePlace(plane, place) {
+  const mark = markOf(plane, place), { structure } = place;
+  if (mark) return { number: mark.centre, box: mark.box };
   const area = ({ box: [left, top, right, bottom] }) => (right - left) * (bottom - top);
   const pieces = plane.slices.flatMap(({ number, outlines }) => (outlines[structure] ?? []).map((loop) => ({ number, box: loopBox(loop) })));
   return pieces.sort((a, b) => area(b) - area(a))[0] ?? { number: plane.slices[0].number, box: plane.box ?? [0, 0, ...plane.size] };
@@ -32,8 +42,8 @@ function outlinePaths(outlines, classes) {
   });
 }
 
-function regionMark({ regions, spacing }, slice) {
-  const mark = regions[activePlace.region];
+function regionMark(plane, slice) {
+  const mark = markOf(plane, activePlace), { spacing } = plane;
   if (!mark || slice.number < mark.first || slice.number > mark.last) return [];
   const [x, y, right, bottom] = mark.box.map((value, n) => (value + (n < 2 ? -0.5 : 0.5)) * spacing[n % 2]);
   return [svg("rect", { class: "region", x, y, width: right - x, height: bottom - y })];
@@ -65,9 +75,10 @@ function planeView(plane, position, classes) {
   const letters = [...plane.letters].map((letter, n) => html("span", { class: `letter ${sides[n]}` }, letter));
   const frame = html("div", { class: "frame" }, picture, ...letters);
   const slider = html("input", { type: "range", max: slices.length - 1, tabindex: -1, "aria-label": `${plane.name} slice` });
+  const track = html("span", { class: "track" }, slider);
   const caption = html("figcaption", { "aria-live": "polite" });
-  const node = html("figure", { class: "plane", tabindex: 0 }, frame, html("div", { class: "slice" }, caption, slider));
-  slider.parentNode.hidden = plane.count === 1;
+  const node = html("figure", { class: "plane", tabindex: 0 }, frame, html("div", { class: "slice" }, caption, track));
+  track.parentNode.hidden = plane.count === 1;
   slider.disabled = slices.length === 1;
 
   const shownLengths = () => whole.map((length) => Math.min(longest / zoom, length));
@@ -110,7 +121,16 @@ function planeView(plane, position, classes) {
     node,
     name: plane.name,
     hasSlices: slices.length > 1,
+    axis: plane.axes?.[0],
     drawCrosshair,
+    toSlice,
+    sliceNumber: () => slices[slider.valueAsNumber].number,
+    hasSlice: (wanted) => slices.some(({ number }) => number === wanted),
+    // Puts a tick on the slider for each of these slices.
+    markSlices(numbers) {
+      const tick = (position) => html("i", { style: `--at:${position / Math.max(slices.length - 1, 1)}` });
+      track.append(...slices.flatMap(({ number }, position) => (numbers.includes(number) ? [tick(position)] : [])));
+    },
     isLinked: () => Boolean(crossed()),
     isZoomed: () => zoom > 1,
     // The column or row of the other planes in which the shown slice lies.

@@ -63,7 +63,7 @@ function describeEntry(entry, row) {
 
 function describeChange(row, { decision, isEarlier }) {
   if (isCorrected(row)) {
-    const corrected = "This mask was corrected, and the solid outlines show the correction. The flag, colours, regions, volumes and scores are of the model's mask.";
+    const corrected = "This mask was corrected, and the solid outlines show the correction. The flag, colours, regions and scores are those from before.";
     return isEarlier ? `${corrected} The decision was made before this correction.` : corrected;
   }
   if (decision === "reject" && row.dataset.flag !== "failed") return "This mask was rejected. Do not use it or its volumes.";

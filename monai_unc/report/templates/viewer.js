@@ -4,6 +4,7 @@ let activePlane = 0;
 let isOnePlane = false;
 let shownClasses = [];
 // A place is { text, structure, region }: a class's number, and a region's unless it is the whole structure.
+// A lesion has its centre's `voxel` and its number of `voxels` in place of a region.
 let places = [];
 let activePlace = {};
 
