@@ -117,8 +117,8 @@ class Audit:
         lines.append(
             f"With 95% confidence, at most {most_bad} of the {self.unread} unread ones ({bound:.1%}) have a bad mask."
         )
-        sizes = {rate: self.cases_to_show(rate) for rate in _RATES if rate < bound}
-        steps = [f"{size - self.drawn} more for {rate:.0%} (--audit {size})" for rate, size in sizes.items()]
+        lowest_rates = {self.cases_to_show(rate): rate for rate in _RATES if rate < bound}
+        steps = [f"{size - self.drawn} more for {rate:.0%} (--audit {size})" for size, rate in lowest_rates.items()]
         if steps:
             lines.append(f"To show a lower share, and if no other mask is bad, read {', '.join(steps)}.")
         return lines

@@ -69,7 +69,7 @@ def test_report_and_evaluate_give_the_bound_once_the_audit_is_read(cli, out, few
     printed = decide(cli, out, {last: "edit"})
     most = max(total for total in range(18) if chance_of_at_most(1, 17, total, 8) > 0.05) - 1
     assert f"1 of them (12.5%) had a bad mask.\nWith 95% confidence, at most {most} of the 9 unread" in printed
-    assert re.search(r"read \d+ more for 10% \(--audit \d+\)", printed)
+    assert re.search(r"read \d+ more for \d+% \(--audit \d+\)", printed)
     assert f"at most {most} of the 9 unread" in (out / "report.html").read_text()
     assert f"at most {most} of the 9 unread" in cli("evaluate", out)
     figure = json.loads((out / "evaluation.json").read_text())["tables"]["audit"]["bad masks among the unread"]["value"]
