@@ -12,6 +12,7 @@ import nibabel as nib
 import numpy as np
 
 from benchmarks.common import run, written
+from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import auroc, spearman
 from monai_unc.measures.scores import SCORES, higher_is_better
@@ -73,7 +74,7 @@ def main() -> None:
     for record in folder.records():
         source = args.subjects / record.case / "mri" / "aparc+aseg.mgz"
         labels = channels.take(np.asanyarray(nib.load(source).dataobj).astype(int), mode="wrap")
-        truth = Truth.of(written(folder, record.case), labels, record.class_labels, source)
+        truth = Truth.against(written(folder, record.case), TrueMask(labels), record.class_labels)
         dice.append([truth.dice(name) for name in record.classes])
         scores = [[found.score(name) for name in SCORES] for found in record.classes.values()]
         signed = np.array(scores, dtype=float) * [1 if higher_is_better(name) else -1 for name in SCORES]

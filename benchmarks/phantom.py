@@ -15,19 +15,6 @@ Head = tuple[torch.Tensor, torch.Tensor]
 _LESION = torch.tensor([0.0, 14.0, 28.0]), torch.tensor([0.0, -17.0, -62.0])
 
 
-def phantom_scan(path: Path, shape: tuple[int, int, int], radius: float = 0.2, centre: float = 0.4) -> Path:
-    """Noisy tissue with a soft-edged organ that holds a lesion. ``radius`` and ``centre`` are shares of each side."""
-    if not path.exists():
-        axes = np.ogrid[tuple(slice(size) for size in shape)]
-        squares = [((axis / size - centre) ** 2).astype(np.float32) for axis, size in zip(axes, shape, strict=True)]
-        distance = np.sqrt(sum(squares)) / radius
-        voxels = 45 + 50 * (5 - 5 * distance).clip(0, 1) + 50 * (2 - 8 * distance).clip(0, 1)
-        voxels += 2 * np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        nib.save(nib.Nifti1Image(voxels.astype(np.int16), np.diag([*SPACING, 1])), path)
-    return path
-
-
 def organs_scan(path: Path, shape: tuple[int, int, int], classes: int) -> Path:
     """99 soft-edged balls in noisy tissue, which take the foreground classes' intensities in turn."""
     if not path.exists():

@@ -18,6 +18,8 @@ from benchmarks.phantom import organs_model, organs_scan, phantom_model
 from benchmarks.timing import BIN, Cost, Measure, alternate, call, command, print_rows, versus
 from monai_unc import load
 from monai_unc.core.scan_work import choose_device
+from tests.cohorts import RECIPE, write_cohort
+from tests.models.hosts import host
 from tests.models.nnunet_folders import v2_folder
 from tests.simulated_gpu import simulated_gpu
 
@@ -32,6 +34,7 @@ ROWS = (
     "large_unsure",
     "busy",
     "bfloat16",
+    "release",
 )
 
 
@@ -160,6 +163,15 @@ class Rows:
         maps = [[nib.load(each).get_fdata() for each in sorted(self.work.glob(f"{n}/*/*_uncertainty*"))] for n in names]
         gap = max(np.abs(one - other).max() for one, other in zip(*maps, strict=True))
         return f"{versus('float32', full, 'bfloat16', half)}; uncertainty within {gap:.2g}"
+
+    def release(self) -> str:
+        """The first release of a finished run of tiny scans, which also remakes its page."""
+        model, costs = host(self.work / "threshold"), []
+        for count in (250, 1000):
+            scans, out = write_cohort(self.work / "ball_scans", range(count)), self.work / "balls"
+            command(BIN / "monai-unc", "run", model, scans, "-o", out, "--resume", *RECIPE)()
+            costs.append(command(BIN / "monai-unc", "release", out, "-o", self.work / f"released_{count}")())
+        return versus("250 cases", costs[0], "1000", costs[1])
 
 
 if __name__ == "__main__":

@@ -90,11 +90,6 @@ class Truth:
     ignored: np.ndarray | None = None
 
     @classmethod
-    def of(cls, mask: np.ndarray, labels: np.ndarray, classes: dict[str, list[int]], source: Path) -> "Truth":
-        """Compare a mask with labels ``(i, j, k)`` that are numbered as the model's."""
-        return cls.against(mask, TrueMask.numbered(labels, LabelScheme(classes), source), classes)
-
-    @classmethod
     def against(cls, mask: np.ndarray, true: TrueMask, classes: dict[str, list[int]]) -> "Truth":
         """Compare a mask of labels ``(i, j, k)``, or of a channel for each class, with the true one."""
         counted = mask if true.ignored is None else mask * ~true.ignored

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from monai_unc import UncertaintyError
+from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.truth import LabelTally, Truth
 from tests.support import as_written_by_0_2_0, correct_mask, save
 
@@ -80,7 +81,9 @@ def test_calibrate_refuses_labels_that_cannot_be_these_masks(cli, project, chang
 )
 def test_swapped_and_missing_classes_are_named(labels, cause):
     tally = LabelTally("L")
-    tally.add(Truth.of(np.array([0, 1, 1, 1, 2, 2, 2, 0]), np.array(labels), {"front": [1], "back": [2]}, "L"))
+    tally.add(
+        Truth.against(np.array([0, 1, 1, 1, 2, 2, 2, 0]), TrueMask(np.array(labels)), {"front": [1], "back": [2]})
+    )
     if cause is None:
         assert tally.refuse_misfits() is None
     else:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import accuracy_score, roc_auc_score, roc_curve
 
+from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.truth import Truth
 from monai_unc.evaluation import metrics
 from monai_unc.evaluation.metrics import case_figures
@@ -87,7 +88,7 @@ def test_a_cases_figures_worked_by_hand():
     maps = dict.fromkeys(["error_probability", "uncertainty", "one_pass"], column)
     organ = SavedClass(np.arange(4), column.ravel(), mask[5:9].ravel() > 0, labels[5:9].ravel() > 0)
     saved = SavedMaps(np.s_[5:9, 0:1, 0:1], maps, [organ])
-    figures, _ = case_figures(Truth.of(mask, labels, {"organ": [1]}, "labels"), saved)
+    figures, _ = case_figures(Truth.against(mask, TrueMask(labels), {"organ": [1]}), saved)
     assert figures["dice/organ"] == pytest.approx(4 / 7)
     assert figures["drift"] == pytest.approx(6 / 7 - 4 / 7)
     assert figures["uce/all_zero"] == pytest.approx(3 / 20)
