@@ -137,6 +137,8 @@ class Batch:
         if model.axis_order is None:
             model.segmenter.check_axis_orders(self.plan.cases, {})
         model.segmenter.check_batch(self.plan.cases)
+        if model.masks:
+            model.masks.check_apart_from(self.folder.path)
         lock.enter_context(self.folder.locked())
         if policy:
             check_room_for(policy, self.folder)

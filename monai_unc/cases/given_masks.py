@@ -26,6 +26,11 @@ class MaskFiles:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self._labels = Labels(source, reference=False)
 
+    def check_apart_from(self, output: Path) -> None:
+        """Refuse an output folder among the masks, because its results would be taken for them."""
+        if output.resolve().is_relative_to(self._labels.source.resolve()):
+            raise UncertaintyError(f"{output} lies within the folder of the masks; choose an output folder outside it.")
+
     def name(self, case: Case) -> str:
         """Return the path of the case's mask, and refuse a case that has none."""
         if (path := self._labels.find(case)) is None:

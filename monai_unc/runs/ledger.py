@@ -26,6 +26,7 @@ from monai_unc.runs.layout import (
     RUN_FILE,
     RUN_FILES,
     SET_ASIDE,
+    VOLUME_ENDINGS,
     RunLayout,
     safe_name,
 )
@@ -220,6 +221,9 @@ def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list
     if (record and record.case == case) or (in_unrecorded_run and folder.volume_file(case, DEFAULT_MAPS[0]).is_file()):
         maps = (*DEFAULT_MAPS, *OPTIONAL_MAPS, CALIBRATED_MAP)
         copies = folder.nrrd_copies(case, maps) if folder.volume_file(case, maps[0], ".nrrd").exists() else []
+        if folder.correction_file(case).exists():
+            copies += [folder.correction_file(case), folder.slicer_file(case)]
+            copies += [folder.models_mask_copy(case, ending) for ending in VOLUME_ENDINGS]
         return [path.name for path in (*folder.case_files(case, maps), *copies) if path.exists()]
     return []
 

@@ -85,6 +85,7 @@ def test_resuming_follows_the_masks_and_mixes_them_with_no_others(cli, cohort, c
     cli(*run, "--masks", masks, code=1)
     assert table(out)["case000"]["review"] == "" and "no mask for it" in table(out)["case005"]["reasons"]
     assert {path.name for path in out.glob("set_aside/*/case*")} == {"case000", "case005"}
+    assert "within the folder of the masks" in cli(*run, "--masks", tmp_path, code=2)
     assert "--watch cannot know" in cli(*run, "--masks", masks, "--watch", code=2)
 
 

@@ -81,9 +81,8 @@ def test_calibrate_refuses_labels_that_cannot_be_these_masks(cli, project, chang
 )
 def test_swapped_and_missing_classes_are_named(labels, cause):
     tally = LabelTally("L")
-    tally.add(
-        Truth.against(np.array([0, 1, 1, 1, 2, 2, 2, 0]), TrueMask(np.array(labels)), {"front": [1], "back": [2]})
-    )
+    mask = np.array([0, 1, 1, 1, 2, 2, 2, 0])
+    tally.add(Truth.against(mask, TrueMask(np.array(labels)), {"front": [1], "back": [2]}))
     if cause is None:
         assert tally.refuse_misfits() is None
     else:

@@ -1,6 +1,7 @@
 """A mask that was corrected in place, or saved from Slicer, is the case's final mask."""
 
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -47,6 +48,16 @@ def test_the_table_and_the_release_have_the_corrected_mask_and_the_models_can_st
     final = nib.load(tmp_path / "final" / f"{CASE}.nii.gz")
     assert np.array_equal(final.dataobj, corrected) and np.array_equal(final.affine, np.eye(4))
     assert np.array_equal(volume(out, CASE, "model_seg" if how == "in place" else "seg"), original)
+
+
+@pytest.mark.parametrize("how", ["in place", "from Slicer"])
+def test_a_correction_outlasts_a_copy_of_the_run_without_its_hidden_files(cli, out, tmp_path, how):
+    corrected = halved(out)
+    overwrite_mask(out, CASE, corrected) if how == "in place" else save_from_slicer(out, corrected)
+    cli("report", out)
+    copy = shutil.copytree(out, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"), copy_function=shutil.copy)
+    cli("release", copy, "-o", tmp_path / "final")
+    assert np.array_equal(nib.load(tmp_path / "final" / f"{CASE}.nii.gz").dataobj, corrected)
 
 
 def test_a_correction_changes_neither_the_models_evaluation_nor_its_flag(cli, cohort, out, few_resamples):
