@@ -43,12 +43,13 @@ class Weights(BaseModel):
 
 
 BUILT_IN = Weights.model_validate_json(resources.files(__package__).joinpath("built_in.json").read_bytes())
-#: For a mask from elsewhere, ``soft_dice`` is its agreement with the model, and so tells its quality alone.
+#: For a mask from elsewhere, ``soft_dice`` is its agreement with the model. A disagreement counts for less where the
+#: model's own samples disagree too. The weights were set by hand on the tuning patients of `benchmarks.given_masks`.
 FOR_GIVEN_MASKS = Weights(
-    offset=0.5,
-    scores={"soft_dice": 1.5},
+    offset=-0.55,
+    scores={"soft_dice": 1.5, "pairwise_dice": -0.375},
     typical=-1.8,
-    changes={"pairwise_dice": 0.0, "soft_dice": 1.5, "ape": 0.0},
+    changes={"pairwise_dice": -0.375, "soft_dice": 1.5, "ape": 0.0},
     spread=0.3,
 )
 

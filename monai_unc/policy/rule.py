@@ -122,7 +122,7 @@ def by_built_in(record: CaseRecord) -> Verdict:
 def built_in_risks(record: CaseRecord) -> dict[str, float]:
     """Give the risk of each class in the mask, or of none where the samples were drawn otherwise than in the fit.
 
-    The risk of a given mask needs no samples. It also covers a class that the mask lacks and the model finds.
+    A given mask has a risk under any recipe, also for a class that it lacks and the model finds.
     """
     is_given = record.provenance.given_masks
     if not is_given and (not holds_for(record.provenance.recipe) or record.adapted_rate is not None):
