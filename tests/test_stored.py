@@ -20,6 +20,11 @@ from tests.support import ROOT, record, table, volume
 pytestmark = pytest.mark.pictures
 
 STORED = ROOT / "tests" / "stored"
+REWORDED = {
+    "The image is further out than any that the rehearsal showed to be harmless.": (
+        "The image is more unusual than any on which the model was seen to work."
+    )
+}
 SCANS = STORED / "v0.2.0" / "scans"
 
 
@@ -57,7 +62,8 @@ def test_stored_files_open_whole_and_keep_their_flags(root):
         again = flagged_from_disk(policy, folder, stored)
         assert {name: again.scores[name] for name in stored.scores} == pytest.approx(stored.scores)
         assert again.review == should_be_flagged(stored.model_dump())
-        assert again.reasons[len(again.reasons) - len(stored.reasons) :] == stored.reasons
+        reasons = [REWORDED.get(reason, reason) for reason in stored.reasons]
+        assert again.reasons[len(again.reasons) - len(reasons) :] == reasons
 
 
 def test_a_stored_recipe_opens_whole():

@@ -29,8 +29,8 @@ def browser_name(request):
 def out(cli, cohort, tmp_path_factory):
     """Four balls, one of them corrected; and ``spots``, with two lesions and two doubtful slices."""
     root = tmp_path_factory.mktemp("findings")
-    image = np.zeros((24, 32, 20), np.float32)
-    image[10:20, 6:16, 3:12] = image[SMALL] = 1
+    image = np.full((24, 32, 20), -1, np.float32)
+    image[10:20, 6:16, 3:12] = image[SMALL] = 2
     image[10:20, 6:16, 5], image[10:15, 6:16, 9] = 0.5, 0.5
     save(write_cohort(root, range(4)) / "spots.nii.gz", image, np.diag([-1, 1, 1, 1]))
     cli("run", cohort / "model", root / "images", "-o", root / "out", *RECIPE, *NAMED)
