@@ -45,7 +45,12 @@ def organs_model(root: Path, classes: int, patch: int = 64, gap: float = 2.0) ->
 
 
 def phantom_model(
-    root: Path, patch: int, widths: tuple[int, int, int], first_kernel: int, head: Head = _LESION
+    root: Path,
+    patch: int,
+    widths: tuple[int, int, int],
+    first_kernel: int,
+    head: Head = _LESION,
+    mirror: tuple[int, ...] | None = None,
 ) -> Path:
     """One channel carries the intensity from input to output, and the random rest of the network adds to it."""
     stage = configuration([patch] * 3, [1.0, 0.7676, 0.7676]) | {"normalization_schemes": ["CTNormalization"]}
@@ -58,7 +63,7 @@ def phantom_model(
         return existing[0].parent
     labels = {f"class_{n}" if n else "background": n for n in range(len(head[0]))}
     folder = v2_folder(
-        root, configurations={"3d_fullres": stage}, trainer="nnUNetTrainerBN", mirror=None, dataset={"labels": labels}
+        root, configurations={"3d_fullres": stage}, trainer="nnUNetTrainerBN", mirror=mirror, dataset={"labels": labels}
     )
     path = folder / "fold_0" / "checkpoint_final.pth"
     checkpoint = torch.load(path, weights_only=False)

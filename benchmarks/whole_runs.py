@@ -27,6 +27,7 @@ ROWS = (
     "hippocampus",
     "prostate",
     "thin_liver",
+    "thin_liver_one_pass",
     "simulated",
     "meshnet",
     "classes",
@@ -82,12 +83,19 @@ class Rows:
         theirs, ours = alternate(sides, self.repeats)
         return versus("nnU-Net", theirs, "ours", ours)
 
-    def thin_ct(self) -> tuple[Path, Path]:
+    def thin_ct(self, mirror: tuple[int, ...] | None = None) -> tuple[Path, Path]:
         """A thin network that tells tissues apart by their intensity, and a real CT at the size of a liver scan."""
-        return phantom_model(self.work / "thin_ct", 128, (2, 4, 4), 1), full_width.liver(self.data, self.work).scans
+        root = self.work / ("thin_ct_mirrored" if mirror else "thin_ct")
+        return phantom_model(root, 128, (2, 4, 4), 1, mirror=mirror), full_width.liver(self.data, self.work).scans
 
     def thin_liver(self) -> str:
-        model, scans = self.thin_ct()
+        """With eight mirrors, as nnU-Net plans for the liver."""
+        return self.beside_upstream(*self.thin_ct(mirror=(0, 1, 2)))
+
+    def thin_liver_one_pass(self) -> str:
+        return self.beside_upstream(*self.thin_ct())
+
+    def beside_upstream(self, model: Path, scans: Path) -> str:
         theirs, ours = alternate([self.upstream(model, scans, 0), self.run("thin_liver", model, scans)], 1)
         masks = self.work / "thin_liver" / "ct" / "ct_seg.nii.gz", self.work / "upstream" / "ct.nii.gz"
         stored = sum(path.stat().st_size for path in masks[0].parent.iterdir())
