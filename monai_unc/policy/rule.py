@@ -107,7 +107,8 @@ def by_built_in(record: CaseRecord) -> Verdict:
     """Judge a case without a policy. A mask is never called fine, so ``review`` is true or None."""
     risks = built_in_risks(record)
     classes = {
-        name: ClassVerdict(review=True if risk >= ALWAYS_FLAGGED else None, risk=risk) for name, risk in risks.items()
+        name: ClassVerdict(review=True if risk >= ALWAYS_FLAGGED or _is_contradicted(record, name) else None, risk=risk)
+        for name, risk in risks.items()
     }
     findings = [
         Finding(kind="disagreement", class_name=name, value=record.classes[name].score("soft_dice"))
@@ -117,6 +118,14 @@ def by_built_in(record: CaseRecord) -> Verdict:
         if classes[name].review
     ]
     return Verdict(True if findings else None, None, findings, {"risk": max(risks.values(), default=None)}, classes)
+
+
+def _is_contradicted(record: CaseRecord, name: str) -> bool:
+    """Whether a given mask's class agrees with the model by less than `MIN_DICE`.
+
+    If the model is unstable the risk may still be low, as the fault may be the model's. Only a person can tell.
+    """
+    return record.provenance.given_masks and (record.classes[name].score("soft_dice") or 0) < MIN_DICE
 
 
 def built_in_risks(record: CaseRecord) -> dict[str, float]:

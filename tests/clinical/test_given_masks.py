@@ -10,6 +10,8 @@ import pytest
 import SimpleITK as sitk
 
 from monai_unc import UncertaintyError, load
+from monai_unc.policy import judge
+from monai_unc.records.results import CaseRecord
 from tests.cohorts import RECIPE
 from tests.dicom_series import write_series
 from tests.models.nnunet_folders import v2_folder, write_case
@@ -74,6 +76,15 @@ def test_a_class_that_the_given_mask_lacks_is_flagged(tmp_path):
     name, found = max(own.classes.items(), key=lambda pair: pair[1]["voxels"])
     result = model(scan, mask=own.mask * ~np.isin(own.mask, found["labels"]))
     assert result.review and result.classes[name]["risk"] > 0.9
+
+
+@pytest.mark.parametrize(("agreement", "review"), [(0.62, True), (0.75, None)])
+def test_an_unstable_model_lowers_the_risk_but_clears_no_mask_that_it_contradicts(checked, agreement, review):
+    stored = record(checked / "out", "case005")
+    for scores in stored["classes"].values():
+        scores |= {"soft_dice": agreement, "pairwise_dice": 0.4}
+    judged = judge.flagged(None, CaseRecord.model_validate(stored), {})
+    assert judged.scores["risk"] < 0.25 and judged.review is review
 
 
 def test_resuming_follows_the_masks_and_mixes_them_with_no_others(cli, cohort, checked, tmp_path):
