@@ -1,1 +1,1 @@
-"""The experiments of the two papers. ``docs/results.md`` has their commands and results."""
+"""The experiments of the two papers. ``docs/papers.md`` has their commands and results."""
