@@ -40,6 +40,9 @@ OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 #: glibc's numbers for the settings, with their names in the environment and our values in bytes.
 _MALLOC_SETTINGS = {-1: ("MALLOC_TRIM_THRESHOLD_", 2**28), -3: ("MALLOC_MMAP_THRESHOLD_", 2**25)}
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
+#: How often a long loop hands freed memory back. Each time costs the page faults of taking it again.
+STEPS_PER_RELEASE = 8
+_CPU = torch.device("cpu")
 
 _LOOK_EVERY_SECONDS = 0.1
 #: The machine is busy if the threads together wait for this share of the time, and idle after so many calm looks.
@@ -132,6 +135,17 @@ def release_freed_memory() -> None:
     """Hand the freed memory that glibc has kept back to the system."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def releasing_memory(items: Iterable[_Item], device: torch.device = _CPU) -> Iterator[_Item]:
+    """Yield the items of a loop that works on this device. On a CPU, hand freed memory back after every few.
+
+    Temporaries of many sizes spread over all gaps in the heap, which would otherwise all count as memory in use.
+    """
+    for number, item in enumerate(items, 1):
+        yield item
+        if number % STEPS_PER_RELEASE == 0 and device.type == "cpu":
+            release_freed_memory()
 
 
 @contextmanager

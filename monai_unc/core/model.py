@@ -1,5 +1,6 @@
 """`load`, and the `Model` that it returns. One call takes one scan to its result, in memory."""
 
+import math
 import platform
 import re
 import threading
@@ -22,7 +23,7 @@ from monai_unc.core.scan_work import ScanWork, as_current, check_memory, choose_
 from monai_unc.core.settings import choose_maps, choose_recipe, recipe_of_run
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.files import hash_json, printable
-from monai_unc.machine import is_out_of_memory
+from monai_unc.machine import is_out_of_memory, release_freed_memory
 from monai_unc.measures.boxes import ClassMasks
 from monai_unc.measures.features import image_features
 from monai_unc.measures.scores import SCORES
@@ -36,9 +37,10 @@ from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.sampling.compiling import Compiler
 from monai_unc.sampling.recipe import Recipe, check_recipe, check_variation, sample_count
 from monai_unc.sampling.sampler import Progress, Sampler
+from monai_unc.sampling.statistics import SMALL_VOXELS
 from monai_unc.scans.case import Case
 from monai_unc.scans.read import UnreadableScan
-from monai_unc.scans.scan import Scan
+from monai_unc.scans.scan import Geometry, Scan
 
 #: The settings that `Model` takes, whatever its family.
 MODEL_SETTINGS = ("policy", "maps", "masks", "cpu_kernels", "compile", "recipe", *Recipe.model_fields)
@@ -173,6 +175,7 @@ class Model:
         measured = work.run(
             lambda sampler: measure(sampler.sample(self.recipe, progress), prepared, geometry, self.maps, given)
         )
+        _make_room(geometry)
         is_empty = not measured.volumes["seg"].any()
         if is_empty:
             notes = ["The given mask is empty." if masks else _EMPTY_MASK, *notes]
@@ -214,6 +217,7 @@ class Model:
         """Add the verdict, the regions and, under a policy, the calibrated error map."""
         mask = result.volumes["seg"]
         judged = judge(self.policy, result.record, mask, result.geometry, result.saved, result.features)
+        _make_room(result.geometry)
         volumes = {name: result.volumes[name] for name in self.maps}
         if judged.calibrated_error is not None:
             volumes[CALIBRATED_MAP] = judged.calibrated_error
@@ -293,6 +297,12 @@ def _hash_prompts(case: Case, segmenter: Segmenter, masks: GivenMasks | None) ->
 def _versions() -> dict[str, str]:
     installed = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **installed}
+
+
+def _make_room(geometry: Geometry) -> None:
+    """After a step of a large scan, hand its freed memory back, so that the next step's does not come on top of it."""
+    if math.prod(geometry.shape) > SMALL_VOXELS:
+        release_freed_memory()
 
 
 def _scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from monai_unc.cases.label_matching import LabelScheme
 from monai_unc.errors import UncertaintyError, dimensions
+from monai_unc.machine import releasing_memory
 from monai_unc.measures.boxes import Box, ClassMasks, bounding_box, box_shape, enclosing, moved_index, whole_grid
 from monai_unc.measures.interpolation import regrid
 from monai_unc.measures.scores import ClassScores, soft_dice
@@ -147,7 +148,7 @@ class PredictionOnScan:
         del self._sampled_error_and_mask, self._uncertainty  # this and the next line make room for the result
         self.prediction = self.prediction.without("mean", "baseline", "predicted")
         classes = []
-        for channel in self.foreground:
+        for channel in releasing_memory(self.foreground, self._mask.device):
             class_box = self.box(channel)
             std = self._rounded(self.of_class(channel, self.prediction.classes[channel].std))
             masks = [_of_channel(mask, channel, (channel,), class_box) for mask in (one_pass_mask, sampled_mask)]
@@ -210,7 +211,7 @@ class PredictionOnScan:
             mask = error.new_zeros(len(classes), *shape, dtype=torch.bool)
         else:
             mask = error.new_zeros(shape, dtype=torch.uint8 if len(classes) <= 2**8 else torch.int16)
-        for channel, statistics in enumerate(classes):
+        for channel, statistics in releasing_memory(enumerate(classes), self._mask.device):
             box = self.box(channel)
             values = self.of_class(channel, getattr(statistics, field), statistics.rest)
             error[box].clamp_(min=class_error(values, self.delivered(channel), activation))

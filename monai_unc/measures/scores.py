@@ -17,7 +17,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from monai_unc.machine import parallel_map
+from monai_unc.machine import parallel_map, releasing_memory
 from monai_unc.measures.boxes import VoxelSet
 from monai_unc.measures.statistics import ClassStatistics
 
@@ -265,10 +265,13 @@ class Scores:
 
 def summarise(classes: Mapping[int, ClassStatistics], spacing: Sequence[float]) -> Scores:
     """Score these classes. ``spacing`` is the voxel size in mm along each spatial axis."""
+    if not classes:
+        return Scores({})
+    grid = next(iter(classes.values())).voxels
     structures = {channel: _structure(statistics) for channel, statistics in classes.items()}
     volumes = (voxels.in_box(inside[inside]).cpu().numpy() for inside, voxels in structures.values())
-    shape = next((statistics.voxels.shape for statistics in classes.values()), ())
-    grouped = parallel_map(partial(depth_groups, spacing=spacing), volumes, shape)  # by SciPy, on the host
+    by_scipy = parallel_map(partial(depth_groups, spacing=spacing), volumes, grid.shape)
+    grouped = releasing_memory(by_scipy, grid.index.device)
     return Scores(
         {
             channel: _score(classes[channel], inside, voxels.from_box(groups))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monai_unc.machine import releasing_memory
 from monai_unc.measures.boxes import VoxelSet
 
 Activation = Literal["softmax", "sigmoid"]
@@ -152,7 +153,7 @@ def _combined(
     """Combine every class's ``part`` into one volume, which is 0 where no class is possible."""
     shape = classes[0].voxels.shape
     result = torch.zeros(math.prod(shape), device=classes[0].voxels.index.device)
-    for channel in classes:
+    for channel in releasing_memory(classes, result.device):
         result[channel.voxels.index] = combine(result[channel.voxels.index], part(channel))
     return result.view(shape)
 

@@ -9,7 +9,7 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.machine import parallel_map
+from monai_unc.machine import parallel_map, releasing_memory
 from monai_unc.measures.boxes import Box, ClassMasks, box_around, box_shape, flat_positions, widened
 from monai_unc.measures.shapes import MaskMeasures
 from monai_unc.policy.error_map import ClassErrors, MaskOnScan, by_samples, class_inputs, local_mean, with_policy
@@ -55,7 +55,7 @@ def find_regions(mask: MaskOnScan, classes: Iterable[ClassErrors], flagged: Coll
         sizes.append(errors.usual_voxels)
         return errors.name in flagged, float(np.square(errors.chance).sum()) / _size(errors) ** 0.5
 
-    worst = heapq.nlargest(2 * MOST_REGIONS, classes, key=worth)
+    worst = heapq.nlargest(2 * MOST_REGIONS, releasing_memory(classes), key=worth)
     largest = max(_LARGEST * sum(sizes), 1) if any(sizes) else np.inf
     by_class = parallel_map(lambda errors: list(_regions_of_class(mask, errors, largest)), worst, mask.classes.shape)
     candidates = itertools.chain(*by_class)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monai_unc.machine import available_bytes, lacks_memory, release_freed_memory
+from monai_unc.machine import STEPS_PER_RELEASE, available_bytes, lacks_memory, release_freed_memory, releasing_memory
 from monai_unc.measures.boxes import Box, VoxelSet, box_shape, moved_index, tiles, whole_grid
 from monai_unc.measures.statistics import ClassStatistics, RunningStatistics, background_probability, hard_masks
 from monai_unc.sampling.predictor import Predictor, not_finite
@@ -25,8 +25,6 @@ TOLERANCE = 1e-3
 ABSENT = 0.4 * TOLERANCE
 #: What the statistics and their temporaries take for each class that is possible in a voxel.
 _BYTES_PER_ENTRY = 64
-#: What is kept of each step stops the heap from reusing the temporaries around it, so we give those back this often.
-_STEPS_PER_RELEASE = 8
 
 
 def values_at_once(device: torch.device) -> int:
@@ -109,7 +107,7 @@ class Probabilities:
         self._values.append(probabilities.movedim(0, -1).take(kept))
         self._keys.append(kept.add_(self._rows * possible[0].numel()).to(self._key_type))
         self._entries += len(kept)
-        if len(self._keys) % _STEPS_PER_RELEASE == 0 and kept.is_cpu:
+        if len(self._keys) % STEPS_PER_RELEASE == 0 and kept.is_cpu:
             release_freed_memory()
         if (needed := self._entries * _BYTES_PER_ENTRY) > self._free_bytes:
             expected = needed * self.shape[0] / (self._rows + len(possible))
@@ -167,10 +165,8 @@ class Statistics:
 
     def update(self, sample: Probabilities, view: View) -> None:
         """Add a sample, given as this view shows it."""
-        for number, tile in enumerate(self._tiles, 1):
+        for tile in releasing_memory(self._tiles, self._mass.device):
             tile.update(self._undone(sample, view, tile.box))
-            if number % _STEPS_PER_RELEASE == 0 and self._mass.is_cpu:
-                release_freed_memory()
         self._mass += sample.mass
         self.count += 1
 
@@ -195,7 +191,8 @@ class Statistics:
         """Return the statistics of each output channel. This uses the tiles up, so no update may follow."""
         if not self._mass.isfinite().all():
             raise not_finite()
-        by_tile, sizes = zip(*(tile.result() for tile in self._tiles), strict=True)
+        results = [tile.result() for tile in releasing_memory(self._tiles, self._mass.device)]
+        by_tile, sizes = zip(*results, strict=True)
         classes: list[dict[str, Tensor]] = [{} for _ in self._mass]
         for name in list(by_tile[0]):  # one field at a time, so that only one is ever held twice
             parts = [fields.pop(name).split(counts, dim=-1) for fields, counts in zip(by_tile, sizes, strict=True)]
