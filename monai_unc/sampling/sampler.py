@@ -127,7 +127,7 @@ class Sampler:
     Args:
         affine: gives the image's spacing in mm, which is otherwise 1.
         deliver: makes each prediction's ``output``. By default that is the unperturbed output itself.
-        many_recipes: keep what a later recipe can reuse. The baseline is kept in any case.
+        many_recipes: keep the baseline, and whatever else a later recipe can reuse.
     """
 
     def __init__(
@@ -147,7 +147,7 @@ class Sampler:
         self._watcher = BlockFinder(self._predictor.networks[0])
         self._upright = _UprightReplays(lasting=many_recipes)
         self._upright_view = View(np.eye(image.ndim - 1))
-        #: The baselines so far, by whether the recipe probes, which decides the form of the probabilities.
+        #: The baselines that are kept, by whether the recipe probes, which decides the form of the probabilities.
         self._baselines: dict[bool, Baseline] = {}
 
     @without_gradients()
@@ -221,7 +221,8 @@ class Sampler:
         unknown = self._upright.lasting and not known_blocks(self._runner.originals[0])
         watcher = self._watcher if draws.first.needs_watching or unknown else None
         baseline = predict(self._runner, self._image, self._deliver, early=early, watcher=watcher, probing=probing)
-        self._baselines[probing] = baseline
+        if self._upright.lasting:
+            self._baselines[probing] = baseline
         pairs = (zip(chosen[member], baseline.early_samples.pop(member), strict=True) for member in chosen)
         return baseline, dict(itertools.chain(*pairs))
 
