@@ -10,8 +10,8 @@ from benchmarks.papers.tables import Row
 _COLOURS = {"frequency": "#0072b2", "signal": "#d55e00"}
 _LINES = {"decoder": "-", "encoder": "--", "global": ":"}
 _PANELS = {
-    "uce": "UCE of the deviation, whole image",
-    "ap_near": "Average precision near the structure",
+    "uce": "UCE of the deviation,\nwhole image",
+    "ap_near": "Average precision\nnear the structure",
     "drift": "Change in Dice",
 }
 
