@@ -110,12 +110,12 @@ def by_built_in(record: CaseRecord) -> Verdict:
         name: ClassVerdict(review=True if risk >= ALWAYS_FLAGGED or _is_contradicted(record, name) else None, risk=risk)
         for name, risk in risks.items()
     }
+    flagged = [name for name in risks if classes[name].review]
     findings = [
         Finding(kind="disagreement", class_name=name, value=record.classes[name].score("soft_dice"))
         if record.provenance.given_masks
         else Finding(kind="at_risk", class_name=name, measure="built_in", value=risks[name], typical=MIN_DICE)
-        for name in sorted(risks, key=risks.__getitem__, reverse=True)[:_MOST_NAMED]
-        if classes[name].review
+        for name in sorted(flagged, key=risks.__getitem__, reverse=True)[:_MOST_NAMED]
     ]
     return Verdict(True if findings else None, None, findings, {"risk": max(risks.values(), default=None)}, classes)
 

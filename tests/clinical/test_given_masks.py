@@ -87,6 +87,17 @@ def test_an_unstable_model_lowers_the_risk_but_clears_no_mask_that_it_contradict
     assert judged.scores["risk"] < 0.25 and judged.review is review
 
 
+def test_a_contradicted_class_flags_its_case_behind_any_number_of_riskier_classes(checked):
+    stored = record(checked / "out", "case005")
+    template = next(iter(stored["classes"].values()))
+    stored["classes"] = {f"stable_{n}": template | {"soft_dice": 0.92, "pairwise_dice": 1.0} for n in range(10)}
+    stored["classes"]["contradicted"] = template | {"soft_dice": 0.69, "pairwise_dice": 0.1}
+    judged = judge.flagged(None, CaseRecord.model_validate(stored), {})
+    stable, contradicted = judged.classes["stable_0"], judged.classes["contradicted"]
+    assert stable.review is None and stable.risk > contradicted.risk
+    assert judged.review and "contradicted" in judged.reasons[0]
+
+
 def test_resuming_follows_the_masks_and_mixes_them_with_no_others(cli, cohort, checked, tmp_path):
     out, masks = (shutil.copytree(checked / name, tmp_path / name) for name in ("out", "masks"))
     run = ["run", cohort / "model", cohort / "images", "-o", out, *RECIPE, "--resume"]
