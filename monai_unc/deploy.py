@@ -18,7 +18,7 @@ from monai_unc.core.model import Model
 from monai_unc.errors import CasesFailed, UncertaintyError
 from monai_unc.files import require
 from monai_unc.records.results import LeftOut, describe_left_out
-from monai_unc.runs.layout import name_cases
+from monai_unc.runs.naming import name_cases
 from monai_unc.scans.case import Case
 from monai_unc.scans.dicom.header import DAMAGED, read_header
 

@@ -21,7 +21,8 @@ from monai_unc.core.result import Result
 from monai_unc.errors import UncertaintyError
 from monai_unc.machine import release_freed_memory
 from monai_unc.records.results import CaseRecord, LeftOut
-from monai_unc.runs.layout import RUN_FILE, name_cases
+from monai_unc.runs.layout import RUN_FILE
+from monai_unc.runs.naming import name_cases
 from monai_unc.runs.resume import MOST_ATTEMPTS, crash_count, is_complete, refuse_users_files, under_known_names
 from monai_unc.runs.withdrawal import handling, make_room
 from monai_unc.scans import formats

@@ -15,7 +15,8 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.files import read_json
 from monai_unc.records.results import LeftOut, describe_left_out
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import DEFAULT_MAPS, SET_ASIDE, name_cases
+from monai_unc.runs.layout import DEFAULT_MAPS, SET_ASIDE
+from monai_unc.runs.naming import name_cases
 from monai_unc.scans import formats
 from monai_unc.scans.case import Case
 from monai_unc.scans.dicom.header import is_dicom

@@ -34,7 +34,11 @@ Runs = Annotated[list[Path], typer.Argument(metavar="OUT...", help="The output f
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output file of this command.")]
 Patients = Annotated[
     str | None,
-    typer.Option(metavar="PATTERN", help="A regular expression for the part of a case's name that names its patient."),
+    typer.Option(
+        metavar="PATTERN",
+        help="A regular expression for the part of a case's name that names its patient, or each if every scan is of "
+        "another patient. Default: from the DICOM headers or the list's patient column.",
+    ),
 ]
 _LABELS = typer.Option(metavar="DIR", help="A folder with a label image for each case, or for some.")
 

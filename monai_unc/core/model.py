@@ -39,6 +39,7 @@ from monai_unc.sampling.recipe import Recipe, check_recipe, check_variation, sam
 from monai_unc.sampling.sampler import Progress, Sampler
 from monai_unc.sampling.statistics import SMALL_VOXELS
 from monai_unc.scans.case import Case
+from monai_unc.scans.identity import hash_mask, hash_scan
 from monai_unc.scans.read import UnreadableScan
 from monai_unc.scans.scan import Geometry, Scan
 
@@ -165,7 +166,7 @@ class Model:
         order = self.axis_order if scan.geometry.orientation not in (None, self.axis_order) else None
         prepared = self.prepare(scan, source.case, segmenter, axis_order=order)
         geometry, notes, extent = scan.geometry, scan.notes, scan.extent
-        features = _scan_features(scan, prepared)
+        features, scan_sha256 = _scan_features(scan, prepared), hash_scan(scan)
         del scan
         if source.case.series and not (segmenter.reorients or segmenter.takes_prompts or self.axis_order):
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
@@ -192,6 +193,8 @@ class Model:
             adapted_rate=measured.rate if measured.rate != self.recipe.rate else None,
             compiled=work.is_compiled,
             given_mask=given_mask,
+            scan_sha256=scan_sha256,
+            mask_sha256=hash_mask(measured.volumes["seg"], geometry),
             orientation=geometry.orientation,
             reoriented_to=order,
             spacing=list(geometry.spacing),
@@ -281,6 +284,7 @@ class Model:
             series_files=[list(map(printable, series.files)) for series in source.case.series],
             series_sha256=source.case.identity,
             input_sha256=source.sha256,
+            patient_sha256=source.case.patient,
             prompts_sha256=_hash_prompts(source.case, segmenter, masks),
             time=now(),
             seconds=round(time.perf_counter() - start, 2),

@@ -15,7 +15,7 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.export.dicom import export_dicom, withdraw_dicom
 from monai_unc.export.segments import ExportedMask, colour, label_names, unreadable_result
 from monai_unc.files import WriteError, require, whole_file, write_text
-from monai_unc.policy.wording import region_text
+from monai_unc.policy.locate import region_text
 from monai_unc.records.results import CaseRecord
 from monai_unc.review.corrections import update_corrections
 from monai_unc.review.outcomes import ReviewedCase

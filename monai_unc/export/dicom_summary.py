@@ -13,7 +13,7 @@ from monai_unc.export.dicom_objects import MAPS
 from monai_unc.export.dicom_source import SourceSeries
 from monai_unc.export.segments import MaskStatus, class_colour, filled_classes
 from monai_unc.files import font
-from monai_unc.policy.wording import region_text
+from monai_unc.policy.locate import region_text
 from monai_unc.scans.dicom.header import read_dataset
 
 _SIDE, _MARGIN = 440, 40

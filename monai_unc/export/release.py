@@ -22,7 +22,8 @@ from monai_unc.review.outcomes import CaseOutcome, ReviewedCase, reviewed_cases
 from monai_unc.runs.folder import RunFolder, is_whole_volume
 from monai_unc.runs.layout import RELEASE_LEDGER_FILE, VOLUME_ENDINGS
 from monai_unc.runs.ledger import Entries, Ledger, Owner, in_the_way, read_entries
-from monai_unc.runs.table import as_text, csv_text, for_sharing, listed_cells, shown_columns, still_says
+from monai_unc.runs.sharing import for_sharing
+from monai_unc.runs.table import as_text, csv_text, listed_cells, shown_columns, still_says
 
 RELEASE_TABLE = "released.csv"
 _USABLE = ("accepted", "corrected", "unread")

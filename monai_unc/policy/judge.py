@@ -13,7 +13,7 @@ from monai_unc.measures.boxes import ClassMasks
 from monai_unc.measures.shapes import MaskMeasures, measure_mask
 from monai_unc.policy.checks import IMAGE_KINDS
 from monai_unc.policy.class_rule import by_class_rule
-from monai_unc.policy.lesions import lesion_weights, list_lesions
+from monai_unc.policy.lesions import Pieces, lesion_weights, list_lesions
 from monai_unc.policy.locate import Located, locate
 from monai_unc.policy.plain_rule import by_plain_rule
 from monai_unc.policy.rule import ClassVerdict, Verdict, by_built_in, by_risk
@@ -108,11 +108,16 @@ def judge(
 def _with_slices_and_lesions(
     record: CaseRecord, masks: ClassMasks[str], geometry: Geometry, saved: SavedMaps, policy: Policy | None
 ) -> CaseRecord:
-    axis, lesions = slice_axis(geometry), []
+    axis, lesions, counts = slice_axis(geometry), [], {}
     for name, weights in lesion_weights(masks.names, policy).items():
-        lesions += list_lesions(name, weights, masks, saved, geometry.affine, record.voxel_ml)
+        pieces = Pieces.of(name, masks, saved)
+        lesions += list_lesions(name, pieces, weights, geometry, record.voxel_ml)
+        counts[name] = int(pieces.in_mask.sum())
+    classes = {
+        name: part.model_copy(update={"lesion_count": counts.get(name)}) for name, part in record.classes.items()
+    }
     slices = [] if axis is None else slices_to_fix(masks, saved, axis)
-    return record.model_copy(update={"slices": slices, "slice_axis": axis, "lesions": lesions})
+    return record.model_copy(update={"slices": slices, "slice_axis": axis, "lesions": lesions, "classes": classes})
 
 
 def flagged(

@@ -13,6 +13,7 @@ from monai_unc.measures.boxes import ClassMasks, box_around, box_shape
 from monai_unc.policy.stored import Policy
 from monai_unc.records.results import LesionRecord
 from monai_unc.runs.saved import SavedClass, SavedMaps
+from monai_unc.scans.scan import Geometry
 
 #: The words by which a class's name shows that it comes in pieces.
 _LESION_WORDS = re.compile(
@@ -90,6 +91,12 @@ class Pieces:
         nearest_first = np.lexsort((np.square(indices - means[self.piece]).sum(axis=1), self.piece))
         return indices[nearest_first[self.sizes.cumsum() - self.sizes]]
 
+    def boxes(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Return ``(pieces, 3, 2)``: each piece's start and stop on each axis."""
+        indices = np.column_stack(np.unravel_index(self.voxels[np.argsort(self.piece)], shape))
+        firsts = self.sizes.cumsum() - self.sizes
+        return np.stack([np.minimum.reduceat(indices, firsts), np.maximum.reduceat(indices, firsts) + 1], axis=-1)
+
 
 def _found_outside(name: str, masks: ClassMasks[str], saved: SavedMaps, statistics: SavedClass) -> np.ndarray:
     """Return the flat positions that the mask lacks, and in which some sample or the model's own pass has the class."""
@@ -105,19 +112,13 @@ def lesion_weights(names: Sequence[str], policy: Policy | None) -> dict[str, Seq
 
 
 def list_lesions(
-    name: str,
-    weights: Sequence[float],
-    masks: ClassMasks[str],
-    saved: SavedMaps,
-    affine: np.ndarray,
-    voxel_ml: float | None,
+    name: str, pieces: Pieces, weights: Sequence[float], geometry: Geometry, voxel_ml: float | None
 ) -> list[LesionRecord]:
     """List a class's lesions: those of the mask and then the candidates, each with the most confident first."""
-    pieces = Pieces.of(name, masks, saved)
     if not len(pieces.sizes):
         return []
-    confidence, centres = expit(pieces.inputs(voxel_ml) @ weights), pieces.centres(masks.shape)
-    in_mm = nib.affines.apply_affine(affine, centres).round(2)
+    confidence, centres = expit(pieces.inputs(voxel_ml) @ weights), pieces.centres(geometry.shape)
+    in_mm, boxes = nib.affines.apply_affine(geometry.affine, centres).round(2), pieces.boxes(geometry.shape)
     return [
         LesionRecord(
             class_name=name,
@@ -127,6 +128,7 @@ def list_lesions(
             centre_mm=None if voxel_ml is None else in_mm[number].tolist(),
             confidence=round(float(confidence[number]), 4),
             in_mask=bool(pieces.in_mask[number]),
+            box=boxes[number].tolist(),
         )
         for number in np.lexsort((-confidence, ~pieces.in_mask))[:_MOST_LESIONS]
     ]

@@ -27,6 +27,7 @@ _THICK, _STRETCH = 0.06, 0.25
 #: No region marks more than this share of all classes together; of a larger one, its likeliest part is marked.
 _LARGEST = 0.3
 _CONNECTED = np.ones((3, 3, 3))
+REGION_KINDS = {"missing": "a part may be missing", "spurious": "may be spurious", "border": "unsure border"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,3 +235,9 @@ def _as_record(region: SuspectRegion, geometry: Geometry, voxel_ml: float | None
         centre_mm=None if voxel_ml is None else in_mm,
         box=[(side.start, side.stop) for side in box],
     )
+
+
+def region_text(region: RegionRecord) -> str:
+    """Describe a region in a few words, such as "liver: unsure border (1.2 mL)"."""
+    size = f"{region.voxels} px" if region.volume_ml is None else f"{float(f'{region.volume_ml:.2g}'):g} mL"
+    return f"{region.class_name}: {REGION_KINDS[region.kind]} ({size})"

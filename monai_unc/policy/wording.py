@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from monai_unc.errors import first_few
-from monai_unc.records.results import Finding, RegionRecord
+from monai_unc.records.results import Finding
 
 _ASPECTS = {
     "encoder": "the way the network responds to it",
@@ -12,7 +12,6 @@ _ASPECTS = {
     "picture": "its grain at full size",
 }
 _AXES = {"x": "left to right", "y": "front to back", "z": "head to foot"}
-REGION_KINDS = {"missing": "a part may be missing", "spurious": "may be spurious", "border": "unsure border"}
 _SHORTFALLS = {
     "slices": "The series is incomplete: it has {value:.0f} slices, where its headers state {typical:.0f}.",
     "files": "The series is incomplete: it has {value:.0f} of the {typical:.0f} files that its headers state.",
@@ -40,12 +39,6 @@ def sentence_per_finding(findings: Sequence[Finding], titles: Mapping[str, str] 
     words["cut"] = [str(finding.class_name) for finding in findings if finding.kind == "cut_by_series"]
     words["axes"] = {"x": "across", "y": "down", "z": "deep"} if flat else _AXES
     return [_SENTENCES[finding.kind](finding, words) for finding in findings]
-
-
-def region_text(region: RegionRecord) -> str:
-    """Describe a region in a few words, such as "liver: unsure border (1.2 mL)"."""
-    size = f"{region.voxels} px" if region.volume_ml is None else f"{float(f'{region.volume_ml:.2g}'):g} mL"
-    return f"{region.class_name}: {REGION_KINDS[region.kind]} ({size})"
 
 
 def _number(value: Any) -> str:

@@ -187,7 +187,10 @@ class Agreement(_Part):
 
 
 class ClassRecord(_Part):
-    """One foreground class of a case. Its scores stand beside these fields, each under its name."""
+    """One foreground class of a case. Its scores stand beside these fields, each under its name.
+
+    ``lesion_count`` is how many pieces the mask has of a class that comes in pieces. The case may list fewer.
+    """
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, float | None] = Field(init=False)
@@ -200,6 +203,7 @@ class ClassRecord(_Part):
     risk: float | None = None
     expected: Expected | None = None
     expected_agreement: Agreement | None = None
+    lesion_count: int | None = None
 
     def score(self, name: str) -> float | None:
         """Return a score by its name. It is None also if it did not exist when the record was written."""
@@ -261,6 +265,7 @@ class LesionRecord(_Part):
     Attributes:
         confidence: the chance that it is a real lesion.
         in_mask: False for a candidate, which the mask lacks but some samples found.
+        box: releases up to 0.4.0 stored none.
     """
 
     model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
@@ -272,10 +277,17 @@ class LesionRecord(_Part):
     centre_mm: list[float] | None
     confidence: float
     in_mask: bool
+    box: list[tuple[int, int]] | None = None
 
 
 class CaseRecord(Record):
-    """The content of ``<case>.json``: a case's verdict, scores and provenance."""
+    """The content of ``<case>.json``: a case's verdict, scores and provenance.
+
+    Attributes:
+        input_sha256: the hash of the scan's files.
+        scan_sha256, mask_sha256: the hashes of the scan's and the mask's voxels, from `scans.identity`.
+        patient_sha256: as `Case.patient`.
+    """
 
     known_by: ClassVar[str] = "case"
 
@@ -307,6 +319,9 @@ class CaseRecord(Record):
     series_findings: list[Finding] = []
     export_notes: dict[str, str] = {}
     input_sha256: str | None
+    scan_sha256: str | None = None
+    mask_sha256: str | None = None
+    patient_sha256: str | None = None
     prompts_sha256: str | None = None
     given_mask: str | None = None
     policy_sha256: str | None = None

@@ -19,7 +19,7 @@ from monai_unc.policy.plain_rule import Scale
 from monai_unc.records.results import CaseRecord, Curve, Evaluation
 from monai_unc.report import worklist
 from monai_unc.report.worklist import SCORES
-from monai_unc.runs.table import without_folders
+from monai_unc.runs.sharing import without_folders
 
 _MOST_GROUPS = 12
 NOT_GIVEN, _OTHERS = "not given", "others"

@@ -23,7 +23,8 @@ from monai_unc.review.audit import Audit
 from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
-from monai_unc.runs.table import for_sharing, known_files, shown_columns, without_folders
+from monai_unc.runs.sharing import for_sharing, known_files, without_folders
+from monai_unc.runs.table import shown_columns
 
 _MOST_VOLUME_COLUMNS = 4
 

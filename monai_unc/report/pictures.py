@@ -12,7 +12,7 @@ from monai_unc.cases.labels import Labels
 from monai_unc.cases.truth import case_of, models_mask, scheme_of
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import WriteError, font, whole_file, write_text
-from monai_unc.policy.wording import REGION_KINDS, region_text
+from monai_unc.policy.locate import REGION_KINDS, region_text
 from monai_unc.records.results import CaseRecord
 from monai_unc.report import images
 from monai_unc.report.greys import Greys

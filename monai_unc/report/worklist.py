@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from monai_unc.measures import scores
-from monai_unc.policy.wording import percent, region_text, sentence_per_finding
+from monai_unc.policy.locate import region_text
+from monai_unc.policy.wording import percent, sentence_per_finding
 from monai_unc.records.decisions import Correction, Entry
 from monai_unc.records.results import CaseRecord, ClassRecord, Finding, LesionRecord, RunRecord
 from monai_unc.report import images

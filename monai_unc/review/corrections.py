@@ -19,7 +19,7 @@ from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DEFAULT_MAPS, VOLUME_ENDINGS
 from monai_unc.runs.ledger import Owner
-from monai_unc.runs.table import without_folders
+from monai_unc.runs.sharing import without_folders
 from monai_unc.scans.annotations import read_annotation
 from monai_unc.scans.read import read_geometry
 from monai_unc.scans.scan import Geometry

@@ -31,7 +31,8 @@ from monai_unc.runs.layout import (
 )
 from monai_unc.runs.ledger import Entries, Ledger, Owner, case_entries, case_names, read_entries, run_entries
 from monai_unc.runs.saved import SavedMaps, write_saved
-from monai_unc.runs.table import for_sharing, lesions_text, still_says, table_text
+from monai_unc.runs.sharing import for_sharing
+from monai_unc.runs.table import lesions_text, still_says, table_text
 from monai_unc.scans.binary import unpacked_size
 from monai_unc.scans.read import read_image
 from monai_unc.scans.scan import Geometry

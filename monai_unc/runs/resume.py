@@ -25,9 +25,9 @@ from monai_unc.runs.layout import (
     REPORT_FILE,
     RUN_FILE,
     TABLE_FILE,
-    with_digest,
 )
 from monai_unc.runs.ledger import Owner, in_the_way
+from monai_unc.runs.naming import with_digest
 from monai_unc.runs.saved import is_whole_saved
 from monai_unc.runs.table import with_columns
 from monai_unc.runs.withdrawal import Withdrawal, exiting_on_request, make_room

@@ -38,6 +38,7 @@ class Case:
         problem: why the case cannot be run, if listing it showed that.
         study: for DICOM, a listing of the study's series, for use in messages.
         columns: what else its row in a spreadsheet says of the case, by the column's heading. None without such a row.
+        patient: a hash of whose scan it is, where its DICOM headers or its row in a spreadsheet say that.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Case:
     identity: str | None = field(default=None, repr=False)
     problem: str = field(default="", repr=False)
     study: str = field(default="", compare=False, repr=False)
+    patient: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def all_files(self) -> tuple[Path, ...]:

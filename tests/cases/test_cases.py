@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_unc import UncertaintyError, find_cases
-from monai_unc.runs.layout import name_cases
+from monai_unc.runs.naming import name_cases
 from monai_unc.scans.case import Case
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from monai_unc.policy.wording import region_text
+from monai_unc.policy.locate import region_text
 from monai_unc.report.page import write_report
 from monai_unc.report.worklist import most_doubtful_first, worst_class
 from monai_unc.runs.folder import RunFolder

@@ -13,7 +13,7 @@ from monai_unc.report.charts import groupings
 from monai_unc.report.greys import choose_window, greys_for
 from monai_unc.report.images import decode, fitted, outlines
 from monai_unc.report.slices import FIRST_SLICES, cut_slices, slices_that_matter
-from monai_unc.runs.table import without_folders
+from monai_unc.runs.sharing import without_folders
 from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
 
