@@ -170,7 +170,10 @@ def _verdict(
 def _by_its_rule(
     policy: Policy | None, record: CaseRecord, features: Mapping[str, np.ndarray], masks: MaskMeasures | None
 ) -> Verdict:
-    """Judge a case by the rule that the policy follows, or without one by the built-in estimate."""
+    """Judge a case by the rule that the policy follows, or without one by the built-in estimate.
+
+    Only labels or readers can clear a mask that the built-in estimate flags.
+    """
     if policy is None:
         return by_built_in(record)
     others = policy.other_cases(record)
@@ -180,7 +183,11 @@ def _by_its_rule(
         assert masks is not None
         rule = by_risk if policy.risk else by_class_rule
         verdict = rule(policy, record, Evidence.of_record(record, policy.scores, features, masks), others)
-    return verdict if policy.given_masks == record.provenance.given_masks else _of_the_image(verdict, record)
+    if policy.given_masks != record.provenance.given_masks:
+        return _of_the_image(verdict, record)
+    if policy.risk and any(case.outcomes or case.was_bad is not None for case in policy.cases):
+        return verdict
+    return verdict.at_least(by_built_in(record, policy.min_dice_of))
 
 
 def _of_the_image(verdict: Verdict, record: CaseRecord) -> Verdict:

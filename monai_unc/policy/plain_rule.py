@@ -33,7 +33,6 @@ from monai_unc.policy.rule import (
     ClassVerdict,
     Interval,
     Verdict,
-    built_in_risks,
     expected,
 )
 from monai_unc.policy.stored import FEATURES, Policy, Reference
@@ -187,14 +186,12 @@ def expectation(
 
 
 def with_risks(verdict: Verdict, policy: Policy, record: CaseRecord, others: Sequence[Reference]) -> Verdict:
-    """Add each class's risk, and flag a missing structure and a mask that the expected Dice calls bad."""
-    built_in = built_in_risks(record)
+    """Add the risks that follow from the expected Dice, and flag a missing structure and a mask that it calls bad."""
     classes, added = {}, []
     reported = {(finding.kind, finding.class_name) for finding in verdict.findings}
     for name, class_verdict in verdict.classes.items():
         lowest = policy.min_dice_of(name)
-        risk = built_in.get(name)
-        finding = None
+        risk, finding = None, None
         if not record.classes[name].voxels and _is_usually_present(name, others):
             risk, finding = 1.0, Finding(kind="missing", class_name=name)
         elif class_verdict.expected:

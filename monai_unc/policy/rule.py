@@ -3,14 +3,14 @@
 `Verdict` is what every rule returns, the plain rule and that of format 2 included.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
 
-from monai_unc.policy.built_in import BUILT_IN, FOR_GIVEN_MASKS, as_dice, holds_for, log_odds, log_score
+from monai_unc.policy.built_in import BUILT_IN, FOR_GIVEN_MASKS, as_dice, log_odds, log_score
 from monai_unc.policy.checks import IMAGE_KINDS, Check, as_finding, feature_distance, run_checks, worth_naming
 from monai_unc.policy.risk import DiceEstimate, Pool, Regression, patient_shares
 from monai_unc.policy.stored import FEATURES, MIN_DICE, Evidence, Policy, Reference, RiskModel, error_scale
@@ -36,6 +36,8 @@ _UNFAMILIAR_SHIFT, _UNFAMILIAR_WIDENING = 0.2, 1.6
 _UNFAMILIAR_CREDIT = 1.0
 #: How many classes a case names, and how many with a lower risk than `ALWAYS_FLAGGED` it flags.
 _MOST_NAMED = 5
+#: Samples whose pairwise Dice is higher than this were hardly disturbed, and show nothing.
+_UNDISTURBED = 0.999
 _VOLUME_SCORES, _LEAST_VOLUME_SCALE = ("pairwise_dice", "soft_dice"), 0.02
 
 
@@ -102,48 +104,74 @@ class Verdict:
         scores = self.scores | {"risk": max(self.scores.get("risk") or 0, _NOT_JUDGED)}
         return replace(self, review=True, findings=[*findings, *self.findings], scores=scores, classes=classes)
 
-
-def by_built_in(record: CaseRecord) -> Verdict:
-    """Judge a case without a policy. A mask is never called fine, so ``review`` is true or None."""
-    risks = built_in_risks(record)
-    classes = {
-        name: ClassVerdict(review=True if risk >= ALWAYS_FLAGGED or _is_contradicted(record, name) else None, risk=risk)
-        for name, risk in risks.items()
-    }
-    flagged = [name for name in risks if classes[name].review]
-    findings = [
-        Finding(kind="disagreement", class_name=name, value=record.classes[name].score("soft_dice"))
-        if record.provenance.given_masks
-        else Finding(kind="at_risk", class_name=name, measure="built_in", value=risks[name], typical=MIN_DICE)
-        for name in sorted(flagged, key=risks.__getitem__, reverse=True)[:_MOST_NAMED]
-    ]
-    return Verdict(True if findings else None, None, findings, {"risk": max(risks.values(), default=None)}, classes)
-
-
-def _is_contradicted(record: CaseRecord, name: str) -> bool:
-    """Whether a given mask's class agrees with the model by less than `MIN_DICE`.
-
-    If the model is unstable the risk may still be low, as the fault may be the model's. Only a person can tell.
-    """
-    return record.provenance.given_masks and (record.classes[name].score("soft_dice") or 0) < MIN_DICE
+    def at_least(self, other: "Verdict") -> "Verdict":
+        """Add another verdict's flags and higher risks, for the classes that have no expected Dice from labels."""
+        classes, added = dict(self.classes), set()
+        for name, theirs in other.classes.items():
+            ours = classes.get(name, ClassVerdict())
+            if ours.expected is None:
+                risk = max(ours.risk or 0, theirs.risk or 0)
+                classes[name] = ours._replace(review=theirs.review or ours.review, risk=risk)
+                if theirs.review and (risk != ours.risk or not ours.review):
+                    added.add(name)
+        findings = [finding for finding in other.findings if finding.class_name in added]
+        named = {finding.class_name for finding in findings}
+        findings += [found for found in self.findings if found.kind != "at_risk" or found.class_name not in named]
+        risks = [self.scores.get("risk"), *(verdict.risk for verdict in classes.values())]
+        scores = self.scores | {"risk": max((risk for risk in risks if risk is not None), default=None)}
+        return Verdict(bool(added) or self.review, self.unfamiliar, findings, scores, classes)
 
 
-def built_in_risks(record: CaseRecord) -> dict[str, float]:
-    """Give the risk of each class in the mask, or of none where the samples were drawn otherwise than in the fit.
+def by_built_in(record: CaseRecord, min_dice_of: Callable[[str], float] = lambda _name: MIN_DICE) -> Verdict:
+    """Judge a case by the built-in estimate. A mask is never called fine, so ``review`` is true or None.
 
-    A given mask has a risk under any recipe, also for a class that it lacks and the model finds.
+    A given mask has a risk also for a class that it lacks and the model finds.
     """
     is_given = record.provenance.given_masks
-    if not is_given and (not holds_for(record.provenance.recipe) or record.adapted_rate is not None):
-        return {}
+    classes, findings = {}, {}
+    for name, class_record in record.classes.items():
+        if not (class_record.voxels or is_given):
+            continue
+        risk = _built_in_risk(class_record, min_dice_of(name), is_given=is_given)
+        agreement = class_record.score("soft_dice")
+        if is_given:
+            # If the model is unstable the risk may be low, as the fault may be the model's. Only a person can tell.
+            if risk is not None and (risk >= ALWAYS_FLAGGED or (agreement or 0) < min_dice_of(name)):
+                findings[name] = Finding(kind="disagreement", class_name=name, value=agreement)
+        elif _is_lost_in_samples(class_record) and (risk or 0) < _NOT_JUDGED:
+            risk, findings[name] = _NOT_JUDGED, Finding(kind="lost_in_samples", class_name=name)
+        elif risk is not None and risk >= ALWAYS_FLAGGED:
+            findings[name] = Finding(
+                kind="at_risk", class_name=name, measure="built_in", value=risk, typical=min_dice_of(name)
+            )
+        if risk is not None:
+            classes[name] = ClassVerdict(review=name in findings or None, risk=risk)
+    risks = {name: verdict.risk or 0.0 for name, verdict in classes.items()}
+    named = [findings[name] for name in sorted(findings, key=risks.__getitem__, reverse=True)[:_MOST_NAMED]]
+    return Verdict(bool(findings) or None, None, named, {"risk": max(risks.values(), default=None)}, classes)
+
+
+def _built_in_risk(class_record: ClassRecord, min_dice: float, *, is_given: bool) -> float | None:
+    """Return the chance of a Dice under ``min_dice``, or None if a score that it needs is undefined.
+
+    Where the samples were hardly disturbed, the model's own confidence stands in for their agreement.
+    """
     weights = FOR_GIVEN_MASKS if is_given else BUILT_IN
-    odds = {
-        name: weights.estimate({score: log_score(score, class_record.score(score)) for score in weights.scores})
-        for name, class_record in record.classes.items()
-        if class_record.voxels or is_given
-    }
-    margins = {name: value - log_odds(MIN_DICE) for name, value in odds.items() if np.isfinite(value)}
-    return {name: float(expit(margin / weights.spread)) for name, margin in margins.items()}
+    scores = {name: class_record.score(name) for name in weights.scores}
+    if not is_given and (scores["pairwise_dice"] or 0) > _UNDISTURBED:
+        scores["pairwise_dice"] = class_record.score("soft_dice")
+    odds = weights.estimate({name: log_score(name, value) for name, value in scores.items()})
+    return float(expit((odds - log_odds(min_dice)) / weights.spread)) if np.isfinite(odds) else None
+
+
+def _is_lost_in_samples(class_record: ClassRecord) -> bool:
+    """Whether the samples mostly lack a class of the mask. Its scores then look good, as empty samples agree.
+
+    If half of the samples or more are empty, their volumes' ``cv`` is at least 1, or undefined. A score that the record
+    does not hold at all shows nothing.
+    """
+    scores = class_record.model_extra or {}
+    return None in scores.values() or scores.get("cv", 0) >= 1
 
 
 def patients_of(cases: Sequence[Reference]) -> list[Hashable]:

@@ -123,6 +123,9 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     ),
     "far_out": lambda *_: "The image is so unlike the calibration scans that its mask cannot be judged.",
     "maybe_missed": lambda finding, _: f"{finding.class_name} is not in the mask, and may have been missed.",
+    "lost_in_samples": lambda finding, _: (
+        f"{finding.class_name} cannot be judged: it is in the mask, but most samples have little or nothing of it."
+    ),
     "unstable": _unstable,
     "missing": lambda finding, _: f"{finding.class_name} is missing, though the calibration masks have it.",
     "unexpected": lambda finding, _: f"{finding.class_name} is there, though the calibration masks do not have it.",

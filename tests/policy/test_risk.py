@@ -233,10 +233,49 @@ def test_without_labels_frequent_failure_does_not_count_as_ordinary():
     assert reviews == [False, True]
 
 
-@pytest.mark.parametrize("change", [{"samples": 4}, {"rate": 0.02}, {"tta": "none"}, {"dropout": "signal"}])
-def test_the_built_in_estimate_abstains_under_another_recipe(change):
-    found = flagged(None, *scored(BLANK[True], 0.6, DEFAULT_RECIPE | change))
-    assert (found.review, found.scores["risk"], found.classes["lesion"].risk) == (None, None, None)
+def by_hand(found):
+    """The built-in risk, from the formula and the weights in docs/flag.md."""
+    odds = 2.452 + 0.729 * np.log(1.001 - found["pairwise_dice"]) + 0.821 * np.log(found["ape"] + 0.001)
+    return expit((odds - np.log(0.3 / 0.7)) / 0.305)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"samples": 5}, {"samples": 4, "dropout": "signal"}, {"samples": 4, "adapt_rate": True, "rate": 0.5}]
+)
+def test_the_built_in_estimate_applies_under_every_recipe(settings):
+    result = load("hippocampus", **settings)(DEMO_SCANS / "cerebellum.nii.gz")
+    present = [found for found in result.classes.values() if found["voxels"]]
+    assert [found["risk"] for found in present] == pytest.approx([by_hand(found) for found in present])
+    assert result.review
+
+
+def test_samples_that_are_hardly_disturbed_do_not_switch_the_flag_off():
+    model = load("hippocampus", samples=2, rate=1e-9, tta="none")
+    assert [model(DEMO_SCANS / f"{name}.nii.gz").review for name in ("cerebellum", "left_hippocampus")] == [True, None]
+
+
+@pytest.mark.parametrize(
+    "lost", [{"cv": None, "pairwise_dice": 1.0}, {"cv": 3.3, "pairwise_dice": 0.83}, {"ape": None}]
+)
+def test_a_class_that_the_samples_lack_is_flagged_though_they_agree(lost):
+    record, *rest = scored(BLANK[True], 0.02)
+    record = record.model_copy(update={"classes": {"lesion": record.classes["lesion"].model_copy(update=lost)}})
+    found = flagged(None, record, *rest)
+    assert (found.review, found.scores["risk"], found.findings[0].kind) == (True, 0.5, "lost_in_samples")
+
+
+@pytest.mark.parametrize("change", [{}, {"samples": 20}])
+@pytest.mark.parametrize("usual", [0.02, 0.45])
+def test_a_policy_without_labels_flags_whatever_no_policy_does(change, usual):
+    recipe = DEFAULT_RECIPE | change
+    policy = calibrated([(scored(case(organs(seed), seed), usual, recipe), None) for seed in range(19)])[0]
+    for doubt in (0.05, 0.25, 0.45):
+        new = scored(case(organs(99), 99), doubt, recipe)
+        without, under = flagged(None, *new), flagged(policy, *new)
+        assert under.scores["risk"] >= without.scores["risk"]
+        assert under.review >= bool(without.review) == (doubt > 0.05)
+        said = [finding.value for finding in under.findings if finding.kind == "at_risk"]
+        assert said == [found.risk for found in under.classes.values() if found.review]
 
 
 def test_without_a_policy_a_bad_mask_is_flagged_and_none_is_called_fine(cli, tmp_path):
