@@ -16,7 +16,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.measures.interpolation import regrid
 from monai_unc.models.segmenter import Prepared
 from monai_unc.sampling.prediction import Prediction
-from monai_unc.sampling.recipe import Recipe, dropout_wrapper, fft_axes, sample_count
+from monai_unc.sampling.recipe import Recipe, check_varied, dropout_wrapper, fft_axes, sample_count
 from monai_unc.sampling.sampler import Sampler
 from monai_unc.scans.case import Case, read_case
 from monai_unc.scans.scan import Scan
@@ -36,6 +36,7 @@ class CheckReport:
         found_sites: the network is not known by name, so its sites were found by watching a pass.
         rate: the dropout rate that was used.
         drift: for each predicted class, the samples' mean volume against the unperturbed one, as a fraction.
+        is_random: the network's plain passes differ.
         seconds: estimated for one such case under the full recipe.
     """
 
@@ -50,6 +51,7 @@ class CheckReport:
     image_correlation: float
     mask_dice: float | None
     drift: dict[str, float]
+    is_random: bool
     seconds: float
 
 
@@ -69,6 +71,7 @@ def check(model: Model, case: Case) -> CheckReport:
 def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: Sampler) -> CheckReport:
     recipe, predictor = model.recipe, prepared.predictor
     prediction = sampler.sample(recipe.with_samples(_TRIAL_SAMPLES))
+    check_varied(predictor, recipe, prediction)
     measure(prediction, prepared, scan.geometry, model.maps)  # only to time it
     remaining = sample_count(predictor, recipe) - prediction.samples
     seconds = time.perf_counter() - start + remaining * prediction.seconds_per_sample
@@ -86,6 +89,7 @@ def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: 
         image_correlation=_image_correlation(prepared, scan),
         mask_dice=_mask_dice(prediction, on_scan),
         drift=_drift(prediction, on_scan),
+        is_random=model.is_random(prepared),
         seconds=seconds,
     )
 

@@ -28,14 +28,17 @@ from monai_unc.measures.boxes import ClassMasks
 from monai_unc.measures.features import image_features
 from monai_unc.measures.scores import SCORES
 from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_model
-from monai_unc.models.segmenter import Prepared, Segmenter, as_bool
+from monai_unc.models.segmenter import ChannelError, Prepared, Segmenter, as_bool
 from monai_unc.policy.judge import flagged, judge, series_findings
 from monai_unc.policy.saved_cases import check_policy_fits
 from monai_unc.policy.stored import Policy
-from monai_unc.records.results import CaseRecord, ModelSource, Provenance, mask_origin, now
+from monai_unc.policy.wording import sentences
+from monai_unc.records.results import CaseRecord, Finding, ModelSource, Provenance, mask_origin, now
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.sampling.compiling import Compiler
-from monai_unc.sampling.recipe import Recipe, check_recipe, check_variation, sample_count
+from monai_unc.sampling.prediction import Prediction
+from monai_unc.sampling.randomness import RandomnessCheck
+from monai_unc.sampling.recipe import Recipe, check_recipe, check_variation, check_varied, sample_count
 from monai_unc.sampling.sampler import Progress, Sampler
 from monai_unc.sampling.statistics import SMALL_VOXELS
 from monai_unc.scans.case import Case
@@ -110,6 +113,7 @@ class Model:
         self.source = source
         #: New scans are brought to this order, which all the policy's scans had.
         self.axis_order = self.policy.axis_order if self.policy and segmenter.follows_stored_order else None
+        self._randomness = RandomnessCheck()
         self._transforming = threading.Lock()  # MONAI's transforms keep state during a call
 
     def __call__(
@@ -173,9 +177,16 @@ class Model:
         check_memory(prepared, geometry, [*self.maps, CALIBRATED_MAP] if self.policy else self.maps)
         work = self.work_on(prepared, self.recipe)
         given = partial(masks.read, source.case) if masks else None
-        measured = work.run(
-            lambda sampler: measure(sampler.sample(self.recipe, progress), prepared, geometry, self.maps, given)
-        )
+
+        def sampled(sampler: Sampler) -> Prediction:
+            prediction = sampler.sample(self.recipe, progress)
+            check_varied(prepared.predictor, self.recipe, prediction)
+            return prediction
+
+        measured = work.run(lambda sampler: measure(sampled(sampler), prepared, geometry, self.maps, given))
+        lasting = {"random_network": self.is_random(prepared), "not_checked": measured.is_given_the_models}
+        findings = [Finding(kind=kind) for kind, applies in lasting.items() if applies]
+        notes = [*sentences(findings), *notes]
         _make_room(geometry)
         is_empty = not measured.volumes["seg"].any()
         if is_empty:
@@ -185,6 +196,7 @@ class Model:
             segmenter,
             start,
             status="empty" if is_empty else "ok",
+            findings=findings,
             notes=notes,
             scores=measured.scores,
             classes=measured.classes,
@@ -248,6 +260,11 @@ class Model:
                 predictor = self._compiler.choose(predictor, recipe or self.recipe, prepared.image, passes)
         deliver = partial(prepared.mask_of, guard=self._transforming)
         return ScanWork(prepared, predictor, deliver, many_recipes=many_recipes)
+
+    def is_random(self, prepared: Prepared) -> bool:
+        """Whether the network's plain passes differ. It is tried once, unless we build the network ourselves."""
+        with as_current(self.device):
+            return self.segmenter.runs_users_code and self._randomness.is_random(prepared.predictor, prepared.image)
 
     def one_pass(self, scan: Scan, case: Case, axis_order: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Return the mask and the saved map ``one_pass`` as `run` gives them, but without any sampling."""
@@ -325,7 +342,8 @@ def _scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
 def failure_sentence(case: Case, error: BaseException) -> str:
     """Say in one sentence why a case failed, naming its file and the error's root cause."""
     cause = root_cause(error)
-    subject = case.files[0] if case.files else case.name
+    channel = cause.channel if isinstance(cause, ChannelError) and len(case.files) > 1 else 0
+    subject = case.files[channel] if case.files else case.name
     if isinstance(cause, UnreadableScan):
         return str(cause)
     if isinstance(cause, UncertaintyError):

@@ -31,6 +31,11 @@ from monai_unc.scans.scan import Geometry
 #: A large image's maps are rounded to so many steps from 0 to 1. The digits beyond are noise that does not compress.
 _ROUNDING_STEPS = 2**12
 
+#: Rounding may change this share of a class's voxels, or this many of a small class's.
+_ROUNDED_SHARE, _ROUNDED_VOXELS = 0.01, 5
+#: Even in small classes, it changes no more than this share of the whole mask.
+_MOST_ROUNDED = 0.05
+
 #: Reads a mask from elsewhere on this grid, and numbers it by this scheme.
 ReadMask = Callable[[Geometry, LabelScheme], np.ndarray]
 
@@ -96,6 +101,19 @@ class PredictionOnScan:
         if score is None:
             return None if of_the_model is None else 0.0
         return min(score / (of_the_model or 1), 1.0)
+
+    def is_the_models_mask(self) -> bool:
+        """Whether the delivered mask is the model's own, but for the few voxels that rounding may change."""
+        labels = {channel: output_class.labels for channel, output_class in enumerate(self.classes)}
+        own = ClassMasks(self.prediction.output, labels)
+        sizes, differences = [], []
+        for channel in self.foreground:
+            if boxes := [box for masks in (own, self.class_masks) if (box := masks.box(channel))]:
+                box = enclosing(*boxes)
+                sizes.append(own.count(channel))
+                differences.append(np.count_nonzero(own.within(channel, box) != self.class_masks.within(channel, box)))
+        allowed = np.maximum(_ROUNDED_SHARE * np.array(sizes), _ROUNDED_VOXELS)
+        return bool(sizes and (differences <= allowed).all() and sum(differences) <= _MOST_ROUNDED * sum(sizes))
 
     def map(self, name: str) -> np.ndarray:
         """Return a map on the scan's grid as float32 ``(i, j, k)``, or ``(C, i, j, k)`` if each class has its own.
@@ -252,6 +270,7 @@ class Measured:
         volumes: on the scan's grid, each map and last the mask (``seg``).
         scores, classes: of the case, and of each foreground class by name.
         features, samples, probed_only, rate, seconds_per_sample: as in `Prediction`.
+        is_given_the_models: a mask was given, and it equals the model's own.
     """
 
     volumes: dict[str, np.ndarray]
@@ -263,6 +282,7 @@ class Measured:
     probed_only: float
     rate: float
     seconds_per_sample: float
+    is_given_the_models: bool
 
 
 def measure(
@@ -296,6 +316,7 @@ def measure(
         probed_only=prediction.probed_only,
         rate=prediction.rate,
         seconds_per_sample=prediction.seconds_per_sample,
+        is_given_the_models=given is not None and on_scan.is_the_models_mask(),
     )
 
 

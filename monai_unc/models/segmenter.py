@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,14 @@ from monai_unc.sampling.predictor import Predictor
 from monai_unc.sampling.window_runner import join_slabs
 from monai_unc.scans.case import Case
 from monai_unc.scans.scan import InputRequirements, Scan
+
+
+class ChannelError(UncertaintyError):
+    """One ``channel`` of a scan does not suit the model, so it is that channel's file that a message must name."""
+
+    def __init__(self, message: str, channel: int = 0) -> None:
+        super().__init__(message)
+        self.channel = channel
 
 
 @dataclass(frozen=True)
@@ -81,6 +89,8 @@ class Segmenter(ABC):
     recipe_defaults: dict[str, Any] = field(default_factory=dict)
     pipeline_sha256: str | None = None
     ignore_label: int | None = None
+    #: False for a family whose networks are of classes that we know.
+    runs_users_code: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         # Instance normalisation restores the energy that dropout takes. Batch normalisation cannot, so masks shrink.

@@ -31,6 +31,8 @@ _SPECK = 0.02
 
 #: The scores that some rule adds to a record.
 _ADDED_SCORES = ("risk", "feature_distance", "extremity", "p_value")
+#: The findings that are made while a case runs. They hold under any policy, so each verdict takes them over.
+_RANDOM, _NOT_CHECKED = Finding(kind="random_network"), Finding(kind="not_checked")
 
 
 def series_findings(extent: SeriesExtent, masks: ClassMasks[str]) -> list[Finding]:
@@ -138,7 +140,7 @@ def flagged(
         "review": verdict.review,
         "unfamiliar": verdict.unfamiliar,
         "findings": verdict.findings,
-        "reasons": [*sentences(verdict.findings, flat=record.voxel_ml is None), *record.notes],
+        "reasons": list(dict.fromkeys([*sentences(verdict.findings, flat=record.voxel_ml is None), *record.notes])),
         "scores": {"risk": None} | measured_scores | verdict.scores,
         "classes": classes,
         "policy_sha256": policy.sha256 if policy else None,
@@ -151,7 +153,7 @@ def _verdict(
 ) -> Verdict:
     """Apply the policy's rule, and then what overrides it: an empty mask, another axis order, an incomplete series.
 
-    A failed case is always flagged.
+    A failed case is always flagged, and so is each case of a random network.
     """
     if record.status == "failed":
         return Verdict(True, None, [], {"risk": 1.0}, {})
@@ -164,7 +166,10 @@ def _verdict(
         turned = Finding(kind="axis_order", value=seen_as, usual=policy.orientations)
         verdict = replace(verdict.not_judged([turned]), unfamiliar=True)
     incomplete = unexplained_by(policy, record.series_findings) if policy else record.series_findings
-    return verdict.not_judged(incomplete) if incomplete else verdict
+    verdict = verdict.not_judged(incomplete) if incomplete else verdict
+    if _NOT_CHECKED in record.findings:
+        verdict = replace(verdict, findings=[_NOT_CHECKED, *verdict.findings])
+    return verdict.not_judged([_RANDOM]) if _RANDOM in record.findings else verdict
 
 
 def _by_its_rule(
@@ -183,7 +188,7 @@ def _by_its_rule(
         assert masks is not None
         rule = by_risk if policy.risk else by_class_rule
         verdict = rule(policy, record, Evidence.of_record(record, policy.scores, features, masks), others)
-    if policy.given_masks != record.provenance.given_masks:
+    if policy.given_masks != record.provenance.given_masks or _NOT_CHECKED in record.findings:
         return _of_the_image(verdict, record)
     if policy.risk and any(case.outcomes or case.was_bad is not None for case in policy.cases):
         return verdict
@@ -191,14 +196,16 @@ def _by_its_rule(
 
 
 def _of_the_image(verdict: Verdict, record: CaseRecord) -> Verdict:
-    """Keep of a policy's verdict only what it says of the image, because its calibration masks had another maker."""
+    """Keep only what a policy says of the image, as its masks had another maker or this one was not checked."""
     calibrated_on = "the model's own masks" if record.provenance.given_masks else "masks from elsewhere"
     about_image = [finding for finding in verdict.findings if finding.kind in IMAGE_KINDS]
+    if _NOT_CHECKED not in record.findings:
+        about_image.append(Finding(kind="other_masks", value=calibrated_on))
     built_in = by_built_in(record)
     kept = replace(
         built_in,
         unfamiliar=verdict.unfamiliar,
-        findings=[*built_in.findings, *about_image, Finding(kind="other_masks", value=calibrated_on)],
+        findings=[*built_in.findings, *about_image],
         scores={FEATURES: verdict.scores.get(FEATURES)} | built_in.scores,
     )
     far_out = [finding for finding in verdict.findings if finding.kind == "far_out"]

@@ -125,9 +125,11 @@ class Verdict:
 def by_built_in(record: CaseRecord, min_dice_of: Callable[[str], float] = lambda _name: MIN_DICE) -> Verdict:
     """Judge a case by the built-in estimate. A mask is never called fine, so ``review`` is true or None.
 
-    A given mask has a risk also for a class that it lacks and the model finds.
+    A given mask has a risk also for a class that it lacks and the model finds. One that equals the model's own is
+    flagged where that would be, and has no risk elsewhere, which would read as the outcome of a check.
     """
-    is_given = record.provenance.given_masks
+    is_unchecked = any(finding.kind == "not_checked" for finding in record.findings)
+    is_given = record.provenance.given_masks and not is_unchecked
     classes, findings = {}, {}
     for name, class_record in record.classes.items():
         if not (class_record.voxels or is_given):
@@ -144,7 +146,7 @@ def by_built_in(record: CaseRecord, min_dice_of: Callable[[str], float] = lambda
             findings[name] = Finding(
                 kind="at_risk", class_name=name, measure="built_in", value=risk, typical=min_dice_of(name)
             )
-        if risk is not None:
+        if risk is not None and (name in findings or not is_unchecked):
             classes[name] = ClassVerdict(review=name in findings or None, risk=risk)
     risks = {name: verdict.risk or 0.0 for name, verdict in classes.items()}
     named = [findings[name] for name in sorted(findings, key=risks.__getitem__, reverse=True)[:_MOST_NAMED]]

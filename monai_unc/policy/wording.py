@@ -121,6 +121,13 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     "other_masks": lambda finding, _: (
         f"The policy was calibrated on {finding.value}, so it promises nothing for this mask and judges only the image."
     ),
+    "not_checked": lambda *_: (
+        "Nothing was checked: the given mask equals the model's own, or nearly so, and a model cannot check itself."
+    ),
+    "random_network": lambda *_: (
+        "The network is random: two plain passes over the same input differ, so its mask changes from call to call. "
+        "Its code may call F.dropout without training=self.training."
+    ),
     "far_out": lambda *_: "The image is so unlike the calibration scans that its mask cannot be judged.",
     "maybe_missed": lambda finding, _: f"{finding.class_name} is not in the mask, and may have been missed.",
     "lost_in_samples": lambda finding, _: (

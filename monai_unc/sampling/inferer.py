@@ -18,7 +18,7 @@ from monai_unc.measures.scores import Scores
 from monai_unc.measures.statistics import Activation
 from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.recipe import Recipe, rate_is_untried
+from monai_unc.sampling.recipe import Recipe, check_recipe, check_variation, check_varied, rate_is_untried
 from monai_unc.sampling.sampler import Sampler
 from monai_unc.sampling.tta import affine_of
 from monai_unc.sampling.views import as_axes
@@ -181,8 +181,13 @@ class UncertaintyInferer(Inferer):
         predictor = replace(predictor, cpu_kernels=self.cpu_kernels)
         images = _images(batch)
         recipe = self.recipe.model_copy(update={"adapt_rate": True} if rate_is_untried(network, self._settings) else {})
-        samplers = (Sampler(image.as_subclass(Tensor), predictor, affine_of(image)) for image in images)
-        return InfererResult.of(batch, images, [sampler.sample(recipe) for sampler in samplers])
+        check_recipe(predictor, recipe)
+        check_variation(predictor, recipe)
+        predictions = []
+        for image in images:
+            predictions.append(Sampler(image.as_subclass(Tensor), predictor, affine_of(image)).sample(recipe))
+            check_varied(predictor, recipe, predictions[-1])
+        return InfererResult.of(batch, images, predictions)
 
 
 def _as_batch(inputs: Any) -> Tensor:

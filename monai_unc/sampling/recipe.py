@@ -13,6 +13,7 @@ from torch import nn
 from monai_unc.errors import UncertaintyError, explain
 from monai_unc.records.settings import RecipeSettings
 from monai_unc.sampling.dropout import DropoutWrapper
+from monai_unc.sampling.prediction import Prediction
 from monai_unc.sampling.predictor import Member, Predictor
 from monai_unc.sampling.sites import RandomInput, Site, as_sites, known_blocks
 from monai_unc.sampling.views import AUGMENTATIONS, Augmentation, Flip, Grid, Rotate, Scale, View
@@ -23,6 +24,8 @@ _PRESETS: dict[str, tuple[type[Augmentation], ...]] = {
     "flip": (Flip,),
     "none": (),
 }
+#: Values of about 1 that differ by less than this are the same but for rounding.
+_ALIKE = 1e-6
 
 
 class Recipe(RecipeSettings):
@@ -202,19 +205,51 @@ def check_variation(predictor: Predictor, recipe: Recipe) -> None:
         )
     drops = recipe.dropout == "native" or (recipe.dropout != "none" and recipe.rate > 0)
     draws_inputs = any(isinstance(module, RandomInput) for module in predictor.networks[0].modules())
-    if not (drops or draws_inputs or _samples_differ(predictor, recipe)):
-        raise UncertaintyError(
-            "With these settings nothing varies between samples, so every mask would look certain; "
-            "use dropout at a rate over 0, or tta full."
-        )
+    if not (drops or draws_inputs or _samples_differ(predictor, recipe, (6, 6, 6))):
+        raise _nothing_varies(predictor, recipe)
 
 
-def _samples_differ(predictor: Predictor, recipe: Recipe) -> bool:
-    """Whether the samples differ without dropout: by fold, by mirror, or by how their views show a random image."""
-    image = torch.rand(1, 6, 6, 6, generator=torch.Generator().manual_seed(0))
+def check_varied(predictor: Predictor, recipe: Recipe, prediction: Prediction) -> None:
+    """Refuse samples that all came out alike for a cause that `check_variation` cannot see before a pass.
+
+    Dropout may lie on a branch that never reaches the output, and a mirror on an axis that is one voxel long. Samples
+    may rightly agree if the network is indifferent to their views, finds nothing, or is sure of every voxel.
+    """
+    classes = [prediction.classes[channel] for channel in prediction.foreground]
+    if any((found.maximum - found.minimum > _ALIKE).any() for found in classes):
+        return
+    has_doubt = any(found.predicted.any() and ((found.mean - 0.5).abs() < 0.49).any() for found in classes)
+    if has_doubt and not _samples_differ(predictor, recipe, classes[0].voxels.shape):
+        raise _nothing_varies(predictor, recipe)
+
+
+def _nothing_varies(predictor: Predictor, recipe: Recipe) -> UncertaintyError:
+    advice = "use dropout at a rate over 0, or tta full"
+    if recipe.dropout != "none" and recipe.rate:
+        advice = "the dropout does not change the network's output, so use other sites or a higher rate, or tta full"
+    elif predictor.mirror_axes is None and any(isinstance(transform, Flip) for transform in recipe.transforms()):
+        advice = f"set mirror_axes for TTAFlip, or {advice}"
+    return UncertaintyError(
+        f"With these settings nothing varies between samples, so every mask would look certain; {advice}."
+    )
+
+
+def _samples_differ(predictor: Predictor, recipe: Recipe, shape: Sequence[int]) -> bool:
+    """Whether the samples differ without dropout: by fold, or by how the network gets a random image of this shape.
+
+    A 2D network takes a volume's slices one by one, so their order changes nothing.
+    """
+    sides = [1 if axis == predictor.slice_axis else min(side, 6) for axis, side in enumerate(shape)]
+    image = torch.rand(1, *sides, generator=torch.Generator().manual_seed(0), device="cpu")
     grid = predictor.grid(image)
-    views = list(schedule(predictor, recipe, grid))
-    if len({draw.member for _, draws in views for draw in draws}) > 1:
-        return True
-    first, *others = (view.apply(image, grid.spacing) for view, _ in views)
-    return any(not torch.allclose(other, first, atol=1e-6) for other in others)
+    folds, windows = set(), []
+    for view, draws in schedule(predictor, recipe, grid):
+        shown = view.apply(image, grid.spacing)[0]
+        shown = shown if predictor.slice_axis is None else shown.squeeze(predictor.slice_axis)
+        folds |= {draw.member.fold for draw in draws}
+        windows += [shown.flip(draw.member.mirror) for draw in draws]
+        if len(folds) > 1 or any(
+            not torch.allclose(window, windows[0], atol=_ALIKE) for window in windows[-len(draws) :]
+        ):
+            return True
+    return False

@@ -10,9 +10,10 @@ import pytest
 import SimpleITK as sitk
 
 from monai_unc import UncertaintyError, load
+from monai_unc.files import DEMO_SCANS
 from monai_unc.policy import judge
 from monai_unc.records.results import CaseRecord
-from tests.cohorts import RECIPE
+from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import write_series
 from tests.models.nnunet_folders import v2_folder, write_case
 from tests.review.readers import released
@@ -137,3 +138,30 @@ def test_a_release_and_its_dicom_say_that_the_mask_came_from_elsewhere(cli, coho
     objects = [pydicom.dcmread(path) for path in (tmp_path / "final" / "a.dcm", *tmp_path.glob("out/a/dicom/*.dcm"))]
     assert ["from elsewhere" in found.SeriesDescription for found in objects] == [True] * 5
     assert objects[0].SegmentSequence[0].SegmentAlgorithmName == "unknown"
+
+
+def test_the_models_own_masks_are_said_to_be_unchecked_and_no_policy_passes_them(cli, cohort, checked, tmp_path):
+    scans, out = write_cohort(tmp_path, [100, 101]), tmp_path / "out"
+    cli("run", cohort / "model", scans, "-o", tmp_path / "own", *RECIPE)
+    printed = cli("run", cohort / "model", scans, "-o", out, "--masks", tmp_path / "own", *RECIPE)
+    assert "Nothing was checked" in printed and "under 1%" not in printed
+    cli("calibrate", checked / "out", "--labels", cohort / "labels", "-o", tmp_path / "policy.json")
+    for _ in range(2):
+        for case, row in table(out).items():
+            assert (row["review"], row["risk"], row["reasons"].count("Nothing was checked")) == ("", "", 1)
+            assert record(out, case)["findings"][0]["kind"] == "not_checked"
+        assert "Nothing was checked" in (out / "report.html").read_text()
+        cli("report", out, "--policy", tmp_path / "policy.json")
+
+
+def test_the_models_mask_is_known_despite_rounding_and_keeps_its_own_flag():
+    model = load("hippocampus", samples=4)
+    for name, review in (("left_hippocampus", None), ("cerebellum", True)):
+        own = model(scan := DEMO_SCANS / f"{name}.nii.gz")
+        given = own.mask.astype(np.float32)
+        given[*np.argwhere(given)[:3].T] = 0
+        result = model(scan, mask=given)
+        assert (result.findings[0]["kind"], result.review, own.review) == ("not_checked", review, review)
+        assert result.scores["risk"] == (own.scores["risk"] if review else None)
+    other = model(scan, mask=np.roll(given, 1, axis=0))
+    assert other.scores["risk"] is not None and "Nothing was checked" not in str(other.reasons)

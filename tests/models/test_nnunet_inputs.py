@@ -6,7 +6,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_unc import load_decathlon, load_nnunet
+from monai_unc import UncertaintyError, load, load_decathlon, load_nnunet
 from monai_unc.models.nnunet.inputs import TrainedRange, channel_order
 from tests.models.ct_phantom import HOUNSFIELD, NOT_HOUNSFIELD, trunk
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder, write_case
@@ -108,3 +108,42 @@ def test_mr_and_pet_may_be_normalised_like_ct():
     assert TrainedRange("CT", 1.1, 6.5, 48).misfit(np.exp(noise / 2), False) is None
     assert TrainedRange("ADC", 300, 1000, 2200).misfit(1000 + 60 * noise, False) is None
     assert "sees no others" in TrainedRange("ADC", 300, 1000, 2200).misfit((1000 + 60 * noise) / 1e6, False)
+
+
+def pet_ct_model(root, version, name, scheme="CTNormalization", factor=1):
+    """A CT in Hounsfield units, and a PET whose lesions have an SUV of 1 to 40, times ``factor``."""
+    ranges = {0: (-800, 90, 1000, 250), 1: tuple(factor * value for value in (1, 6, 40, 7))}
+    keys = ("percentile_00_5", "mean", "percentile_99_5", "sd" if version == 1 else "std")
+    stats = {channel: dict(zip(keys, values, strict=True)) for channel, values in ranges.items()}
+    names = {0: "CT", 1: name}
+    if version == 1:
+        plans = v1_plans([v1_stage([8, 16, 16], [3.0] * 3)], ["CT"] * 2)
+        return v1_folder(root, plans | {"modalities": names, "dataset_properties": {"intensityproperties": stats}})
+    stage = configuration([8, 16, 16], [3.0] * 3, channels=2) | {"normalization_schemes": ["CTNormalization", scheme]}
+    plans = {"foreground_intensity_properties_per_channel": stats}
+    return v2_folder(
+        root, configurations={"3d_fullres": stage}, channels=2, plans=plans, dataset={"channel_names": names}
+    )
+
+
+@pytest.mark.parametrize(
+    "trained", [(1, "CT"), (2, "CT"), (2, "SUV"), (2, "PET", "NoNormalization"), (2, "CT", "CTNormalization", 3000)]
+)
+@pytest.mark.parametrize("outside", [0, 1e-4], ids=["sharp_edge", "faint_air"])
+def test_a_pet_in_another_unit_fails_with_its_channel_its_range_and_its_file(tmp_path, trained, outside):
+    model, ct = load(pet_ct_model(tmp_path, *trained), samples=2), trunk()
+    suv = np.where(ct > -900, 1, outside) * np.exp(smooth_noise(ct.shape) / 4) * np.where(ct > 600, 20, 1)
+    right, wrong = (3000, 1) if 3000 in trained else (1, 3000)
+    files = [save(tmp_path / "first.nii.gz", ct), save(tmp_path / "second.nii.gz", np.float32(suv * right))]
+    assert not any("trust" in reason for reason in model(files).reasons)
+    save(files[1], np.float32(suv * wrong))
+    with pytest.raises(UncertaintyError) as refusal:
+        model(files)
+    assert str(refusal.value).startswith(f"{files[1]}: in channel 1 ({trained[1]}), the scan's values are")
+    assert f"to {(suv * wrong).max():.4g}, but" in str(refusal.value)
+    assert f"values of {right} to {40 * right:.4g}" in str(refusal.value)
+
+
+@pytest.mark.parametrize("trained", [TrainedRange("CT", 25, 55, 90), TrainedRange("CT", -5, 10, 30)])
+def test_bone_far_above_a_narrow_range_is_no_other_unit(trained):
+    assert trained.misfit(trunk()[12:28, 16:32], False) is None

@@ -5,11 +5,22 @@ import pytest
 import torch
 from monai.data import MetaTensor
 from monai.inferers import SliceInferer, SlidingWindowInferer
+from monai.transforms import AsDiscreted
 
-from monai_unc import DropoutWrapper, Recipe, Site, TTANoise, TTARotate, UncertaintyError, UncertaintyInferer
+from monai_unc import (
+    DropoutWrapper,
+    Recipe,
+    Site,
+    TTAFlip,
+    TTANoise,
+    TTARotate,
+    UncertaintyError,
+    UncertaintyInferer,
+    load,
+)
 from monai_unc.sampling import sampler
 from monai_unc.sampling.predictor import Predictor
-from tests.support import Threshold, small_dynunet, smooth_noise
+from tests.support import Threshold, save, small_dynunet, smooth_noise
 
 IMAGE = torch.from_numpy(smooth_noise((20, 16, 12)))[None, None]
 
@@ -56,8 +67,43 @@ def test_batching_does_not_change_the_result(monkeypatch):
     torch.testing.assert_close(uncertainty(network, inferer=SlidingWindowInferer(12), views=2), together)
 
 
-def test_no_perturbation_gives_no_uncertainty():
-    assert uncertainty(small_dynunet(), roi_size=12, rate=0.0, tta="none").max() == 0
+class DeadEnd(Threshold):
+    """Has a branch for training, which it runs and then ignores."""
+
+    def __init__(self):
+        super().__init__()
+        self.aside = torch.nn.Dropout(0.5)
+
+    def forward(self, image):
+        self.aside(image)
+        return self.conv(image)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"tta": [TTAFlip()]}, "set mirror_axes"),
+        ({"tta": [TTAFlip()], "mirror_axes": []}, "use dropout"),
+        ({"tta": []}, "use dropout"),
+        ({"tta": [TTARotate(0), TTANoise(0)]}, "use dropout"),
+        ({"tta": "full", "views": 1}, "use dropout"),
+        ({"tta": "flip", "mirror_axes": [2]}, "use dropout"),
+        ({"tta": [TTAFlip([0])], "inferer": SliceInferer(0, roi_size=(16, 1))}, "use dropout"),
+        ({"tta": "none", "dropout": "signal", "sites": ["conv"], "rate": 0}, "use dropout"),
+        ({"tta": "none", "dropout": "frequency", "sites": ["conv"], "rate": 1e-12}, "a higher rate"),
+        ({"tta": "none", "dropout": "signal", "sites": ["aside"]}, "other sites"),
+        ({"tta": "none", "dropout": "native"}, "does not change the network's output"),
+    ],
+)
+def test_samples_that_cannot_vary_are_refused(settings, advice):
+    with pytest.raises(UncertaintyError, match=f"nothing varies between samples.*{advice}"):
+        uncertainty(DeadEnd(), IMAGE[..., :1], **{"dropout": "none"} | settings)
+
+
+def test_a_loaded_model_refuses_dropout_that_never_reaches_its_output(tmp_path):
+    model = load(DeadEnd(), postprocessing=AsDiscreted("pred", argmax=True), samples=2, dropout="native", tta="none")
+    with pytest.raises(UncertaintyError, match="nothing varies between samples"):
+        model(save(tmp_path / "scan.nii.gz", IMAGE[0, 0].numpy()))
 
 
 def test_an_equivariant_network_gets_no_uncertainty_from_flips():
@@ -73,8 +119,8 @@ def test_a_constant_network_gets_no_uncertainty_from_rotation():
 
 
 def test_voxels_moved_out_of_view_take_the_unperturbed_prediction():
-    inferer = UncertaintyInferer(samples=2, views=1, dropout="none", tta=[TTARotate(45)], seed=1)
-    result = inferer(IMAGE[..., 0], Threshold(2))
+    recipe = Recipe(samples=2, views=1, dropout="none", tta=[TTARotate(45)], seed=1)
+    result = sampler.Sampler(IMAGE[0, ..., 0], Predictor((Threshold(2),), "softmax")).sample(recipe)
     same = result.map("mean")[1] == result.output.softmax(0)[1]
     assert same[0, 0] and same[-1, -1] and not same[5:-5, 5:-5].any()
 

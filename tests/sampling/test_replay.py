@@ -7,8 +7,9 @@ import torch
 from monai.inferers import SlidingWindowInferer
 from torch import nn
 
-from monai_unc import UncertaintyInferer
+from monai_unc import Recipe, UncertaintyInferer
 from monai_unc.sampling import sampler
+from monai_unc.sampling.predictor import Predictor
 from tests.sampling.stateful import WAYS, Encoder, Stateful, Stateless
 
 IMAGE = torch.randn(1, 1, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -33,9 +34,11 @@ def test_a_network_with_state_gets_the_maps_of_its_stateless_twin(way):
 def test_at_rate_0_the_samples_are_the_models_own_output():
     network, image = Stateful("attribute"), IMAGE.clone()
     image[..., :8, :] = 0  # the first windows are blank
-    result = UncertaintyInferer(**SETTINGS, rate=0.0)(image, network)
+    windows = SlidingWindowInferer(8, overlap=0.5, mode="gaussian")
+    recipe = Recipe(samples=3, sites=["site"], tta="none", rate=0.0)
+    result = sampler.Sampler(image[0], Predictor((network,), "softmax", windows)).sample(recipe)
     with torch.no_grad():
-        expected = SlidingWindowInferer(8, overlap=0.5, mode="gaussian")(image, network)[0]
+        expected = windows(image, network)[0]
     torch.testing.assert_close(result.map("mean"), expected.softmax(0))
 
 

@@ -145,6 +145,7 @@ class MedSam(Segmenter):
     prompts: ListedBoxes | MaskBoxes | None
     window: Window
     box_jitter: float
+    runs_users_code = False
 
     def settings(self) -> dict[str, Any]:
         window = list(self.window) if isinstance(self.window, tuple) else self.window

@@ -16,7 +16,7 @@ from monai_unc.measures.boxes import Box, bounding_box, whole_grid
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
 from monai_unc.models.nnunet.inputs import TrainedRange, TrainedSpacing, refuse_other_order
 from monai_unc.models.nnunet.windows import DEFAULT_STEP
-from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
+from monai_unc.models.segmenter import ChannelError, OutputClass, Prepared, Segmenter
 from monai_unc.sampling.baseline import predict
 from monai_unc.sampling.window_runner import WindowRunner, without_gradients
 from monai_unc.scans.case import Case, case_geometry
@@ -117,7 +117,7 @@ class NnUNet(Segmenter):
         channel_order: for each input of the network, the scan's channel. None where they are the same.
         checkpoint: the name of the file that was read in each fold.
         trusted_trainers: the unknown trainers that the user vouched for.
-        trained_ranges: for each input of the network that is normalised with the training scans' statistics.
+        trained_ranges: for each input of the network that is not normalised by the scan's own statistics.
         trust_intensities: a scan that does not fit those gets a note instead of failing.
         plans_sha256: of everything in the folder, beside the weights, that decides the output.
         previous: the first stage of a cascade. It runs unperturbed, and its mask is an input of this one.
@@ -136,6 +136,7 @@ class NnUNet(Segmenter):
     trained_spacing: TrainedSpacing
     plans_sha256: str
     previous: "NnUNet | None" = None
+    runs_users_code = False
 
     @property
     def reorients(self) -> bool:
@@ -164,8 +165,12 @@ class NnUNet(Segmenter):
             scan = replace(scan, data=scan.data[list(self.channel_order)])
         for number, trained in self.trained_ranges.items():
             if misfit := trained.misfit(scan.data[number], scan.geometry.is_picture):
+                channel = self.channel_order[number] if self.channel_order else number
+                if len(scan.data) > 1:
+                    misfit = f"in channel {channel} ({trained.name}), {misfit}"
                 if not self.trust_intensities:
-                    raise UncertaintyError(f"{misfit}, or pass --trust-intensities if the training scans were like it.")
+                    advice = "or pass --trust-intensities if the training scans were like it"
+                    raise ChannelError(f"{misfit}, {advice}.", channel)
                 scan.notes.append(f"The scan ran on trust, although {misfit.partition(';')[0]}.")
         return self.preprocess(self.trained_spacing.in_models_unit(scan), case)
 

@@ -1,7 +1,7 @@
 """Fitting a scan to what an nnU-Net was trained on: its channels, its intensities and its unit of length.
 
-Intensities are checked only for channels with CT normalisation, which uses the training scans' statistics. Every other
-scheme takes its statistics from the scan itself, and so forgives an offset or a scale.
+Intensities are checked only for channels with CT normalisation, which uses the training scans' statistics, or with
+none. Every other scheme takes its statistics from the scan itself, and so forgives an offset or a scale.
 
 The plans hold the numbers that nnU-Net's reader gave for the training scans, and no unit. SimpleITK converts a NIfTI
 file's lengths to mm. It converts no other format's, and nibabel converts none.
@@ -36,6 +36,14 @@ _SEQUENCES = {
     "DCE": r"dce|ktrans",
     "PET": r"pet|suv",
 }
+#: A scan is in another unit if this share of its values lies so many widths of the trained range above that range.
+_FAR_SHARE, _FAR_WIDTHS = 0.05, 10
+#: It is also in another unit if all of its values are smaller than the trained range's end by this factor.
+_FAR_SMALLER = 100
+#: Only metal has more Hounsfield units.
+_DENSEST_BONE = 3100
+#: Neither z-scores nor the noise of an MR or a PET reach under this.
+_NEGATIVE = -12
 _NIFTI_UNITS = {1: "m", 3: "um"}
 _UNIT_NAMES = {"m": "metres", "cm": "centimetres", "um": "microns", "nm": "nanometres"}
 
@@ -109,31 +117,55 @@ def _stated_names(description: Path) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class TrainedRange:
-    """One channel's name, and the mean and outer percentiles of the training scans' foreground."""
+    """One channel's name, and the mean and outer percentiles of the training scans' foreground.
+
+    The model ``clips`` a scan to those percentiles, unless it takes the values as they are.
+    """
 
     name: str
     low: float
     mean: float
     high: float
+    clips: bool = True
 
     def misfit(self, channel: np.ndarray, is_picture: bool) -> str | None:
         """Say why a channel's values do not fit this range, and the remedy, as the start of a sentence.
 
         Values that fit give None.
         """
-        storage = other_storage(channel)
-        if storage and self._is_ct and not self._was_stored_as(storage, is_picture):
-            return not_hounsfield(channel, storage)
         values = unpadded(channel)
+        if not values.size:
+            return None
         trained = f"the model was trained on {self.name} values of {self.low:.4g} to {self.high:.4g}"
-        if not storage and share(values, -1100, -500) > 0.01 and (self._has_offset or self.high - self.low < 20):
-            return f"the scan seems to be in Hounsfield units, but {trained}; convert it as the training scans were"
-        if values.size and (values.max() <= self.low or values.min() >= self.high):
-            return (
-                f"the scan's values are {values.min():.4g} to {values.max():.4g}, but {trained} and sees no others; "
-                "convert it as the training scans were"
-            )
-        return None
+        compared = f"the scan's values are {values.min():.4g} to {values.max():.4g}, but {trained}"
+        remedy = "convert it as the training scans were"
+        is_far = self._is_far_from(values)
+        if self.clips:
+            storage = other_storage(channel)
+            may_be_hounsfield = self._is_ct and not (is_far and (self._is_rescaled or self.mean > _DENSEST_BONE))
+            if storage and may_be_hounsfield and not self._was_stored_as(storage, is_picture):
+                return not_hounsfield(channel, storage)
+            if not storage and share(values, -1100, -500) > 0.01 and (self._has_offset or self.high - self.low < 20):
+                return f"the scan seems to be in Hounsfield units, but {trained}; {remedy}"
+            if values.max() <= self.low or values.min() >= self.high:
+                return f"{compared} and sees no others; {remedy}"
+        return f"{compared}, so the unit seems to differ; {remedy}" if is_far else None
+
+    def _is_far_from(self, values: np.ndarray) -> bool:
+        """Whether the values are on another scale altogether, as those of a PET in Bq/mL are from one in SUV.
+
+        The range is that of the structures alone. Much of any scan lies under it, and in a CT bone lies far above it.
+        """
+        limit = self.high + _FAR_WIDTHS * max(self.high - self.low, abs(self.high))
+        if self._is_ct and (self.low < _NEGATIVE or share(values, -np.inf, _NEGATIVE) > 0.001):
+            limit = max(limit, _DENSEST_BONE)
+        is_above = self.high > self.low and share(values, limit, np.inf) > _FAR_SHARE
+        return bool(is_above or np.abs(values).max() < self.high / _FAR_SMALLER)
+
+    @property
+    def _is_rescaled(self) -> bool:
+        """Whether the training scans seem to be z-scored, scaled to 0..1 or in SUV, whose ``high`` tells nothing."""
+        return self.low > _NEGATIVE and self.mean < 20
 
     @property
     def _is_ct(self) -> bool:
@@ -156,7 +188,7 @@ class TrainedRange:
             return self.low < -1100
         if storage is Storage.BYTES:  # a soft-tissue window puts organs in the upper half
             return self.low >= 0 and self.high <= 255 and (is_picture or self.mean >= 100)
-        return self.low > -12 and self.mean < 20  # PET that is called CT has a long tail, so `high` tells nothing
+        return self._is_rescaled
 
 
 @dataclass(frozen=True)

@@ -79,14 +79,16 @@ class PlansV2:
 
     @property
     def trained_ranges(self) -> dict[int, TrainedRange]:
-        """The training scans' intensities for each channel that has CT normalisation, by its number."""
+        """The training scans' intensities for each channel that has CT normalisation or none, by its number."""
         ranges = {}
         for number, (name, scheme) in enumerate(
             zip(self.channel_names, self.configuration.normalization_schemes, strict=False)
         ):
-            if scheme == "CTNormalization":
-                stats = self.manager.foreground_intensity_properties_per_channel[str(number)]
-                ranges[number] = TrainedRange(name, stats["percentile_00_5"], stats["mean"], stats["percentile_99_5"])
+            clips = scheme == "CTNormalization"
+            stats = self.manager.foreground_intensity_properties_per_channel.get(str(number), {})
+            if clips or (scheme == "NoNormalization" and "percentile_99_5" in stats):
+                low, high = stats["percentile_00_5"], stats["percentile_99_5"]
+                ranges[number] = TrainedRange(name, low, stats["mean"], high, clips)
         return ranges
 
     @property
