@@ -16,6 +16,8 @@ from monai_unc.sampling.window_runner import WindowRunner, plain_pass, without_g
 _ON_CPU, _ON_GPU = 1e-4, 1e-2
 #: A network that draws may by chance draw the same twice, so it gets up to this many further passes.
 _MOST_REPEATS = 24
+#: A window may be the whole scan, so it is cut to this many voxels along each axis.
+_TRIAL_SIDE = 64
 
 
 class RandomnessCheck:
@@ -43,7 +45,11 @@ def _passes_differ(predictor: Predictor, image: Tensor) -> bool:
     window = window + noise * (float(image.max() - image.min()) / 4 or 1)
     passes = runner.passes(Member(0), [plain_pass])
     tolerance = _ON_CPU if predictor.device.type == "cpu" else _ON_GPU
-    first = passes(window, 0)[0].clone()
+    try:
+        corner = window[:, :, *[slice(_TRIAL_SIDE)] * (window.ndim - 2)]
+        window, first = corner, passes(corner, 0)[0].clone()
+    except Exception:  # the network takes only its own size
+        first = passes(window, 0)[0].clone()
     for _ in range(_MOST_REPEATS):
         before = _generator_states(predictor.device)
         if (passes(window, 0)[0] - first).square_().mean().sqrt() > tolerance * first.square().mean().sqrt():

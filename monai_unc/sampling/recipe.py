@@ -26,6 +26,7 @@ _PRESETS: dict[str, tuple[type[Augmentation], ...]] = {
 }
 #: Values of about 1 that differ by less than this are the same but for rounding.
 _ALIKE = 1e-6
+_FAINT_RATE = 1e-3
 
 
 class Recipe(RecipeSettings):
@@ -213,8 +214,11 @@ def check_varied(predictor: Predictor, recipe: Recipe, prediction: Prediction) -
     """Refuse samples that all came out alike for a cause that `check_variation` cannot see before a pass.
 
     Dropout may lie on a branch that never reaches the output, and a mirror on an axis that is one voxel long. Samples
-    may rightly agree if the network is indifferent to their views, finds nothing, or is sure of every voxel.
+    may rightly agree if the network is indifferent to their views, finds nothing, or is sure of every voxel, and
+    if a faint dropout happened to drop nothing.
     """
+    if recipe.dropout in ("frequency", "signal") and 0 < recipe.rate < _FAINT_RATE:
+        return
     classes = [prediction.classes[channel] for channel in prediction.foreground]
     if any((found.maximum - found.minimum > _ALIKE).any() for found in classes):
         return
@@ -226,7 +230,7 @@ def check_varied(predictor: Predictor, recipe: Recipe, prediction: Prediction) -
 def _nothing_varies(predictor: Predictor, recipe: Recipe) -> UncertaintyError:
     advice = "use dropout at a rate over 0, or tta full"
     if recipe.dropout != "none" and recipe.rate:
-        advice = "the dropout does not change the network's output, so use other sites or a higher rate, or tta full"
+        advice = "the dropout does not change the network's output, so use other sites, or tta full"
     elif predictor.mirror_axes is None and any(isinstance(transform, Flip) for transform in recipe.transforms()):
         advice = f"set mirror_axes for TTAFlip, or {advice}"
     return UncertaintyError(

@@ -66,7 +66,7 @@ def test_evaluate_and_calibrate_take_a_hundred_classes(cli, model, scan, tmp_pat
     assert figures["dice/class_99"] == 1
     page = BeautifulSoup((out / "report.html").read_text(), "html.parser")
     shown = json.loads(page.find(id="case-0").string)
-    doubts = [each["fiu_od"] or 0 for each in record(out, shown["case"])["classes"].values()]
+    doubts = [each["risk"] or 0 for each in record(out, shown["case"])["classes"].values()]
     assert [doubts[number] for number in shown["listed"]] == sorted(doubts, reverse=True)
 
 

@@ -89,6 +89,16 @@ def test_training_mode_rounding_and_another_threads_draws_raise_no_alarm(scans, 
             done.set()
 
 
+class OfOneSize(Forgetful):
+    def forward(self, image):
+        return super().forward(image.view(1, 1, 70, 4, 4))
+
+
+def test_it_is_found_in_a_network_that_takes_only_its_own_large_window(tmp_path):
+    model = load(OfOneSize(), postprocessing=AsDiscreted("pred", argmax=True), samples=2, sites="conv", tta="none")
+    assert SAID in model(save(tmp_path / "long.nii.gz", smooth_noise((70, 4, 4)))).reasons[0]
+
+
 def test_an_ordinary_network_pays_two_windows_once(scans):
     network, calls = Threshold(), []
     network.register_forward_hook(lambda *_: calls.append(1))

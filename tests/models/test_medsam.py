@@ -170,7 +170,7 @@ def test_a_volume_takes_several_boxes_and_classes_from_a_list_or_a_mask(cli, pth
     assert (uncertainty.max(axis=(0, 1)) > 0).tolist() == [False, True, False, True, False, False]
     assert np.array_equal(run("rough", "drawn")[1], uncertainty)
     np.testing.assert_allclose(run("rough", "probed", "--probe", 1)[1], uncertainty, atol=0.01)
-    assert "taken for CT" in record(tmp_path / "listed", "ct")["reasons"][0]
+    assert "taken for CT" in record(tmp_path / "listed", "ct")["notes"][0]
 
     (tmp_path / "boxes.json").write_text(json.dumps(rows[:1]))
     assert np.unique(run("boxes.json", "listed", "--resume")[0]).tolist() == [0, 1]

@@ -250,7 +250,7 @@ def test_the_built_in_estimate_applies_under_every_recipe(settings):
 
 
 def test_samples_that_are_hardly_disturbed_do_not_switch_the_flag_off():
-    model = load("hippocampus", samples=2, rate=1e-6, tta="none")
+    model = load("hippocampus", samples=2, rate=1e-9, tta="none")
     assert [model(DEMO_SCANS / f"{name}.nii.gz").review for name in ("cerebellum", "left_hippocampus")] == [True, None]
 
 

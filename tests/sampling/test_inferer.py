@@ -90,7 +90,6 @@ class DeadEnd(Threshold):
         ({"tta": "flip", "mirror_axes": [2]}, "use dropout"),
         ({"tta": [TTAFlip([0])], "inferer": SliceInferer(0, roi_size=(16, 1))}, "use dropout"),
         ({"tta": "none", "dropout": "signal", "sites": ["conv"], "rate": 0}, "use dropout"),
-        ({"tta": "none", "dropout": "frequency", "sites": ["conv"], "rate": 1e-12}, "a higher rate"),
         ({"tta": "none", "dropout": "signal", "sites": ["aside"]}, "other sites"),
         ({"tta": "none", "dropout": "native"}, "does not change the network's output"),
     ],
