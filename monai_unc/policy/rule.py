@@ -117,6 +117,7 @@ class Verdict:
         findings = [finding for finding in other.findings if finding.class_name in added]
         named = {finding.class_name for finding in findings}
         findings[:0] = [found for found in self.findings if found.kind != "at_risk" or found.class_name not in named]
+        findings.sort(key=lambda finding: finding.kind in IMAGE_KINDS)
         risks = [self.scores.get("risk"), *(verdict.risk for verdict in classes.values())]
         scores = self.scores | {"risk": max((risk for risk in risks if risk is not None), default=None)}
         return Verdict(bool(added) or self.review, self.unfamiliar, findings, scores, classes)
