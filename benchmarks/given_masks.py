@@ -21,7 +21,8 @@ from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from monai_unc import Model, load
-from monai_unc.cases.truth import Truth, patient_of
+from monai_unc.cases.patients import names_by
+from monai_unc.cases.truth import Truth
 from monai_unc.evaluation.metrics import auroc, spearman
 from monai_unc.measures.boxes import ClassMasks
 from monai_unc.policy import judge
@@ -93,7 +94,8 @@ def _figures(rows: list[Row], is_bad: np.ndarray) -> Row:
 
 def experts_against_spoilt(name: str, model: Model, folder: Path, work: Path, pattern: str | None) -> Iterator[Row]:
     """One scan of each patient is used. The weights were chosen on every third patient, as in `Task.part`."""
-    by_patient = {patient_of(path.name, pattern): path for path in sorted((folder / "images").iterdir())}
+    paths = sorted((folder / "images").iterdir())
+    by_patient = dict(zip(names_by(pattern or ".+", [path.name for path in paths]), paths, strict=True))
     scans, rows = [by_patient[patient] for patient in sorted(by_patient)], []
     for number, scan in enumerate(scans):
         labels, other = (_voxels(folder / "labels" / path.name) for path in (scan, scans[number - 1]))

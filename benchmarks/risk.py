@@ -35,10 +35,10 @@ from scripts.fit_built_in import Rows, fit, rows_of
 SPLITS, FEWER_SPLITS = 30, 5
 
 
-def figures(task: Task, cases: Sequence[Measured], records: Sequence[CaseRecord]) -> dict[str, float]:
+def figures(cases: Sequence[Measured], records: Sequence[CaseRecord]) -> dict[str, float]:
     """Measure one set of verdicts. A figure is NaN where no case counts towards it."""
     dice, is_flagged = np.array([case.worst_dice for case in cases]), np.array([bool(each.review) for each in records])
-    bad, good = dice < tasks.BAD, dice >= task.good
+    bad = dice < tasks.BAD
     places = {record.case: place for place, record in enumerate(most_doubtful_first(records))}
     doubt = -np.array([places[record.case] for record in records], float)
     known = [
@@ -55,7 +55,7 @@ def figures(task: Task, cases: Sequence[Measured], records: Sequence[CaseRecord]
         "mean_risk": mean(risks),
         "pass_with_a_bad_mask": np.mean(bad & ~is_flagged),
         "bad_flagged": mean(1.0 * is_flagged[bad]),
-        "good_flagged": mean(1.0 * is_flagged[good]),
+        "good_flagged": mean(1.0 * is_flagged[~bad]),
         "to_read": is_flagged.mean(),
         "unfamiliar": np.mean([bool(record.unfamiliar) for record in records]),
         "auroc": _auroc(doubt, bad),
@@ -72,7 +72,10 @@ def _auroc(doubt: np.ndarray, bad: np.ndarray) -> float:
 
 
 def _means(splits: Sequence[dict[str, float]]) -> Row:
-    return {key: mean(np.array([found[key] for found in splits], float)) for key in splits[0]}
+    """Average each figure. The good masks are pooled, so that their figure follows from the other shares."""
+    means = {key: mean(np.array([found[key] for found in splits], float)) for key in splits[0]}
+    flagged_and_good = means["to_read"] - means["bad"] + means["pass_with_a_bad_mask"]
+    return means | {"good_flagged": flagged_and_good / (1 - means["bad"]) if means["bad"] < 1 else np.nan}
 
 
 def _ensemble_doubts(data: Path) -> dict[str, float]:
@@ -106,14 +109,14 @@ def over_splits(
             by_ensemble = np.array([ensemble.get(case.saved.record.case, np.nan) for case in cases])
             bad = np.array([case.worst_dice < tasks.BAD for case in cases])
             baseline = {"auroc_of_ensemble": _auroc(by_ensemble, bad) if np.isfinite(by_ensemble).all() else np.nan}
-            found[name].append(figures(task, cases, [judged[id(case)] for case in cases]) | baseline | forecast)
+            found[name].append(figures(cases, [judged[id(case)] for case in cases]) | baseline | forecast)
     return {name: _means(results) for name, results in found.items() if results}
 
 
 def without_a_policy(task: Task, weights: Weights) -> Row:
     cases = task.part(for_choosing=False).cases if task.is_natural else task.changed
     with patch.object(rule, "BUILT_IN", weights):
-        return figures(task, cases, [flagged(None, case.saved.record, {}) for case in cases])
+        return figures(cases, [flagged(None, case.saved.record, {}) for case in cases])
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from monai_unc.calibration.calibrate import Goals, risk_policy
 from monai_unc.calibration.cohort import SavedCase
 from monai_unc.calibration.reading_plan import ReadingPlan
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import patient_of
+from monai_unc.cases.patients import names_by
 from monai_unc.policy.built_in import Weights
 from monai_unc.policy.judge import flagged
 from monai_unc.policy.stored import Policy, Reference
@@ -55,7 +55,7 @@ class Task:
     Attributes:
         cases: ordinary scans.
         changed: scans from another site, or damaged ones, which are judged by policies made from ``cases``.
-        good: the Dice that every class of a good mask has.
+        good: the Dice that every class of a clearly good mask has.
         is_natural: whether its masks fail by themselves.
     """
 
@@ -98,10 +98,7 @@ def measured(
     cases = cohort.read_cohort([folder.path])[1]
     cohort.add_outcomes(cases, Labels(labels))
     references = cohort.references_with_evidence(cases, defaults.CLASS_SCORES, cohort.shape_side_for(cases[:40]))
-    return [
-        Measured(case, reference, patient_of(case.record.case, patients))
-        for case, reference in zip(cases, references, strict=True)
-    ]
+    return list(map(Measured, cases, references, names_by(patients or ".+", [case.record.case for case in cases])))
 
 
 def _in_folder(model: Path, folder: Path, output: Path, patients: str | None = None) -> list[Measured]:

@@ -1,7 +1,7 @@
 """Making a policy from finished runs, with the sentences that tell the user what it will do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,14 @@ from monai_unc.calibration.lesions import fit_lesion_weights
 from monai_unc.calibration.reading_plan import ReadingPlan, fit_risk, patients_needed
 from monai_unc.calibration.rehearsal import NoRehearsal, RehearsalOptions, learn_where_masks_err
 from monai_unc.cases.labels import Labels
+from monai_unc.cases.patients import Patients
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.measures.scores import SCORES
 from monai_unc.policy.built_in import BUILT_IN, FOR_GIVEN_MASKS, Weights, holds_for
 from monai_unc.policy.plain_rule import explained
 from monai_unc.policy.risk import lowered_min_dice, read_min_dice
-from monai_unc.policy.rule import FEWEST_LABELLED, patients_of
-from monai_unc.policy.stored import FEATURES, MIN_DICE, Policy, Reference
+from monai_unc.policy.rule import FEWEST_LABELLED
+from monai_unc.policy.stored import FEATURES, MIN_DICE, Policy, Reference, count_patients, fails_mostly, mostly
 from monai_unc.records.results import RunRecord, now
 
 #: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
@@ -53,18 +54,21 @@ def calibrate(
 
     Args:
         paths: runs of one model and recipe.
-        patients: a regular expression for the part of a case's name that names its patient.
+        patients: a regular expression for the part of a case's name that names its patient, or ``each``. By default
+            the DICOM headers and the list of cases tell.
         scores: ask for the plain rule on these scores of the whole case, in the place of the risk.
     """
     goals = goals or Goals()
-    if scores is not None and (goals.min_dice, goals.miss_rate, patients) != (None, None, None):
-        raise UncertaintyError(
-            "--scores asks for the plain rule, which takes no --min-dice, --miss-rate or --patients."
-        )
+    if scores is not None and (goals.min_dice, goals.miss_rate) != (None, None):
+        raise UncertaintyError("--scores asks for the plain rule, which takes no --min-dice or --miss-rate.")
     runs, cases, notes = cohort.read_cohort(paths)
     compared = list(dict.fromkeys(defaults.CLASS_SCORES if scores is None else scores))
-    numbers = cohort.number_patients(cases, patients)
-    _check_cases(cases, goals.false_alarm, compared, numbers, is_plain_rule=scores is not None)
+    people = cohort.patients_in(cases, patients)
+    notes.append(people.sentence())
+    if scores is not None and people.count < len(cases):
+        cases = cohort.one_of_each(cases, people)
+        notes.append("The plain rule keeps one scan of each patient.")
+    _check_cases(cases, goals.false_alarm, compared, people, is_plain_rule=scores is not None)
     truth = None if labels is None else Labels(labels)
     about_review: list[str] = []
     if truth:
@@ -80,6 +84,7 @@ def calibrate(
         return policy, [lead, *notes, *_about_dice(references)]
 
     shape_side = cohort.shape_side_for(cases)
+    numbers: Sequence[int | None] = people.numbers if people.count < len(cases) else [None] * len(cases)
     references = cohort.as_a_cohort(cohort.references_with_evidence(cases, compared, shape_side), numbers)
     try:
         policy, plan, about = risk_policy(runs[0], cases, references, goals)
@@ -103,21 +108,29 @@ def risk_policy(
     """Make a policy from measured cases, with its reading plan and sentences on what it takes for a bad mask."""
     classes, is_on_scale = _class_names(cases), run.given_masks or holds_for(run.recipe)
     weights = weights or (FOR_GIVEN_MASKS if run.given_masks else BUILT_IN)
-    labelled = len(set(patients_of([case for case in references if case.outcomes or case.was_bad is not None])))
+    labelled = count_patients([case for case in references if case.is_labelled])
     miss_rate, notes = _miss_rate(goals.miss_rate, labelled)
-    if labelled < FEWEST_LABELLED:
-        references = [case.model_copy(update={"outcomes": {}, "was_bad": None}) for case in references]
-        if not is_on_scale:
-            notes.append("The built-in estimate does not hold for this recipe, so a typical mask is taken to be good.")
     if any(case.was_bad is not None for case in references):
         notes.insert(0, "So is one that its readers rejected or marked for editing.")
     asked = read_min_dice(goals.min_dice, classes)
-    lowered = {name: dice for name, dice in lowered_min_dice(_dice_by_class(references)).items() if name not in asked}
+    by_class = _dice_by_class(references)
+    lowered = lowered_min_dice(by_class) if labelled >= FEWEST_LABELLED else {}
+    lowered = {name: dice for name, dice in lowered.items() if name not in asked}
     min_dice = dict.fromkeys(classes, MIN_DICE) | lowered | asked
+    if labelled < FEWEST_LABELLED:  # too few to fit a Dice to, but each still says whether its mask was bad
+        references = [
+            case.model_copy(update={"outcomes": {}, "was_bad": case.is_bad(min_dice.__getitem__)})
+            for case in references
+        ]
+    if fails := fails_mostly(references, min_dice.__getitem__):
+        miss_rate = None
+        poor = [name for name, dice in by_class.items() if mostly(sum(np.less(dice, min_dice[name])), len(dice))]
+        notes = [f"These classes are mostly under their limit: {first_few(poor)}."] if poor else []
     scores = list(defaults.CLASS_SCORES)
     risk, plan = fit_risk(
         references, scores, weights, scores_are_on_scale=is_on_scale, min_dice=min_dice, miss_rate=miss_rate
     )
+    plan = replace(plan, flagged=plan.flagged | fails, model_fails=fails)
     policy = Policy(
         format_version=Policy.newest_format,
         false_alarm=goals.false_alarm,
@@ -202,7 +215,7 @@ def _check_cases(
     cases: Sequence[SavedCase],
     false_alarm: float,
     scores: Sequence[str],
-    patients: Sequence[int | None],
+    patients: Patients,
     *,
     is_plain_rule: bool,
 ) -> None:
@@ -215,16 +228,18 @@ def _check_cases(
     scored = [case.record.scores for case in cases if case.record.status != "empty"]
     empty = len(cases) - len(scored) if is_plain_rule else 0
     needed = patients_needed(false_alarm, empty)
+    if patients.count < min(needed, len(patients.numbers)):
+        one_id = " If an anonymiser gave them all one ID, pass --patients." if patients.count == 1 else ""
+        raise UncertaintyError(
+            f"A false-alarm rate of {false_alarm:g} needs at least {needed} calibration patients, and the "
+            f"{len(patients.numbers)} scans are of {patients.count} by {patients.source}; add scans of others with "
+            f"--resume, or raise --false-alarm.{one_id}"
+        )
     if len(cases) < needed:
         because = f", as {empty} have an empty mask and are always flagged" if empty else ""
         raise UncertaintyError(
             f"A false-alarm rate of {false_alarm:g} needs at least {needed} calibration cases{because}; "
             f"the run has {len(cases)}, so add scans to it with --resume, or raise --false-alarm."
-        )
-    if None not in patients and len(set(patients)) < needed:
-        raise UncertaintyError(
-            f"A false-alarm rate of {false_alarm:g} needs at least {needed} calibration patients, and --patients finds "
-            f"{len(set(patients))}; add scans of others with --resume, or raise --false-alarm."
         )
     for name in set(scores) - {FEATURES}:
         if any(name not in case_scores for case_scores in scored):

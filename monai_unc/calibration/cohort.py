@@ -7,7 +7,8 @@ from pathlib import Path
 
 from monai_unc.calibration.lesions import LabelledPieces
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import LabelTally, Truth, case_of, has_lost_its_mask, patient_of
+from monai_unc.cases.patients import Patients, find_patients, linked, scan_keys
+from monai_unc.cases.truth import LabelTally, Truth, case_of, has_lost_its_mask
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import printable
 from monai_unc.measures.scores import SCORES
@@ -15,7 +16,7 @@ from monai_unc.policy.checks import best_matches
 from monai_unc.policy.plain_rule import predictors
 from monai_unc.policy.rule import log_ratio
 from monai_unc.policy.saved_cases import measure_saved_mask
-from monai_unc.policy.stored import Evidence, Outcome, Reference, as_lists
+from monai_unc.policy.stored import Evidence, Outcome, Reference, as_lists, mostly
 from monai_unc.records.migration import differences
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.review.audit import fair_sample
@@ -41,22 +42,24 @@ class SavedCase:
 
 def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase], list[str]]:
     """Read finished runs, and return their records, their usable cases, and sentences on the other cases."""
-    runs, cases, total = [], {}, 0
+    runs, cases = [], []
     for folder in map(RunFolder, paths):
         run, records = folder.finished()
         runs.append(run)
         if changes := differences(runs[0], run, "given_masks"):
             raise UncertaintyError(f"{folder.path} has another model or recipe than {paths[0]} ({changes}).")
-        total += len(records)
-        for record in records:
-            cases[record.input_sha256 if record.status != "failed" else object()] = SavedCase(folder, record)
-    usable = [case for case in cases.values() if case.record.status != "failed"]
+        cases += [SavedCase(folder, record) for record in records]
+    scored = [case for case in cases if case.record.status != "failed"]
+    distinct: dict[int, SavedCase] = {}
+    for scan, case in zip(linked([scan_keys(case.record) for case in scored]), scored, strict=True):
+        if distinct.setdefault(scan, case).folder is not case.folder:  # the later run's copy counts
+            distinct[scan] = case
     notes = []
-    if failed := len(cases) - len(usable):
+    if failed := len(cases) - len(scored):
         notes.append(f"{failed} failed case(s) have no scores and were left out; failed cases are always flagged.")
-    if copies := total - len(cases):
+    if copies := len(scored) - len(distinct):
         notes.append(f"{copies} case(s) were copies of another, and count once.")
-    return runs, usable, notes
+    return runs, list(distinct.values()), notes
 
 
 def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
@@ -108,20 +111,22 @@ def _add_review_of_run(cases: Sequence[SavedCase], min_dice_of: Callable[[str], 
     is_whole = len(read) == len(cases)
     sample = read if is_whole else {record.case for record in fair_sample(folder.run_record(), records)}
     unused = f"The review of {printable(folder.path)} is not used"
+    bad = sum(map(bool, answers.values()))
+    so_far = f" Its readers found {bad} of {len(read)} masks bad, which the plan below ignores." if bad else ""
     if not sample:
         return (
             f"{unused}, because cases that were read for being flagged are no fair sample; read the whole run, or an "
-            "audit from `report --audit N` as well."
+            f"audit from `report --audit N` as well.{so_far}"
         )
-    if unread := sorted(sample - read):
-        return f"{unused} until these cases of its random sample are read: {first_few(unread)}."
+    if (unread := sorted(sample - read)) and not mostly(sum(bool(answers[name]) for name in sample), len(sample)):
+        return f"{unused} until these cases of its random sample are read: {first_few(unread)}.{so_far}"
     for case in cases:
         case.was_bad = answers[case.record.case] if case.record.case in sample else None
     if is_whole:
         return f"All {len(cases)} cases of {printable(folder.path)} were read, and count as labelled."
     return (
-        f"{len(sample)} cases of {printable(folder.path)} count as labelled: its audit, and the flagged cases that the "
-        "same draw picks. The other decisions are not used."
+        f"{len(sample & read)} cases of {printable(folder.path)} count as labelled: its audit, and the flagged cases "
+        "that the same draw picks. The other decisions are not used."
     )
 
 
@@ -158,12 +163,16 @@ def references_with_evidence(cases: Sequence[SavedCase], scores: Sequence[str], 
     return references
 
 
-def number_patients(cases: Sequence[SavedCase], pattern: str | None) -> list[int | None]:
-    """Number each case's patient, as a policy holds no name. Without a pattern, no case shares its patient."""
-    if pattern is None:
-        return [None] * len(cases)
-    numbers: dict[str, int] = {}
-    return [numbers.setdefault(patient_of(case.record.case, pattern), len(numbers)) for case in cases]
+def patients_in(cases: Sequence[SavedCase], pattern: str | None) -> Patients:
+    """Find whose scans the cases are. ``pattern`` is as ``--patients``."""
+    runs = {path: RunFolder(path).run_record() for path in {case.folder.path for case in cases}}
+    return find_patients([(runs[case.folder.path], case.record) for case in cases], pattern)
+
+
+def one_of_each(cases: Sequence[SavedCase], patients: Patients) -> list[SavedCase]:
+    """Keep one scan of each patient. Its hash picks it, so that no phase or visit is favoured."""
+    by_hash = sorted(range(len(cases)), key=lambda index: cases[index].record.input_sha256 or "")
+    return [cases[index] for index in sorted({patients.numbers[index]: index for index in by_hash}.values())]
 
 
 def as_a_cohort(references: Sequence[Reference], patients: Sequence[int | None]) -> list[Reference]:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-from scipy import stats
 from scipy.special import expit, log_expit
 
+from monai_unc.cases.patients import share_interval
 from monai_unc.policy.built_in import Weights
 from monai_unc.policy.checks import run_checks
 from monai_unc.policy.risk import DiceEstimate, Pool, Regression, allowed_misses, miss_threshold
 from monai_unc.policy.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, patients_of, regression_of, volume_scale
-from monai_unc.policy.stored import Reference, RiskModel
+from monai_unc.policy.stored import Reference, RiskModel, count_patients
 from monai_unc.policy.wording import percent
 
 #: The mean size of a logistic error, in units of its scale.
@@ -27,6 +27,8 @@ class ReadingPlan:
 
     Attributes:
         patients: how many have labels, or were read in their place.
+        all_patients: how many the scans are of.
+        model_fails: as in `Policy`.
         lowest_risk: from about which a mask is flagged.
     """
 
@@ -36,13 +38,15 @@ class ReadingPlan:
     patients: int
     lowest_risk: float
     miss_rate: float | None
+    all_patients: int
+    model_fails: bool = False
 
     def sentences(self) -> list[str]:
         """Say how many new scans the user should expect to read, and how many bad masks may pass."""
         flagged, scans = int(self.flagged.sum()), len(self.flagged)
-        to_read = stats.binomtest(flagged, scans).proportion_ci()
+        low, high = share_interval(flagged / scans, self.all_patients)
         lines = [
-            f"Expect to read about {flagged / scans:.0%} of new scans ({to_read.low:.0%} to {to_read.high:.0%}): "
+            f"Expect to read about {flagged / scans:.0%} of new scans ({low:.0%} to {high:.0%}): "
             f"those with a risk of about {percent(self.lowest_risk)} or more."
         ]
         if self.patients:
@@ -50,6 +54,12 @@ class ReadingPlan:
             lines.insert(
                 0, f"The model's mask was bad in {bad} of the {labelled} labelled scans ({bad / labelled:.0%})."
             )
+            if self.model_fails:
+                return [
+                    lines[0],
+                    "The model fails on scans like these, so this policy passes no mask. Expect to read 100% of new "
+                    "scans. Use a better model, or a lower --min-dice if such masks are good enough for you.",
+                ]
             if bad:
                 lines.append(
                     f"Judged as new scans would be, {bad - missed} of those {bad} bad masks were flagged, "
@@ -105,6 +115,8 @@ def fit_risk(
         model.volume_errors = _volume_errors(cases, pool)
     elif regression.labelled.any():
         model.review_shift = _review_shift(regression, estimates, model.spread)
+        if round(regression.shares.sum()) < FEWEST_LABELLED:  # so few may raise the risk, but cannot vouch for it
+            model.review_shift = max(model.review_shift, 0.0)
     return model, _plan(model, regression, estimates, patients_of(cases))
 
 
@@ -120,19 +132,20 @@ def _review_shift(regression: Regression, estimates: Sequence[DiceEstimate], spr
         logits = _worst_margins(regression, estimates, shift).clip(-10, 10) / spread
         return shift**2 / 2 - float(regression.shares @ log_expit(np.where(regression.bad, logits, -logits)))
 
-    return round(min(np.linspace(-3, 3, 61).tolist(), key=surprise), 1)
+    return round(min(np.linspace(-3, 10, 131).tolist(), key=surprise), 1)
 
 
 def _volume_errors(cases: Sequence[Reference], pool: Pool) -> dict[str, tuple[float, float]]:
     """Find for each class the range around its median error that holds a further one with a chance of `COVERAGE`."""
     ranges = {}
     for column, name in enumerate(pool.names):
+        having = [case for member, case in enumerate(cases) if name in case.outcomes and pool.present[member, column]]
         errors = [
             case.outcomes[name].log_volume_ratio / volume_scale(case.evidence.class_scores[name])
-            for member, case in enumerate(cases)
-            if case.evidence and name in case.outcomes and pool.present[member, column]
+            for case in having
+            if case.evidence
         ]
-        if len(errors) >= FEWEST_LABELLED:
+        if count_patients(having) >= FEWEST_LABELLED:
             centre = float(np.median(errors))
             distances = [abs(error - np.median(np.delete(errors, place))) for place, error in enumerate(errors)]
             reach = float(sorted(distances)[math.ceil(COVERAGE * (len(errors) + 1)) - 1])
@@ -156,4 +169,5 @@ def _plan(
 
     flagged = (risks >= ALWAYS_FLAGGED) | (margins >= [threshold(patient) for patient in patients])
     lowest_risk = min(ALWAYS_FLAGGED, float(expit((threshold(None) + model.review_shift) / model.spread)))
-    return ReadingPlan(flagged, regression.labelled, bad, round(shares.sum()), lowest_risk, model.miss_rate)
+    labelled = round(shares.sum())
+    return ReadingPlan(flagged, regression.labelled, bad, labelled, lowest_risk, model.miss_rate, len(set(patients)))

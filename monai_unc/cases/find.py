@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_unc.cases import spreadsheet
+from monai_unc.cases.patients import patient_in_row
 from monai_unc.cases.series import named_case, names_dicom, series_cases
 from monai_unc.cases.spreadsheet import ListLayout, read_sheet
 from monai_unc.errors import UncertaintyError
@@ -103,7 +104,8 @@ def _from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case
         if name := row.get("case"):  # a column such as `id` or `name` may well be the patient's
             case = replace(case, name=name, named_by_user=True)
         others = {sheet.headings[column]: cell for column, cell in row.items() if column not in (*channels, "case")}
-        entries.append((f"{path}, line {line}", replace(case, columns=others)))
+        patient = patient_in_row(others) or case.patient
+        entries.append((f"{path}, line {line}", replace(case, columns=others, patient=patient)))
     cases, repeats = _without_repeats(entries)
     return cases, sheet.comments + repeats
 

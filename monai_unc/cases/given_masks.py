@@ -34,7 +34,7 @@ class MaskFiles:
     def name(self, case: Case) -> str:
         """Return the path of the case's mask, and refuse a case that has none."""
         if (path := self._labels.find(case)) is None:
-            raise UncertaintyError(f"There is no mask for it in {self._labels.source}; name each mask as its case.")
+            raise UncertaintyError("There is no mask for it among the given masks; name each mask as its case.")
         return printable(path.absolute())
 
     def digest(self, case: Case) -> str | None:

@@ -16,6 +16,7 @@ from monai_unc.files import hash_files
 from monai_unc.runs.folder import RunFolder, is_a_runs_mask
 from monai_unc.runs.layout import RELEASE_LEDGER_FILE, SET_ASIDE, safe_name
 from monai_unc.runs.ledger import Owner
+from monai_unc.runs.naming import private_name
 from monai_unc.scans import formats
 from monai_unc.scans.annotations import read_annotation
 from monai_unc.scans.case import Case
@@ -38,21 +39,20 @@ class Labels:
     """
 
     def __init__(self, source: str | os.PathLike[str], *, reference: bool = True) -> None:
-        self.source = Path(source)
+        self.source = Path(source).absolute()  # in a sentence, only an absolute path can be told from the words
         self._reference = reference
         if not self.source.exists():
             raise UncertaintyError(f"{source} does not exist.")
         self._folder = self.source if self.source.is_dir() else self.source.parent
-        if reference and (self._folder / RELEASE_LEDGER_FILE).exists():
-            raise UncertaintyError(
-                f"{self._folder} is a release, whose masks are mostly the model's own; give reference labels, or leave "
-                "out --labels to go by the run's review."
-            )
+        if reference and _is_a_release(self._folder):
+            raise _no_release(self._folder)
         self._legends_in = cache(FolderLegends)
         self._remarks: dict[str, tuple[str, ...]] = {}
         self._files: dict[str, list[Path]] = {}
         self._loosely_named: dict[str, list[Path]] = {}
         self._skipped_model_masks = False
+        self._skipped_release: Path | None = None
+        self._private_name = cache(lambda case: private_name(case, self._loosely_named | self._files))
         for path in _images(self.source):
             folders = path.parent.relative_to(self.source).parts
             for depth in range(len(folders) + 1):  # site_a/scan also answers to site_a_scan
@@ -65,11 +65,19 @@ class Labels:
         return SegmentMatcher(self._folder)
 
     def find(self, case: Case) -> Path | None:
-        """Find the case's label image, if any. It has the case's name, perhaps with a word such as ``_seg``."""
+        """Find the case's label image, if any. It has the case's name, perhaps with a word such as ``_seg``.
+
+        A case whose folder names its patient also answers to the name that it would have had.
+        """
         if self.source.is_file():
             return self._choose(case, [self.source])
-        named = [path for suffix in _SUFFIXES for path in self._files.get(case.name + suffix, [])]
-        return self._choose(case, named) or self._choose(case, self._loosely_named.get(case.name, []))
+        return self._named(case, case.name) or self._named(case, self._private_name(case))
+
+    def _named(self, case: Case, name: str | None) -> Path | None:
+        if name is None:
+            return None
+        named = [path for suffix in _SUFFIXES for path in self._files.get(name + suffix, [])]
+        return self._choose(case, named) or self._choose(case, self._loosely_named.get(name, []))
 
     def _choose(self, case: Case, named: list[Path]) -> Path | None:
         """Select the label image among the files named like the case, or refuse if several remain.
@@ -81,7 +89,9 @@ class Labels:
         distinct = {path.resolve(): path for path in named}
         candidates = [path for real, path in distinct.items() if real not in scans]
         if self._reference:
-            model_masks = [path for path in candidates if _is_model_output(path)]
+            releases = {path: release for path in candidates if (release := _release_of(path))}
+            self._skipped_release = next(iter(releases.values()), self._skipped_release)
+            model_masks = [path for path in candidates if path in releases or _is_model_output(path)]
             if model_masks:
                 self._skipped_model_masks = True
                 candidates = [path for path in candidates if path not in model_masks]
@@ -111,11 +121,14 @@ class Labels:
         return labelled
 
     def _missing(self, which: str) -> UncertaintyError:
+        if self._skipped_release:
+            return _no_release(self._skipped_release)
         if self._skipped_model_masks:
             return UncertaintyError(
                 f"{self.source} holds a model's own masks, which are no labels; give a folder of reference labels."
             )
-        return UncertaintyError(f"There is no label image for {which} in {self.source}; name each as its case.")
+        where = f" in {self.source}" if self._reference else ""  # a rough mask's absence is told in the page
+        return UncertaintyError(f"There is no label image for {which}{where}; name each as its case.")
 
     def read(self, case: Case, geometry: Geometry) -> np.ndarray:
         """Read the file's own numbers ``(i, j, k)`` on the scan's grid. In a picture of 0 and 255, 255 is label 1."""
@@ -152,8 +165,28 @@ class Labels:
         folders = [folder for folder in path.parents if folder.is_relative_to(self._folder)]
         if path.parent.name in _CLASS_FOLDERS:
             folders.append(path.parent.resolve().parent)
-        legends = (self._legends_in(folder).for_image(path, case.name) for folder in folders)
+        name = self._private_name(case) or case.name
+        legends = (self._legends_in(folder).for_image(path, name) for folder in folders)
         return next(filter(None, legends), [])
+
+
+def _is_a_release(folder: Path) -> bool:
+    """Whether a release wrote to the folder. A copy of one may lack its hidden ledger, but has its table."""
+    return (folder / RELEASE_LEDGER_FILE).exists() or (folder / "released.csv").exists()
+
+
+def _release_of(path: Path) -> Path | None:
+    """Find the release that a file, or the file that it links to, lies in or was set aside by."""
+    real = path.resolve()
+    above_set_aside = [folder.parent for folder in real.parents if folder.name == SET_ASIDE]
+    return next(filter(_is_a_release, [path.parent, real.parent, *above_set_aside]), None)
+
+
+def _no_release(folder: Path) -> UncertaintyError:
+    return UncertaintyError(
+        f"{folder} is a release, whose masks are mostly the model's own; give reference labels, or leave out --labels "
+        "to go by the run's review."
+    )
 
 
 def _is_model_output(path: Path) -> bool:

@@ -157,7 +157,8 @@ def _case(name: str, channels: Sequence[_SeriesFiles], identity: str, study: str
     damaged = next(filter(None, map(_lost_slice, channels)), None)
     problem = f"{damaged}: the file is damaged or cut short, so its series may be incomplete." if damaged else ""
     files = tuple(channel.files[0] for channel in series)
-    return Case(name, files, series=series, identity=identity, problem=problem, study=study)
+    patient = channels[0].header.person.sha256
+    return Case(name, files, series=series, identity=identity, problem=problem, study=study, patient=patient)
 
 
 def _lost_slice(series: _SeriesFiles) -> Path | None:

@@ -17,6 +17,7 @@ from monai_unc.cases.series import named_case, names_dicom
 from monai_unc.errors import UncertaintyError
 from monai_unc.models.segmenter import Prepared
 from monai_unc.runs.layout import safe_name
+from monai_unc.runs.naming import name_cases
 from monai_unc.scans import formats
 from monai_unc.scans.case import Case, hash_input, read_case
 from monai_unc.scans.in_memory import scan_from_image
@@ -45,12 +46,12 @@ class ScanSource:
     def of(cls, given: Any, name: str | None = None, series: Sequence[str] = ()) -> "ScanSource":
         """Make a source from a path, a list of one path per channel, or an image.
 
-        By default it is named after its file.
+        By default it is named after its file, unless that names the patient of a DICOM series.
         """
         listed = list(given) if isinstance(given, list | tuple) else [given]
         if (channels := _dicom_channels(listed)) is not None:
             case = named_case(channels, series)
-            return cls.of_case(replace(case, name=safe_name(name or case.name)))
+            return cls.of_case(replace(case, name=safe_name(name)) if name else name_cases([case])[0])
         if _are_paths(listed):
             files = tuple(Path(os.path.abspath(path)) for path in listed)  # noqa: PTH100 - as `find_cases` does
             if files[0].is_dir():

@@ -1,5 +1,6 @@
 """A finished run as arrays with one entry per case, and how well its flag tells bad masks from good ones."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import LabelTally, Truth, patient_of
+from monai_unc.cases.patients import EACH, find_patients, share_interval
+from monai_unc.cases.truth import LabelTally, Truth
 from monai_unc.evaluation.clinical import clinical_figures
 from monai_unc.evaluation.metrics import CaseFigures, case_figures
 from monai_unc.measures.scores import higher_is_better
@@ -26,27 +27,40 @@ from monai_unc.runs.saved import read_maps
 
 @dataclass(frozen=True)
 class Cohort:
-    """The cases of a finished run, with each one's patient and the policy that judged them."""
+    """The cases of a finished run, with each one's patient and the policy that judged them.
+
+    Attributes:
+        assumed: how many scans were each taken as one patient, because nothing says whose they are.
+    """
 
     folder: RunFolder
     run: RunRecord
     records: list[CaseRecord]
     patients: np.ndarray
     policy: Policy | None
+    assumed: int = 0
 
     @classmethod
-    def open(cls, path: Path, policy: Policy | None, patient_pattern: str | None) -> "Cohort":
-        """Read a finished run. With a policy, the cases are flagged anew in memory."""
+    def open(cls, path: Path, policy: Policy | None, patient_pattern: str | None, *, guess: bool = False) -> "Cohort":
+        """Read a finished run. With a policy, the cases are flagged anew in memory.
+
+        Args:
+            guess: the run is only compared with, so its names need not fit the pattern, and are never refused.
+        """
         folder = RunFolder(path)
         run, records = folder.finished()
+        if guess and patient_pattern not in (None, EACH):
+            fits = all(re.search(str(patient_pattern), record.case) for record in records)
+            patient_pattern = patient_pattern if fits else None
+        patients = find_patients([(run, record) for record in records], patient_pattern, guess=guess)
         if policy is None and not all(record.is_judged_by(run.policy_sha256) for record in records):
             policy = applied_policy(folder, run.policy_sha256)
         if policy:
             check_policy_fits(policy, run)
         if policy or not run.policy_sha256:
             records = [flagged_from_disk(policy, folder, record) for record in records]
-        patients = np.array([patient_of(record.case, patient_pattern) for record in records])
-        return cls(folder, run, records, patients, policy or applied_policy(folder, run.policy_sha256))
+        policy = policy or applied_policy(folder, run.policy_sha256)
+        return cls(folder, run, records, np.array(patients.numbers), policy, patients.assumed)
 
     def only(self, names: Collection[str]) -> "Cohort":
         """Keep only the cases of these names."""
@@ -67,11 +81,15 @@ class Cohort:
         return usual | read_min_dice(given, classes)
 
     def counts(self) -> dict[str, int]:
-        """Count the cases: in all, by status, and the flagged ones if they were judged."""
+        """Count the cases: in all, by status, and the flagged ones if they were judged; and their patients."""
         statuses = Counter(record.status for record in self.records)
         counts = {"cases": len(self.records), **{status: statuses[status] for status in ("ok", "empty", "failed")}}
-        flagged = {"flagged": sum(bool(record.review) for record in self.records)}
-        return counts | flagged if self.has_flags else counts
+        if self.has_flags:
+            counts["flagged"] = sum(bool(record.review) for record in self.records)
+        counts["patients"] = len(set(self.patients))
+        if self.assumed:
+            counts["of them not known (each scan was taken as one patient)"] = self.assumed
+        return counts
 
     def score_names(self) -> list[str]:
         """List the scores that are defined for some case with a mask."""
@@ -127,12 +145,12 @@ class Cohort:
         return figures, {name: np.sum([case_bins[name] for case_bins in bins], axis=0) for name in maps}
 
 
-def share(among: np.ndarray, counted: np.ndarray) -> Estimate:
-    """Count some of the chosen cases, and give their share with its exact (Clopper-Pearson) 95% interval."""
+def share(among: np.ndarray, counted: np.ndarray, patients: np.ndarray) -> Estimate:
+    """Count some of the chosen cases, and give their share with a 95% interval that counts their patients."""
     count, total = int(np.sum(among & counted)), int(np.sum(among))
     if not total:
         return Estimate(value=None, low=None, high=None, count=0, total=0)
-    low, high = stats.binomtest(count, total).proportion_ci()
+    low, high = share_interval(count / total, len(set(patients[among])))
     return Estimate(value=count / total, low=low, high=high, count=count, total=total)
 
 
@@ -145,13 +163,14 @@ class _ClassResult(NamedTuple):
 
 
 def flag_figures(
-    records: Sequence[CaseRecord], figures: Mapping[str, np.ndarray], min_dice: Mapping[str, float]
+    cohort: Cohort, figures: Mapping[str, np.ndarray], min_dice: Mapping[str, float]
 ) -> tuple[dict[str, Estimate], dict[str, np.ndarray]]:
     """Measure the flag against labels. A mask is bad if a class is under its ``min_dice``, or if the case failed.
 
     Returns:
         The shares of cases; and for each further figure a value for each case, which is NaN where it does not count.
     """
+    records, patients = cohort.records, cohort.patients
     classes = [
         [
             _ClassResult(figures[f"dice/{name}"][index], min_dice[name], class_record.expected)
@@ -165,12 +184,15 @@ def flag_figures(
     bad = np.array([bool(wrong) or not case for case, wrong in zip(classes, bad_classes, strict=True)])
     everyone = np.ones(len(records), bool)
     shares = {
-        "bad masks flagged": share(bad, flagged),
-        "good masks flagged": share(~bad, flagged),
-        "share to review": share(everyone, flagged),
-        "bad masks among the unflagged": share(~flagged, bad),
-        "scans that pass with a bad mask": share(everyone, bad & ~flagged),
+        "bad masks flagged": share(bad, flagged, patients),
+        "good masks flagged": share(~bad, flagged, patients),
+        "share to review": share(everyone, flagged, patients),
+        "bad masks among the unflagged": share(~flagged, bad, patients),
+        "scans that pass with a bad mask": share(everyone, bad & ~flagged, patients),
     }
+    if any(record.unfamiliar is not None for record in records):
+        unfamiliar = np.array([bool(record.unfamiliar) for record in records])
+        shares["scans called unfamiliar"] = share(everyone, unfamiliar, patients)
     by_case = {
         "worst Dice of flagged cases": np.where(flagged, worst, np.nan),
         "worst Dice of unflagged cases": np.where(flagged, np.nan, worst),
@@ -179,19 +201,19 @@ def flag_figures(
         by_case[f"expected Dice: mean error{suffix}"] = np.array([_mean_error(case) for case in cases])
     for name, cases in {"interval covers": classes, "interval covers bad classes": bad_classes}.items():
         covered = [
-            expected.dice_interval[0] <= dice <= expected.dice_interval[1]
+            [known.dice_interval[0] <= dice <= known.dice_interval[1] for dice, _, known in case if known]
             for case in cases
-            for dice, _, expected in case
-            if expected
         ]
-        shares[name] = _share_of(covered)
-    has_expectation = [bool(result.expected) for case in bad_classes for result in case]
-    shares["bad classes with an expected Dice"] = _share_of(has_expectation)
+        shares[name] = _share_of(covered, patients)
+    has_expectation = [[bool(result.expected) for result in case] for case in bad_classes]
+    shares["bad classes with an expected Dice"] = _share_of(has_expectation, patients)
     return shares, by_case
 
 
-def _share_of(answers: Sequence[bool]) -> Estimate:
-    return share(np.ones(len(answers), bool), np.array(answers, bool))
+def _share_of(by_case: Sequence[Sequence[bool]], patients: np.ndarray) -> Estimate:
+    """Give the share of true answers, of which each case has any number."""
+    answers = np.array([answer for case in by_case for answer in case], bool)
+    return share(np.ones(len(answers), bool), answers, patients.repeat(list(map(len, by_case))))
 
 
 def _mean_error(classes: Sequence[_ClassResult]) -> float:
@@ -200,13 +222,13 @@ def _mean_error(classes: Sequence[_ClassResult]) -> float:
     return float(np.mean(errors)) if errors else np.nan
 
 
-def decision_figures(flagged: np.ndarray, decisions: np.ndarray) -> dict[str, Estimate]:
+def decision_figures(flagged: np.ndarray, decisions: np.ndarray, patients: np.ndarray) -> dict[str, Estimate]:
     """Measure the flag against a reviewer's decision about each case."""
     bad = decisions != "accept"
     return {
-        "bad masks flagged": share(bad, flagged),
-        "rejected masks flagged": share(decisions == "reject", flagged),
-        "accepted masks flagged": share(~bad, flagged),
-        "flagged masks that were bad": share(flagged, bad),
-        "unflagged masks that were bad": share(~flagged, bad),
+        "bad masks flagged": share(bad, flagged, patients),
+        "rejected masks flagged": share(decisions == "reject", flagged, patients),
+        "accepted masks flagged": share(~bad, flagged, patients),
+        "flagged masks that were bad": share(flagged, bad, patients),
+        "unflagged masks that were bad": share(~flagged, bad, patients),
     }

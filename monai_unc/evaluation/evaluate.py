@@ -43,7 +43,8 @@ def evaluate(
         compare: runs of other models or recipes on the same labelled cases.
         pass_rate: the share of ``run``'s cases that pass the threshold for accuracy and false positives.
         min_dice: as ``--min-dice``. Classes that it does not cover have the policy's.
-        patient_pattern: the part of a case's name that names its patient; by default each case is one.
+        patient_pattern: the part of a case's name that names its patient, or ``each``. By default the DICOM
+            headers and the list of cases tell.
     """
     if not 0 < pass_rate <= 1:
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
@@ -67,7 +68,7 @@ def evaluate(
     curves: dict[str, dict[str, Curve]] = {}
     if labels is not None:
         truth = Labels(labels)
-        others = [Cohort.open(path, None, patient_pattern) for path in compare]
+        others = [Cohort.open(path, None, patient_pattern, guess=True) for path in compare]
         labelled = _labelled(cohort, others, truth, counts[printable(run)])
         figures, bins = labelled.figures(truth)
         counts[printable(run)] |= truth.remarks()
@@ -87,7 +88,7 @@ def evaluate(
             "ranking": _ranking_table(rankings, figures["dice"], labelled.patients),
         }
         if labelled.has_flags:
-            shares, by_case = flag_figures(labelled.records, figures, lowest)
+            shares, by_case = flag_figures(labelled, figures, lowest)
             means = {name: _mean(values, labelled.patients) for name, values in by_case.items()}
             tables["flag"] = {name: {"value": estimate} for name, estimate in (shares | means).items()}
         for path, whole in zip(compare, others, strict=True):
@@ -102,7 +103,7 @@ def evaluate(
     if disputed:
         counts[printable(run)]["left out as disputed"] = len(disputed)
     for path in ood:
-        other = Cohort.open(path, policy, None)
+        other = Cohort.open(path, policy, patient_pattern, guess=True)
         counts[printable(path)] = other.counts()
         title = f"unfamiliar {printable(path)}"
         pairs = _detection_rankings(cohort, other)
@@ -279,7 +280,8 @@ def _against_decisions(cohort: Cohort, decided: Mapping[str, str]) -> dict[str, 
     bad = choices != "accept"
     tables = {}
     if cohort.has_flags:
-        shares = decision_figures(np.array([bool(record.review) for record in cohort.records]), choices)
+        flagged = np.array([bool(record.review) for record in cohort.records])
+        shares = decision_figures(flagged, choices, cohort.patients)
         tables["flag against decisions"] = {name: {"value": estimate} for name, estimate in shares.items()}
     if 0 < bad.sum() < len(bad):
         pairs = {name: (badness[~bad], badness[bad]) for name, badness in _rankings(cohort).items()}

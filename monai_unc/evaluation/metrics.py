@@ -122,7 +122,7 @@ def paired_p(first: np.ndarray, second: np.ndarray, patients: np.ndarray) -> flo
 def bootstrap(statistic: Callable[..., float], *cohorts: np.ndarray) -> np.ndarray:
     """Compute the statistic on `RESAMPLES` resamples of whole patients.
 
-    They are the same ones at every call, so that results are paired.
+    They are the same ones at every call, so that results are paired. One patient alone shows no spread, and gives NaN.
 
     Args:
         statistic: takes an array of case indices for each cohort.
@@ -130,6 +130,8 @@ def bootstrap(statistic: Callable[..., float], *cohorts: np.ndarray) -> np.ndarr
     """
     rng = np.random.default_rng(0)
     grouped = [[np.flatnonzero(patients == patient) for patient in np.unique(patients)] for patients in cohorts]
+    if max(map(len, grouped)) < 2:
+        return np.full(RESAMPLES, np.nan)
 
     def resample(cases: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate([cases[index] for index in rng.integers(len(cases), size=len(cases))])

@@ -24,6 +24,10 @@ from monai_unc.policy.stored import MIN_DICE, Evidence
 _SELDOM = 1 / 3
 #: With more classes than this, one or another of those near `MIN_DICE` would be under it in nearly every scan.
 _MANY_CLASSES = 10
+#: A class with a lower median Dice has failed, and keeps its limit. Among many classes, some are tiny and reach less.
+_FAILED, _FAILED_AMONG_MANY = 0.5, 0.4
+#: No limit is lowered further than this, because such a mask is bad for any purpose.
+_LOWEST_LIMIT = 0.3
 
 #: The regression's inputs. Each is the change of a `log_score` from the class's median in the pool.
 INPUTS = ("pairwise_dice", "soft_dice", "ape")
@@ -67,7 +71,8 @@ def read_min_dice(given: str | float | None, classes: Sequence[str]) -> dict[str
 def lowered_min_dice(dice: Mapping[str, Sequence[float]]) -> dict[str, float]:
     """Choose a lower Dice than `MIN_DICE` for the classes that would otherwise make nearly every mask a bad one.
 
-    It lies clearly under what the model usually achieves for the class, so that it still marks a failure.
+    It lies clearly under what the model usually achieves for the class, so that it still marks a failure. A class on
+    which the model usually fails gets none.
 
     Args:
         dice: by class, that of each labelled mask that has the class or should have it.
@@ -79,8 +84,8 @@ def lowered_min_dice(dice: Mapping[str, Sequence[float]]) -> dict[str, float]:
             usual = np.median(values)
             spread = 1.4826 * np.median(np.abs(np.subtract(values, usual)))
             lowest = min(0.8 * usual, usual - (4 if has_many else 1) * spread)
-            if lowest < MIN_DICE:
-                lowered[name] = max(math.floor(20 * lowest), 0) / 20
+            if lowest < MIN_DICE and usual >= (_FAILED_AMONG_MANY if has_many else _FAILED):
+                lowered[name] = max(math.floor(20 * lowest) / 20, _LOWEST_LIMIT)
     return lowered
 
 

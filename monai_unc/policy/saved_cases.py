@@ -11,7 +11,7 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.measures.shapes import MaskMeasures, measure_mask
 from monai_unc.policy.judge import flagged, judge
 from monai_unc.policy.locate import Located
-from monai_unc.policy.stored import Policy
+from monai_unc.policy.stored import Policy, count_patients
 from monai_unc.records.migration import differences
 from monai_unc.records.results import CaseRecord, Provenance
 from monai_unc.runs.folder import RunFolder, is_whole_volume
@@ -143,14 +143,15 @@ def _with_new_map(policy: Policy, folder: RunFolder, record: CaseRecord) -> Case
 def drift_warning(policy: Policy, records: Sequence[CaseRecord]) -> str | None:
     """Return a warning if more cases are unfamiliar than all but one in a hundred policies would find by chance.
 
-    A policy's own rate varies with its calibration cases, so the count is beta-binomial.
+    A policy's own rate varies with its calibration patients, so the count is beta-binomial.
     """
     is_unfamiliar = [record.unfamiliar for record in records if record.unfamiliar is not None]
     count, total = sum(is_unfamiliar), len(is_unfamiliar)
-    ranks = max(int(policy.false_alarm * (len(policy.cases) + 1)), 1)
+    patients = count_patients(policy.cases)
+    ranks = max(int(policy.false_alarm * (patients + 1)), 1)
     from scipy import stats  # this takes long to import, and a run without a policy never needs it
 
-    chance = stats.betabinom.sf(count - 1, total, ranks, len(policy.cases) + 1 - ranks)
+    chance = stats.betabinom.sf(count - 1, total, ranks, patients + 1 - ranks)
     if count < _FEWEST_UNFAMILIAR or not chance < _DRIFT_CHANCE:
         return None
     return (

@@ -176,7 +176,8 @@ class Reference(BaseModel):
 
     Attributes:
         outcomes: by class, how its mask compares with its labels.
-        was_bad: what its readers found, if it has no labels and is part of a fair sample that was read.
+        was_bad: what its readers found, if it has no labels and is part of a fair sample that was read; or what its
+            labels say, if too few cases have any to keep their ``outcomes``.
     """
 
     input_sha256: str | None
@@ -191,6 +192,17 @@ class Reference(BaseModel):
     def patient(self) -> int | None:
         return self.evidence.patient if self.evidence else None
 
+    @property
+    def is_labelled(self) -> bool:
+        return bool(self.outcomes) or self.was_bad is not None
+
+    def is_bad(self, min_dice_of: Callable[[str], float]) -> bool | None:
+        """Tell whether the mask was bad by its labels or its readers. None if it has neither."""
+        if not self.outcomes:
+            return self.was_bad
+        # Version 0.4.0 lowered a limit to 0 where the model missed a class in most scans.
+        return any(outcome.dice < (min_dice_of(name) or MIN_DICE) for name, outcome in self.outcomes.items())
+
     def is_the_scan_of(self, record: CaseRecord) -> bool:
         """Whether this calibration case is the record's scan.
 
@@ -202,6 +214,24 @@ class Reference(BaseModel):
         return bool(np.allclose(pairs[:, 0], pairs[:, 1], rtol=1e-6, atol=0, equal_nan=True))
 
 
+def count_patients(cases: Sequence[Reference]) -> int:
+    numbers = [case.patient for case in cases]
+    return numbers.count(None) + len(set(numbers) - {None})
+
+
+def mostly(part: float, whole: float) -> bool:
+    return bool(2 * part > whole + 1e-9)
+
+
+def fails_mostly(cases: Sequence[Reference], min_dice_of: Callable[[str], float]) -> bool:
+    """Tell whether most labelled masks were bad. A patient's scans together count as one."""
+    answers: dict[object, list[bool]] = {}
+    for case in cases:
+        if (is_bad := case.is_bad(min_dice_of)) is not None:
+            answers.setdefault(object() if case.patient is None else case.patient, []).append(is_bad)
+    return mostly(sum(sum(of_patient) / len(of_patient) for of_patient in answers.values()), len(answers))
+
+
 class RiskModel(BaseModel):
     """What a policy needs beside its cases to give a risk.
 
@@ -209,7 +239,8 @@ class RiskModel(BaseModel):
         weights: the built-in ones of the release that made the policy, so that a later release gives the same flags.
         scores_are_on_scale: whether those hold for the policy's recipe.
         min_dice: by class, the Dice under which its mask is bad.
-        miss_rate: the share of scans that may pass with a bad mask. None if too few patients had labels to promise it.
+        miss_rate: the share of scans that may pass with a bad mask. None if too few patients had labels to promise it,
+            or if the model fails.
         spread: the scale of the logistic distribution of the estimates' errors.
         volume_errors: for each class with enough labels, the ends of the 90% interval for the error of its log volume.
         volume_unit: what those are multiples of: `volume_scale`, or in earlier policies `error_scale`.
@@ -284,6 +315,11 @@ class Policy(Record):
         """The axis order that new scans are brought to, if the model would take them as they are stored."""
         shared = self.shape_side and len(self.orientations) == 1 and not self.model.reorients
         return self.orientations[0] if shared else None
+
+    @property
+    def model_fails(self) -> bool:
+        """Whether most labelled calibration masks were bad. Such a policy passes no mask."""
+        return self.risk is not None and fails_mostly(self.cases, self.min_dice_of)
 
     def other_cases(self, record: CaseRecord) -> list[Reference]:
         """Select the calibration cases that a case is compared with.

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path, PurePath
 
 from monai_unc.files import printable
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.layout import RunLayout
+from monai_unc.runs.naming import people_in
 from monai_unc.scans import formats
 
 #: Where a path begins at a root, a home or a drive.
@@ -17,6 +19,9 @@ _FOLDER = r"""[^\s\\/]+(?:(?<![:;.'")]) [^\s\\/]+)*[\\/]"""
 _FOLDERS = re.compile(rf"(?:{_ROOT}|\\\\)(?:{_FOLDER})+(?=\S)")
 _FILE = r"[^\s\\/]+\.[A-Za-z]"
 _FOLDERS_OF_A_RELATIVE_FILE = re.compile(rf"""(?:[^\s\\/'"(]+[\\/])+(?={_FILE})""")
+#: Versions up to 0.4.0 stored sentences that name a folder of masks as it was typed.
+_TYPED_FOLDER = re.compile(r"(There is no (?:mask for it|label image for case .+?)) in .+(?=; name each)")
+_IMAGE_NAME = re.compile(rf"(?<=[\\/])[^\\/]+?(?:{'|'.join(map(re.escape, formats.ENDINGS))})(?![\w\\/]|\.\w)")
 
 
 def without_folders(text: str, files: Iterable[str | Path] = ()) -> str:
@@ -55,7 +60,7 @@ def _existing_folders(text: str) -> Iterator[PurePath]:
 def known_files(folder: RunLayout, run: RunRecord, record: CaseRecord) -> list[Path]:
     """List files in each folder that a sentence about this case may name: the scan's, the output's and the model's."""
     files = [Path(file) for series in record.series_files for file in series]
-    given = list(record.files) if not files else []
+    given = [*([] if files else record.files), record.given_mask or ""]
     if source := run.model_source:
         given += [path for path in (source.model, *source.settings.values()) if isinstance(path, str)]
     for path in filter(Path.is_absolute, map(Path, given)):
@@ -66,9 +71,30 @@ def known_files(folder: RunLayout, run: RunRecord, record: CaseRecord) -> list[P
 
 
 def for_sharing(folder: RunLayout, run: RunRecord, record: CaseRecord) -> CaseRecord:
-    """Return the record with no folder's name in its reasons and notes."""
+    """Return the record with no folder's name in its reasons and notes, and no file's name that names the patient."""
     if not record.reasons and not record.notes:
         return record
     files = known_files(folder, run, record)
-    changes = {name: [without_folders(text, files) for text in getattr(record, name)] for name in ("reasons", "notes")}
-    return record.model_copy(update=changes)
+
+    def shared(text: str) -> str:
+        private = _private_file_names(text, record)
+        text = without_folders(_TYPED_FOLDER.sub(r"\1 in its folder", text), files)
+        for name in sorted(private, key=len, reverse=True):
+            text = text.replace(name, "its file")
+        return text
+
+    return record.model_copy(update={name: list(map(shared, getattr(record, name))) for name in ("reasons", "notes")})
+
+
+def _private_file_names(text: str, record: CaseRecord) -> set[str]:
+    """Find the names of files in a sentence that name the patient of a DICOM case, while its headers are there."""
+    if not re.search(r"[\\/]", text):
+        return set()
+    scans = {PurePath(file).name for file in chain(record.files, *record.series_files)}
+    names = {
+        *_IMAGE_NAME.findall(text),
+        *re.findall(r"(?<=[\\/])[^\\/]+?(?=: )", text),
+        *(n for n in scans if n in text),
+    }
+    people = people_in(map(Path, record.files))
+    return {name for name in names if any(person.is_named_in(name) for person in people)}

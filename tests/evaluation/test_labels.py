@@ -10,7 +10,8 @@ import pytest
 from monai_unc import UncertaintyError
 from monai_unc.cases.label_matching import TrueMask
 from monai_unc.cases.truth import LabelTally, Truth
-from tests.support import as_written_by_0_2_0, correct_mask, save
+from tests.review.readers import decide
+from tests.support import as_written_by_0_2_0, correct_mask, save, table
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_labels_may_be_few_and_behind_links(cli, project):
     for name in ("site", "same_site"):
         (project / "linked" / name).symlink_to(project / "labels")
     printed = cli("evaluate", "out", "--labels", "linked", "--compare", shutil.copytree("out", "other"))
-    assert "20 cases, 20 ok, 0 empty, 0 failed, 10 with labels" in printed
+    assert "20 cases, 20 ok, 0 empty, 0 failed" in printed and ", 10 with labels" in printed
     assert list(dice_of(project / "out")) == [f"case{number:03}" for number in range(10)]
     assert "10 of the 20 cases have labels" in cli("calibrate", "out", "--labels", "linked")
     cases = json.loads((project / "policy.json").read_text())["cases"]
@@ -88,3 +89,18 @@ def test_swapped_and_missing_classes_are_named(labels, cause):
     else:
         with pytest.raises(UncertaintyError, match=cause):
             tally.refuse_misfits()
+
+
+def test_a_release_is_no_labels_at_any_depth_behind_links_or_as_a_copy(cli, project):
+    decide(cli, project / "out", dict.fromkeys(table(project / "out"), "accept"))
+    release = project / "delivered" / "2026" / "final"
+    cli("release", "out", "-o", release)
+    shutil.copytree(release, project / "copied" / "final", ignore=shutil.ignore_patterns(".*"))
+    (project / "linked").mkdir()
+    for path in release.glob("*.nii.gz"):
+        (project / "linked" / path.name).symlink_to(path)
+    for labels in ("delivered", "copied", "linked"):
+        for command in (["evaluate", "out"], ["calibrate", "out"], ["tune", "model", "images"]):
+            assert "final is a release" in cli(*command, "--labels", labels, code=2)
+    cli("evaluate", "out", "--labels", ".")  # the true labels are there too
+    assert max(dice_of(project / "out").values()) < 0.99

@@ -111,7 +111,9 @@ def test_calibration_refusals(calibrate, cohort, tmp_path):
     assert "needs --labels or a review for at least 99 patients, and 20 have" in calibrate(
         *labelled, "--miss-rate", 0.01, code=2
     )
-    assert "at least 19 calibration patients, and --patients finds 2" in calibrate("--patients", r"case\d\d", code=2)
+    assert "at least 19 calibration patients, and the 20 scans are of 2 by" in calibrate(
+        "--patients", r"case\d\d", code=2
+    )
     assert "the model's classes are class_1" in calibrate("--min-dice", "0.7,tumour=0.5", code=2)
     assert "takes no --min-dice" in calibrate("--scores", "cv", "--min-dice", 0.7, code=2)
     calibrate()

@@ -16,6 +16,7 @@ import numpy as np
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import require
 from monai_unc.per_thread import ignoring_warnings
+from monai_unc.scans.dicom.person import Person
 
 DAMAGED = "DICOM files that are damaged or cut short"
 _LOCALISERS = "DICOM localisers"
@@ -92,6 +93,7 @@ class Header:
     image_type: tuple[str, ...] = ()
     is_magnitude: bool = True
     frames: int = 1
+    person: Person = field(default_factory=Person)
     _whole_description: str = field(default="", repr=False)
 
     @property
@@ -188,6 +190,7 @@ def _header_of(dataset: Any) -> Header:
         series=digest("SeriesInstanceUID"),
         instance=digest("SOPInstanceUID"),
         image_number=whole_number(_tolerant_value(dataset, "InstanceNumber")),
+        person=_person(dataset),
     )
     if header.left_out:
         return header
@@ -207,6 +210,13 @@ def _header_of(dataset: Any) -> Header:
         frames=int(dataset.get("NumberOfFrames") or 1),
         _whole_description=description,
     )
+
+
+def _person(dataset: Any) -> Person:
+    def texts(*names: str) -> tuple[str, ...]:
+        return tuple(str(value) for name in names for value in _values(_tolerant_value(dataset, name)) or [""])
+
+    return Person(texts(*_NAME_FIELDS), texts("PatientID", "OtherPatientIDs"), texts("PatientBirthDate")[0])
 
 
 def _why_left_out(dataset: Any) -> str:
