@@ -182,7 +182,8 @@ def test_the_prostate_model_runs_on_a_real_study(cli, tmp_path):
     model = prostate_model(tmp_path / "model", [12.0, 8.0, 8.0])
     options = ["--model-dir", model, "--samples", 2, "--series", "t2", "--series", "adc"]
     cli("run", "msd_prostate", SHARED / "dicom" / "prostatex_0000", "-o", tmp_path / "out", *options)
-    assert volume(tmp_path / "out", "prostatex_0000", "seg").shape == (384, 384, 19)
+    (case,) = table(tmp_path / "out")  # the folder has the patient's ID
+    assert case.startswith("case_") and volume(tmp_path / "out", case, "seg").shape == (384, 384, 19)
 
 
 def test_a_scan_has_one_mask_as_dicom_and_as_nifti_and_the_patient_stays_in_the_header(cli, cohort, study, tmp_path):
@@ -195,7 +196,7 @@ def test_a_scan_has_one_mask_as_dicom_and_as_nifti_and_the_patient_stays_in_the_
     theirs = model(by_dcm2niix(tmp_path / "scans" / "ball", tmp_path)).mask
     assert theirs.any() and np.array_equal(volume(tmp_path / "out", "ball", "seg"), theirs)
     assert all(np.array_equal(model(each).mask, theirs) for each in (paths[0].parent, paths[3], paths, [paths]))
-    assert "as dcm2niix would: LAS." in record(tmp_path / "out", "ball")["reasons"][0]
+    assert "as dcm2niix would: LAS." in record(tmp_path / "out", "ball")["reasons"][-1]
     texts = [path.read_text() for path in tmp_path.glob("out*/**/*") if path.suffix in (".json", ".csv", ".html")]
     assert not [word for word in PRIVATE_WORDS if word in "".join([printed, *texts])]
 

@@ -99,8 +99,10 @@ def test_half_a_series_is_flagged_with_and_without_a_policy(cli, cohort, tmp_pat
     write_part(scans / "short_scan", slice(6), ImagesInAcquisition=6)
     reasons = {"paused": "last slice cuts through", "late": "numbered from 2", "counted": "11 slices, where its"}
     cli("run", cohort / "model", scans, "-o", out, *RECIPE)
-    assert {name for name in table(out) if record(out, name)["review"]} == set(reasons)
-    assert all(reason in table(out)[name]["reasons"] for name, reason in reasons.items())
+    assert {name for name in table(out) if record(out, name)["series_findings"]} == set(reasons)
+    assert all(
+        record(out, name)["review"] and reason in record(out, name)["reasons"][0] for name, reason in reasons.items()
+    )
     policy = tmp_path / "policy.json"
     cli("calibrate", cohort / "out", "--minutes", 0, "-o", policy)
     cli("report", out, "--policy", policy)
