@@ -27,7 +27,8 @@ _THICK, _STRETCH = 0.06, 0.25
 #: No region marks more than this share of all classes together; of a larger one, its likeliest part is marked.
 _LARGEST = 0.3
 _CONNECTED = np.ones((3, 3, 3))
-REGION_KINDS = {"missing": "a part may be missing", "spurious": "may be spurious", "border": "unsure border"}
+#: The words say only where the doubt lies, because the mask is right in about half of such regions.
+REGION_KINDS = {"missing": "doubt outside the mask", "spurious": "doubt inside the mask", "border": "unsure border"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,35 +1,22 @@
-"""What the report shows of the cohort as a whole: SVG charts, and the groups and values for its script to plot."""
+"""What the report shows of the cohort as a whole: SVG charts, and the values for its script to plot."""
 
 import base64
 import io
 import math
-import re
 import textwrap
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import style
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from monai_unc.measures.scores import higher_is_better
 from monai_unc.policy.plain_rule import Scale
 from monai_unc.records.results import CaseRecord, Curve, Evaluation
 from monai_unc.report import worklist
 from monai_unc.report.worklist import SCORES
-from monai_unc.runs.sharing import without_folders
-
-_MOST_GROUPS = 12
-NOT_GIVEN, _OTHERS = "not given", "others"
-
-_YEAR = r"(?P<year>(?:19|20)\d\d)"
-_DATES = (
-    re.compile(rf"{_YEAR}[-/.]?(?P<month>0[1-9]|1[0-2])[-/.]?(?:0[1-9]|[12]\d|3[01])(?:[ T].*)?"),
-    re.compile(rf"\d\d?\.(?P<month>\d\d?)\.{_YEAR}(?: .*)?"),
-    re.compile(rf"\d\d?[-/]\d\d?[-/]{_YEAR}(?: .*)?"),  # the month may come first or second
-)
 
 #: A point of the reliability diagram with fewer voxels than this is mostly chance.
 _FEW_VOXELS = 100
@@ -60,55 +47,6 @@ _MAP_TITLES = {
     "one_pass": "Model's confidence",
     "calibrated_error": "Calibrated error",
 }
-
-
-def groupings(cases: Sequence[str], columns: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:
-    """Return each case's group under each column of the list of cases that divides the cases into groups.
-
-    A column with a different value for each case, such as a patient's name, makes no groups, and so stays out of the
-    page.
-    """
-    headings = dict.fromkeys(heading for case in cases for heading in columns.get(case, {}))
-    by_heading = {}
-    for heading in headings:
-        cells = [without_folders(columns.get(case, {}).get(heading, "")) for case in cases]
-        if groups := _groups(cells):
-            by_heading[heading] = groups
-    return by_heading
-
-
-def _groups(values: list[str]) -> list[str] | None:
-    """Return the group of each of a column's cells, or None if the column does not divide the cases usefully.
-
-    Dates go by day, month or year, whichever first gives few enough groups. Where many values recur, the rarer ones
-    share a group.
-    """
-    coarser: list[Callable[[str], str]] = [str, month_of, _year]
-    for coarsen in coarser:
-        groups = [coarsen(value) or NOT_GIVEN for value in values]
-        given = [group for group in groups if group != NOT_GIVEN]
-        if 1 < len(set(groups)) <= _MOST_GROUPS and len(set(given)) < len(given):
-            return groups
-    counts = Counter(filter(None, values))
-    if not _MOST_GROUPS < len(counts) <= len(values) / 5:
-        return None
-    common = dict(counts.most_common(_MOST_GROUPS - 1))
-    return [(value if value in common else _OTHERS) if value else NOT_GIVEN for value in values]
-
-
-def _date(value: str) -> dict[str, str]:
-    """Parse a date's year and, where it is unambiguous, its month. Other text gives an empty dictionary."""
-    return next((match.groupdict() for pattern in _DATES if (match := pattern.fullmatch(value))), {})
-
-
-def month_of(value: str) -> str:
-    """Give a date's month as ``2026-01``, or its year if the month is ambiguous. Other text stays as it is."""
-    date = _date(value)
-    return f"{date['year']}-{int(date['month']):02}" if "month" in date else _year(value)
-
-
-def _year(value: str) -> str:
-    return _date(value).get("year", value)
 
 
 def _bad_end(higher_is_better: bool) -> str:
@@ -149,6 +87,8 @@ def distributions(scores: Mapping[str, Sequence[float]], scales: Mapping[str, Sc
             ylabel="% of cases" if number % 4 == 1 else "",
         )
         axes.xaxis.set_major_locator(MaxNLocator(4))
+        if name == "risk":
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.yaxis.set_major_locator(MaxNLocator(3))
     if scales:
         keys: dict[str, Any] = {}
@@ -237,7 +177,7 @@ def series(records: Sequence[CaseRecord], evaluation: Evaluation | None) -> list
         values = [record.scores.get(name) for record in records]
         quantities.append((worklist.plain_words(name)[0], higher_is_better(name), values))
     return [
-        {"title": title, "bad": _bad_end(higher), "values": values}
+        {"title": title, "bad": _bad_end(higher), "values": values, "isRisk": title == SCORES["risk"][0]}
         for title, higher, values in quantities
         if any(value is not None for value in values)
     ]

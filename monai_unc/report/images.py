@@ -89,6 +89,7 @@ class Slice(BaseModel):
         small: the layers at a lower resolution, for a crowded page.
         outlines, reference: the outlines of the mask, and those of the labels.
         original: the outlines of the model's mask, where ``outlines`` are those of a corrected one.
+        doubt: the box of the slice's strongest doubt. Releases up to 0.4.0 stored none.
     """
 
     number: int
@@ -97,6 +98,7 @@ class Slice(BaseModel):
     outlines: Outlines
     reference: Outlines | None = None
     original: Outlines | None = None
+    doubt: Rectangle | None = None
 
 
 class RegionMark(BaseModel):
@@ -191,6 +193,12 @@ def rectangle(mask: np.ndarray) -> Rectangle | None:
     """Return the bounding box of a ``(height, width)`` mask, or None if it is empty."""
     rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
     return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else None
+
+
+def doubt_box(maps: dict[str, np.ndarray]) -> Rectangle | None:
+    """Return the box of the voxels at which one of a slice's maps shows over half of its strongest colour there."""
+    shades = [levels(values, TOPS[name]) for name, values in maps.items()]
+    return rectangle(np.logical_or.reduce([2 * steps > steps.max() for steps in shades]))
 
 
 def outlines(mask: np.ndarray) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,16 @@ from monai_unc.cases.labels import Labels
 from monai_unc.files import printable, whole_file
 from monai_unc.policy.plain_rule import scales_of
 from monai_unc.policy.saved_cases import applied_policy, drift_warning
-from monai_unc.policy.stored import min_dice_under
-from monai_unc.records.decisions import Correction
+from monai_unc.policy.stored import Policy, min_dice_under
 from monai_unc.records.results import CaseRecord, Evaluation, RunRecord
 from monai_unc.report import charts, images, worklist
 from monai_unc.report.greys import CT_WINDOWS
+from monai_unc.report.groups import groupings
 from monai_unc.report.images import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.pictures import NoPictures, drawing, slices_of
+from monai_unc.report.volumes import volume
 from monai_unc.review.audit import Audit
-from monai_unc.review.outcomes import reviewed_cases
+from monai_unc.review.outcomes import ReviewedCase, reviewed_cases
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
 from monai_unc.runs.sharing import for_sharing, known_files, without_folders
@@ -39,24 +40,26 @@ def _page_share(run: RunRecord, record: CaseRecord) -> int:
     return FLAGGED_SHARE if record.review or run.is_audited(record) else 1
 
 
+def _bounds_misses(policy: Policy | None, run: RunRecord) -> bool:
+    return bool(policy and policy.risk and policy.risk.miss_rate and policy.given_masks == run.given_masks)
+
+
 def _cases(
     folder: RunFolder,
     run: RunRecord,
-    records: Sequence[CaseRecord],
-    corrections: Mapping[str, Correction],
+    cases: Sequence[ReviewedCase],
     evaluation: Evaluation | None,
     may_go_on: Callable[[], None],
 ) -> Iterator[dict[str, Any]]:
     """Yield what the page's script shows of each case. Only one case's pictures are in memory at a time."""
+    records = [case.record for case in cases]
     shares = [_page_share(run, record) for record in records]
     figures = evaluation.cases if evaluation else {}
-    facts = [
-        worklist.case_facts(record, figures.get(record.case, {}), corrections.get(record.case)) for record in records
-    ]
+    facts = [worklist.case_facts(case, figures.get(case.record.case, {})) for case in cases]
     dice = charts.dice_of(evaluation)
     source = evaluation.labels if evaluation else None
     labels = Labels(source) if source and Path(source).exists() else None
-    mask_ids = {case: correction.mask_id for case, correction in corrections.items()}
+    mask_ids = {case.record.case: case.correction.mask_id for case in cases if case.correction}
     bytes_left = CASES_BUDGET - len(json.dumps(facts))
     shares_left = sum(shares)
     for record, share, case_facts in zip(records, shares, facts, strict=True):
@@ -86,9 +89,10 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     may_go_on()
     records = worklist.most_doubtful_first((for_sharing(folder, run, record) for record in records), run)
     log = folder.decisions()
-    corrections = folder.measured_corrections(records)
+    cases = reviewed_cases(folder, records)
+    corrections = {case.record.case: case.correction for case in cases if case.correction}
     policy = applied_policy(folder, run.policy_sha256)
-    audit = Audit.of(run, reviewed_cases(folder, records), min_dice_under(policy)) if run.audit_limit else None
+    audit = Audit.of(run, cases, min_dice_under(policy)) if run.audit_limit else None
     evaluation = folder.evaluation()
     scales = scales_of(policy) if policy else {}
     dice = charts.dice_of(evaluation)
@@ -100,10 +104,11 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     classes = list(dict.fromkeys(name for record in records for name in record.classes))
     with_a_mask = [record for record in records if record.status == "ok"]
     scores = [name for name in worklist.SCORES if any(record.scores.get(name) is not None for record in with_a_mask)]
-    groups = charts.groupings([record.case for record in records], shown_columns(run))
+    groups = groupings([record.case for record in records], shown_columns(run))
     shared = {
         "among": score_scales,
         "calibrated": bool(policy),
+        "isBounded": bool(audit) or _bounds_misses(policy, run),
         "scores": {name: worklist.plain_words(name) for name in worklist.SCORES},
         "windows": CT_WINDOWS,
         "flags": worklist.FLAGS,
@@ -124,7 +129,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         estimated=charts.estimated(records),
         scores=scores,
         classes=classes[:_MOST_VOLUME_COLUMNS],
-        cases=_cases(folder, run, records, corrections, evaluation, may_go_on),
+        cases=_cases(folder, run, cases, evaluation, may_go_on),
         shared=shared,
         groups=list(groups),
         colours=images,
@@ -134,6 +139,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         figures=evaluation.cases if evaluation else {},
         worst=charts.worst_unflagged(records, dice),
         worklist=worklist,
+        volume=volume,
     )
     with folder.writing(folder.path / REPORT_FILE) as staged, whole_file(staged) as stream:
         page.dump(stream, "utf-8")

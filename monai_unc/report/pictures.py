@@ -17,8 +17,8 @@ from monai_unc.records.results import CaseRecord
 from monai_unc.report import images
 from monai_unc.report.greys import Greys
 from monai_unc.report.images import Plane, SliceImages, decode, most_for_one_of
+from monai_unc.report.lesions import listed_lesions
 from monai_unc.report.slices import cut_slices, with_directions
-from monai_unc.report.worklist import listed_lesions
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, crash_count

@@ -173,6 +173,7 @@ def cut_slices(
             outlines=_outlines(orient(labels)[index], classes),
             reference=others.get("reference"),
             original=others.get("original"),
+            doubt=images.doubt_box(map_slices),
         )
 
     orientations = list(_orientations(geometry))

@@ -4,12 +4,16 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from monai_unc.errors import first_few
 from monai_unc.measures import scores
 from monai_unc.policy.locate import region_text
 from monai_unc.policy.wording import percent, sentence_per_finding
 from monai_unc.records.decisions import Correction, Entry
-from monai_unc.records.results import CaseRecord, ClassRecord, Finding, LesionRecord, RunRecord
+from monai_unc.records.results import CaseRecord, Finding, RunRecord
 from monai_unc.report import images
+from monai_unc.report.lesions import lesion_facts
+from monai_unc.report.volumes import millilitres, volume
+from monai_unc.review.outcomes import ReviewedCase
 from monai_unc.runs.table import NOT_KNOWN
 
 _MEASURED = [
@@ -18,7 +22,7 @@ _MEASURED = [
 ]
 #: Each score's title, and what it tells.
 SCORES = {
-    "risk": ("Risk", "The chance that the mask is bad, from 0 to 1. It orders this list."),
+    "risk": ("Risk", "The chance that the mask is bad. It orders this list."),
     **dict(_MEASURED[:1]),
     "feature_distance": ("Feature distance", "How unlike the calibration scans the image is. Higher is more unusual."),
     "p_value": ("p-value", "The share of ordinary scans that are at least this unusual. Lower is more unusual."),
@@ -27,7 +31,7 @@ SCORES = {
 }
 #: What a clinician would call a score, and what it tells them. A score that is not here keeps the words of `SCORES`.
 _PLAIN_WORDS = {
-    "risk": ("Risk", "The chance that the mask is bad, from 0 to 1."),
+    "risk": ("Risk", "The chance that the mask is bad."),
     "fiu_od": ("Doubt", "How much the mask wavers when the model is run again with small changes."),
     "feature_distance": ("Unusual image", "How unlike the calibration scans the image is."),
     "cv": ("Unsteady volume", "How much the volume changes when the model is run again with small changes."),
@@ -38,9 +42,10 @@ _PLAIN_WORDS = {
 }
 #: So many reasons stand above a case's pictures. The others are a click away.
 _MAIN_REASONS = 3
-_MOST_LESIONS, _MOST_CANDIDATES = 30, 10
 #: Findings that the verdict's figures already tell.
 _IN_THE_VERDICT = ("at_risk", "low_quality")
+#: The finding whose sentence is itself the verdict.
+_NOT_CHECKED = "not_checked"
 #: Each flag's label, in the worklist's order. No case is ever called good.
 FLAGS = {
     "failed": "Failed",
@@ -61,6 +66,13 @@ class EstimateText(NamedTuple):
 
     def __str__(self) -> str:
         return "{} {:.2f} ({:.2f} to {:.2f})".format(self.title, self.value, *self.interval)
+
+
+def score_text(score: str, value: float | None) -> str:
+    """Word a score's value as the whole page gives it: a risk as a percentage, and any other with three decimals."""
+    if value is None:
+        return "\N{EN DASH}"
+    return percent(value) if score == "risk" else f"{value:.3f}"
 
 
 def plain_words(score: str) -> tuple[str, str]:
@@ -112,6 +124,9 @@ def worst_class(record: CaseRecord) -> str | None:
 
 def verdict(record: CaseRecord) -> str:
     """Word the verdict on a case in plain sentences, naming its worst structure."""
+    unchecked = [finding for finding in record.findings if finding.kind == _NOT_CHECKED]
+    if unchecked and record.status == "ok":
+        return sentence_per_finding(unchecked, None, flat=False)[0]
     kinds = {finding.kind for finding in record.findings}
     class_kinds = {finding.kind for finding in record.findings if finding.class_name}
     worst = worst_class(record)
@@ -133,7 +148,9 @@ def verdict(record: CaseRecord) -> str:
         lead = "The mask is unusual, and may be bad."
     else:
         lead = "The mask cannot be judged."
-    return f"{lead} Worst structure: {', '.join([str(worst), *_class_estimates(record, str(worst))])}."
+    others = [name for name in _worst_first(record)[1:] if record.classes[name].review]
+    also = f" Also flagged: {first_few(others)}." if others else ""
+    return f"{lead} Worst structure: {', '.join([str(worst), *_class_estimates(record, str(worst))])}.{also}"
 
 
 def _class_estimates(record: CaseRecord, name: str) -> list[str]:
@@ -151,7 +168,7 @@ def _main_findings(record: CaseRecord) -> list[Finding]:
     by_kind: dict[str, Finding] = {}
     for finding in sorted(record.findings, key=lambda finding: ranks.get(finding.class_name or "", -1)):
         by_kind.setdefault(finding.kind, finding)
-    news = [finding for kind, finding in by_kind.items() if kind not in _IN_THE_VERDICT]
+    news = [finding for kind, finding in by_kind.items() if kind not in (*_IN_THE_VERDICT, _NOT_CHECKED)]
     on_image = [finding for finding in news if not finding.class_name]
     on_mask = [finding for finding in news if finding.class_name]
     in_turns = [finding for pair in itertools.zip_longest(on_image, on_mask) for finding in pair if finding]
@@ -169,7 +186,7 @@ def reasons(record: CaseRecord) -> tuple[list[str], list[str]]:
     texts = sentence_per_finding(record.findings, titles, flat=record.voxel_ml is None)
     main = [texts[record.findings.index(finding)] for finding in _main_findings(record)]
     main = [*main, *record.notes][:_MAIN_REASONS]
-    return main, [text for text in dict.fromkeys([*texts, *record.notes]) if text not in main]
+    return main, [text for text in dict.fromkeys([*texts, *record.notes]) if text not in (*main, verdict(record))]
 
 
 def most_doubtful_first(records: Iterable[CaseRecord], run: RunRecord | None = None) -> list[CaseRecord]:
@@ -187,34 +204,25 @@ def most_doubtful_first(records: Iterable[CaseRecord], run: RunRecord | None = N
     return sorted(records, key=order)
 
 
-def volume(part: ClassRecord | LesionRecord) -> tuple[float, str]:
-    """Return a class's or a lesion's volume as a number to sort by and as text: in mL, or else in pixels."""
-    if part.volume_ml is None:
-        return part.voxels, f"{part.voxels} px"
-    return part.volume_ml, f"{_millilitres(part.volume_ml)} mL"
-
-
-def _millilitres(value: float) -> str:
-    return f"{value:.1g}" if 0 < value < 0.01 else f"{value:.{2 if value < 10 else 1}f}"
-
-
-def listed_lesions(record: CaseRecord) -> list[LesionRecord]:
-    """Select the lesions that the page lists: the largest of the mask, and then the most confident candidates."""
-    in_mask = [lesion for lesion in record.lesions if lesion.in_mask]
-    candidates = [lesion for lesion in record.lesions if not lesion.in_mask]
-    in_mask.sort(key=lambda lesion: -lesion.voxels)
-    candidates.sort(key=lambda lesion: -lesion.confidence)
-    return [*in_mask[:_MOST_LESIONS], *candidates[:_MOST_CANDIDATES]]
-
-
 def true_dice(figures: Mapping[str, float | None], name: str | None) -> float | None:
     """Return a class's Dice from a case's figures in the evaluation, or without a class their mean."""
     return figures.get("dice" if name is None else f"dice/{name}")
 
 
-def case_facts(
-    record: CaseRecord, figures: Mapping[str, float | None], correction: Correction | None
-) -> dict[str, Any]:
+def _reference_volume(record: CaseRecord, figures: Mapping[str, float | None], name: str) -> str | None:
+    """Word a class's volume in the reference labels, if the evaluation has measured it.
+
+    Evaluations of releases up to 0.4.0 hold only the mask's bias against it, within the annotated voxels.
+    """
+    voxels, bias = figures.get(f"true_voxels/{name}"), figures.get(f"volume_bias/{name}")
+    if voxels is None and bias is not None and bias > -1 and record.provenance.ignore_label is None:
+        voxels = record.classes[name].voxels / (1 + bias)
+    if voxels is None:
+        return None
+    return f"{round(voxels)} px" if record.voxel_ml is None else f"{millilitres(voxels * record.voxel_ml)} mL"
+
+
+def case_facts(case: ReviewedCase, figures: Mapping[str, float | None]) -> dict[str, Any]:
     """Give a case in the form that the page's script uses.
 
     ``classes`` is in the order of the outlines, and ``listed`` has their numbers with the worst first.
@@ -222,23 +230,21 @@ def case_facts(
     Args:
         figures: the case's figures in the evaluation, or none.
     """
+    record = case.record
     numbers = {name: number for number, name in enumerate(record.classes)}
     main_reasons, further_reasons = reasons(record)
-    lesions = listed_lesions(record)
     return {
         "case": record.case,
         "flag": flag(record),
         "verdict": verdict(record),
+        "pending": case.why_pending if case.correction or case.first_decision else "",
         "reasons": main_reasons,
         "furtherReasons": further_reasons,
         "places": _places(record, numbers),
         "slicesToFix": {"axis": record.slice_axis, "numbers": [found.index + 1 for found in record.slices]},
-        "lesions": [_lesion_facts(lesion, numbers[lesion.class_name]) for lesion in lesions],
-        "moreLesions": len(record.lesions) - len(lesions),
+        **lesion_facts(record, numbers),
         "scores": record.scores,
-        "classes": [
-            _class_facts(record, name, number, true_dice(figures, name), correction) for name, number in numbers.items()
-        ],
+        "classes": [_class_facts(record, name, number, figures, case.correction) for name, number in numbers.items()],
         "listed": [numbers[name] for name in _worst_first(record)],
     }
 
@@ -275,19 +281,8 @@ def entry_facts(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _lesion_facts(lesion: LesionRecord, structure: int) -> dict[str, Any]:
-    name = lesion.class_name if lesion.in_mask else f"Not in the mask: {lesion.class_name}"
-    return {
-        "text": f"{name}, {volume(lesion)[1]}, confidence {percent(lesion.confidence)}",
-        "structure": structure,
-        "voxel": lesion.centre_voxel,
-        "voxels": lesion.voxels,
-        "isCandidate": not lesion.in_mask,
-    }
-
-
 def _class_facts(
-    record: CaseRecord, name: str, number: int, dice: float | None, correction: Correction | None
+    record: CaseRecord, name: str, number: int, figures: Mapping[str, float | None], correction: Correction | None
 ) -> dict[str, Any]:
     class_record = record.classes[name]
     facts, expected = [volume(class_record)[1]], class_record.expected
@@ -295,10 +290,13 @@ def _class_facts(
         corrected = volume(correction.applied_to(record).classes[name])[1]
         facts.append(f"corrected to {corrected} (Dice {correction.dice[name]:.2f} between the two)")
     elif expected and expected.volume_ml is not None and expected.volume_ml_interval:
-        volumes = map(_millilitres, (expected.volume_ml, *expected.volume_ml_interval))
-        facts.append("true volume about {} mL ({} to {})".format(*volumes))
+        volumes = map(millilitres, (expected.volume_ml, *expected.volume_ml_interval))
+        facts.append("expected volume {} mL ({} to {})".format(*volumes))
+    if reference := _reference_volume(record, figures, name):
+        facts.append(f"reference volume {reference}")
     facts += _class_estimates(record, name)
-    if dice is not None:
+    if (dice := true_dice(figures, name)) is not None:
         facts.append(f"true Dice {dice:.2f}")
     band = {key: [round(value, 3) for value in values] for key, values in class_record.membership}
-    return {"name": name, "colour": images.outline_colour(number), "facts": ", ".join(facts), **band}
+    colour = images.outline_colour(number)
+    return {"name": name, "colour": colour, "isFlagged": bool(class_record.review), "facts": ", ".join(facts), **band}

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 
 def press(page, *keys):
@@ -21,7 +22,7 @@ def as_reader(page, name):
 
 
 def exported(page, path):
-    """Save the file that the button offers, and return its rows by case."""
+    """Save the file that the button offers, and return its rows by case. Of several readers, the last counts."""
     page.evaluate("""() => {
       window.offered = null;
       URL.createObjectURL = (blob) => ((window.offered = blob), "");
@@ -30,6 +31,10 @@ def exported(page, path):
     page.click("#export")
     if not page.evaluate("Boolean(offered)"):
         return {}
-    assert page.evaluate("offeredAs") == "decisions.csv"
+    assert re.fullmatch(r"decisions_[\w-]+_\d{4}-\d\d-\d\d_\d{6}\.csv", page.evaluate("offeredAs"))
     path.write_bytes(bytes(page.evaluate("async () => [...new Uint8Array(await offered.arrayBuffer())]")))
-    return {row["case"]: row for row in csv.DictReader(io.StringIO(path.read_text("utf-8-sig")))}
+    return {row["case"]: row for row in rows_of(path)}
+
+
+def rows_of(path):
+    return list(csv.DictReader(io.StringIO(path.read_text("utf-8-sig"))))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import nibabel as nib
@@ -10,7 +11,7 @@ import pytest
 
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, write_cohort
-from tests.report.reading import as_reader, exported, look, press
+from tests.report.reading import as_reader, exported, look, press, rows_of
 from tests.support import table
 
 pytestmark = pytest.mark.pictures
@@ -108,7 +109,7 @@ def test_no_entry_of_three_readers_is_lost(browser, cli, out, tmp_path):
         page.context.close()
 
 
-def test_two_people_at_one_browser_each_give_their_name_and_export_their_own(opened, out, tmp_path):
+def test_two_people_at_one_browser_each_give_their_name_and_one_export_holds_both(opened, out, tmp_path):
     page = opened(out, "#case=case000")
     press(page, "r")  # the question for the name is dismissed
     assert decided(page) == {}
@@ -118,11 +119,13 @@ def test_two_people_at_one_browser_each_give_their_name_and_export_their_own(ope
     page.fill("#note", "really?")
     assert decided(page) == {"case000": "Rejected"}
     assert "This mask was rejected" in page.inner_text("#changed")
-    rows = exported(page, tmp_path / "ben.csv").values()
-    assert [(row["reader"], row["decision"], row["note"]) for row in rows] == [("Ben", "", "really?")]
+    exported(page, tmp_path / "both.csv")
+    rows = [(row["reader"], row["decision"], row["note"]) for row in rows_of(tmp_path / "both.csv")]
+    assert rows == [("Anna", "reject", ""), ("Ben", "", "really?")]
     press(page, "x", "a")
     assert decided(page) == {"case000": "Disputed"}
-    assert exported(as_reader(page, "anna"), tmp_path / "anna.csv")["case000"]["decision"] == "reject"
+    exported(as_reader(page, "anna"), tmp_path / "both.csv")
+    assert [row["decision"] for row in rows_of(tmp_path / "both.csv")] == ["reject", "accept"]
 
 
 def test_undo_takes_back_the_last_decision_and_returns_to_its_case(opened, out):
@@ -213,3 +216,5 @@ def test_a_corrected_mask_is_drawn_and_named_and_gets_a_decision_of_its_own(open
     page = opened(out, "#case=case001")
     assert ("does not lie on the grid" in page.inner_text("#problem"), page.locator(".plane").count()) == (True, 0)
     assert decided(page) == {"case001": "Accepted before correction"}
+    assert "Unusable file" in page.inner_text("tr[aria-current]") and page.is_disabled("[data-decide=accept]")
+    assert not re.search("Corrected|was corrected|Before the correction", page.inner_text("body"))

@@ -127,7 +127,7 @@ def test_the_page_leads_with_the_verdict_and_sorts_by_the_worst_expected_dice(op
     assert page.inner_text("#verdict") == lead
     risks = [record(out, name)["scores"]["risk"] for name in names(page)]
     assert risks == sorted(risks, reverse=True)
-    assert "class_1: a part may be missing" in page.inner_text("#regions [aria-pressed=true]")
+    assert "class_1: doubt outside the mask" in page.inner_text("#regions [aria-pressed=true]")
     for _ in range(2):
         page.evaluate("document.getElementById('scroller').scrollTop = 300")
         page.click("[data-column=expected]")

@@ -9,8 +9,8 @@ from matplotlib.path import Path
 
 from monai_unc.records.results import RegionRecord
 from monai_unc.report import images
-from monai_unc.report.charts import groupings
 from monai_unc.report.greys import choose_window, greys_for
+from monai_unc.report.groups import groupings
 from monai_unc.report.images import decode, fitted, outlines
 from monai_unc.report.slices import FIRST_SLICES, cut_slices, slices_that_matter
 from monai_unc.runs.sharing import without_folders
@@ -137,7 +137,10 @@ def test_dates_are_grouped_as_finely_as_fits_and_names_not_at_all():
     assert grouped(["Doe", "Roe", "Poe"]) is None
     assert grouped(["Doe", "Roe", "", ""]) is None
     assert grouped(["2026-01-05", "20260109", "3.2.2026"]) == ["2026-01", "2026-01", "2026-02"]
-    assert grouped(["01/02/2025", "02/01/2025", "12/31/2026"]) == ["2025", "2025", "2026"]
+    assert grouped(["01/02/2025", "02/01/2025", "12/11/2026"]) == ["2025", "2025", "2026"]
+    assert grouped(["01/02/2025", "28/02/2025 09:30", "02/03/25"]) == ["2025-02", "2025-02", "2025-03"]
+    assert grouped(["01/02/2025", "01/28/2025", "02/03/2025"]) == ["2025-01", "2025-01", "2025-02"]
+    assert grouped(["1 Feb 2025", "28-Feb-25", "March 2, 2025"]) == ["2025-02", "2025-02", "2025-03"]
     assert len(set(grouped([f"scanner {n % 14}" for n in range(100)]))) == 12
 
 

@@ -3,6 +3,8 @@ const USUAL = { case: "", tab: "cases", search: "", only: "", sort: "rank", orde
 let state = fromAddress();
 // The case that a link names is listed whatever the filter says, as another reader's decisions may filter it out.
 let linkedCase = "";
+// Deciding has come to the end of the cases that must be read, and no case is open until the reader asks for one.
+let isPaused = false;
 
 function fromAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
@@ -18,7 +20,7 @@ function writeAddress(how) {
 
 // `how` is "push" for a step that Back undoes, "replace" for one that it skips, and "later" to leave the address.
 function go(changes, how = "push") {
-  if (["case", "search", "only"].some((key) => key in changes)) linkedCase = "";
+  if (["case", "search", "only"].some((key) => key in changes)) [linkedCase, isPaused] = ["", false];
   state = { ...state, ...changes };
   render();
   writeAddress(how);
@@ -26,6 +28,7 @@ function go(changes, how = "push") {
 
 function followAddress() {
   state = fromAddress();
+  isPaused = false;
   linkedCase = state.case.normalize();
   go({}, "replace");
 }

@@ -1,4 +1,7 @@
 // The facts of one case.
+// What the run says that the open case waits for, if someone has decided or changed it.
+let whyPending = "";
+
 function slicesShown(planes) {
   const withMask = (plane) => plane.slices.filter((slice) => slice.outlines.some((loops) => loops.length)).length;
   if (planes.every((plane) => plane.slices.length === plane.count)) return "";
@@ -33,20 +36,23 @@ function showCase(row) {
   byId("name").textContent = name;
   byId("flag").textContent = shared.flags[flag];
   byId("flag").className = `flag ${flag}`;
-  byId("drawn").hidden = !row.dataset.audit;
-  byId("verdict").textContent = isCorrected(row) ? `Before the correction: ${verdict}` : verdict;
-  byId("whose").hidden = !isCorrected(row);
-  byId("mask-name").textContent = isCorrected(row) ? "Corrected mask" : "Mask";
+  byId("drawn").hidden = byId("why").hidden = !row.dataset.audit;
+  const corrected = hasUsableCorrection(row);
+  byId("verdict").textContent = corrected ? `Before the correction: ${verdict}` : verdict;
+  for (const words of document.querySelectorAll(".whose")) words.hidden = !corrected;
+  byId("mask-name").textContent = corrected ? "Corrected mask" : "Mask";
+  whyPending = facts.pending;
   showReasons(reasons, furtherReasons);
   const unseen = planes.length && !views.window;
   byId("problem").textContent = unseen ? "The scan has moved or changed, so the mask and map are shown without it." : problem;
   showGreys(views);
-  showPlanes(planes, classes, places);
-  showFindings(facts);
+  showPlanes(planes, classes, places, needsReview(row) ? "Look at" : "Least certain");
+  showFindings(facts, needsReview(row));
   byId("window").textContent = slicesShown(planes) + windowNote(views);
   byId("details").hidden = byId("caution").hidden = flag === "failed";
   const inOrder = listed.map((number) => classes[number]);
-  const classItem = (n) => html("li", {}, html("button", { "data-structure": n }, ...classKey(classes[n])), " ", html("span", {}, classes[n].facts));
+  const badge = (n) => (classes[n].isFlagged ? html("b", { class: "flag review" }, shared.flags.review) : "");
+  const classItem = (n) => html("li", {}, html("button", { "data-structure": n }, ...classKey(classes[n])), " ", badge(n), " ", html("span", {}, classes[n].facts));
   byId("classes").replaceChildren(...listed.map(classItem));
   const scored = Object.keys(shared.among).filter((score) => typeof scores[score] === "number");
   byId("among").replaceChildren(...scored.map((score) => amongPlot(score, scores[score])));

@@ -23,7 +23,8 @@ function render() {
 
 // Browsers limit how often the address may change, so under a held key it waits until the key is let go.
 function stepCase(by, event) {
-  const row = current ? neighbour(by) : listed()[0];
+  const from = isPaused ? namedRow() : current;
+  const row = from && !from.hidden ? (neighbour(by, from) ?? from) : listed()[0];
   keepingFocus(() => row && go({ case: row.dataset.case }, event.repeat ? "later" : "push"));
 }
 
@@ -40,12 +41,17 @@ const KEYS = {
   2: () => focusPlane(1),
   3: () => focusPlane(2),
   g: (event) => stepPlace(event.shiftKey ? -1 : 1),
-  s: (event) => stepSliceToFix(event.shiftKey ? -1 : 1),
+  s: (event) => stepListedSlice(event.shiftKey ? -1 : 1),
+  p: (event) => stepLesion(event.shiftKey ? -1 : 1),
   a: deciding("accept"),
   r: deciding("reject"),
   e: deciding("edit"),
   x: (event) => event.repeat || undo(),
-  n: () => current && knowsReader() && byId("note").focus(),
+  n() {
+    if (!current || !knowsReader()) return;
+    byId("note").focus();
+    toEndOfNote();
+  },
   "/": () => byId("search").focus(),
   c: toggling("show-calibrated_error"),
   u: toggling("show-uncertainty"),
@@ -55,7 +61,7 @@ const KEYS = {
   b: toggling("show-region"),
   h: toggling("show-crosshair"),
   w: nextPreset,
-  0: resetWindow,
+  0: resetView,
   "+": magnifying(ZOOM_STEP),
   "=": magnifying(ZOOM_STEP),
   "-": magnifying(1 / ZOOM_STEP),
@@ -74,13 +80,19 @@ function actionFor({ key, target, isComposing }) {
 }
 
 let typesInFilter = false;
-document.addEventListener("pointerdown", () => (typesInFilter = false));
+// A browser selects the whole note for someone who arrives by the Tab key. Typing replaces only what the reader selected.
+let selectsUnasked = false;
+document.addEventListener("pointerdown", () => (typesInFilter = selectsUnasked = false));
 document.addEventListener("keydown", (event) => {
   typesInFilter = event.target.matches("#only");
+  if (event.key === "Tab") selectsUnasked = true;
+  else if (event.ctrlKey || event.metaKey || /^(Arrow|Home|End)/.test(event.key)) selectsUnasked = false;
   // A held Enter would click the focused button again and again.
   if (event.repeat && event.key === "Enter") return event.preventDefault();
   const action = actionFor(event);
-  if (!action || event.ctrlKey || event.metaKey || event.altKey || state.tab !== "cases") return;
+  if (event.ctrlKey || event.metaKey || event.altKey || state.tab !== "cases") return;
+  if (!action && /^\p{L}$/u.test(event.key) && !event.target.matches("#search, #note, select")) typedAt = event.timeStamp;
+  if (!action) return;
   event.preventDefault();
   action(event);
 });
@@ -88,17 +100,27 @@ document.addEventListener("keydown", (event) => {
 document.addEventListener("pointerup", ({ target }) => target.matches?.(".slider input") && setTimeout(() => target.blur()));
 document.addEventListener("keyup", () => writeAddress("push"));
 
+// These buttons change the review. One that kept the focus would be pressed again by the Space that is meant to scroll.
+const CHANGES_REVIEW = "[data-decide], #undo, #export, #claim, #reader, [data-reader]";
+const focusCase = () => byId(isPaused ? "pause" : "viewer").focus({ preventScroll: true });
+document.addEventListener("mousedown", (event) => event.target.closest(CHANGES_REVIEW) && event.preventDefault());
+
 document.addEventListener("click", (event) => {
   const { target } = event;
   const button = target.closest("button"), header = target.closest("#worklist th"), row = target.closest("tr[data-case]");
   if (target.closest("nav button")) go({ tab: button.value });
   if (button?.dataset.decide) decide(button.getAttribute("aria-pressed") === "true" ? "undecided" : button.dataset.decide, event);
+  if (button?.dataset.reader) setReader(button.dataset.reader);
+  if (button?.id === "undo" && event.detail < 2) undo();
+  if (button?.matches(CHANGES_REVIEW)) focusCase();
+  if (button?.dataset.stepSlice) stepListedSlice(Number(button.dataset.stepSlice));
+  if (button?.dataset.stepLesion) stepLesion(Number(button.dataset.stepLesion));
   if (button?.dataset.place) showPlace(places[button.dataset.place]);
   if (button?.dataset.layout) chooseLayout(button.dataset.layout);
   if (button?.dataset.window) choosePreset(button.dataset.window);
   if (button?.dataset.structure) showPlace({ structure: Number(button.dataset.structure) });
   if (button?.dataset.lesion) showPlace(lesions[button.dataset.lesion]);
-  if (button?.dataset.slice) showSliceToFix(Number(button.dataset.slice));
+  if (button?.dataset.slice) showListedSlice(Number(button.dataset.slice));
   if (button?.matches("[data-structure], [data-lesion], [data-slice]")) byId("viewer").scrollIntoView();
   if (row) go({ tab: "cases", columns: "", case: row.dataset.case, ...(body.contains(row) ? {} : { search: "", only: "" }) });
   if (header) {
@@ -119,6 +141,7 @@ on("only", "change", ({ value }) => {
 on("more", "change", ({ checked }) => go({ columns: checked ? "all" : "" }));
 on("group", "change", ({ value }) => go({ group: value }));
 on("note", "click", knowsReader);
+for (const kind of ["focus", "beforeinput"]) on("note", kind, () => selectsUnasked && toEndOfNote());
 on("note", "input", ({ value }) => writeNote(value));
 on("reader", "click", askForReader);
 on("claim", "click", claimLeftovers);
@@ -126,7 +149,7 @@ on("export", "click", exportReview);
 on("zoom", "change", () => planeViews.forEach((view) => view.resetZoom()));
 on("level", "input", ({ valueAsNumber }) => slideLevel(valueAsNumber));
 on("width", "input", ({ valueAsNumber }) => slideWidth(valueAsNumber));
-on("reset-window", "click", resetWindow);
+on("reset-window", "click", resetView);
 on("opacity", "input", () => showMap());
 for (const map of MAPS) on(`show-${map}`, "change", ({ checked }) => showMap(checked ? map : null));
 window.addEventListener("popstate", followAddress);

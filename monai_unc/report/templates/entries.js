@@ -28,6 +28,7 @@ function remember(key, value) {
   byId("unsaved").hidden = !unsaved.size;
 }
 
+const hasUsableCorrection = (row) => isCorrected(row) && !row.dataset.unusable;
 const keptEntries = (row) => shared.kept[row.dataset.index];
 const browserEntries = (row) => recall(entriesKey(row)) ?? [];
 const latestOf = (entries) => entries.filter((entry) => !entries.some((other) => sameSubject(other, entry) && other.time > entry.time));
@@ -76,10 +77,25 @@ function addEntry(row, fields) {
   remember(entriesKey(row), [...earlier.filter((other) => entry.kind !== "note" || !sameSubject(other, entry)), entry]);
 }
 
+// The browser's entries as they were when it last exported them.
+const exportedKey = (row) => `${entriesKey(row)} exported`;
+
+// This browser's standing entries that the run lacks, each with whether it has been exported.
+// Taking something back is no news to a run that has never been told of it.
+function unsentEntries(row) {
+  const kept = keptEntries(row), exported = recall(exportedKey(row)) ?? [];
+  const isIn = (entries, entry) => entries.some((other) => sameSubject(other, entry) && other.time >= entry.time);
+  const takesBack = ({ kind, value }) => (kind === "note" ? !value.trim() : value === "undecided");
+  return latestOf(browserEntries(row))
+    .filter((entry) => !isIn(kept.filter(({ replaces }) => replaces), entry))
+    .filter((entry) => !takesBack(entry) || [...kept, ...exported].some((other) => sameSubject(other, entry)))
+    .map((entry) => ({ ...entry, isExported: isIn(exported, entry) }));
+}
+
 // The apostrophe keeps a spreadsheet from running the cell as a formula. `monai-unc report` takes it off again.
 const csvCell = (text) => `"${text.replace(/^(?='*\s*[=+\-@#])/, "'").replaceAll('"', '""')}"`;
 
-// A row for each mask on which this reader has made an entry in this browser. Excel leaves such times as they are.
+// A row for each mask on which a reader has made an entry in this browser. Excel leaves such times as they are.
 function csvRows(reader) {
   const timeOf = (entry) => (entry ? new Date(entry.time).toISOString() : "");
   return rows.flatMap((row) => {

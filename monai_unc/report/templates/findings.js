@@ -1,35 +1,57 @@
-// The open case's slices to fix and its lesions, which stand beside the pictures and lead into them.
-let slicesToFix = { axis: null, numbers: [] };
+// The open case's listed slices and its lesions, which lead into the pictures.
+let listedSlices = { axis: null, numbers: [], title: "" };
 let lesions = [];
 
 const planeAcross = (axis) => planeViews.findIndex((view) => view.axis === axis);
+// The position so many steps on in a list that goes round. A list that has not been entered is at -1.
+const stepped = (position, by, count) => (position < 0 && by < 0 ? count - 1 : (position + by + count) % count);
 
-function showSliceToFix(number) {
-  const position = planeAcross(slicesToFix.axis);
-  if (position < 0) return;
-  focusPlane(position);
-  planeViews[position].toSlice(number);
+// The position in the list is kept apart from the slice on show, so that scrolling in between skips nothing.
+function markListedSlice(position) {
+  const { numbers, title } = Object.assign(listedSlices, { position });
+  byId("slice-step").textContent = position < 0 ? `${title}: ${numbers.length}` : `${title}: ${position + 1} of ${numbers.length}`;
+  [...byId("slices").children].forEach((button, n) => button.setAttribute("aria-pressed", n === position));
 }
 
-// Goes on from the slice on show, if that is one of them. Those that a crowded page lacks are skipped.
-function stepSliceToFix(by) {
-  const view = planeViews[planeAcross(slicesToFix.axis)];
-  const numbers = slicesToFix.numbers.filter((number) => view?.hasSlice(number));
-  if (!numbers.length) return;
-  const position = slicesToFix.isStepping ? numbers.indexOf(view.sliceNumber()) : -1;
-  slicesToFix.isStepping = true;
-  showSliceToFix(position < 0 ? numbers[0] : numbers.at((position + by) % numbers.length));
+function showListedSlice(position) {
+  const plane = planeAcross(listedSlices.axis);
+  if (plane < 0) return;
+  markListedSlice(position);
+  focusPlane(plane);
+  planeViews[plane].toDoubt(listedSlices.numbers[position]);
 }
 
-function showFindings(facts) {
-  ({ slicesToFix, lesions } = facts);
-  const view = planeViews[planeAcross(slicesToFix.axis)];
-  view?.markSlices(slicesToFix.numbers);
-  const sliceButton = (number) => html("button", { "data-slice": number, ...(view?.hasSlice(number) ? {} : { disabled: "" }) }, number);
-  byId("slices").replaceChildren(...slicesToFix.numbers.map(sliceButton));
-  byId("slices").parentNode.hidden = !slicesToFix.numbers.length;
+function stepListedSlice(by) {
+  const { position, numbers } = listedSlices;
+  if (numbers.length) showListedSlice(stepped(position, by, numbers.length));
+}
+
+function markLesion() {
+  const position = lesions.indexOf(activePlace);
+  byId("lesion-step").textContent = position < 0 ? "Lesions" : `Lesion ${position + 1} of ${lesions.length} listed: ${activePlace.text}`;
+  byId("lesion-steps").classList.toggle("current", position >= 0);
+  byId("lesions").querySelectorAll("button").forEach((button, n) => button.setAttribute("aria-pressed", n === position));
+}
+
+function stepLesion(by) {
+  if (lesions.length) showPlace(lesions[stepped(lesions.indexOf(activePlace), by, lesions.length)]);
+}
+
+// Every mask has slices that are less certain than the others. Only those of a flagged one are said to need fixing.
+function showFindings(facts, isFlagged) {
+  listedSlices = { ...facts.slicesToFix, title: isFlagged ? "Slices to fix" : "Least certain slices" };
+  lesions = facts.lesions;
+  const { axis, numbers, title } = listedSlices, view = planeViews[planeAcross(axis)];
+  view?.markSlices(numbers);
+  byId("case").classList.toggle("flagged", isFlagged);
+  byId("slices-title").textContent = title;
+  byId("slices").replaceChildren(...numbers.map((number, n) => html("button", { "data-slice": n, ...(view ? {} : { disabled: "" }) }, number)));
+  byId("slices").parentNode.hidden = !numbers.length;
+  byId("slice-steps").hidden = !numbers.length || !view;
+  markListedSlice(-1);
   const lesionItem = ({ text, isCandidate }, n) => html("li", { class: isCandidate ? "candidate" : "" }, html("button", { "data-lesion": n }, html("bdi", {}, text)));
-  const more = facts.moreLesions ? [html("li", { class: "faint" }, `${facts.moreLesions} more are in lesions.csv.`)] : [];
-  byId("lesions").replaceChildren(...lesions.map(lesionItem), ...more);
-  byId("lesions").parentNode.hidden = !lesions.length;
+  byId("lesion-counts").textContent = facts.lesionCounts;
+  byId("lesions").replaceChildren(...lesions.map(lesionItem));
+  byId("lesions").parentNode.hidden = byId("lesion-steps").hidden = !lesions.length;
+  markLesion();
 }

@@ -31,6 +31,8 @@ function pinch(view, before, after, other) {
 function onPointers(frame, view) {
   const pointers = new Map();
   let isDrag = false, changesWindow = false, swiped = 0;
+  // The planes as they were before each of the last two presses.
+  let beforePresses = [];
 
   function drag(event, right, down) {
     if (changesWindow) return dragWindow(right, down);
@@ -44,6 +46,7 @@ function onPointers(frame, view) {
 
   frame.addEventListener("pointerdown", (event) => {
     if (event.isPrimary) pointers.clear();
+    beforePresses = [...beforePresses.slice(-1), rememberedPlanes()];
     frame.setPointerCapture(event.pointerId);
     pointers.set(event.pointerId, event);
     isDrag = pointers.size > 1;
@@ -63,6 +66,12 @@ function onPointers(frame, view) {
   });
   frame.addEventListener("pointerup", (event) => {
     if (pointers.delete(event.pointerId) && !isDrag && !changesWindow) view.pointAt(event);
+    view.settle();
+  });
+  // The clicks of a double click have moved the other planes, which is not what it means.
+  frame.addEventListener("dblclick", () => {
+    beforePresses[0]?.();
+    toggleOnePlane();
   });
   frame.addEventListener("pointercancel", (event) => pointers.delete(event.pointerId));
   frame.addEventListener("contextmenu", (event) => event.preventDefault());

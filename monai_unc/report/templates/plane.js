@@ -2,6 +2,8 @@
 const MAPS = ["calibrated_error", "uncertainty"];
 const FEW_CLASSES = 8;
 const MOST_ZOOM = 16;
+// Fingers never pinch back exactly, so a smaller zoom than this counts as none.
+const LEAST_ZOOM = 1.15;
 // The planes whose slices a plane's columns and its rows lie in.
 const CROSSED = { Axial: ["Sagittal", "Coronal"], Coronal: ["Sagittal", "Axial"], Sagittal: ["Coronal", "Axial"] };
 
@@ -13,22 +15,33 @@ function loopBox(loop) {
   return [left, top, right, bottom];
 }
 
-// The mark of a place in a plane: its region's, or a square around a lesion on the slice through its centre.
-function markOf(plane, { region, voxel, voxels }) {
+const boxArea = ([left, top, right, bottom]) => (right - left) * (bottom - top);
+
+// A box of starts and stops along the file's axes, as left, top, right and bottom in a plane.
+function boxInPlane(plane, box) {
+  const along = (axis, step, length) => (step > 0 ? box[axis] : [length - box[axis][1], length - box[axis][0]]);
+  const [top, bottom] = along(plane.axes[1], plane.steps[0], plane.size[1]), [left, right] = along(plane.axes[2], plane.steps[1], plane.size[0]);
+  return [left, top, right, bottom];
+}
+
+// The mark of a place in a plane: its region's or its lesion's box. Releases up to 0.4.0 stored no box of a lesion.
+// It is then that of the outline around its centre, or of the centre alone if the lesion has no outline.
+function markOf(plane, { region, structure, voxel, box, isCandidate }) {
   if (!voxel || !plane.axes) return plane.regions[region];
-  const [through, down, across] = plane.axes.map((axis) => voxel[axis]), [width, height] = plane.size;
-  const x = plane.steps[1] > 0 ? across : width - 1 - across, y = plane.steps[0] > 0 ? down : height - 1 - down;
-  const reach = Math.ceil(0.8 * voxels ** (plane.count > 1 ? 1 / 3 : 1 / 2)) + 1, number = through + 1;
-  return { first: number, centre: number, last: number, box: [x - reach, y - reach, x + 1 + reach, y + 1 + reach] };
+  const [through] = plane.axes, centre = voxel[through] + 1;
+  if (box) return { first: box[through][0] + 1, centre, last: box[through][1], box: boxInPlane(plane, box) };
+  const point = boxInPlane(plane, voxel.map((at) => [at, at + 1])), slice = plane.slices.find(({ number }) => number === centre);
+  const loops = (!isCandidate && (slice?.original ?? slice?.outlines)?.[structure]) || [];
+  const around = loops.map(loopBox).filter((sides) => sides.every((side, n) => (n < 2 ? side <= point[n] : side >= point[n])));
+  return { first: centre, centre, last: centre, box: around.sort((a, b) => boxArea(a) - boxArea(b))[0] ?? point };
 }
 
 // The slice and the box that show a place: those of its mark, or of its structure's widest piece.
 function locatePlace(plane, place) {
   const mark = markOf(plane, place), { structure } = place;
   if (mark) return { number: mark.centre, box: mark.box };
-  const area = ({ box: [left, top, right, bottom] }) => (right - left) * (bottom - top);
   const pieces = plane.slices.flatMap(({ number, outlines }) => (outlines[structure] ?? []).map((loop) => ({ number, box: loopBox(loop) })));
-  return pieces.sort((a, b) => area(b) - area(a))[0] ?? { number: plane.slices[0].number, box: plane.box ?? [0, 0, ...plane.size] };
+  return pieces.sort((a, b) => boxArea(b.box) - boxArea(a.box))[0] ?? { number: plane.slices[0].number, box: plane.box ?? [0, 0, ...plane.size] };
 }
 
 // Many outlines would hide the scan, so all but that of the place's structure are then drawn thin.
@@ -67,13 +80,14 @@ function layers(plane, slice, classes) {
 function planeView(plane, position, classes) {
   const slices = [...plane.slices].sort((a, b) => a.number - b.number);
   const whole = plane.size.map((voxels, n) => voxels * plane.spacing[n]), longest = Math.max(...whole);
-  let zoom = 1, centre = [0, 0], target = null;
+  let zoom = 1, centre = [0, 0], target = null, shownNumber = 0;
 
   const content = svg("g", {}), crosshair = svg("path", { class: "crosshair" });
   const picture = svg("svg", { role: "img", "aria-label": plane.name }, content, crosshair);
   const sides = ["left", "right", "top", "bottom"];
   const letters = [...plane.letters].map((letter, n) => html("span", { class: `letter ${sides[n]}` }, letter));
-  const frame = html("div", { class: "frame" }, picture, ...letters);
+  const sign = html("p", { class: "sign", role: "status" });
+  const frame = html("div", { class: "frame" }, picture, ...letters, sign);
   const slider = html("input", { type: "range", max: slices.length - 1, tabindex: -1, "aria-label": `${plane.name} slice` });
   const track = html("span", { class: "track" }, slider);
   const caption = html("figcaption", { "aria-live": "polite" });
@@ -102,19 +116,34 @@ function planeView(plane, position, classes) {
     const lengths = shownLengths();
     centre = centre.map((at, n) => clamp(at, lengths[n] / 2, whole[n] - lengths[n] / 2));
     picture.setAttribute("viewBox", [...centre.map((at, n) => at - lengths[n] / 2), ...lengths].join(" "));
-    frame.classList.toggle("zoomed", zoom > 1);
+    frame.classList.toggle("zoomed", view.isZoomed());
     drawCrosshair();
   }
-  function draw() {
+  // The page may hold only some slices. `gap` says so where the one on show is not the one that was asked for.
+  function draw(gap = "") {
     const slice = slices[slider.valueAsNumber];
+    shownNumber = slice.number;
     content.replaceChildren(...layers(plane, slice, classes));
     caption.textContent = `${plane.name} ${slice.number} of ${plane.count}`;
+    sign.textContent = gap;
     for (const other of crossed() ?? []) other.drawCrosshair();
   }
-  function toSlice(wanted) {
-    const distances = slices.map(({ number }) => Math.abs(number - wanted));
-    slider.value = distances.indexOf(Math.min(...distances));
-    draw();
+  function distanceText(count) {
+    const [other] = crossed() ?? [], thickness = other?.spacing[CROSSED[other.name].indexOf(plane.name)];
+    return thickness ? `${Number((count * thickness).toPrecision(3))} mm` : `${count} slice${count > 1 ? "s" : ""}`;
+  }
+  function toSlice(number) {
+    const wanted = clamp(number, 1, plane.count), distances = slices.map((slice) => Math.abs(slice.number - wanted));
+    const distance = Math.min(...distances);
+    slider.value = distances.indexOf(distance);
+    draw(distance ? `This page lacks slice ${wanted}. This one is ${distanceText(distance)} away.` : "");
+  }
+  // Draws the slice that the slider has moved to, by a step in the direction `by`.
+  function drawStep(by) {
+    const { number } = slices[slider.valueAsNumber], distance = Math.abs(number - shownNumber);
+    const passed = slices.filter((slice) => (slice.number - number) * (slice.number - shownNumber) < 0).length;
+    if (distance - 1 > passed) return draw(`A jump of ${distanceText(distance)}: this page lacks slices in between.`);
+    draw(!distance && (by > 0 ? number < plane.count : number > 1) ? "This page has no further slice." : "");
   }
 
   const view = {
@@ -123,16 +152,26 @@ function planeView(plane, position, classes) {
     hasSlices: slices.length > 1,
     axis: plane.axes?.[0],
     drawCrosshair,
-    toSlice,
-    sliceNumber: () => slices[slider.valueAsNumber].number,
-    hasSlice: (wanted) => slices.some(({ number }) => number === wanted),
+    spacing: plane.spacing,
     // Puts a tick on the slider for each of these slices.
     markSlices(numbers) {
       const tick = (position) => html("i", { style: `--at:${position / Math.max(slices.length - 1, 1)}` });
       track.append(...slices.flatMap(({ number }, position) => (numbers.includes(number) ? [tick(position)] : [])));
     },
     isLinked: () => Boolean(crossed()),
-    isZoomed: () => zoom > 1,
+    isZoomed: () => zoom >= LEAST_ZOOM,
+    settle() {
+      if (!view.isZoomed()) zoom = 1;
+      look();
+    },
+    remembered() {
+      const before = { position: slider.value, centre, gap: sign.textContent };
+      return () => {
+        [slider.value, centre] = [before.position, before.centre];
+        draw(before.gap);
+        look();
+      };
+    },
     // The column or row of the other planes in which the shown slice lies.
     depth() {
       const { number } = slices[slider.valueAsNumber];
@@ -141,18 +180,26 @@ function planeView(plane, position, classes) {
     toDepth: (depth) => toSlice(plane.backwards ? plane.count - depth : depth + 1),
     step(by) {
       slider.valueAsNumber += by;
-      draw();
+      drawStep(by);
     },
     toPlace() {
       target = locatePlace(plane, activePlace);
       toSlice(target.number);
       view.resetZoom();
     },
-    // Shows the whole plane, or under "Zoom" a square around the place, which always enlarges by half at least.
-    resetZoom() {
+    // Shows a slice with all of its strongest doubt in view. A plane that was zoomed by hand zooms no further in.
+    toDoubt(number) {
+      const before = zoom;
+      toSlice(number);
+      target = { box: slices[slider.valueAsNumber].doubt ?? [0, 0, ...plane.size], leastZoom: 1 };
+      view.resetZoom(true);
+      if (!byId("zoom").checked) view.magnify(Math.min(before / zoom, 1));
+    },
+    // Shows the whole plane, or under "Zoom" a square around the place, which enlarges by half at least.
+    resetZoom(isOn = byId("zoom").checked) {
       const [left, top, right, bottom] = target.box.map((value, n) => value * plane.spacing[n % 2]);
       const wanted = Math.max(1.6 * (right - left), 1.6 * (bottom - top), 24 * Math.min(...plane.spacing), longest / 6);
-      zoom = byId("zoom").checked ? Math.max(longest / wanted, 1.5) : 1;
+      zoom = isOn ? Math.max(longest / wanted, target.leastZoom ?? 1.5) : 1;
       centre = [(left + right) / 2, (top + bottom) / 2];
       look();
     },
@@ -182,9 +229,8 @@ function planeView(plane, position, classes) {
       look();
     },
   };
-  slider.addEventListener("input", draw);
+  slider.addEventListener("input", () => drawStep(0));
   for (const kind of ["pointermove", "pointerdown", "focusin"]) node.addEventListener(kind, () => activate(position));
-  frame.addEventListener("dblclick", toggleOnePlane);
   onWheel(frame, view);
   onPointers(frame, view);
   return view;

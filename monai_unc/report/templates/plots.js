@@ -4,6 +4,9 @@ const label = (x, y, text, anchor = "middle") => svg("text", { x, y, "text-ancho
 const rule = (x1, y1, x2, y2, kind) => svg("line", { x1, y1, x2, y2, class: kind });
 const extent = (values) => [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
 
+// As `percent` in policy/wording.py.
+const percent = (chance) => (chance < 0.01 ? "under 1%" : chance > 0.99 ? "over 99%" : `${Math.round(100 * chance)}%`);
+
 function bandPlot(classes) {
   const x = linear(0, 1, 30, 262), y = linear(0, 1, 112, 8);
   const plot = svg("svg", { viewBox: "0 0 272 132", role: "img", "aria-label": "Probability against depth" });
@@ -36,11 +39,11 @@ function amongPlot(name, own) {
   plot.append(svg("path", { d: `M${x(own)} 14l-6 -11h12zv16`, class: "own" }));
   const others = shared.calibrated ? "calibration cases" : "cases in this run";
   const place = `Higher than ${values.filter((value) => value < own).length} of ${values.length} ${others}.`;
-  return html("div", {}, html("h3", {}, `${title} ${own.toFixed(3)}`), plot, html("p", { class: "faint" }, `${place} ${meaning}`));
+  return html("div", {}, html("h3", {}, `${title} ${name === "risk" ? percent(own) : own.toFixed(3)}`), plot, html("p", { class: "faint" }, `${place} ${meaning}`));
 }
 
 // A dot for each case, in a row for each group, with a bar at the group's median.
-function groupPlot({ title, bad, values }, members) {
+function groupPlot({ title, bad, values, isRisk }, members) {
   const [low, high] = extent(values.filter((value) => value !== null)), x = linear(low, high, 8, 232);
   const strips = [...members].flatMap(([group, indices]) => {
     const known = indices.filter((index) => values[index] !== null), sorted = known.map((index) => values[index]).sort((a, b) => a - b);
@@ -50,7 +53,8 @@ function groupPlot({ title, bad, values }, members) {
     const about = { viewBox: "0 0 240 22", role: "img", "aria-label": known.length ? `median ${median.toFixed(3)}` : "no value" };
     return [html("bdi", {}, group), svg("svg", about, rule(0, 22, 240, 22, "grid"), ...known.map(dot), ...bar)];
   });
-  const ends = [label(0, 12, low.toFixed(2), "start"), label(120, 12, bad), label(240, 12, high.toFixed(2), "end")];
+  const end = (value) => (isRisk ? percent(value) : value.toFixed(2));
+  const ends = [label(0, 12, end(low), "start"), label(120, 12, bad), label(240, 12, end(high), "end")];
   const axis = [html("span", {}), svg("svg", { viewBox: "0 0 240 16" }, ...ends)];
   return html("figure", {}, html("h3", {}, title), html("div", { class: "strips" }, ...strips, ...axis));
 }

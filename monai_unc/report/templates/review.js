@@ -2,6 +2,9 @@
 // Nobody can have looked at a case that the last decision opened fewer milliseconds ago than this.
 const GLANCE = 300;
 let openedByDecision = { row: null, at: 0 };
+// A letter that is no key of the page's shows that someone is typing words, which decide nothing for so many milliseconds.
+const TYPING = 1000;
+let typedAt = -TYPING;
 
 // The name lasts as long as the tab, so that the next person at this browser is asked for theirs.
 const READER_KEY = "monai-unc reader";
@@ -12,8 +15,18 @@ try {
   byId("unsaved").hidden = false;
 }
 
+// Those who have made entries in this browser and then those whom the run knows, each in one spelling.
+function earlierReaders() {
+  const entries = [...rows.flatMap(browserEntries), ...rows.flatMap(keptEntries).filter(({ replaces }) => replaces)];
+  return readersOf(entries);
+}
+
 function askForReader() {
-  const answer = prompt("Who is reading? Your name or initials go with each of your decisions and notes.", reader);
+  const names = earlierReaders(), earlier = names.length ? `\nEarlier names: ${names.join("; ")}` : "";
+  return setReader(prompt(`Who is reading? Your name or initials go with each of your decisions and notes.${earlier}`, reader));
+}
+
+function setReader(answer) {
   const name = answer?.normalize("NFKC").replace(/\s+/g, " ").trim();
   if (!name) return false;
   reader = name;
@@ -30,6 +43,9 @@ const knowsReader = () => Boolean(reader) || askForReader();
 const isMine = (entry) => sameReader(entry.reader, reader);
 const say = (text) => (byId("last").textContent = byId("last").title = text);
 const unique = (texts) => [...new Set(texts)];
+const readersOf = (entries) => unique(entries.map((entry) => entry.reader)).filter((name, n, all) => all.findIndex((other) => sameReader(name, other)) === n);
+// A failed case has no mask to accept, and one whose changed file is unusable shows none.
+const canBeAccepted = (row) => row.dataset.flag !== "failed" && !row.dataset.unusable;
 
 // Two of the reader's own decisions stand if their times cannot tell which came later. Then neither is theirs.
 function myDecision(row, { decisions } = reviewOf(row)) {
@@ -46,9 +62,7 @@ function showReviews() {
     cell(row, "decision").replaceChildren(shared.decisions[decision] ?? "", isEarlier ? html("small", {}, " before correction") : "");
     cell(row, "note").textContent = unique(notes.map((note) => (several ? `${note.reader}: ${note.value}` : note.value))).join("; ");
   }
-  const decided = rows.filter((row) => row.dataset.decision !== "undecided").length;
-  byId("progress").value = decided;
-  byId("decided").textContent = `${decided} of ${rows.length} decided`;
+  showStanding();
   byId("reader").textContent = reader ? `Reader: ${reader}` : "Enter your name";
   byId("leftovers").hidden = !rows.some((row) => leftovers(row).length);
 }
@@ -62,19 +76,21 @@ function describeEntry(entry, row) {
 }
 
 function describeChange(row, { decision, isEarlier }) {
+  if (row.dataset.unusable) return "The mask's file was changed, and cannot be used. The case is held back until it is saved again.";
   if (isCorrected(row)) {
     const corrected = "This mask was corrected, and the solid outlines show the correction. The flag, colours, regions and scores are those from before.";
     return isEarlier ? `${corrected} The decision was made before this correction.` : corrected;
   }
   if (decision === "reject" && row.dataset.flag !== "failed") return "This mask was rejected. Do not use it or its volumes.";
-  return decision === "disputed" ? "The decisions about this mask disagree. It stays disputed until a reader changes theirs." : "";
+  if (decision === "disputed") return "The decisions about this mask disagree. It stays disputed until a reader changes theirs.";
+  return row.dataset.sent ? "" : whyPending;
 }
 
 function showReview(row) {
   const review = reviewOf(row), mine = myDecision(row, review);
   for (const button of byId("review").querySelectorAll("[data-decide]")) {
     button.setAttribute("aria-pressed", button.dataset.decide === mine);
-    button.disabled = button.dataset.decide === "accept" && row.dataset.flag === "failed";
+    button.disabled = button.dataset.decide === "accept" && !canBeAccepted(row);
   }
   const note = unique(review.notes.filter(isMine).map(({ value }) => value.trim())).join("; ");
   if (byId("note").value.trim() !== note) byId("note").value = note;
@@ -92,9 +108,15 @@ function isInView() {
 }
 
 // A held key, the second half of a double click and a key that bounced would all decide a case that nobody has seen.
+// So would a note that is typed outside its field.
 // A case that is out of view is brought into view instead.
 function hasBeenSeen(event) {
   if (event.repeat || event.detail > 1) return false;
+  if (event.type === "keydown" && (event.shiftKey || event.timeStamp < typedAt + TYPING)) {
+    typedAt = event.timeStamp;
+    say("For a note, press N");
+    return false;
+  }
   if (openedByDecision.row === current && event.timeStamp < openedByDecision.at + GLANCE) return false;
   if (isInView()) return true;
   if (state.columns) go({ columns: "" });
@@ -106,12 +128,17 @@ function hasBeenSeen(event) {
 // Deciding moves on to the next case. Taking a decision back stays.
 function decide(decision, event) {
   const row = current;
-  if (!row || (decision === "accept" && row.dataset.flag === "failed")) return;
+  if (!row || (decision === "accept" && !canBeAccepted(row))) return;
   if (!hasBeenSeen(event) || !knowsReader() || row !== current) return;
-  const next = (decision !== "undecided" && neighbour(1)) || row;
+  const following = neighbour(1), wasOpen = isUnread(row);
   addEntry(row, { reader, kind: "decision", value: decision, before: myDecision(row), made: Date.now() });
   say(`${row.dataset.case}: ${(shared.decisions[decision] ?? decision).toLowerCase()}`);
-  keepingFocus(() => go({ case: next.dataset.case }));
+  showReviews();
+  const next = decision === "undecided" ? row : nextToRead(row, following, wasOpen);
+  keepingFocus(() => {
+    isPaused = !next;
+    go(next ? { case: next.dataset.case } : {});
+  });
   if (current !== row) openedByDecision = { row: current, at: performance.now() };
 }
 
@@ -144,9 +171,13 @@ function undo() {
   openedByDecision = { row: null, at: 0 };
 }
 
-function writeNote(value) {
+const toEndOfNote = () => byId("note").setSelectionRange(byId("note").value.length, byId("note").value.length);
+
+// Until the reader is known, the field cannot show their earlier note. What they have typed is then added to that.
+function writeNote(typed) {
   const row = current;
-  if (knowsReader()) addEntry(row, { reader, kind: "note", value });
+  const earlier = !reader && askForReader() ? byId("note").value : "";
+  if (reader) addEntry(row, { reader, kind: "note", value: earlier ? `${earlier} ${typed}` : typed });
   showReviews();
   if (current) showReview(current);
 }
@@ -165,12 +196,16 @@ function claimLeftovers() {
   render();
 }
 
+// The file holds every reader's entries, so that nothing stays behind under another name. Its own name tells it from others.
 function exportReview() {
-  if (!knowsReader()) return;
-  const lines = csvRows(reader);
+  const readers = readersOf(rows.flatMap(browserEntries)), lines = readers.flatMap(csvRows);
   if (!lines.length) return say("Nothing to export");
   const text = `\ufeff${["case,decision,note,mask_id,reader,time,note_time", ...lines].join("\r\n")}\r\n`;
   const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
-  html("a", { href, download: "decisions.csv" }).click();
-  say(`Exported ${lines.length} of yours`);
+  const who = [...readers.join("_").replace(/[^\p{L}\p{N}_]+/gu, "-")].slice(0, 40).join("");
+  const localTime = new Date(Date.now() - 60_000 * new Date().getTimezoneOffset()).toISOString();
+  html("a", { href, download: `decisions_${who}_${localTime.slice(0, 19).replace("T", "_").replaceAll(":", "")}.csv` }).click();
+  for (const row of rows.filter((row) => browserEntries(row).length)) remember(exportedKey(row), latestOf(browserEntries(row)));
+  say(`Exported ${counted(lines.length, "row")}`);
+  render();
 }

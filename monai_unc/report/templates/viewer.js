@@ -4,7 +4,7 @@ let activePlane = 0;
 let isOnePlane = false;
 let shownClasses = [];
 // A place is { text, structure, region }: a class's number, and a region's unless it is the whole structure.
-// A lesion has its centre's `voxel` and its number of `voxels` in place of a region.
+// A lesion has its centre's `voxel` and its `box` in place of a region.
 let places = [];
 let activePlace = {};
 
@@ -43,13 +43,29 @@ function showPlace(place) {
   byId("regions").querySelectorAll("button").forEach((button, n) => button.setAttribute("aria-pressed", places[n] === place));
   for (const view of planeViews) view.toPlace();
   showLegend();
+  markLesion();
 }
 
 function stepPlace(by) {
-  if (places.length) showPlace(places.at((places.indexOf(activePlace) + by) % places.length));
+  if (places.length) showPlace(places[stepped(places.indexOf(activePlace), by, places.length)]);
 }
 
-function showPlanes(planes, classes, casePlaces) {
+function resetView() {
+  resetWindow();
+  byId("zoom").checked = false;
+  for (const view of planeViews) view.resetZoom();
+}
+
+// Returns a function that brings the planes and the crosshair back to where they are now.
+function rememberedPlanes() {
+  const restores = planeViews.map((view) => view.remembered()), { checked } = byId("show-crosshair");
+  return () => {
+    byId("show-crosshair").checked = checked;
+    for (const restore of restores) restore();
+  };
+}
+
+function showPlanes(planes, classes, casePlaces, lead) {
   shownClasses = classes;
   places = casePlaces;
   planeViews = planes.map((plane, position) => planeView(plane, position, classes));
@@ -60,10 +76,10 @@ function showPlanes(planes, classes, casePlaces) {
   // A region keeps the number that it has in the case's files.
   const placeButton = ({ text, region }, n) =>
     html("button", { "data-place": n, tabindex: -1, title: text }, region === undefined ? "•" : region + 1, html("bdi", {}, region === undefined ? ` ${text}` : `. ${text}`));
-  byId("regions").replaceChildren(places.length ? "Look at" : "", ...places.map(placeButton));
+  byId("regions").replaceChildren(places.length ? lead : "", ...places.map(placeButton));
   activate(activePlane < planes.length ? activePlane : 0);
   const slice = planes[0]?.slices[0];
-  for (const id of ["regions", "stage"]) byId(id).hidden = !slice;
+  for (const id of ["places", "stage"]) byId(id).hidden = !slice;
   byId("show-reference").parentNode.hidden = !slice?.reference;
   byId("show-original").parentNode.hidden = !slice?.original;
   byId("show-crosshair").parentNode.hidden = !planeViews[0]?.isLinked();

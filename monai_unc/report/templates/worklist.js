@@ -5,7 +5,9 @@ const headers = [...byId("worklist").tHead.rows[0].cells];
 const columnOf = (name) => Math.max(headers.findIndex((header) => header.dataset.column === name), 0);
 const cell = (row, name) => row.cells[columnOf(name)];
 const listed = () => [...body.rows].filter((row) => !row.hidden);
-const neighbour = (by) => current && listed()[listed().indexOf(current) + by];
+const namedRow = () => rows.find((row) => row.dataset.case === state.case.normalize());
+const neighbour = (by, row = current) => listed()[listed().indexOf(row) + by];
+const needsReview = (row) => ["failed", "empty", "review"].includes(row.dataset.flag);
 const collator = new Intl.Collator(undefined, { numeric: true });
 let current = null;
 let sortedBy = "rank ascending";
@@ -13,23 +15,30 @@ let sortedBy = "rank ascending";
 // Without accents or case, so that "cote" finds "Côté".
 const SPELLINGS = { ß: "ss", ø: "o", ł: "l", đ: "d", ı: "i", æ: "ae", œ: "oe" };
 const plain = (text) => text.toLowerCase().normalize("NFKD").replace(/\p{M}/gu, "").replace(/[ßøłđıæœ]/g, (letter) => SPELLINGS[letter]);
-const SEARCHED = ["case", "flag", "worst", "decision", "note", "reasons"];
+const SEARCHED = ["case", "worst", "decision", "note", "reasons"];
+// A flag or a verdict that denies something, as "Not flagged" does, is found only by a search that denies it too.
+const DENIAL = /\b(?:not|no|nothing) [^|.,]*/g;
 
-const searchedText = (row) => plain([row.dataset.verdict, ...SEARCHED.map((name) => cell(row, name).textContent)].join(" | "));
+function searchedText(row, withDenials) {
+  const flags = [...cell(row, "flag").children].map((flag) => flag.textContent);
+  const judged = plain([needsReview(row) ? "flagged" : "", ...flags, row.dataset.verdict].join(" | "));
+  return [withDenials ? judged : judged.replace(DENIAL, ""), ...SEARCHED.map((name) => plain(cell(row, name).textContent))].join(" | ");
+}
 
-// The rows that have the search's words as a phrase or, if none does, in any order.
+// The rows that have the search's words as a phrase or, if none does and they deny nothing, in any order.
 function foundRows() {
-  const words = plain(state.search).split(/\s+/).filter(Boolean);
+  const words = plain(state.search).replace(/^\s*un(flagged|calibrated)\s*$/, "not $1").split(/\s+/).filter(Boolean);
   if (!words.length) return rows;
-  const texts = rows.map(searchedText);
+  const denies = `${words.join(" ")} `.search(DENIAL) >= 0;
+  const texts = rows.map((row) => searchedText(row, denies));
   const withPhrase = rows.filter((_, n) => texts[n].includes(words.join(" ")));
-  return withPhrase.length ? withPhrase : rows.filter((_, n) => words.every((word) => texts[n].includes(word)));
+  return withPhrase.length || denies ? withPhrase : rows.filter((_, n) => words.every((word) => texts[n].includes(word)));
 }
 
 function filterRows() {
   const found = new Set(foundRows()), kinds = state.only.split(" ");
   for (const row of rows) {
-    const chosen = !state.only || [row.dataset.flag, row.dataset.audit, row.dataset.decision, row.dataset.mine].some((kind) => kinds.includes(kind));
+    const chosen = !state.only || [row.dataset.flag, row.dataset.audit, row.dataset.decision, row.dataset.mine, row.dataset.sent].some((kind) => kinds.includes(kind));
     row.hidden = !(chosen && found.has(row)) && row.dataset.case !== linkedCase;
   }
   const shown = listed().length;
@@ -55,7 +64,8 @@ function sortRows() {
 
 // The case that the address names, or the first one if that is filtered out. An unknown name opens no other case.
 function wantedRow() {
-  const named = rows.find((row) => row.dataset.case === state.case.normalize());
+  if (isPaused) return null;
+  const named = namedRow();
   if (named && !named.hidden) return named;
   return named || !state.case ? (listed()[0] ?? null) : null;
 }
@@ -63,9 +73,12 @@ function wantedRow() {
 // Only the open case's row is a stop for the Tab key.
 function openRow(row) {
   byId("case").hidden = !row;
-  byId("no-case").hidden = Boolean(row);
+  byId("no-case").hidden = Boolean(row) || isPaused;
+  byId("pause").hidden = !isPaused;
   if (row) state.case = row.dataset.case;
   if (row !== current) {
+    // On the next case, Space or Enter would press the button again, and letters would go into another note.
+    if (byId("review").contains(document.activeElement)) byId("viewer").focus({ preventScroll: true });
     current?.removeAttribute("aria-current");
     current?.querySelector("button").setAttribute("tabindex", -1);
     current = row;
@@ -83,6 +96,7 @@ function openRow(row) {
 function keepingFocus(change) {
   const inPlanes = byId("planes").contains(document.activeElement);
   change();
-  if (inPlanes && planeViews.length) focusPlane(activePlane);
+  if (isPaused) byId("pause").focus();
+  else if (inPlanes && planeViews.length) focusPlane(activePlane);
   else if (!byId("case").contains(document.activeElement)) current?.querySelector("button").focus({ preventScroll: true });
 }
