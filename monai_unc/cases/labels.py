@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ class Labels:
         self._loosely_named: dict[str, list[Path]] = {}
         self._skipped_model_masks = False
         self._skipped_release: Path | None = None
-        self._private_name = cache(lambda case: private_name(case, self._loosely_named | self._files))
+        self._private_name = cache(lambda case: private_name(case, chain(self._loosely_named, self._files)))
         for path in _images(self.source):
             folders = path.parent.relative_to(self.source).parts
             for depth in range(len(folders) + 1):  # site_a/scan also answers to site_a_scan
