@@ -57,8 +57,8 @@ class ReadingPlan:
             if self.model_fails:
                 return [
                     lines[0],
-                    "The model fails on scans like these, so this policy passes no mask. Expect to read 100% of new "
-                    "scans. Use a better model, or a lower --min-dice if such masks are good enough for you.",
+                    "The model fails on scans like these, so this policy passes no mask. Expect to read about 100% "
+                    "of new scans. Use a better model, or a lower --min-dice if such masks are good enough for you.",
                 ]
             if bad:
                 lines.append(

@@ -269,7 +269,7 @@ def find_cases(
         if left_out:
             why = f"left out were {'; '.join(describe_left_out(left_out))}"
         else:
-            why = f"the endings read are {endings}"
+            why = f"the endings read are {endings}" if path.is_dir() else "the list has no entries"
         raise UncertaintyError(f"There are no scans in {source}; {why}.")
     if series and not any(case.series for case in cases):
         raise UncertaintyError(f"--series chooses among DICOM series, but {source} holds none.")

@@ -134,7 +134,7 @@ def test_min_dice_says_what_is_bad_and_the_plan_says_what_that_costs(cli, cohort
         printed = cli("calibrate", cohort / "out", *options, "-o", tmp_path)
         assert f"bad in {bad} of the 20 labelled scans" in printed
         assert f"Expect to read about {5 * bad}% of new scans" in printed
-        assert "2% needs 49 and 1% needs 99" in printed
+        assert ("The model fails" if bad else "2% needs 49 and 1% needs 99") in printed
         model = load(cohort / "model", policy=tmp_path / "policy.json")
         reviews.append(model(next(write_cohort(tmp_path, [100]).iterdir())).review)
     assert reviews == [False, True]
