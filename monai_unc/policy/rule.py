@@ -107,12 +107,14 @@ class Verdict:
     def at_least(self, other: "Verdict") -> "Verdict":
         """Add another verdict's flags and higher risks, for the classes that have no expected Dice from labels."""
         classes, added = dict(self.classes), set()
+        stated = {finding.class_name for finding in self.findings if finding.kind == "at_risk"}
         for name, theirs in other.classes.items():
             ours = classes.get(name, ClassVerdict())
             if ours.expected is None:
                 risk = max(ours.risk or 0, theirs.risk or 0)
                 classes[name] = ours._replace(review=theirs.review or ours.review, risk=risk)
-                if theirs.review and (risk != ours.risk or not ours.review):
+                was_flagged = self.review if ours.review is None else ours.review  # the plain rule flags whole cases
+                if theirs.review and (not was_flagged or (name in stated and risk != ours.risk)):
                     added.add(name)
         findings = [finding for finding in other.findings if finding.class_name in added]
         named = {finding.class_name for finding in findings}
