@@ -4,12 +4,16 @@ import base64
 import io
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from monai_unc import load
+from monai_unc.records.results import CaseRecord
+from monai_unc.report.page import write_report
+from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import press
 from tests.support import overwrite_mask, record, save, table, volume
@@ -81,3 +85,117 @@ def test_a_notebook_shows_a_results_verdict_and_preview(cohort):
     assert "scan</bdi>: Not calibrated." in shown and "&lt;i&gt;ball" in shown and "<i>" not in shown
     picture = Image.open(io.BytesIO(base64.b64decode(re.search(r"base64,([^\"]+)", shown)[1])))
     assert picture.width > 900 and len(picture.convert("L").getcolors()) > 100
+
+
+def box_of(page, plane):
+    """Return the width and height of the pink box in a plane, in mm."""
+    return (
+        page.locator(".plane").nth(plane).locator(".region").evaluate("(r) => [r.getBBox().width, r.getBBox().height]")
+    )
+
+
+def rewritten(out, case, tmp_path, change):
+    """Copy a run, change the JSON of one case in place, and write the page from it."""
+    folder = RunFolder(shutil.copytree(out, tmp_path / "out"))
+    change(stored := record(out, case))
+    folder.save(folder.record_file(case), CaseRecord.model_validate(stored))
+    write_report(folder)
+    return folder.path
+
+
+@pytest.fixture(scope="module")
+def thick(cli, cohort, tmp_path_factory):
+    """An evaluated scan with slices of 6 mm: a slab in doubt at two far corners, and 35 specks."""
+    root, affine = tmp_path_factory.mktemp("thick"), np.diag([-1, -1, 6, 1])
+    image = np.full((96, 96, 40), -1, np.float32)
+    image[10:80, 10:60, 3:6] = image[4:74:2, 90, 8] = 2
+    image[10:30, 10:22, 3], image[70:80, 45:60, 5] = 0.5, 0.5
+    reference = np.zeros(image.shape, np.uint8)
+    reference[10:60, 10:60, 3:5] = 1
+    save(root / "labels" / "slab.nii.gz", reference, affine)
+    cli("run", cohort / "model", save(root / "slab.nii.gz", image, affine), "-o", root / "out", *RECIPE, *NAMED)
+    cli("evaluate", root / "out", "--labels", root / "labels")
+    return root / "out"
+
+
+@pytest.mark.parametrize("has_boxes", [True, False], ids=["today", "0.4.0"])
+def test_a_key_steps_through_the_lesions_each_in_its_own_box_and_named(opened, thick, tmp_path, has_boxes):
+    def as_stored_earlier(stored):
+        stored["lesions"] = [lesion | {"box": None} for lesion in stored["lesions"]]
+        stored["classes"]["<i>tumour"]["lesion_count"] = None
+
+    page = opened(thick if has_boxes else rewritten(thick, "slab", tmp_path, as_stored_earlier))
+    press(page, "p")
+    assert re.match(r"Lesion 1 of \d+ listed: <i>tumour, 6\d\.\d mL", page.inner_text("#lesion-step"))
+    np.testing.assert_allclose(
+        [box_of(page, 0), box_of(page, 1)], [(71, 51), (71, 24)], atol=0.1
+    )  # half a voxel around
+    page.click("[data-step-lesion='1']")
+    assert page.inner_text("#lesion-step").startswith("Lesion 2 of") and box_of(page, 1) == [2, 12]
+
+
+def test_the_lists_are_whole_and_give_the_true_count_and_the_references_volume(opened, thick, tmp_path):
+    def with_more_pieces(stored):
+        stored["classes"]["<i>tumour"]["lesion_count"] = 5000
+
+    page = opened(rewritten(thick, "slab", tmp_path, with_more_pieces))
+    page.set_viewport_size({"width": 1024, "height": 768})
+    assert "The mask has 5,000 pieces of <i>tumour" in page.inner_text("#lesion-counts")
+    assert page.locator("#lesions li").count() >= 30
+    clipped = "(all) => all.filter((e) => e.scrollHeight > e.clientHeight + 2).map((e) => e.id)"
+    assert page.locator("#classes, #lesions, #reasons").evaluate_all(clipped) == []
+    assert "reference volume 30.0 mL" in page.inner_text("#classes")  # 50 x 50 x 12 mm
+
+
+def test_the_slice_key_keeps_its_order_and_brings_the_doubt_into_a_zoomed_view(opened, thick, tmp_path):
+    def flagged(stored):
+        stored |= {"review": True, "slices": [{"index": 3, "risk": 0.3}, {"index": 5, "risk": 0.2}]}
+
+    page = opened(rewritten(thick, "slab", tmp_path, flagged))
+    press(page, "z")
+    for position, (number, corners) in enumerate({4: [(10, 10), (30, 22)], 6: [(70, 45), (80, 60)]}.items(), 1):
+        press(page, "s")
+        assert page.inner_text("#slice-step") == f"Slices to fix: {position} of 2"
+        assert page.inner_text(".plane figcaption") == f"Axial {number} of 40"
+        start, lengths = np.reshape(page.get_attribute(".frame svg", "viewBox").split(), (2, 2)).astype(float)
+        assert ((start <= corners) & (corners <= start + lengths)).all()
+        press(page, "ArrowRight", "ArrowRight")
+
+
+def test_an_unflagged_case_has_no_slices_to_fix_and_an_unchecked_one_says_so(opened, out, tmp_path):
+    page = opened(rewritten(out, "spots", tmp_path / "a", lambda stored: stored.update(review=False)), "#case=spots")
+    assert "Least certain slices" in page.inner_text("#case") and "to fix" not in page.inner_text("#case")
+
+    def unchecked(stored):
+        stored |= {"review": None, "findings": [{"kind": "not_checked"}], "scores": stored["scores"] | {"risk": None}}
+
+    page = opened(rewritten(out, "spots", tmp_path / "b", unchecked), "#case=spots")
+    assert page.inner_text("#verdict").startswith("Nothing was checked")
+    assert page.inner_text("#case").count("Nothing was checked") == 1
+
+
+def test_a_slice_that_the_page_lacks_gets_a_sign_and_a_double_click_moves_no_plane(opened, thick):
+    page = opened(thick)
+    captions, sign, coronal = (
+        page.locator(".plane figcaption"),
+        page.locator(".sign").first,
+        page.locator(".frame").nth(1),
+    )
+    before, size = captions.all_text_contents(), coronal.bounding_box()
+    near_the_top = {"x": size["width"] / 2, "y": size["height"] / 5}
+    coronal.dblclick(position=near_the_top)
+    assert (captions.all_text_contents(), page.locator(".plane:visible").count()) == (before, 1)
+    assert not page.is_checked("#show-crosshair")
+    press(page, "f")
+    coronal.click(position=near_the_top)
+    wanted, away = map(
+        int, re.fullmatch(r"This page lacks slice (\d+)\. This one is (\d+) mm away\.", sign.inner_text()).groups()
+    )
+    assert wanted > 30 and away == 6 * (wanted - int(captions.first.inner_text().split()[1]))
+    press(page, "1", "ArrowRight")
+    assert sign.inner_text() == "This page has no further slice."
+    press(page, "p")
+    assert not sign.is_visible()
+    press(page, "2", *["ArrowRight"] * 3)
+    page.locator(".plane input").nth(1).fill(page.locator(".plane input").nth(1).get_attribute("max"))
+    assert page.locator(".sign").nth(1).inner_text().startswith("A jump of")

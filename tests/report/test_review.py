@@ -12,7 +12,7 @@ from PIL import Image
 from monai_unc.policy.wording import percent
 from monai_unc.records.results import Curve
 from monai_unc.report import charts
-from tests.cohorts import write_cohort
+from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import as_reader, exported, look, press
 from tests.support import record, table
 
@@ -137,6 +137,20 @@ def test_the_page_leads_with_the_verdict_and_sorts_by_the_worst_expected_dice(op
     text = (out / "report.html").read_text()
     assert "case100.nii.gz: the file cannot be read" in text
     assert not re.search("Jane.Doe|Person", text)
+
+
+def test_a_policys_volume_is_called_expected(opened, out):
+    line = opened(out, "#case=c1").inner_text("#classes")
+    assert f"expected volume {record(out, 'c1')['classes']['class_1']['expected']['volume_ml']:.2f} mL" in line
+
+
+def test_day_first_dates_are_grouped_by_month(opened, cli, cohort, tmp_path):
+    days = ["03/01/2026", "25/01/2026", "04/02/2026"]
+    scans = sorted((cohort / "images").iterdir())
+    (tmp_path / "list.csv").write_text("\n".join(["image,date", *map("{},{}".format, scans, days)]))
+    cli("run", cohort / "model", tmp_path / "list.csv", "-o", tmp_path / "out", *RECIPE, "--columns", "date")
+    rows = opened(tmp_path / "out", "#tab=cohort&group=1").locator("#group-counts tr").all_inner_texts()
+    assert [row.split()[:2] for row in rows] == [["2026-01", "2"], ["2026-02", "1"]]
 
 
 def test_the_address_and_the_controls_follow_the_view_through_reload_back_and_forward(opened, out):

@@ -360,3 +360,32 @@ def test_print_repeats_the_headings_and_keeps_a_notes_words_whole(show, stored):
     # A browser repeats a table's head on each page if it is unbroken, but leaves out the boxes of buttons.
     assert page.locator("#worklist thead").evaluate("(head) => getComputedStyle(head).breakInside") == "avoid"
     assert page.locator("#worklist th button").first.evaluate("(button) => button.getClientRects().length") == 0
+
+
+def test_a_tablet_has_undo_large_targets_and_a_way_back_from_any_zoom(show, fresh, browser_name):
+    page = as_reader(show(fresh, "#case=ct", TABLET), "Anna")
+    if browser_name == "chromium":  # Playwright's touch screen is no coarse pointer to Firefox
+        targets = page.locator("button:visible, select:visible, label:visible, input:not([type=checkbox]):visible")
+        small = "(all) => all.filter((e) => Math.min(e.offsetWidth, e.offsetHeight) < 32).map((e) => e.outerHTML)"
+        assert targets.evaluate_all(small) == []
+    press(page, *["ArrowLeft"] * 24)
+    whole = on_screen(page, 0, (0, 0), (48, 40))
+    middle = whole.mean(axis=0)
+    touch(page, (middle - 20, middle - 52), (middle + 20, middle + 52))
+    touch(page, (middle - 50, middle - 20), (middle + 50, middle + 20))
+    touch(page, (middle, np.add(middle, (0, 60))))
+    assert slices(page)[0] == 5
+    page.check("#zoom")
+    page.click("#reset-window")
+    np.testing.assert_allclose(on_screen(page, 0, (0, 0), (48, 40)), whole, atol=1)
+    page.click("[data-decide=reject]")
+    page.click("#undo")
+    assert (page.inner_text("#name"), page.inner_text("#decided")) == ("ct", "0 of 3 decided")
+    page.evaluate("localStorage.clear()")
+
+
+def test_every_flagged_structure_is_named_in_the_verdict_and_marked_in_the_list(show, stored):
+    page = show(stored, "#case=copy1", TABLET)
+    flagged = [name for name, part in record(stored, "copy1")["classes"].items() if part["review"]]
+    assert len(flagged) == 2 == page.locator("#classes .flag").count()
+    assert all(name in page.inner_text("#verdict") for name in flagged)
