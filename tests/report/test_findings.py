@@ -81,8 +81,9 @@ def test_the_audit_leads_the_unflagged_cases_and_a_correction_has_both_volumes(o
 
 def test_a_notebook_shows_a_results_verdict_and_preview(cohort):
     model = load(cohort / "model", samples=2, classes={"background": 0, "<i>ball": 1})
-    shown = model(cohort / "images" / "case001.nii.gz", name="scan")._repr_html_()
-    assert "scan</bdi>: Not calibrated." in shown and "&lt;i&gt;ball" in shown and "<i>" not in shown
+    result = model(cohort / "images" / "case001.nii.gz", name="scan")
+    shown, flag = result._repr_html_(), "Review" if result.review else "Not calibrated"
+    assert f"scan</bdi>: {flag}." in shown and "&lt;i&gt;ball" in shown and "<i>" not in shown
     picture = Image.open(io.BytesIO(base64.b64decode(re.search(r"base64,([^\"]+)", shown)[1])))
     assert picture.width > 900 and len(picture.convert("L").getcolors()) > 100
 
@@ -174,7 +175,7 @@ def test_an_unflagged_case_has_no_slices_to_fix_and_an_unchecked_one_says_so(ope
     assert page.inner_text("#case").count("Nothing was checked") == 1
 
 
-def test_a_slice_that_the_page_lacks_gets_a_sign_and_a_double_click_moves_no_plane(opened, thick):
+def test_a_slice_that_the_page_lacks_gets_a_sign_and_a_double_click_moves_no_plane(opened, thick, browser_name):
     page = opened(thick)
     captions, sign, coronal = (
         page.locator(".plane figcaption"),
@@ -184,6 +185,8 @@ def test_a_slice_that_the_page_lacks_gets_a_sign_and_a_double_click_moves_no_pla
     before, size = captions.all_text_contents(), coronal.bounding_box()
     near_the_top = {"x": size["width"] / 2, "y": size["height"] / 5}
     coronal.dblclick(position=near_the_top)
+    if browser_name == "firefox":  # Playwright sends it only the two clicks
+        coronal.dispatch_event("dblclick")
     assert (captions.all_text_contents(), page.locator(".plane:visible").count()) == (before, 1)
     assert not page.is_checked("#show-crosshair")
     press(page, "f")

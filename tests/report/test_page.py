@@ -52,15 +52,14 @@ def test_the_worklist_puts_failed_and_empty_first_and_sorts_and_filters(opened, 
     page = opened(mixed / "out")
     assert "Nothing is calibrated" in page.inner_text("#uncalibrated")
     assert "monai-unc calibrate" in page.inner_text("#uncalibrated")
-    scores = {f"case{n}": record(mixed / "out", f"case{n}")["scores"]["fiu_od"] for n in range(100, 105)}
-    ordered = sorted(scores, key=scores.get, reverse=True)
-    assert names(page) == ["case106", "case105", *ordered]
+    scores = {f"case{n}": record(mixed / "out", f"case{n}")["scores"] for n in range(100, 105)}
+    assert names(page) == ["case106", "case105", *sorted(scores, key=lambda case: -scores[case]["risk"])]
     assert page.inner_text("#flag") == "Failed"
     assert "case106.nii.gz" in page.inner_text("#reasons")
     assert page.locator(".plane").count() == 0
 
     page.get_by_role("button", name="FIU-OD").click()
-    assert names(page)[2:] == ordered[::-1]
+    assert names(page)[2:] == sorted(scores, key=lambda case: scores[case]["fiu_od"])
     for _ in range(2):
         page.locator("#worklist th").get_by_role("button", name="Case").click()
     assert names(page) == [f"case{n}" for n in range(106, 99, -1)]
@@ -89,8 +88,8 @@ def test_a_case_opens_on_its_first_region_and_steps_through_the_others_and_every
     assert "does not prove the mask right" in page.inner_text("#viewer")
     band = record(mixed / "out", "case101")["classes"]["class_1"]["membership"]
     assert len(page.get_attribute("#band polygon", "points").split()) == 2 * len(band["depth"])
-    page.keyboard.press("ArrowDown")
-    assert page.inner_text("#name") == names(page)[names(page).index("case101") + 1]
+    page.keyboard.press("ArrowUp")
+    assert page.inner_text("#name") == names(page)[names(page).index("case101") - 1]
 
 
 def test_on_screen_a_ball_is_round_and_its_outline_and_doubt_lie_on_it(cli, opened, cohort, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 from datetime import UTC, datetime
 
 import pytest
+from playwright.sync_api import expect
 
 from monai_unc.report.page import write_report
 from monai_unc.runs.folder import RunFolder
@@ -101,7 +102,7 @@ def test_space_enter_and_words_typed_outside_the_note_decide_nothing(reading, fi
     page = reading(finished)
     page.click("[data-decide=accept]")
     press(page, "Enter", "Space")
-    page.wait_for_function("document.getElementById('case').scrollTop > 0")
+    expect(page.locator("#case")).not_to_have_js_property("scrollTop", 0)
     assert (page.inner_text("#name"), page.inner_text("#decided")) == ("case004", "1 of 6 decided")
     page.focus("[data-decide=reject]")
     press(page, "ArrowDown", "Space", "Enter", "Shift+A")

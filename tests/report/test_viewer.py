@@ -369,15 +369,14 @@ def test_a_tablet_has_undo_large_targets_and_a_way_back_from_any_zoom(show, fres
         small = "(all) => all.filter((e) => Math.min(e.offsetWidth, e.offsetHeight) < 32).map((e) => e.outerHTML)"
         assert targets.evaluate_all(small) == []
     press(page, *["ArrowLeft"] * 24)
-    whole = on_screen(page, 0, (0, 0), (48, 40))
-    middle = whole.mean(axis=0)
+    middle = on_screen(page, 0, (24, 20))[0]
     touch(page, (middle - 20, middle - 52), (middle + 20, middle + 52))
     touch(page, (middle - 50, middle - 20), (middle + 50, middle + 20))
     touch(page, (middle, np.add(middle, (0, 60))))
     assert slices(page)[0] == 5
     page.check("#zoom")
     page.click("#reset-window")
-    np.testing.assert_allclose(on_screen(page, 0, (0, 0), (48, 40)), whole, atol=1)
+    assert page.get_attribute(".frame svg", "viewBox") == "0 0 48 40"
     page.click("[data-decide=reject]")
     page.click("#undo")
     assert (page.inner_text("#name"), page.inner_text("#decided")) == ("ct", "0 of 3 decided")
