@@ -76,6 +76,12 @@ def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
         stream.write(text.encode(encoding))
 
 
+def copy_file(source: Path, path: Path) -> None:
+    """Copy a file's bytes atomically, as `whole_file` writes them."""
+    with whole_file(path) as copy, source.open("rb") as original:
+        shutil.copyfileobj(original, copy)
+
+
 def read_text(path: Path) -> str:
     """Read UTF-8 text, with or without a byte order mark. An unreadable file is an `UncertaintyError`."""
     try:

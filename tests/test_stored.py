@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from pydantic.fields import FieldInfo
 
@@ -14,8 +15,9 @@ from monai_unc.policy.stored import Policy
 from monai_unc.records.settings import RecipeSettings
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.saved import read_maps
+from tests.review.readers import export, outcomes, released, repack, save_again, volumes_in
 from tests.stored_models import FAMILIES, dropout_with_the_stored_draws
-from tests.support import ROOT, record, table, volume
+from tests.support import ROOT, overwrite_mask, record, table, volume
 
 pytestmark = pytest.mark.pictures
 
@@ -66,6 +68,15 @@ def test_stored_files_open_whole_and_keep_their_flags(root):
         assert again.reasons[len(again.reasons) - len(reasons) :] == reasons
 
 
+def test_a_policy_that_was_changed_after_loading_is_saved_and_hashed_as_changed(tmp_path):
+    policy = Policy.load(STORED / "v0.4.0" / "bundle" / "policy.json")
+    assert policy.sha256 == policy.model_copy().sha256
+    changed = policy.model_copy(update={"false_alarm": 0.2})
+    changed.save(tmp_path / "policy.json")
+    again = Policy.load(tmp_path / "policy.json")
+    assert (again.false_alarm, again.sha256) == (0.2, changed.sha256) and changed.sha256 != policy.sha256
+
+
 def test_a_stored_recipe_opens_whole():
     root = STORED / "v0.1.0"
     assert holds(Recipe(**read_recipe(root / "recipe.json")).model_dump(), Policy.load(root / "policy.json").recipe)
@@ -104,7 +115,7 @@ def test_stored_decisions_and_true_dice_reach_a_new_table_and_page(cli, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("kind", "flagged"), [("min_dice", []), ("without_labels", []), ("without_rehearsal", ["scan10"])]
+    ("kind", "flagged"), [("min_dice", []), ("without_labels", ["scan10"]), ("without_rehearsal", ["scan10"])]
 )
 def test_every_kind_of_stored_policy_opens_whole_and_keeps_its_flags(cli, tmp_path, kind, flagged):
     path = STORED / "v0.3.0" / "bundle" / f"policy_{kind}.json"
@@ -112,6 +123,76 @@ def test_every_kind_of_stored_policy_opens_whole_and_keeps_its_flags(cli, tmp_pa
     out = shutil.copytree(path.parent / "run", tmp_path / "out")
     cli("report", out, "--policy", path)
     assert [case for case, row in table(out).items() if row["review"] == "true"] == flagged
+
+
+def rows_of(final):
+    return {case: (row["outcome"], row["file"]) for case, row in released(final).items()}
+
+
+def copy_of(release, family, tmp_path, name="out"):
+    return shutil.copytree(STORED / release / family / "run", tmp_path / name)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stored_review_gives_its_release_again_and_its_lists_change_nothing(cli, tmp_path, family):
+    stored, out = STORED / "v0.4.0" / family, copy_of("v0.4.0", family, tmp_path)
+    final, before = shutil.copytree(stored / "release", tmp_path / "final"), table(out)
+    for options in ([], ["--decisions", stored / "typed.csv", "--decisions", stored / "exported.csv"]):
+        cli("report", out, *options)
+        cli("release", out, "-o", final)
+        assert rows_of(final) == rows_of(stored / "release") and volumes_in(final) == volumes_in(stored / "release")
+        for case, row in table(out).items():
+            assert all(row[name] == before[case][name] for name in ("mask", "decision", "readers", "note", "audit"))
+    assert len(RunFolder(out).decisions().entries) == 8 and not (out / "set_aside").exists()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stored_decisions_hold_when_every_file_is_saved_again_before_the_run_is_opened(cli, tmp_path, family):
+    out = copy_of("v0.4.0", family, tmp_path)
+    for path in out.glob("*/*_seg.nii.gz"):
+        save_again(path)
+    assert outcomes(cli, out) == {case: row[0] for case, row in rows_of(STORED / "v0.4.0" / family / "release").items()}
+
+
+def test_a_stored_review_outlasts_an_interrupted_save_and_a_run_on_repacked_scans(cli, tmp_path):
+    stored, out = STORED / "v0.4.0" / "bundle", copy_of("v0.4.0", "bundle", tmp_path)
+    scans = shutil.copytree(STORED / "v0.4.0" / "scans", tmp_path / "scans")
+    for path in scans.iterdir():
+        repack(path)
+    (out / "scan2" / "scan2_seg.nii.gz").write_bytes(b"")
+    model, *options = FAMILIES["bundle"](tmp_path)
+    cli("run", model, scans, "-o", out, "--overwrite", "--policy", stored / "policy.json", *options)
+    final = shutil.copytree(stored / "release", tmp_path / "final")
+    cli("release", out, "-o", final)
+    assert rows_of(final) == rows_of(stored / "release") and volumes_in(final) == volumes_in(stored / "release")
+
+
+def test_a_stored_objection_to_voxels_that_are_gone_holds_the_case_back(cli, tmp_path):
+    out = copy_of("v0.4.0", "bundle", tmp_path)
+    save_again(out / "scan3" / "scan3_seg.nii.gz")
+    (out / "scan3" / ".corrected.nii.gz").unlink()
+    assert outcomes(cli, out)["scan3"] == "pending"
+    cli("report", out, "--decisions", export(out, {"scan3": "accept"}))
+    assert outcomes(cli, out)["scan3"] == "corrected"
+
+
+@pytest.mark.parametrize("is_opened_first", [False, True])
+def test_a_mask_of_0_3_0_that_was_only_saved_again_keeps_its_decision(cli, tmp_path, is_opened_first):
+    out = copy_of("v0.3.0", "bundle", tmp_path)
+    if is_opened_first:
+        cli("report", out)
+    for path in out.glob("*/*_seg.nii.gz"):
+        save_again(path)
+    assert outcomes(cli, out) == {"scan10": "rejected", "scan11": "pending", "scan9": "accepted"}
+    overwrite_mask(out, "scan10", volume(out, "scan10", "seg") * (np.arange(12) < 6)[:, None, None].astype(np.uint8))
+    assert outcomes(cli, out)["scan10"] == "corrected"
+
+
+def test_two_runs_of_0_3_0_share_no_release(cli, tmp_path):
+    first, second = (copy_of("v0.3.0", "bundle", tmp_path, name) for name in ("first", "second"))
+    cli("release", first, "-o", tmp_path / "final")
+    assert "release of another run" in cli("release", second, "-o", tmp_path / "final", code=2)
+    cli("release", first.rename(tmp_path / "moved"), "-o", tmp_path / "final")
 
 
 def judged_under(change, tmp_path):
@@ -146,7 +227,9 @@ def test_a_stored_dicom_run_resumes_after_its_series_has_moved(cli, tmp_path):
     out = shutil.copytree(stored / "run", tmp_path / "out")
     model, *options = FAMILIES["bundle"](tmp_path)
     assert "[1/" not in cli("run", model, stored / "series", "-o", out, "--resume", *options)
-    assert record(out, "series")["scores"] == record(stored / "run", "series")["scores"] | {"risk": None}
+    assert record(out, "series")["scores"] == record(stored / "run", "series")["scores"] | {
+        "risk": pytest.approx(0.383, abs=1e-3)
+    }
 
 
 def test_a_new_setting_score_or_policy_field_leaves_stored_files_as_they_were(cli, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from monai_unc.errors import CasesFailed, UncertaintyError, first_few
 from monai_unc.export.cases import choose_exports
 from monai_unc.machine import keep_freed_memory, sparing_a_busy_machine
 from monai_unc.policy.saved_cases import add_missing_risks, check_room_for, flag_folder
-from monai_unc.records.results import CaseRecord, RunRecord, now
+from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.review.migration import migrate_review
 from monai_unc.runs.resume import ResumePlan, attempt, begin
 from monai_unc.runs.table import split_columns
 from monai_unc.runs.withdrawal import exiting_on_request
@@ -140,6 +142,7 @@ class Batch:
         if model.masks:
             model.masks.check_apart_from(self.folder.path)
         lock.enter_context(self.folder.locked())
+        migrate_review(self.folder)
         if policy:
             check_room_for(policy, self.folder)
         run = RunRecord(
@@ -149,7 +152,7 @@ class Batch:
             model_source=model.source,
             left_out=self.left_out,
             exports=self._exports,
-            time=now(),
+            time=datetime.now(UTC),  # finer than a second, as a release knows its run by this
         )
         run, plan = begin(self.folder, run, self.plan.cases, model.hash_prompts, columns=self._columns, **self._flags)
         if policy:

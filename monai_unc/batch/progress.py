@@ -122,6 +122,8 @@ def _outcome(record: CaseRecord) -> list[str]:
     if record.status != "ok":
         return ["failed" if record.status == "failed" else "REVIEW, empty mask"]
     words = [{True: "REVIEW", False: "not flagged", None: "not calibrated"}[record.review]]
+    if any(finding.kind == "not_checked" for finding in record.findings):
+        words.append("nothing was checked")
     if record.unfamiliar:
         words.append("unfamiliar")
     if (risk := record.scores["risk"]) is not None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from monai_unc.cases.decision_list import with_lists
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.export.cases import export_case
 from monai_unc.export.release import check_destination, release
@@ -13,6 +12,8 @@ from monai_unc.records.results import CaseRecord, Evaluation
 from monai_unc.report.page import write_report
 from monai_unc.review.audit import Audit, with_audit
 from monai_unc.review.corrections import update_corrections
+from monai_unc.review.importing import with_lists
+from monai_unc.review.migration import migrate_review
 from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import EVALUATION_FILE, RUN_FILE
@@ -46,6 +47,7 @@ def remake_report(
     """
     folder.require_a_run()
     with folder.locked(_PATIENCE_SECONDS, on_wait):
+        migrate_review(folder)
         run, records = folder.finished()
         if policy is None and any(not record.is_judged_by(run.policy_sha256) for record in records):
             policy = applied_policy(folder, run.policy_sha256)
@@ -76,7 +78,12 @@ def remake_report(
 
 
 def release_run(
-    folder: RunFolder, destination: Path, exports: Sequence[str], on_wait: Callable[[str], None]
+    folder: RunFolder,
+    destination: Path,
+    exports: Sequence[str],
+    on_wait: Callable[[str], None],
+    *,
+    include_unchecked: bool = False,
 ) -> list[str]:
     """Bring a run up to date and release its masks. Return the sentences that the user should read."""
     if others := set(exports) - {"dicom"}:
@@ -84,7 +91,8 @@ def release_run(
     check_destination(folder, destination)
     sentences = remake_report(folder, on_wait=on_wait)
     with folder.locked(_PATIENCE_SECONDS, on_wait):
-        return list(dict.fromkeys([*sentences, *release(folder, destination, as_dicom=bool(exports))]))
+        sentences += release(folder, destination, as_dicom=bool(exports), include_unchecked=include_unchecked)
+    return list(dict.fromkeys(sentences))
 
 
 def _export(folder: RunFolder, added: Sequence[str]) -> list[CaseRecord]:

@@ -229,8 +229,9 @@ class Watch(Observer):
 
     def _withdraw(self, name: str, successor: Case | None = None) -> None:
         """Take back a case's result, if it has one. ``successor`` is the scan that will replace it."""
-        if self._records.pop(name, None):
+        if record := self._records.pop(name, None):
             with self._writer.holding_the_folder():
+                self.folder.save(self.folder.path / RUN_FILE, self._writer.run.remembering([record]))
                 self._make_room(name, self.model.mask_origin(ScanSource.of_case(successor)) if successor else None)
             self._mark_stale()
 

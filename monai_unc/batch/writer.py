@@ -19,6 +19,7 @@ from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.report.page import write_report
 from monai_unc.report.pictures import NoPictures, drawing, save_pictures
 from monai_unc.review.corrections import update_corrections
+from monai_unc.review.migration import migrate_review
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import CALIBRATED_MAP, RUN_FILE
 from monai_unc.runs.resume import admit, mask_in_the_way, still_the_run
@@ -101,7 +102,7 @@ class RunWriter:
 
     def refusal(self, result: Result) -> str | None:
         """Return why this result cannot be added, if someone's correction of another mask stands in its place."""
-        return mask_in_the_way(self.folder, result.case.name, result.volumes["seg"], result.record.mask_origin)
+        return mask_in_the_way(self.folder, result.record, result.volumes["seg"])
 
     def add(self, record: CaseRecord, result: Result | None = None) -> None:
         """Write and export one case. A failed case has no result."""
@@ -141,7 +142,8 @@ class RunWriter:
         records = list(self.folder.records())
         update_corrections(self.folder, records)
         statuses: dict[str, str] = {record.case: record.status for record in records}
-        ended = {"seconds": round(time.perf_counter() - self._start, 2), "cases": statuses}
+        earlier = {record.case: masks for record in records if (masks := self.run.masks_before(record))}
+        ended = {"seconds": round(time.perf_counter() - self._start, 2), "cases": statuses, "earlier_masks": earlier}
         self.folder.save(self.folder.path / RUN_FILE, self.run.model_copy(update=ended))
         for observer in self.observers:
             observer.results_ready(self)
@@ -194,6 +196,7 @@ def save_result(result: Result, output: Path, export: str | Sequence[str] | None
         time=record.time,
     )
     with writer.folder.locked(_SAVE_PATIENCE_SECONDS):
+        migrate_review(writer.folder, [record.case])
         if result.policy:
             check_room_for(result.policy, writer.folder)
         if refusal := writer.refusal(result):

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 from dateutil import parser
 
 from monai_unc.cases.spreadsheet import ListLayout, read_sheet
-from monai_unc.errors import UncertaintyError, first_few
+from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_files, printable
-from monai_unc.records.decisions import DAY_SECONDS, UNNAMED, Choice, Decisions, Entry, models_mask_id
-from monai_unc.records.results import CaseRecord
-from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import safe_name
+from monai_unc.records.decisions import DAY_SECONDS, Choice, Entry
 from monai_unc.runs.table import from_text
 
 #: Defaults for the parts that a date leaves out. Parsing with both shows which parts those are.
@@ -101,109 +98,38 @@ def _zone_offset(zone: str | None, seconds: int | None) -> int | None:
     return seconds
 
 
-def with_lists(folder: RunFolder, paths: Sequence[Path], reader: str = "") -> tuple[Decisions, list[str]]:
-    """Add the entries of these files to the run's log, without saving it.
-
-    Args:
-        paths: lists, or the ``review_decisions.json`` of another copy of the run.
-        reader: the reader of the rows that name none.
-
-    Returns:
-        The log, and sentences about what in the files had no effect.
-    """
-    earlier = folder.decisions()
-    masks = _MaskFinder(folder, earlier)
-    entries, sentences = [], []
-    for path in paths:
-        if path.suffix.lower() == ".json":
-            entries += masks.of_this_run(path, Decisions.load(path).entries)
-        else:
-            decision_list = _DecisionList(path, _plain(printable(reader)), masks)
-            entries += decision_list.entries()
-            sentences += decision_list.describe_unread()
-    log = Decisions.of([*earlier.entries, *entries])
-    return log, [*sentences, *_describe_unsettled(log, entries)]
-
-
 def _plain(text: str) -> str:
     """Normalise a text's Unicode form and white space."""
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
-class _MaskFinder:
-    """Finds the case and the mask of the run that a row is about."""
+class DecisionList:
+    """A CSV file or workbook of decisions. An empty cell changes nothing.
 
-    def __init__(self, folder: RunFolder, log: Decisions) -> None:
-        records = list(folder.records())
-        self._folder = folder
-        self._corrections = folder.corrections(records)
-        self._by_name = {record.case: record for record in records}
-        self._case_of = {models_mask_id(entry.mask_id): entry.case for entry in log.entries}
-        self._case_of |= {record.mask_id: record.case for record in records}
-        self._imported = {entry.row: entry.mask_id for entry in log.entries}
+    Args:
+        reader: the reader of the rows that name none.
+        find_case: takes a row's place, case and mask id, and returns the run's name for that case.
+    """
 
-    def case(self, where: str, name: str, mask_id: str) -> str:
-        """Return the case that a row is about, after checking its name against its mask's id.
-
-        The id also finds a name that Excel changed, as from 007 to 7.
-        """
-        named = safe_name(name) if name and safe_name(name) in self._by_name else None
-        case = self._case_of.get(models_mask_id(mask_id))
-        if case and (named in (None, case) or (case.isdigit() and case.lstrip("0") == name)):
-            return case
-        if named is None:
-            raise UncertaintyError(f"{where}: the run has no case {name!r}.")
-        if mask_id:
-            raise UncertaintyError(
-                f"{where}: the decision is about another mask than the one that case {name} has in this run; "
-                "review it again, or remove the row."
-            )
-        return named
-
-    def with_mask_id(self, where: str, entry: Entry) -> Entry:
-        """Fill in an entry's missing mask id: the one it had when first imported, or else the one of its time.
-
-        Refuse an entry that accepts a failed case.
-        """
-        record = self._by_name.get(entry.case)
-        mask_id = entry.mask_id or self._imported.get(entry.row) or self._mask_at(self._by_name[entry.case], entry)
-        if entry.decision == "accept" and record and record.status == "failed" and mask_id == record.mask_id:
-            raise UncertaintyError(f"{where}: case {record.case} failed, so it has no mask to accept.")
-        return entry.model_copy(update={"mask_id": mask_id})
-
-    def _mask_at(self, record: CaseRecord, entry: Entry) -> str:
-        """Return the id of the corrected mask if the entry is no older than the correction, else the model's."""
-        if record.case not in self._corrections:
-            return record.mask_id
-        corrected_at = max(path.stat().st_mtime for path in self._folder.corrected_masks(record.case))
-        return self._corrections[record.case] if entry.earliest >= corrected_at else record.mask_id
-
-    def of_this_run(self, path: Path, entries: list[Entry]) -> list[Entry]:
-        """Return the entries of another log, or refuse them if none is about a mask of this run."""
-        if not any(models_mask_id(entry.mask_id) in self._case_of for entry in entries):
-            raise UncertaintyError(f"{path} holds no decision about a mask of this run.")
-        return entries
-
-
-class _DecisionList:
-    """A CSV file or workbook of decisions. An empty cell changes nothing."""
-
-    def __init__(self, path: Path, reader: str, masks: _MaskFinder) -> None:
-        self._path, self._reader, self._masks = path, reader, masks
+    def __init__(self, path: Path, reader: str, find_case: Callable[[str, str, str], str]) -> None:
+        self._path, self._reader, self._find_case = path, _plain(printable(reader)), find_case
         self._sheet = read_sheet(path, _LAYOUT)
-        saved_at = datetime.fromtimestamp(path.stat().st_mtime, UTC)
-        self._undated_fields = {"time": saved_at, "list_sha256": hash_files([path])}
+        self._saved_at = datetime.fromtimestamp(path.stat().st_mtime, UTC)
+        self._undated_fields = {"time": self._saved_at, "list_sha256": hash_files([path])}
         rows = [row for _, row in self._sheet.rows]
         self._times = _TimeColumn([*map(_time_cell, rows), *(row.get("note_time", "") for row in rows)])
 
-    def entries(self) -> list[Entry]:
-        """Read the entries of all rows. Refuse a list that has none, or whose undated rows contradict each other."""
+    def entries(self) -> list[tuple[str, Entry]]:
+        """Read the entries of all rows, each with its place. One whose row names no mask has an empty ``mask_id``.
+
+        Refuse a list that has none, or whose undated rows contradict each other.
+        """
         entries = []
         undated: dict[object, Choice] = {}
         for line, row in self._sheet.rows:
             where = f"{self._path}, line {line}"
             for entry in self._entries_of(where, row):
-                entries.append(self._masks.with_mask_id(where, entry))
+                entries.append((where, entry))
                 key, choice = (entry.case, entry.subject), entry.decision
                 if choice and entry.list_sha256 and undated.setdefault(key, choice) != choice:
                     raise UncertaintyError(
@@ -232,8 +158,9 @@ class _DecisionList:
         if len(readers) > 1:
             raise UncertaintyError(f"{where}: the row names the readers {' and '.join(sorted(readers))}; keep one.")
         mask_id = row.get("mask_id", "").lower()
-        case = self._masks.case(where, from_text(row["case"]), mask_id)
+        case = self._find_case(where, from_text(row["case"]), mask_id)
         fields: dict[str, Any] = {"case": case, "mask_id": mask_id, "reader": next(iter(readers), self._reader)}
+        fields["list_saved"] = None if mask_id else self._saved_at
         if word:
             yield Entry(**fields, **self._time_fields(where, _time_cell(row)), decision=_DECISION_WORDS[word])
         if note or note_time:
@@ -259,29 +186,3 @@ def _time_cell(row: Mapping[str, str]) -> str:
     """Join a date and a time of day that stand in two columns. A time that holds its own date needs no other."""
     date, time = row.get("date", ""), row.get("timestamp") or row.get("time", "")
     return f"{date} {time}".strip() if ":" in time[:3] else time or date
-
-
-def _describe_unsettled(log: Decisions, entries: Sequence[Entry]) -> list[str]:
-    """Name the cases in which a row without a reader or a time may have been meant to replace another, and did not."""
-    unsettled = [
-        entry
-        for entry in entries
-        if entry.decision
-        and (entry.list_sha256 or entry.within_seconds or not entry.reader)
-        and any(
-            other.subject == entry.subject and other.decision not in (entry.decision, "undecided")
-            for other in log.standing(entry.mask_id)
-        )
-    ]
-    sentences = []
-    if cases := sorted({entry.case for entry in unsettled if not entry.reader}):
-        sentences.append(
-            f"A row without a reader replaces no decision, so another still stands for {first_few(cases)}. "
-            f"To replace decisions that name nobody, pass --reader {UNNAMED}."
-        )
-    if cases := sorted({entry.case for entry in unsettled if entry.reader}):
-        sentences.append(
-            f"The same reader has another decision that may be the later one, so it still stands for "
-            f"{first_few(cases)}. To replace it, decide in the page, or give the row a later `time`."
-        )
-    return sentences

@@ -37,14 +37,15 @@ class Labels:
 
     Args:
         reference: they are the truth that masks are measured against, so no mask that a run wrote is among them.
+        folder: for one file, the folder above it up to which the names of its segments are looked for.
     """
 
-    def __init__(self, source: str | os.PathLike[str], *, reference: bool = True) -> None:
+    def __init__(self, source: str | os.PathLike[str], *, reference: bool = True, folder: Path | None = None) -> None:
         self.source = Path(source).absolute()  # in a sentence, only an absolute path can be told from the words
         self._reference = reference
         if not self.source.exists():
             raise UncertaintyError(f"{source} does not exist.")
-        self._folder = self.source if self.source.is_dir() else self.source.parent
+        self._folder = self.source if self.source.is_dir() else folder or self.source.parent
         if reference and _is_a_release(self._folder):
             raise _no_release(self._folder)
         self._legends_in = cache(FolderLegends)

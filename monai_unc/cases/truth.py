@@ -1,7 +1,6 @@
 """Comparing a finished case's mask with its reference labels, and refusing labels that cannot be its truth."""
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,19 +29,6 @@ def case_of(record: CaseRecord) -> Case:
     """Rebuild the case that a record was made from."""
     series = tuple(Series(tuple(map(Path, files))) for files in record.series_files)
     return Case(record.case, tuple(map(Path, record.files)), series=series, identity=record.series_sha256)
-
-
-def patient_of(case: str, pattern: str | None) -> str:
-    """Find the part of a case's name that names its patient. Without a pattern, each case is a patient."""
-    if pattern is None:
-        return case
-    try:
-        match = re.search(pattern, case)
-    except re.error as error:
-        raise UncertaintyError(f"The patient pattern {pattern!r} is not a regular expression ({error}).") from None
-    if not match:
-        raise UncertaintyError(f"The patient pattern {pattern!r} does not match case {case}.")
-    return match[0]
 
 
 def labelled_records(
@@ -212,16 +198,16 @@ def has_lost_its_mask(folder: RunFolder, record: CaseRecord) -> bool:
     return is_corrected and read_maps(folder.saved_file(record.case)).mask is None
 
 
-def models_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
+def models_mask(folder: RunFolder, record: CaseRecord, *, from_saved: bool = False) -> tuple[np.ndarray, Geometry]:
     """Read the mask that the model gave a saved case, as labels ``(i, j, k)`` or as a channel for each class.
 
-    Where someone has corrected its file, it comes from the ``.npz``. If that is of version 0.3.0 or earlier, the
-    unperturbed pass without postprocessing stands in for it.
+    Where someone has corrected its file, or with ``from_saved``, it comes from the ``.npz``. If that is of version
+    0.3.0 or earlier, the unperturbed pass without postprocessing stands in for it.
     """
     path = folder.mask_file(record.case)
     is_replaced = folder.is_corrected(path) if path.exists() else bool(folder.corrected_masks(record.case))
     try:
-        if not is_replaced:
+        if not (is_replaced or from_saved):
             mask = read_image(path)
             return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
         geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))

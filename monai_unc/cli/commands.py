@@ -353,6 +353,8 @@ def report(
         if reader and len(set(reader)) > 1:
             raise UncertaintyError("--reader applies to all the files; run the command once for each reader.")
         folders = list({run.resolve(): RunFolder(run) for run in runs}.values())
+        if decisions and (files := [run for run in runs if run.is_file()]):
+            raise UncertaintyError(f"{files[0]} is a file and no run; put --decisions before each file of decisions.")
         if decisions and len(folders) > 1:
             raise UncertaintyError("Decisions belong to one run; give --decisions with that run alone.")
         if overview := output or (Path("overview.html") if len(folders) > 1 else None):
@@ -383,6 +385,12 @@ def release(
     export: Annotated[
         str | None, typer.Option(metavar="KIND", help="dicom also writes each mask as a DICOM Segmentation.")
     ] = None,
+    include_unchecked: Annotated[
+        bool,
+        typer.Option(
+            "--include-unchecked", help="Also release unread masks although no policy or audit bounds how many are bad."
+        ),
+    ] = False,
 ) -> None:
     """Write the masks that may be used after the review, and a table that accounts for every case."""
     from monai_unc.batch.remake import release_run
@@ -390,7 +398,8 @@ def release(
     from monai_unc.runs.folder import RunFolder
 
     with one_sentence():
-        sentences = release_run(RunFolder(run), output, choose_exports(export), _warn)
+        exports = choose_exports(export)
+        sentences = release_run(RunFolder(run), output, exports, _warn, include_unchecked=include_unchecked)
     typer.echo("\n".join(sentences))
 
 

@@ -124,5 +124,7 @@ def print_check(check: "CheckReport") -> None:
     }
     for title, lines in rows.items():
         typer.echo(f"{title:18}" + f"\n{'':18}".join(lines))
+    if check.is_random:
+        typer.echo("The network is random: two plain passes over the same input differ.")
     if any(abs(change) > 0.1 for change in check.drift.values()):
         typer.echo("Sampling changes a volume by over 10%. The mask is unaffected; a lower --rate gives truer maps.")

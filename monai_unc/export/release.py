@@ -3,9 +3,11 @@
 The table is taken away before the first mask changes and put back after the last, so it is never wrong.
 """
 
-import shutil
+import csv
+import io
+import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC
 from functools import partial
 from pathlib import Path
@@ -14,20 +16,26 @@ from typing import Any, get_args
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.export.cases import cause_of
 from monai_unc.export.dicom import has_uid, segmentation_uid, write_segmentation
+from monai_unc.export.inputs import RunInputs
 from monai_unc.export.segments import ExportedMask, unreadable_result
-from monai_unc.files import WriteError, hash_files, hash_json, printable, whole_file, write_text, writing
-from monai_unc.records.results import RunRecord
+from monai_unc.files import WriteError, copy_file, hash_files, printable, write_text, writing
+from monai_unc.policy.saved_cases import applied_policy
+from monai_unc.policy.stored import min_dice_under
+from monai_unc.records.mask_ids import models_mask_id
+from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.review.audit import Audit
+from monai_unc.review.bounds import Bound, Bounds
 from monai_unc.review.corrections import update_corrections
 from monai_unc.review.outcomes import CaseOutcome, ReviewedCase, reviewed_cases
 from monai_unc.runs.folder import RunFolder, is_whole_volume
-from monai_unc.runs.layout import RELEASE_LEDGER_FILE, VOLUME_ENDINGS
+from monai_unc.runs.layout import RELEASE_LEDGER_FILE, SET_ASIDE, VOLUME_ENDINGS
 from monai_unc.runs.ledger import Entries, Ledger, Owner, in_the_way, read_entries
 from monai_unc.runs.sharing import for_sharing
 from monai_unc.runs.table import as_text, csv_text, listed_cells, shown_columns, still_says
 
 RELEASE_TABLE = "released.csv"
 _USABLE = ("accepted", "corrected", "unread")
-_COLUMNS = ("case", "outcome", "reader", "time", "file", "maker", "flagged", "audit", "mask_id", "note")
+_COLUMNS = ("case", "outcome", "reader", "time", "file", "maker", "flagged", "audit", "mask_id", "note", "bound")
 
 #: Writes one of a release's files to the path that it is given.
 _Writer = Callable[[Path], None]
@@ -41,20 +49,27 @@ def check_destination(folder: RunFolder, destination: Path) -> None:
         raise in_the_way(destination)
 
 
-def release(folder: RunFolder, destination: Path, *, as_dicom: bool = False) -> list[str]:
+def release(
+    folder: RunFolder, destination: Path, *, as_dicom: bool = False, include_unchecked: bool = False
+) -> list[str]:
     """Write or update the release of a finished and locked run, and return the sentences that the user should read.
 
     Args:
         as_dicom: also write each mask as a DICOM Segmentation. A release that has such files goes on getting them.
+        include_unchecked: also release the unread masks that merely lack a bound.
     """
     run, records = folder.finished()
     update_corrections(folder, records)
     set_aside: list[Path] = []
-    ledger = _open_ledger(destination, run, {record.case for record in records}, set_aside)
+    ledger = _open_ledger(destination, run, records, set_aside)
     as_dicom = as_dicom or any(name.endswith(".dcm") for name in ledger.entries.files)
     table = destination / RELEASE_TABLE
 
-    cases = [_ReleasedCase(folder, run, case, ledger) for case in reviewed_cases(folder, records)]
+    reviewed, policy = reviewed_cases(folder, records), applied_policy(folder, run.policy_sha256)
+    miss_rate = policy.risk.miss_rate if policy and policy.risk else None
+    audit = Audit.of(run, reviewed, min_dice_under(policy))
+    bounds, inputs = Bounds(run, len(records), miss_rate, audit, include_unchecked), RunInputs(run, records)
+    cases = [_ReleasedCase(folder, case, ledger, bounds, inputs) for case in reviewed]
     writers = {path: writer for case in cases for path, writer in case.writers(as_dicom=as_dicom).items()}
     for path in (*writers, table):
         if ledger.owner(path) is Owner.USER:
@@ -62,7 +77,9 @@ def release(folder: RunFolder, destination: Path, *, as_dicom: bool = False) -> 
     with writing(destination):
         destination.mkdir(parents=True, exist_ok=True)
     outdated = {path: writer for path, writer in writers.items() if writer}
-    with ledger.writing_together([*outdated, table], mask_of=_identity(run)) as staged:
+    leaving = [destination / name for name in ledger.entries.files if writers.get(destination / name, True)]
+    about_copies = _keep_last_copies(folder, ledger, leaving)
+    with ledger.writing_together([*outdated, table], mask_of=run.identity) as staged:
         for path, writer in outdated.items():
             writer(staged[path])
             if not staged[path].exists():  # a Segmentation that could not be made
@@ -75,40 +92,73 @@ def release(folder: RunFolder, destination: Path, *, as_dicom: bool = False) -> 
             write_text(staged[table], text)
         names = {*ledger.entries.files, *(name for case in cases for name in case.possible_names)}
         ledger.remove(*{destination / name for name in names} - {*writers, table})
-    return _summary(destination, cases, set_aside)
+    return [*about_copies, *_summary(destination, cases, set_aside, bounds)]
 
 
-def _identity(run: RunRecord) -> str:
-    """Hash what tells a run from others, and stays the same when it is resumed or moved."""
-    return hash_json([run.model.weights_sha256, run.time and run.time.timestamp()])
-
-
-def _open_ledger(destination: Path, run: RunRecord, cases: set[str], set_aside: list[Path]) -> Ledger:
+def _open_ledger(destination: Path, run: RunRecord, records: Sequence[CaseRecord], set_aside: list[Path]) -> Ledger:
     """Open the ledger of a release. Refuse that of another run, whose masks this one would replace or remove."""
     entries = read_entries(destination, name=RELEASE_LEDGER_FILE) or Entries(files={})
-    known = {RELEASE_TABLE, *(case + ending for case in cases for ending in (*VOLUME_ENDINGS, ".dcm"))}
-    if entries.mask_of not in (None, _identity(run)) or (run.time is None and not known.issuperset(entries.files)):
-        raise UncertaintyError(f"{destination} holds the release of another run; choose another folder.")
+    if entries.mask_of not in (None, run.identity):
+        # Version 0.4.0 knew a run without a time only by its weights, so the ids in the table must tell.
+        released = {models_mask_id(row["mask_id"]) for row in _rows(destination) if row.get("mask_id")}
+        is_unnamed = entries.mask_of == run.model_copy(update={"id": None, "time": None}).identity
+        if not (is_unnamed and released and released <= {record.former_mask_id for record in records}):
+            raise UncertaintyError(f"{destination} holds the release of another run; choose another folder.")
     return Ledger(destination, entries, destination, set_aside, RELEASE_LEDGER_FILE)
+
+
+def _rows(destination: Path) -> list[dict[str, str]]:
+    """Read the table of an earlier release, if there is one."""
+    table = destination / RELEASE_TABLE
+    return list(csv.DictReader(io.StringIO(table.read_text("utf-8-sig", "replace")))) if table.is_file() else []
+
+
+def _keep_last_copies(folder: RunFolder, ledger: Ledger, leaving: Iterable[Path]) -> list[str]:
+    """Copy those of the ``leaving`` masks into the run's ``set_aside`` that the run no longer has, as after
+    ``--overwrite``. They leave the release, where they would pass for usable."""
+    places = (folder.path / SET_ASIDE / str(number) / "released" for number in itertools.count(1))
+    place, names = next(place for place in places if not place.exists()), []
+    for path in leaving:
+        case = path.name.removesuffix(".nii.gz")
+        if case != path.name and ledger.owner(path) is Owner.US:
+            copies = [folder.mask_file(case), folder.models_mask_copy(case)]
+            copies += [folder.kept_correction(case, mask_id) for mask_id in folder.kept_corrections(case)]
+            if hash_files([path]) not in (hash_files([copy]) for copy in copies):
+                copy_file(path, place / path.name)
+                names.append(case)
+    return [
+        f"The run no longer has the released masks of {first_few(names)}; they are kept in {printable(place)}."
+    ] * bool(names)
 
 
 class _ReleasedCase:
     """One case's files in a release, and its row in the table."""
 
-    def __init__(self, folder: RunFolder, run: RunRecord, case: ReviewedCase, ledger: Ledger) -> None:
-        self._folder, self._run, self._case, self._ledger = folder, run, case, ledger
+    def __init__(
+        self, folder: RunFolder, case: ReviewedCase, ledger: Ledger, bounds: Bounds, inputs: RunInputs
+    ) -> None:
+        self._folder, self._run, self._case, self._ledger = folder, bounds.run, case, ledger
         self.name = case.record.case
         self.outcome: CaseOutcome = case.outcome
-        self.is_judged = case.record.review is not None
         self.possible_names = [self.name + ending for ending in (*VOLUME_ENDINGS, ".dcm")]
         #: What went wrong with the case's files, if anything did.
         self.problem = case.why_pending if case.has_unusable_correction else ""
-        self._sources = self._find_sources() if self.outcome in _USABLE else {}
+        #: What an unread mask goes out under, and what a pending case waits for.
+        self.bound: Bound | None = None
+        self.why_held = case.why_pending
+        sources = self._find_sources() if self.outcome in _USABLE else {}
+        if sources and (outdated := inputs.why_outdated(case.record)):
+            self.outcome, self.problem = "pending", outdated
+        if self.outcome == "unread":
+            self.bound = bounds.of(case.record)
+            if self.bound is None:
+                self.outcome, self.why_held = "pending", bounds.why_held(case.record)
+        self._sources = sources if self.outcome in _USABLE else {}
 
     def _find_sources(self) -> dict[str, Path]:
         """Find the final mask's file in each of the case's formats. If one is damaged, the case is pending."""
         written, edited = self._folder.written_names(self.name), self._folder.slicer_file(self.name)
-        if self._folder.owner(edited) is Owner.SHARED and not is_whole_volume(edited):
+        if edited in self._folder.damaged_masks(self.name):
             self.outcome, self.problem = "pending", f"{edited.name} was changed, and cannot be read; save it again."
             return {}
         sources = {
@@ -128,7 +178,7 @@ class _ReleasedCase:
         for ending, source in self._sources.items():
             path = self._ledger.folder / f"{self.name}{ending}"
             is_current = self._ledger.owner(path) is Owner.US and hash_files([path]) == hash_files([source])
-            writers[path] = None if is_current else partial(_copy, source)
+            writers[path] = None if is_current else partial(copy_file, source)
         if as_dicom and self._sources:
             path, mask = self._ledger.folder / f"{self.name}.dcm", ExportedMask.released(self._folder, self._case)
             is_current = self._ledger.owner(path) is Owner.US and has_uid(path, segmentation_uid(mask))
@@ -146,10 +196,10 @@ class _ReleasedCase:
     def row(self) -> dict[str, Any]:
         """Return the case's cells. Only a released mask has a file and volumes."""
         case, record, correction = self._case, self._case.record, self._case.correction
-        deciding = case.review.deciding
+        deciding = case.readers
         times = [entry.time for entry in deciding] + ([correction.time] if correction else [])
         time = max(filter(None, times), default=None if deciding else record.time)
-        notes = [self.problem or case.why_pending, *(entry.note or "" for entry in case.review.notes)]
+        notes = [self.problem or self.why_held, *(entry.note or "" for entry in case.review.notes)]
         if self.outcome == "failed":
             notes += for_sharing(self._folder, self._run, record).reasons
         row: dict[str, Any] = {
@@ -157,9 +207,10 @@ class _ReleasedCase:
             "outcome": self.outcome,
             "reader": as_text("; ".join(dict.fromkeys(entry.reader_name for entry in deciding))),
             "time": f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if time else "",
-            "flagged": str(record.review).lower() if self.is_judged else "",
+            "flagged": "" if record.review is None else str(record.review).lower(),
             "audit": str(self._run.is_audited(record)).lower(),
             "note": as_text(" ".join(filter(None, notes))),
+            "bound": self.bound,
         }
         if self._sources:
             row |= {"file": as_text(f"{self.name}.nii.gz"), "mask_id": case.review.mask_id}
@@ -172,11 +223,6 @@ class _ReleasedCase:
         return row
 
 
-def _copy(source: Path, path: Path) -> None:
-    with source.open("rb") as original, whole_file(path) as copy:
-        shutil.copyfileobj(original, copy)
-
-
 def _table_text(run: RunRecord, cases: Sequence[_ReleasedCase]) -> str:
     rows, listed = [case.row() for case in cases], shown_columns(run)
     taken = {*_COLUMNS, *(name for row in rows for name in row)}
@@ -184,7 +230,7 @@ def _table_text(run: RunRecord, cases: Sequence[_ReleasedCase]) -> str:
     return csv_text(_COLUMNS, [rows, carried])
 
 
-def _summary(destination: Path, cases: Sequence[_ReleasedCase], set_aside: Sequence[Path]) -> list[str]:
+def _summary(destination: Path, cases: Sequence[_ReleasedCase], set_aside: Sequence[Path], bounds: Bounds) -> list[str]:
     counts = Counter(case.outcome for case in cases)
 
     def listed(outcomes: Sequence[str]) -> str:
@@ -195,11 +241,15 @@ def _summary(destination: Path, cases: Sequence[_ReleasedCase], set_aside: Seque
     if set_aside:
         moved = first_few([printable(path) for path in set_aside])
         sentences.append(f"Files that were changed in the release had to make way, and are kept as {moved}")
-    if unjudged := sum(case.outcome == "unread" and not case.is_judged for case in cases):
-        sentences.append(f"No policy has judged {unjudged} of the unread masks, so nothing bounds how many are bad.")
+    waiting = [(case.name, case.why_held) for case in cases if case.outcome == "pending" and not case.problem]
     return [
         *sentences,
+        *bounds.sentences([case.bound for case in cases if case.bound]),
         f"{released} of {len(cases)} masks are released: {listed(_USABLE)}.",
         f"Held back: {listed(('rejected', 'pending', 'failed'))}.",
+        *(
+            f"  {first_few([name for name, other in waiting if other == reason], most=3)}: {reason}"
+            for reason in dict.fromkeys(reason for _, reason in waiting)
+        ),
         f"{printable(destination / RELEASE_TABLE)} accounts for every case.",
     ]

@@ -5,6 +5,7 @@ arrive makes no difference. The page's ``entries.js`` applies the same rules to 
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from monai_unc.files import hash_json
+from monai_unc.records.mask_ids import models_mask_id, names_its_voxels, voxels_of
 from monai_unc.records.migration import decisions_as_entries
 from monai_unc.records.results import SEAL, CaseRecord, ClassRecord, Membership, Record
 
@@ -23,38 +25,34 @@ Outcome = Literal["accept", "reject", "edit", "disputed"]
 #: What an entry without a reader is shown as. A reader who gives this name can replace such entries.
 UNNAMED = "unnamed"
 DAY_SECONDS = 24 * 3600
-
-
-def corrected_mask_id(record: CaseRecord, file_sha256: str) -> str:
-    """Identify one correction of a case's mask."""
-    return f"{record.mask_id}-{file_sha256[:8]}"
-
-
-def models_mask_id(mask_id: str) -> str:
-    """Return the id of the model's mask, given that id or the id of a correction of it."""
-    return mask_id.partition("-")[0]
+_NAME_HASH = re.compile(r"_[0-9a-f]{8}$")
 
 
 class Correction(Record):
     """The content of ``<case>_correction.json``: how a changed mask compares with the model's.
 
     Attributes:
-        mask_id: from `corrected_mask_id`.
-        time: when the changed file was saved.
+        mask_id: from `corrected_mask_id`. It is the model's own id if the files were only saved again, and
+            ``files_id`` if they cannot be used.
+        files_id: the state of the changed files, from `RunFolder.changed_files_id`.
+        time: when the run first saw these voxels. A file's own time shows nothing, as copying changes it.
         voxels, dice: by class, its size in the corrected mask, and its Dice with the model's.
         problem: a sentence, if the changed file cannot serve as the case's mask. Nothing is measured then.
+        last_good: the id of the last correction that could be used, unless the model's mask was put back since.
     """
 
     mask_id: str
+    files_id: str = ""
     time: AwareDatetime
     voxels: dict[str, int] = Field(default_factory=dict)
     dice: dict[str, float] = Field(default_factory=dict)
     problem: str = ""
+    last_good: str | None = None
 
     @property
     def differs(self) -> bool:
         """False for a file that was only saved again, and still holds the model's mask."""
-        return bool(self.problem) or any(dice < 1 for dice in self.dice.values())
+        return self.mask_id != models_mask_id(self.mask_id)
 
     def applied_to(self, record: CaseRecord) -> CaseRecord:
         """Return the record with the corrected volumes, and without the scores and verdict of the model's mask."""
@@ -81,6 +79,9 @@ class Entry(BaseModel):
         time: None for an entry of version 0.3.0, which is older than any other.
         within_seconds: how much later it may have been made, such as a whole day if the list gave only a date.
         list_sha256: the hash of the list, if that gave no time. ``time`` is then when the list was saved.
+        list_saved: when the list was saved, if its row named no mask.
+        is_unclear: the row named no mask, and its case has had several. It can hold this one back, but not free it.
+        scan_sha256: that of the case's record, by which the decision also reaches a copy of the scan.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -91,12 +92,28 @@ class Entry(BaseModel):
     time: AwareDatetime | None
     within_seconds: int = 0
     list_sha256: str | None = None
+    list_saved: AwareDatetime | None = None
+    is_unclear: bool = False
+    scan_sha256: str | None = None
     decision: Choice | None = None
     note: str | None = None
 
     @property
     def reader_name(self) -> str:
         return self.reader or UNNAMED
+
+    @property
+    def objects(self) -> bool:
+        return self.decision in ("reject", "edit")
+
+    def is_about_the_scan_of(self, record: CaseRecord) -> bool:
+        """Tell whether the entry is about this case, or about another that has the same scan.
+
+        Releases up to 0.4.0 stored no hash of a scan's voxels. A watcher names a copy as the original, with a hash.
+        """
+        if self.case != record.case and self.scan_sha256 and record.scan_sha256:
+            return self.scan_sha256 == record.scan_sha256
+        return _NAME_HASH.sub("", self.case) == _NAME_HASH.sub("", record.case)
 
     @property
     def earliest(self) -> float:
@@ -134,7 +151,8 @@ def _not_replaced(entries: Sequence[Entry]) -> list[Entry]:
     """Select those of one subject's entries that no other is known to follow.
 
     An entry without a reader replaces nothing, since it may be anyone's. Nor does a row without a time that repeats
-    an earlier entry, since it may be an old row in a list that was saved again.
+    an earlier entry, since it may be an old row in a list that was saved again. A row that is unclear about its mask
+    replaces only others of that kind.
     """
     named = [entry for entry in entries if entry.reader]
 
@@ -142,8 +160,23 @@ def _not_replaced(entries: Sequence[Entry]) -> list[Entry]:
         earlier = {(other.decision, other.note) for other in named if other.earliest < entry.earliest}
         return bool(entry.list_sha256) and (entry.decision, entry.note) in earlier
 
-    newest = max((entry.earliest for entry in named if not is_repeat(entry)), default=0)
-    return [entry for entry in entries if entry.latest >= newest]
+    def is_replaced(entry: Entry) -> bool:
+        return any(other.earliest > entry.latest and (entry.is_unclear or not other.is_unclear) for other in replacing)
+
+    replacing = [entry for entry in named if not is_repeat(entry)]
+    return [entry for entry in entries if not is_replaced(entry)]
+
+
+def _standing(entries: Iterable[Entry]) -> list[Entry]:
+    """Select the entries that their readers have not replaced, in an order of their own."""
+    by_subject: dict[tuple[str, str, bool], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_subject[entry.subject].append(entry)
+    return [
+        entry
+        for _, of_subject in sorted(by_subject.items())
+        for entry in sorted(_not_replaced(of_subject), key=lambda entry: (entry.decision or "", entry.note or ""))
+    ]
 
 
 @dataclass(frozen=True)
@@ -153,10 +186,12 @@ class Review:
     Attributes:
         mask_id: the id of the mask that is asked about: the model's, or a correction of it.
         entries: those that their readers have not replaced, about any version of the mask.
+        doubts: objections to a mask of this case whose voxels are not known, and which may so be this one.
     """
 
     mask_id: str
     entries: list[Entry]
+    doubts: Sequence[Entry] = ()
 
     @property
     def deciding(self) -> list[Entry]:
@@ -187,14 +222,14 @@ class Review:
 
 
 class Decisions(Record):
-    """The log of all readers' entries for a run. Entries about a mask that was since replaced stay, but do not apply.
+    """The log of all readers' entries for a run. Entries about a mask that was replaced stay, as it may come back.
 
     The file ends with a hash of its entries, which shows an edit by hand.
     """
 
     model_config = ConfigDict(extra="forbid")
-    format_version: int = 2
-    newest_format: ClassVar[int] = 2
+    format_version: int = 3
+    newest_format: ClassVar[int] = 3
 
     entries: list[Entry]
     sha256_as_written: str
@@ -218,29 +253,47 @@ class Decisions(Record):
         return self.sha256_as_written == _hash(self.entries)
 
     @cached_property
-    def _standing(self) -> dict[str, list[Entry]]:
-        """The entries that are not replaced, by the id of the model's mask."""
-        by_subject: dict[tuple[str, str, bool], list[Entry]] = defaultdict(list)
-        by_mask: dict[str, list[Entry]] = defaultdict(list)
+    def _index(self) -> tuple[dict[str, list[Entry]], dict[str, list[Entry]]]:
+        """All entries by their case, and the decisions by their voxels."""
+        by_case, by_voxels = defaultdict(list), defaultdict(list)
         for entry in self.entries:
-            by_subject[entry.subject].append(entry)
-        for (_, mask_id, _), entries in sorted(by_subject.items()):
-            in_order = sorted(_not_replaced(entries), key=lambda entry: (entry.decision or "", entry.note or ""))
-            by_mask[models_mask_id(mask_id)] += in_order
-        return dict(by_mask)
+            by_case[entry.case].append(entry)
+            if entry.decision:
+                by_voxels[voxels_of(entry.mask_id)].append(entry)
+        return dict(by_case), dict(by_voxels)
 
-    def standing(self, mask_id: str) -> list[Entry]:
-        """List the entries about any version of this mask that their readers have not replaced."""
-        return self._standing.get(models_mask_id(mask_id), [])
+    def of_case(self, case: str) -> list[Entry]:
+        return self._index[0].get(case, [])
+
+    def review(self, record: CaseRecord, mask_id: str | None = None) -> Review:
+        """Work out the review of the model's mask, or of the correction that has this id.
+
+        A decision holds for its voxels on its scan, under whichever id or case's name it was made.
+        """
+        mask_id = mask_id or record.mask_id
+        present = {voxels_of(each): each for each in (mask_id, record.mask_id)}
+        same_voxels = (entry for voxels in present for entry in self._index[1].get(voxels, []))
+        of_copies = [entry for entry in same_voxels if entry.case != record.case and entry.is_about_the_scan_of(record)]
+        present[record.former_mask_id] = record.mask_id
+        entries = _standing(
+            entry.model_copy(update={"mask_id": present.get(voxels_of(entry.mask_id), entry.mask_id)})
+            for entry in (*self.of_case(record.case), *of_copies)
+        )
+        others = [entry for entry in entries if entry.mask_id not in (mask_id, record.mask_id)]
+        return Review(
+            mask_id,
+            [entry for entry in entries if models_mask_id(entry.mask_id) == record.mask_id],
+            [entry for entry in others if entry.objects and not names_its_voxels(entry.mask_id)],
+        )
 
     def by_case(self, records: Iterable[CaseRecord], corrections: Mapping[str, str] | None = None) -> dict[str, Review]:
         """Give the review of each case that has an entry.
 
         Args:
-            corrections: from `RunFolder.corrections`. Without them, the reviews are those of the model's masks.
+            corrections: the id of each corrected mask. Without them, the reviews are those of the model's masks.
         """
-        masks = {record.case: (corrections or {}).get(record.case, record.mask_id) for record in records}
-        return {case: Review(mask, entries) for case, mask in masks.items() if (entries := self.standing(mask))}
+        reviews = {record.case: self.review(record, (corrections or {}).get(record.case)) for record in records}
+        return {case: review for case, review in reviews.items() if review.entries}
 
 
 def _hash(entries: Iterable[Entry]) -> str:

@@ -11,6 +11,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 
 from monai_unc.errors import UncertaintyError, explain, first_few
 from monai_unc.files import hash_json, printable, read_json, write_text
+from monai_unc.records.mask_ids import mask_id_of
 from monai_unc.records.migration import migrated
 
 FORMAT_VERSION = 1
@@ -134,7 +135,10 @@ class RunRecord(Provenance, Record):
         columns: by case, its cells in the list of cases. Version 0.3.0 stored every column, and asked for none.
         carried_columns: those that the user asked for, which alone may be shown.
         time: when the run was begun. Releases up to 0.3.0 stored no time.
+        id: its `identity`, where that does not follow from its weights and its time.
         audit_limit: the highest `lot` of a case in the audit. None if the run has no audit.
+        lots: the `lot` that each case had before it was run again, so that the audit keeps its cases.
+        earlier_masks: by case, the ids of the masks that it had before it was run again.
     """
 
     maps: list[str]
@@ -147,15 +151,38 @@ class RunRecord(Provenance, Record):
     carried_columns: list[str] = []
     exports: list[str] = []
     time: AwareDatetime | None = None
+    id: str | None = None
     audit_limit: float | None = None
+    lots: dict[str, float] = {}
+    earlier_masks: dict[str, list[str]] = {}
+
+    @property
+    def identity(self) -> str:
+        """The hash by which a release knows the run. It stays when the run is moved, resumed or overwritten."""
+        return self.id or hash_json([self.model.weights_sha256, self.time and self.time.timestamp()])
 
     def lot(self, record: "CaseRecord") -> float:
         """Give a case its random number from 0 to 1, which follows from the recipe's seed, its name and its scan."""
+        if record.case in self.lots:
+            return self.lots[record.case]
         return int(hash_json([self.recipe.get("seed"), record.case, record.input_sha256])[:12], 16) / 16**12
 
     def is_audited(self, record: "CaseRecord") -> bool:
         """Tell whether a case is one of the unflagged ones that the audit has drawn."""
         return self.audit_limit is not None and not record.review and self.lot(record) <= self.audit_limit
+
+    def remembering(self, records: Iterable["CaseRecord"]) -> Self:
+        """Keep what the review needs to know of these cases, which are about to be run again."""
+        lots, masks = dict(self.lots), dict(self.earlier_masks)
+        for record in (record for record in records if record.status != "failed"):
+            masks[record.case] = list(dict.fromkeys([*masks.get(record.case, []), record.mask_id]))
+            if self.audit_limit is not None:
+                lots[record.case] = self.lot(record)
+        return self.model_copy(update={"lots": lots, "earlier_masks": masks})
+
+    def masks_before(self, record: "CaseRecord") -> list[str]:
+        """List the ids of the other masks that a case had before it was run again."""
+        return [mask_id for mask_id in self.earlier_masks.get(record.case, []) if mask_id != record.mask_id]
 
 
 class Membership(_Part):
@@ -334,8 +361,9 @@ class CaseRecord(Record):
         return {name: class_record.labels for name, class_record in self.classes.items()}
 
     def is_judged_by(self, policy_sha256: str | None) -> bool:
-        """Tell whether the verdict is what this policy, or none, gives today. Releases up to 0.3.0 gave no risk."""
-        return self.policy_sha256 == policy_sha256 and "risk" in self.scores
+        """Tell whether the verdict is what this policy, or none, gives today. Earlier releases often gave no risk."""
+        needs_no_risk = any(finding.kind == "not_checked" for finding in self.findings)
+        return self.policy_sha256 == policy_sha256 and (self.scores.get("risk") is not None or needs_no_risk)
 
     @property
     def mask_origin(self) -> str:
@@ -343,10 +371,14 @@ class CaseRecord(Record):
 
     @property
     def mask_id(self) -> str:
-        """The id that ties a reviewer's decision to the mask that they saw.
+        """The id of the model's mask. Empty masks are all alike, so such a mask, or none, is known by its scan."""
+        if self.status != "ok":
+            return mask_id_of(self.case, hash_json([self.status, self.scan_sha256 or self.input_sha256]))
+        return mask_id_of(self.case, self.mask_sha256) if self.mask_sha256 else self.former_mask_id
 
-        It begins with a letter, so Excel keeps it as text.
-        """
+    @property
+    def former_mask_id(self) -> str:
+        """The id that releases up to 0.4.0 gave the mask. Their logs, exports and pages hold it."""
         sizes = [class_record.voxels for class_record in self.classes.values()]
         return "m" + hashlib.sha256(f"{self.case} {self.mask_origin} {self.status} {sizes}".encode()).hexdigest()[:15]
 

@@ -21,6 +21,7 @@ from monai_unc.report.images import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.report.pictures import NoPictures, drawing, slices_of
 from monai_unc.report.volumes import volume
 from monai_unc.review.audit import Audit
+from monai_unc.review.migration import former_ids
 from monai_unc.review.outcomes import ReviewedCase, reviewed_cases
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import REPORT_FILE
@@ -88,7 +89,6 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     run, records = folder.finished()
     may_go_on()
     records = worklist.most_doubtful_first((for_sharing(folder, run, record) for record in records), run)
-    log = folder.decisions()
     cases = reviewed_cases(folder, records)
     corrections = {case.record.case: case.correction for case in cases if case.correction}
     policy = applied_policy(folder, run.policy_sha256)
@@ -114,7 +114,8 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         "flags": worklist.FLAGS,
         "decisions": worklist.DECISIONS,
         "tops": images.TOPS,
-        "kept": [[worklist.entry_facts(entry) for entry in log.standing(record.mask_id)] for record in records],
+        "kept": [[worklist.entry_facts(entry) for entry in case.review.entries] for case in cases],
+        "formerIds": [former_ids(folder, record) for record in records],
         "groups": list(groups.values()),
         "series": charts.series(records, evaluation) if groups else [],
     }

@@ -218,9 +218,9 @@ def _hash_labels(record: CaseRecord, labels: Labels | None) -> str | None:
     return labels.digest(case_of(record)) if labels else None
 
 
-def _corrected_mask(folder: RunFolder, record: CaseRecord, mask_id: str) -> tuple[np.ndarray, Geometry]:
+def _corrected_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geometry]:
     """Read the mask as someone has corrected it."""
-    if (correction := folder.stored_correction(record.case, mask_id)) and correction.problem:
+    if (correction := folder.stored_correction(record.case)) and correction.problem:
         raise UncertaintyError(correction.problem)
     mask = read_image(folder.final_mask_file(record.case))
     return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
@@ -261,7 +261,7 @@ def slices_of(
     if crash_count(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")
     with attempt(folder, record.case, record.mask_origin):
-        mask, geometry = _corrected_mask(folder, record, correction) if correction else models_mask(folder, record)
+        mask, geometry = _corrected_mask(folder, record) if correction else models_mask(folder, record)
         names = ["uncertainty", CALIBRATED_MAP] if calibrated else ["uncertainty"]
         volumes = {"seg": mask} | {name: read_image(folder.volume_file(record.case, name)).data[0] for name in names}
         labels = labels if labels_sha256 else None

@@ -185,7 +185,7 @@ def reasons(record: CaseRecord) -> tuple[list[str], list[str]]:
     titles = {name: plain_words(name)[0] for name in SCORES}
     texts = sentence_per_finding(record.findings, titles, flat=record.voxel_ml is None)
     main = [texts[record.findings.index(finding)] for finding in _main_findings(record)]
-    main = [*main, *record.notes][:_MAIN_REASONS]
+    main = [text for text in dict.fromkeys([*main, *record.notes]) if text != verdict(record)][:_MAIN_REASONS]
     return main, [text for text in dict.fromkeys([*texts, *record.notes]) if text not in (*main, verdict(record))]
 
 
@@ -237,7 +237,7 @@ def case_facts(case: ReviewedCase, figures: Mapping[str, float | None]) -> dict[
         "case": record.case,
         "flag": flag(record),
         "verdict": verdict(record),
-        "pending": case.why_pending if case.correction or case.first_decision else "",
+        "pending": case.why_pending if case.correction or case.review.entries or case.review.doubts else "",
         "reasons": main_reasons,
         "furtherReasons": further_reasons,
         "places": _places(record, numbers),
@@ -277,7 +277,8 @@ def entry_facts(entry: Entry) -> dict[str, Any]:
         "time": round(1000 * entry.earliest),
         "until": round(1000 * entry.latest),
         "when": entry.stated_time,
-        "replaces": bool(entry.reader),
+        "replaces": bool(entry.reader) and not entry.is_unclear,
+        "isUnclear": entry.is_unclear,
     }
 
 

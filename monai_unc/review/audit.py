@@ -37,6 +37,16 @@ def fair_sample(run: RunRecord, records: Sequence[CaseRecord]) -> list[CaseRecor
     return [record for record in records if run.lot(record) < (run.audit_limit or 0)]
 
 
+def _size_of(case: ReviewedCase) -> tuple[float, float] | None:
+    """Measure a case's correction as `Audit.corrections` does. A class that the model lacked has changed by 100%."""
+    if case.correction is None or case.correction.problem:
+        return None
+    sizes = ((part.voxels, case.correction.voxels[name]) for name, part in case.record.classes.items())
+    return max(abs(after - before) / (before or after or 1) for before, after in sizes), min(
+        case.correction.dice.values()
+    )
+
+
 @dataclass(frozen=True)
 class Audit:
     """The counts of an audit. All are of unflagged cases.
@@ -44,6 +54,8 @@ class Audit:
     Attributes:
         drawn, read, bad: the cases in the audit, those of them that were read, and those whose mask was bad.
         read_otherwise, bad_otherwise: the same for cases that someone read although they were not drawn.
+        corrections: for each corrected case of the audit, its classes' largest relative change in volume and their
+            lowest Dice with the model's mask.
     """
 
     unflagged: int
@@ -52,6 +64,7 @@ class Audit:
     bad: int
     read_otherwise: int = 0
     bad_otherwise: int = 0
+    corrections: tuple[tuple[float, float], ...] = ()
 
     @classmethod
     def of(cls, run: RunRecord, cases: Sequence[ReviewedCase], min_dice_of: Callable[[str], float]) -> "Audit | None":
@@ -70,6 +83,7 @@ class Audit:
             bad=drawn.count(True),
             read_otherwise=len(others) - others.count(None),
             bad_otherwise=others.count(True),
+            corrections=tuple(size for case in cases if run.is_audited(case.record) and (size := _size_of(case))),
         )
 
     @property
@@ -85,6 +99,14 @@ class Audit:
         if self.read < self.drawn:
             return None
         return max(int(self._is_plausible(np.arange(self.unread + 1), self.drawn).sum()) - 1, 0)
+
+    def contradicts(self, miss_rate: float, cases: int) -> bool:
+        """Tell whether the audit has found more bad masks than chance allows, if at most this share of all ``cases``
+        were unflagged and bad."""
+        from scipy import stats
+
+        share = min(miss_rate * cases / max(self.unflagged, 1), 1)
+        return bool(self.bad and stats.binom.sf(self.bad - 1, self.read, share) < _ALPHA)
 
     def cases_to_show(self, rate: float) -> int:
         """Return the size of the audit that would bound the unread cases' share of bad masks by this rate.
@@ -111,6 +133,12 @@ class Audit:
             so_far = f" Of the {self.read} read so far, {self.bad} had a bad mask." if self.read else ""
             return [f"{lead}, and gives a bound once the {self.drawn - self.read} still open are read.{so_far}"]
         lines = [f"{lead}, and {self.bad} of them ({self.bad / self.drawn:.1%}) had a bad mask."]
+        if self.corrections:
+            changes, dice = zip(*self.corrections, strict=True)
+            lines.append(
+                f"Readers corrected {len(changes)} of them, which changed a structure's volume by up to "
+                f"{max(changes):.0%}, and left it a Dice of at least {min(dice):.2f} with the model's mask."
+            )
         if not self.unread:
             return [*lines, "No unflagged case is left unread."]
         bound = most_bad / self.unread

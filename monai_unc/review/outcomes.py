@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from monai_unc.records.decisions import Correction, Review
+from monai_unc.records.decisions import Correction, Entry, Review
 from monai_unc.records.results import CaseRecord
 from monai_unc.review.corrections import correction_of
 from monai_unc.runs.folder import RunFolder
@@ -35,8 +35,28 @@ class ReviewedCase:
 
     @property
     def first_decision(self) -> str | None:
-        """The decision about the model's own mask."""
-        return Review(self.record.mask_id, self.review.entries).decision
+        """The decision about the model's own mask. An unclear objection counts only if there is no other."""
+        clear = [entry for entry in self.review.entries if not entry.is_unclear]
+        objections = [entry for entry in self.review.entries if entry.objects]
+        return Review(self.record.mask_id, clear).decision or Review(self.record.mask_id, objections).decision
+
+    @property
+    def readers(self) -> list[Entry]:
+        """The decisions that are known to be about the final mask."""
+        return [entry for entry in self._deciding if not entry.is_unclear]
+
+    @property
+    def _deciding(self) -> list[Entry]:
+        return [] if self.review.is_before_correction else self.review.deciding
+
+    @property
+    def _unclear(self) -> list[Entry]:
+        """The decisions that may be about the final mask, and on which it depends whether that may be used."""
+        if any(entry.decision == "reject" for entry in self.readers):
+            return []
+        unclear = [entry for entry in self._deciding if entry.is_unclear]
+        objections = [entry for entry in unclear if entry.objects]
+        return objections if self.readers else [*self.review.doubts, *(objections if self.correction else unclear)]
 
     @property
     def has_unusable_correction(self) -> bool:
@@ -57,10 +77,17 @@ class ReviewedCase:
     @property
     def why_pending(self) -> str:
         """A sentence that says what the case waits for. It is empty if the case waits for nothing."""
-        if self.record.status == "failed" or self.decision == "reject":
+        if self.record.status == "failed":
             return ""
         if self.correction and self.has_unusable_correction:
             return f"The changed mask cannot be used. {self.correction.problem}"
+        if unclear := self._unclear:
+            return (
+                f"It is unclear which mask the decision of {unclear[0].reader_name} is about; "
+                "that reader should decide again in the page."
+            )
+        if self.decision == "reject":
+            return ""
         if self.decision == "disputed":
             return "The readers disagree."
         if self.decision == "edit":
@@ -73,9 +100,11 @@ class ReviewedCase:
         """Tell whether the readers found the model's own mask bad. Return None if nobody has read it.
 
         It is bad if a reader rejected it or marked it for editing, or if its correction leaves some class with a
-        lower Dice than ``min_dice_of`` gives for that class's name.
+        lower Dice than ``min_dice_of`` gives for that class's name. If nobody decided on it, an objection to its
+        correction counts too.
         """
-        if self.first_decision not in (None, "accept"):
+        is_objected = any(entry.objects for entry in self._deciding)
+        if self.first_decision != "accept" and (self.first_decision or is_objected):
             return True
         if self.correction and not self.correction.problem:
             return any(dice < min_dice_of(name) for name, dice in self.correction.dice.items())
@@ -87,6 +116,5 @@ def reviewed_cases(folder: RunFolder, records: Iterable[CaseRecord]) -> list[Rev
     log, cases = folder.decisions(), []
     for record in records:
         correction = correction_of(folder, record)
-        mask_id = correction.mask_id if correction else record.mask_id
-        cases.append(ReviewedCase(record, Review(mask_id, log.standing(mask_id)), correction))
+        cases.append(ReviewedCase(record, log.review(record, correction.mask_id if correction else None), correction))
     return cases

@@ -12,11 +12,12 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from monai_unc.errors import UncertaintyError, first_few
-from monai_unc.files import WriteError, hash_files, printable, write_text, writing
+from monai_unc.files import WriteError, hash_files, hash_json, printable, write_text, writing
 from monai_unc.machine import parallel_map
-from monai_unc.records.decisions import Correction, Decisions, corrected_mask_id
+from monai_unc.records.decisions import Correction, Decisions
 from monai_unc.records.results import CaseRecord, DamagedRecord, Evaluation, Record, RunRecord
 from monai_unc.runs.layout import (
+    CORRECTIONS_FOLDER,
     DECISIONS_FILE,
     DICOM_FOLDER,
     EVALUATION_FILE,
@@ -33,8 +34,9 @@ from monai_unc.runs.ledger import Entries, Ledger, Owner, case_entries, case_nam
 from monai_unc.runs.saved import SavedMaps, write_saved
 from monai_unc.runs.sharing import for_sharing
 from monai_unc.runs.table import lesions_text, still_says, table_text
+from monai_unc.scans import formats
 from monai_unc.scans.binary import unpacked_size
-from monai_unc.scans.read import read_image
+from monai_unc.scans.read import is_mask, read_image
 from monai_unc.scans.scan import Geometry
 from monai_unc.scans.write import write_volume
 
@@ -85,6 +87,9 @@ class RunFolder(RunLayout):
         case_paths = [self.path / case / name for case in self.subfolders() for name in self.written_names(case)]
         exported = (f"{case}/{DICOM_FOLDER}" for case in self.subfolders())
         case_paths += [self.path / name for name in exported if read_entries(self.path, name)]
+        case_paths += [
+            self.kept_correction(case, id_) for case in self.subfolders() for id_ in self.kept_corrections(case)
+        ]
         return [*(self.path / name for name in run_names), *case_paths, *self.path.glob(f"*/{LEDGER_FILE}")]
 
     def case_names(self) -> list[str]:
@@ -153,15 +158,47 @@ class RunFolder(RunLayout):
         files = [*self.mask_files(case), self.slicer_file(case)]
         return [mask for mask in files if mask.exists() and self.is_corrected(mask)]
 
-    def changed_mask_id(self, record: CaseRecord) -> str | None:
-        """Identify the present state of a case's changed files. Return None if it has none."""
-        masks = self.corrected_masks(record.case) if record.status != "failed" else []
-        return corrected_mask_id(record, hash_files(masks) or "") if masks else None
+    def damaged_masks(self, case: str) -> list[Path]:
+        """List the files of a case's mask that were cut short or emptied, as by an interrupted save.
 
-    def stored_correction(self, case: str, mask_id: str | None) -> Correction | None:
-        """Read a case's correction as it was last measured, if that was in the state that ``mask_id`` identifies."""
-        correction = Correction.load_if_whole(self.correction_file(case)) if mask_id else None
-        return correction if correction and correction.mask_id == mask_id else None
+        A file that is gone counts too, unless it is the export for Slicer or another file holds a correction.
+        """
+        ledger, slicer = self.ledger(case), self.slicer_file(case)
+        ours = [path for path in (*self.mask_files(case), slicer) if path.name in ledger.entries.files]
+        changed = [path for path in ours if ledger.owner(path) is not Owner.US and not is_whole_volume(path)]
+        return [path for path in changed if path.exists() or not (path == slicer or self.corrected_masks(case))]
+
+    def stray_masks(self, case: str) -> list[Path]:
+        """List the masks that someone has saved into a case's folder under a name of their own."""
+        ours = self.written_names(case)
+        others = (path for path in sorted((self.path / case).glob("[!.]*")) if path.name not in ours)
+        return [path for path in others if formats.ending(path) and path.is_file() and is_mask(path)]
+
+    def changed_files_id(self, record: CaseRecord) -> str | None:
+        """Identify the present state of the files that stand in for a case's mask. Return None if it has none."""
+        if record.status == "failed":
+            return None
+        files = [*self.corrected_masks(record.case), *self.stray_masks(record.case)]
+        if self.last_good_correction(record.case):
+            files += self.damaged_masks(record.case)
+        state = [(printable(path.name), hash_files([path])) for path in files]
+        return f"{record.mask_id}-{hash_json(state)[:8]}" if files else None
+
+    def stored_correction(self, case: str) -> Correction | None:
+        """Read a case's correction as it was last measured."""
+        path = self.correction_file(case)
+        return Correction.load_if_whole(path) if path.exists() else None
+
+    def last_good_correction(self, case: str) -> Path | None:
+        """Find the kept copy of the case's last correction that could be used, unless it was taken back."""
+        stored = self.stored_correction(case)
+        path = self.kept_correction(case, stored.last_good) if stored and stored.last_good else None
+        return path if path and path.is_file() else None
+
+    def kept_corrections(self, case: str) -> list[str]:
+        """List the ids of all corrections that the case has had."""
+        paths = sorted((self.path / case / CORRECTIONS_FOLDER).glob("[mv]*-v*.nii.gz"))
+        return [path.name.removesuffix(".nii.gz") for path in paths]
 
     def final_mask_file(self, case: str, ending: str = ".nii.gz") -> Path:
         """Return the file of the corrected mask, or else of the model's. The corrections must be up to date."""
@@ -170,12 +207,8 @@ class RunFolder(RunLayout):
 
     def measured_corrections(self, records: Iterable[CaseRecord]) -> dict[str, Correction]:
         """Give the correction of each case whose mask differs from the model's. They must be up to date."""
-        stored = {record.case: self.stored_correction(record.case, self.changed_mask_id(record)) for record in records}
+        stored = {record.case: self.stored_correction(record.case) for record in records if record.status != "failed"}
         return {case: correction for case, correction in stored.items() if correction and correction.differs}
-
-    def corrections(self, records: Iterable[CaseRecord]) -> dict[str, str]:
-        """Give the id of each of the `measured_corrections`."""
-        return {case: correction.mask_id for case, correction in self.measured_corrections(records).items()}
 
     @contextmanager
     def locked(self, patience_seconds: float = 0, on_wait: Callable[[str], None] | None = None) -> Iterator[None]:
@@ -233,8 +266,11 @@ class RunFolder(RunLayout):
                 writers[path] = partial(write_volume, voxels=voxels, geometry=geometry)
         writers[self.saved_file(case)] = partial(write_saved, saved=saved, features=features)
         writers[self.record_file(case)] = record.save
+        ledger = self.ledger(case)
+        if corrected and ledger.entries.mask_id != record.mask_id:  # the recorded hashes are of another mask
+            ledger.update(files=ledger.entries.files | {path.name: [] for path in corrected}, likely_mask=None)
         try:
-            with self.ledger(case).writing_together(list(writers), mask_of=record.mask_origin) as staged:
+            with ledger.writing_together(list(writers), mask_of=record.mask_origin, mask_id=record.mask_id) as staged:
                 list(parallel_map(lambda path: writers[path](staged[path]), writers, geometry.shape))
         except BaseException:
             self.clear(case)

@@ -21,6 +21,8 @@ RUN_FILES = (RUN_FILE, TABLE_FILE, EVALUATION_FILE, REPORT_FILE, POLICY_FILE, DE
 SET_ASIDE = "set_aside"
 #: Within a case's folder.
 DICOM_FOLDER = "dicom"
+#: Within a case's folder. It keeps every correction that was ever read, and nothing is deleted from it.
+CORRECTIONS_FOLDER = "corrections"
 LEDGER_FILE = ".monai_unc.json"
 #: The ledger of a release has another name, so that its folder is not taken for a run's.
 RELEASE_LEDGER_FILE = ".monai_unc_release.json"
@@ -65,6 +67,9 @@ class RunLayout:
     def corrected_copy(self, case: str, ending: str = ".nii.gz") -> Path:
         """Return where a corrected mask is kept in the model's form. It is hidden, so that nobody edits this copy."""
         return self.path / case / f".corrected{ending}"
+
+    def kept_correction(self, case: str, mask_id: str) -> Path:
+        return self.path / case / CORRECTIONS_FOLDER / f"{mask_id}.nii.gz"
 
     def models_mask_copy(self, case: str, ending: str = ".nii.gz") -> Path:
         """Return where the model's own mask is put once its file was corrected in place."""

@@ -31,7 +31,9 @@ from monai_unc.runs.layout import (
     safe_name,
 )
 from monai_unc.runs.saved import read_maps
+from monai_unc.scans.identity import hash_mask
 from monai_unc.scans.read import read_geometry, read_image
+from monai_unc.scans.scan import Geometry
 
 
 class Owner(Enum):
@@ -49,14 +51,15 @@ class Entries(Record):
     Attributes:
         case: whose folder this is; None for the run's own. A renamed copy of a case's folder is the user's.
         files: each file's SHA-256. There are two while a file is being replaced, and none if it is not known.
-        mask_of: identifies the scan and weights that the folder's mask was made from.
+        mask_of, mask_id: identify the scan and weights that the folder's mask was made from, and its voxels.
         likely_mask: in the place of a hash that was never recorded, that of a mask which seems to be the model's.
-        attempted, attempts: the same for a case that was begun, and how often it was begun without coming to an end.
+        attempted, attempts: ``mask_of`` for a case that was begun, and how often it was begun without coming to an end.
     """
 
     case: str | None = None
     files: dict[str, list[str]]
     mask_of: str | None = None
+    mask_id: str | None = None
     likely_mask: str | None = None
     attempted: str | None = None
     attempts: int = 0
@@ -235,29 +238,39 @@ def case_entries(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> En
     mask = folder.mask_file(case)
     if record is None or mask.name not in files:
         return Entries(case=case, files=files)
-    likely = hash_files([mask]) if _fits_its_record(folder, record) else None
-    return Entries(case=case, files=files, mask_of=record.mask_origin, likely_mask=likely)
+    likely = hash_files([mask]) if _holds_the_models_mask(folder, record) else None
+    return Entries(case=case, files=files, mask_of=record.mask_origin, mask_id=record.mask_id, likely_mask=likely)
 
 
-def _fits_its_record(folder: RunLayout, record: CaseRecord) -> bool:
-    """Tell whether a case's mask seems to be still the model's, without a hash to prove it.
-
-    The record counts each class's voxels, and the ``.npz`` has the mask wherever the model was sure.
-    """
+def _holds_the_models_mask(folder: RunLayout, record: CaseRecord) -> bool:
     try:
         mask = read_image(folder.mask_file(record.case))
-        saved = read_maps(folder.saved_file(record.case))
-        if not mask.geometry.matches(read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))):
-            return False
+        geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
+        voxels = mask.data[0] if len(mask.data) == 1 else mask.data
+        return mask.geometry.matches(geometry) and is_the_models_mask(folder, record, voxels, geometry)
     except UncertaintyError:
         return False
-    masks = ClassMasks(mask.data[0] if len(mask.data) == 1 else mask.data, record.class_labels)
+
+
+def is_the_models_mask(folder: RunLayout, record: CaseRecord, mask: np.ndarray, geometry: Geometry) -> bool:
+    """Tell whether these voxels are the mask that the record describes.
+
+    If the record has no hash of them, they are taken to be wherever nothing speaks against it: the record counts each
+    class's voxels, and the ``.npz`` has the mask wherever the model was sure.
+    """
+    if record.mask_sha256:
+        return hash_mask(mask, geometry) == record.mask_sha256
+    masks = ClassMasks(mask, record.class_labels)
     if [masks.count(name) for name in masks.names] != [class_record.voxels for class_record in record.classes.values()]:
         return False
-    foreground = masks.any()
+    saved, foreground = read_maps(folder.saved_file(record.case)), masks.any()
+    if np.count_nonzero(foreground[saved.box]) != np.count_nonzero(foreground):
+        return False
+    if saved.mask is not None:
+        return np.array_equal(mask.reshape(-1, *masks.shape)[:, *saved.box].ravel(), saved.mask.ravel())
     is_sure = saved.maps["one_pass"] < 0.49
     for name, saved_class in zip(masks.names, saved.classes, strict=True):
         stored = saved_class.voxels[saved_class.one_pass_mask]
         if not np.array_equal(np.flatnonzero(masks.within(name, saved.box) & is_sure), stored[is_sure.ravel()[stored]]):
             return False
-    return np.count_nonzero(foreground[saved.box]) == np.count_nonzero(foreground)
+    return True

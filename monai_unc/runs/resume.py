@@ -30,13 +30,15 @@ from monai_unc.runs.ledger import Owner, in_the_way
 from monai_unc.runs.naming import with_digest
 from monai_unc.runs.saved import is_whole_saved
 from monai_unc.runs.table import with_columns
-from monai_unc.runs.withdrawal import Withdrawal, exiting_on_request, make_room
+from monai_unc.runs.withdrawal import Withdrawal, exiting_on_request, make_room, restore_correction
 from monai_unc.scans import formats, nifti
 from monai_unc.scans.case import Case, hash_input
 from monai_unc.scans.read import read_image
 
 #: One crash may be a power cut or a time limit. After this many on the same case, the case is taken for the cause.
 MOST_ATTEMPTS = 2
+#: The fields of a run's record that belong to its review, and so outlast even ``--overwrite``.
+_OF_THE_REVIEW = {"audit_limit", "lots", "earlier_masks"}
 
 
 def under_known_names(
@@ -163,7 +165,7 @@ def begin(
     """
     loaded = {name: CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()}
     records = {name: record for name, record in loaded.items() if record}
-    earlier = None if overwrite and not watching else _earlier_run(folder)
+    earlier = _earlier_run(folder)
     if watching and overwrite:
         resume = _why_not_the_same_run(folder, earlier, list(records.values()), run) is None
     if resume:
@@ -174,7 +176,7 @@ def begin(
             kept = {
                 "left_out": _still_left_out(earlier, run, plan.cases),
                 "time": earlier.time,
-                "audit_limit": earlier.audit_limit,
+                "id": earlier.id,
                 "columns": earlier.columns,
                 "carried_columns": earlier.carried_columns,
                 "exports": sorted({*run.exports, *earlier.exports}),
@@ -193,10 +195,14 @@ def begin(
         )
     else:
         plan, open_cases = ResumePlan(list(cases)), list(cases)
+        run = run.model_copy(update={"id": earlier and earlier.identity})
         outdated = {name for name in folder.subfolders() if folder.written_names(name)}
     refuse_users_files(folder, run, open_cases)
     folder.decisions()  # a damaged log is refused now, not when the table is written
     run = with_columns(run, plan.cases, columns)
+    if earlier:
+        redone = (records[case.name] for case in open_cases if case.name in records)
+        run = run.model_copy(update=earlier.remembering(redone).model_dump(include=_OF_THE_REVIEW))
 
     open_by_name = {case.name: case for case in open_cases}
 
@@ -207,6 +213,10 @@ def begin(
     def clear_outdated() -> None:
         for name in sorted(outdated):
             if not (resume or watching):
+                if folder.last_good_correction(name):
+                    restore_correction(
+                        folder, name, is_same_scan=folder.ledger(name).entries.mask_of == origin_of(name)
+                    )
                 folder.clear(name)
             elif folder.written_names(name) and (withdrawal := make_room(folder, name, origin_of(name))):
                 plan.withdrawals.append(withdrawal)
@@ -220,6 +230,10 @@ def begin(
         folder.remove(POLICY_FILE)
     if resume:
         clear_outdated()
+        for case in plan.cases:  # a list may have got its column of patients since
+            if case.patient and case.name not in outdated and records[case.name].patient_sha256 != case.patient:
+                changed = records[case.name].model_copy(update={"patient_sha256": case.patient})
+                folder.save(folder.record_file(case.name), changed)
     for case in open_cases:
         was_attempted = folder.ledger(case.name).entries.attempts > 0  # only then is the scan worth hashing
         crashes = crash_count(folder, case.name, origin_of(case.name)) if was_attempted else 0
@@ -267,22 +281,22 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
         "cases": before.cases | {case.name: record.status},
         "exports": sorted({*before.exports, *run.exports}),
     }
-    run = before.model_copy(update=totals)
+    run = before.remembering([stored] if stored else []).model_copy(update=totals)
     folder.save(folder.path / RUN_FILE, run)
     return run, make_room(folder, case.name, record.mask_origin)
 
 
-def mask_in_the_way(folder: RunFolder, case: str, voxels: np.ndarray, origin: str) -> str | None:
+def mask_in_the_way(folder: RunFolder, record: CaseRecord, voxels: np.ndarray) -> str | None:
     """Return a sentence if a corrected mask keeps a case's new result out, or else None.
 
-    A corrected mask stays beside new maps only if it was made from the same scan and weights. One that has no recorded
-    hash and equals the new mask, ``voxels``, is no correction and is set aside.
+    A corrected mask stays beside new maps only if it was made from the same mask, or from the same scan and weights.
+    One that has no recorded hash and equals the new mask, ``voxels``, is no correction and is set aside.
     """
-    for path in folder.corrected_masks(case):
-        ledger = folder.ledger(case)
+    for path in folder.corrected_masks(record.case):
+        ledger = folder.ledger(record.case)
         if not ledger.entries.files[path.name] and _holds(path, voxels):
             ledger.set_aside(path)  # it only had no hash on record
-        elif ledger.entries.mask_of != origin:
+        elif ledger.entries.mask_of != record.mask_origin and ledger.entries.mask_id != record.mask_id:
             return f"{path} holds someone's changes to the mask of another scan or model; move it away and run again."
     return None
 

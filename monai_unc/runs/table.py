@@ -85,10 +85,12 @@ def table_text(
         corrections, evaluated: by case, its corrected mask's measures, and its figures against the labels.
     """
     reviews = log.by_case(records, {case: correction.mask_id for case, correction in corrections.items()})
+    needs_ids = bool(corrections or log.entries or any(map(run.masks_before, records)))
     parts = [
         [_score_cells(record) for record in records],
         [_true_dice_cells(evaluated.get(record.case, {})) for record in records],
-        [{"mask": _mask_cell(record, reviews.get(record.case), record.case in corrections)} for record in records],
+        [{"mask": _mask_cell(record, reviews.get(record.case), corrections.get(record.case))} for record in records],
+        [{"mask_id": corrections.get(record.case, record).mask_id} if needs_ids else {} for record in records],
         [_correction_cells(record, corrections.get(record.case)) for record in records],
         [{"audit": _boolean_cell(run.is_audited(record))} if run.audit_limit else {} for record in records],
         [_review_cells(reviews.get(record.case)) for record in records],
@@ -105,7 +107,7 @@ def lesions_text(records: Sequence[CaseRecord], log: Decisions, corrections: Map
     reviews = log.by_case(records, {case: correction.mask_id for case, correction in corrections.items()})
     rows = []
     for record in records:
-        mask = _mask_cell(record, reviews.get(record.case), record.case in corrections)
+        mask = _mask_cell(record, reviews.get(record.case), corrections.get(record.case))
         for lesion in record.lesions:
             texts = {"case": as_text(record.case), "class": as_text(lesion.class_name), "mask": mask}
             count = {"lesion_count": record.classes[lesion.class_name].lesion_count}
@@ -174,11 +176,13 @@ def _true_dice_cells(figures: Mapping[str, float | None]) -> dict[str, Any]:
     return {f"true_{key.replace('/', '_', 1)}": value for key, value in dice.items()}
 
 
-def _mask_cell(record: CaseRecord, review: Review | None, is_corrected: bool) -> str:
+def _mask_cell(record: CaseRecord, review: Review | None, correction: Correction | None) -> str:
     """Say what has become of the mask that the row's figures describe."""
     if record.status == "failed":
         return ""
-    if is_corrected:
+    if correction and correction.problem:
+        return "unusable"
+    if correction:
         return "corrected after the decision" if review and review.is_before_correction else "corrected"
     if review and review.decision == "reject":
         return "rejected"
@@ -194,7 +198,7 @@ def _review_cells(review: Review | None) -> dict[str, Any]:
     readers = []
     for entry in review.deciding:
         time = f" ({entry.stated_time})" if entry.stated_time else ""
-        readers.append(f"{entry.reader_name}: {entry.decision}{time}")
+        readers.append(f"{entry.reader_name}: {entry.decision}{time}{', unclear which mask' * entry.is_unclear}")
     return {"decision": review.decision, "note": _joined(notes), "readers": _joined(readers)}
 
 
@@ -218,7 +222,7 @@ def _correction_cells(record: CaseRecord, correction: Correction | None) -> dict
 
 
 def _reason_cells(record: CaseRecord, correction: Correction | None) -> dict[str, Any]:
-    about_correction = filter(None, [_CORRECTED, correction.problem]) if correction else ()
+    about_correction = [correction.problem or _CORRECTED] if correction else []
     return {"reasons": as_text(" ".join([*about_correction, *record.reasons]))}
 
 

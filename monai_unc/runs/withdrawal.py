@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_unc.files import printable, writing
+from monai_unc.files import copy_file, printable, writing
 from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.layout import DICOM_FOLDER, EVALUATION_FILE
@@ -47,6 +47,21 @@ class Withdrawal:
         return f"{self.case}: {' '.join(sentences)}"
 
 
+def restore_correction(folder: RunFolder, case: str, *, is_same_scan: bool) -> None:
+    """Put a case's last good correction back where its file is damaged, so that running the case again keeps it.
+
+    A file that was moved away to make way for another scan's mask stays away.
+    """
+    kept = folder.last_good_correction(case)
+    damaged = folder.damaged_masks(case) if kept else []
+    if kept and any(is_same_scan or path.exists() for path in damaged) and not folder.corrected_masks(case):
+        ledger, path = folder.ledger(case), folder.mask_file(case)
+        with writing(path):
+            if ledger.owner(path) is Owner.SHARED:
+                ledger.set_aside(path)
+        copy_file(kept, path)
+
+
 def make_room(folder: RunFolder, case: str, origin: str | None) -> Withdrawal | None:
     """Clear a case's files from a locked folder, and set aside those that the next result will not bring back.
 
@@ -56,6 +71,7 @@ def make_room(folder: RunFolder, case: str, origin: str | None) -> Withdrawal | 
     record = CaseRecord.load_if_whole(folder.record_file(case))
     has_failed = record is not None and record.status == "failed"
     is_another_mask = not has_failed and folder.ledger(case).entries.mask_of not in (None, origin)
+    restore_correction(folder, case, is_same_scan=not is_another_mask)
     files = _result_files(folder, case) if is_another_mask else []
     result = evaluation = None
     with writing(folder.path):

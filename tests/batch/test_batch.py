@@ -42,9 +42,9 @@ def test_a_failure_stays_with_its_case_and_resuming_retries_it(run, scans):
     assert "1 of 4 cases failed" in run(code=1)
     rows = table(out)
     assert [(row["status"], row["review"]) for row in rows.values()] == [
-        ("ok", ""),
+        ("ok", "true"),  # the built-in estimate doubts a mask of noise
         ("failed", "true"),
-        ("ok", ""),
+        ("ok", "true"),
         ("empty", "true"),
     ]
     assert rows["b"]["fiu_od"] == rows["d"]["fiu_od"] == ""

@@ -16,6 +16,7 @@ from monai_unc.batch.watch import Inbox, Watch
 from monai_unc.batch.writer import Observer
 from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import ball_frames, write_series
+from tests.review.readers import decide, outcomes, repack
 from tests.support import record, table, volume
 
 
@@ -66,6 +67,17 @@ def test_files_are_taken_as_they_come_and_a_bad_one_stops_nothing(cli, cohort, t
     assert record(out, "a") == first
     assert [each["source"][-9:] for each in json.loads((out / "run.json").read_text())["left_out"]] == ["notes.txt"]
     assert "The report is in" in cli("report", out)
+
+
+def test_a_rejected_mask_is_not_released_under_the_name_of_its_repacked_scan(cli, cohort, tmp_path):
+    write_cohort(tmp_path, [1])
+    with watching(cohort, tmp_path) as (inbox, out):
+        scan = shutil.copy(tmp_path / "images" / "case001.nii.gz", inbox / "a.nii.gz")
+        eventually(lambda: statuses(out) == {"a": "ok"})
+        decide(cli, out, {"a": "reject"})
+        repack(scan)
+        eventually(lambda: list(statuses(out).values()) == ["ok", "ok"])
+    assert list(outcomes(cli, out, "--include-unchecked").values()) == ["rejected", "rejected"]
 
 
 def test_half_a_series_yields_no_result_that_stays_and_clearing_it_away_loses_none(cohort, tmp_path, capsys):

@@ -16,8 +16,8 @@ import pytest
 
 from monai_unc import UncertaintyError
 from monai_unc.batch import remake
-from monai_unc.cases.decision_list import with_lists
 from monai_unc.records.results import Record
+from monai_unc.review.importing import with_lists
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.support import correct_mask, dice, table, volume
@@ -190,7 +190,7 @@ def test_any_lists_in_any_order_or_twice_give_the_same_log(out, typed, seed):
 
 def test_the_file_and_the_exports_of_0_3_0_open_whole_and_that_version_refuses_ours(decide, out):
     folder = RunFolder(out)
-    ids = {each.case: each.mask_id for each in folder.records()}
+    ids = {each.case: each.former_mask_id for each in folder.records()}
     masks = {
         ids["b"]: {"case": "b", "decision": "reject", "note": "leaks"},
         ids["7"]: {"case": "7", "decision": None, "note": "ask"},
@@ -202,7 +202,7 @@ def test_the_file_and_the_exports_of_0_3_0_open_whole_and_that_version_refuses_o
     assert decisions(out) == {"b": ("reject", "leaks"), "007": ("edit", "")}
     assert table(out)["7"]["note"] == "ask"
     assert "m0123" in (out / "review_decisions.json").read_text()
-    with pytest.raises(UncertaintyError, match="has format_version 2; upgrade"):
+    with pytest.raises(UncertaintyError, match="has format_version 3; upgrade"):
         Record.load(out / "review_decisions.json")  # which takes format 1, as 0.3.0's reader did
 
 
@@ -237,7 +237,6 @@ def test_the_table_says_which_masks_were_rejected_or_corrected(cli, decide, out,
     first = typed("case,decision\nb,edit\n7,reject\n")
     imported(out, first, reader="Anna")
     correct_mask(out, "b")
-    os.utime(out / "b" / "b_seg.nii.gz", (SAVED + 30,) * 2)
     cli("report", out)
     masks = {case: row["mask"] for case, row in table(out).items()}
     assert masks == {"007": "model", "7": "rejected", "b": "corrected after the decision"}

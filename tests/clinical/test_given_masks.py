@@ -133,7 +133,7 @@ def test_a_release_and_its_dicom_say_that_the_mask_came_from_elsewhere(cli, coho
     load(cohort / "model", samples=2)(tmp_path / "a").save(tmp_path / "own")
     run = ["run", cohort / "model", tmp_path / "a", "-o", tmp_path / "out", *RECIPE, "--export", "dicom"]
     cli(*run, "--masks", tmp_path / "own")
-    cli("release", tmp_path / "out", "-o", tmp_path / "final", "--export", "dicom")
+    cli("release", tmp_path / "out", "-o", tmp_path / "final", "--export", "dicom", "--include-unchecked")
     assert released(tmp_path / "final")["a"]["maker"] == "given"
     objects = [pydicom.dcmread(path) for path in (tmp_path / "final" / "a.dcm", *tmp_path.glob("out/a/dicom/*.dcm"))]
     assert ["from elsewhere" in found.SeriesDescription for found in objects] == [True] * 5

@@ -176,7 +176,7 @@ def test_the_summary_shows_the_slice_of_the_first_region_as_the_scanner_stored_i
     model(tmp_path / "a", name="a").save(tmp_path / "out", export="dicom")
     found = headers(tmp_path / "out", "a")
     assert found["summary"].SOPClassUID == pydicom.uid.SecondaryCaptureImageStorage
-    assert found["summary"].SeriesDescription.startswith("Not calibrated:")
+    assert found["summary"].SeriesDescription.startswith("REVIEW:")  # the built-in estimate doubts so faint a block
     picture = pydicom.dcmread(objects(tmp_path / "out", "a")["summary"]).pixel_array
     left_half = picture[:, : picture.shape[1] // 2]
     boxes = ndimage.find_objects(ndimage.label((left_half == 255).all(axis=2))[0])

@@ -119,10 +119,10 @@ def test_a_release_holds_a_segmentation_that_says_who_checked_it(cli, out, tmp_p
     final = tmp_path / "final"
 
     def released():
-        cli("release", out, "-o", final)  # it goes on with DICOM once asked
+        cli("release", out, "-o", final, "--include-unchecked")  # it goes on with DICOM once asked
         return pydicom.dcmread(final / "a.dcm")
 
-    cli("release", out, "-o", final, "--export", "dicom")
+    cli("release", out, "-o", final, "--export", "dicom", "--include-unchecked")
     assert released().SOPInstanceUID == uids(out, "a")["seg"]
     decide(cli, out, "accept")
     assert released().SeriesDescription == "Mask by an algorithm, accepted by a reader"

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from datetime import date
 
 import nibabel as nib
 import numpy as np
@@ -12,7 +13,8 @@ import pytest
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import as_reader, exported, look, press, rows_of
-from tests.support import table
+from tests.review.readers import decide, outcomes
+from tests.support import correct_mask, table
 
 pytestmark = pytest.mark.pictures
 
@@ -177,7 +179,7 @@ def test_no_key_or_click_decides_a_case_that_was_not_seen(opened, out):
 
 
 def test_what_0_3_0_left_in_the_browser_is_shown_and_exported_once_it_is_claimed(opened, out, tmp_path):
-    page, mask = opened(out), next(RunFolder(out).records()).mask_id
+    page, mask = opened(out), next(RunFolder(out).records()).former_mask_id
     left = {"decision": "reject", "note": "leaks", "follows": ['[null,""]']}
     page.evaluate("([key, text]) => localStorage.setItem(key, text)", [f"monai-unc {mask}", json.dumps(left)])
     page = as_reader(opened(out), "Anna")
@@ -186,6 +188,26 @@ def test_what_0_3_0_left_in_the_browser_is_shown_and_exported_once_it_is_claimed
     row = exported(page, tmp_path / "a.csv")["case000"]
     assert (row["reader"], row["decision"], row["note"]) == ("Anna", "reject", "leaks")
     assert not page.is_visible("#leftovers")
+
+
+def test_what_0_4_0_left_in_the_browser_is_shown_and_exported_under_todays_id(opened, cli, out, tmp_path):
+    page, mask = opened(out), next(RunFolder(out).records()).former_mask_id
+    left = [{"mask": mask, "reader": "Anna", "kind": "decision", "value": "reject", "time": 1_790_000_000_000}]
+    page.evaluate("([key, text]) => localStorage.setItem(key, text)", [f"monai-unc entries {mask}", json.dumps(left)])
+    page = opened(out)
+    assert decided(page) == {"case000": "Rejected"} and "1 case by Anna" in page.inner_text("#unsent")
+    assert exported(page, tmp_path / "a.csv")["case000"]["mask_id"] == next(RunFolder(out).records()).mask_id
+
+
+def test_a_typed_objection_that_is_unclear_says_so_and_its_reader_can_settle_it(opened, cli, out, tmp_path):
+    correct_mask(out, "case001")
+    decide(cli, out, {"case001": "reject"}, reader="Anna", time=f"{date.today()}")
+    page = as_reader(opened(out, "#case=case001"), "Anna")
+    assert "unclear which mask" in page.inner_text("#entries") and "decide again" in page.inner_text("#changed")
+    press(page, "a")
+    exported(page, tmp_path / "anna.csv")
+    cli("report", out, "--decisions", tmp_path / "anna.csv")
+    assert outcomes(cli, out)["case001"] == "corrected"
 
 
 def test_a_corrected_mask_is_drawn_and_named_and_gets_a_decision_of_its_own(opened, cli, out, tmp_path):

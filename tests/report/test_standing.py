@@ -184,11 +184,11 @@ def test_the_overview_names_runs_and_counts_only_what_was_checked(opened, cli, o
     folder = RunFolder(unchecked)
     run = folder.run_record().model_copy(update={"time": datetime(2025, 5, 9, 14, 5, tzinfo=UTC)})
     folder.save(unchecked / "run.json", run)
-    rewrite(unchecked, review=lambda _: None, scores=lambda case: case.scores | {"risk": None})
+    rewrite(unchecked, review=lambda _: None, scores=lambda case: case.scores | {"risk": None})  # as 0.4.0 left it
     (tmp_path / "both").mkdir()
     cli("report", out, unchecked, "-o", tmp_path / "both" / "report.html")
     rows = opened(tmp_path / "both").locator("h2:has(bdi:text-is('run')) + table")
     first, second = (" ".join(row.split()) for row in rows.locator("tbody tr").all_inner_texts())
     assert first.endswith("33% 2 of 6 not checked 50% 1 of 2")
     model = f"{run.model.family} with weights {run.model.weights_sha256[:12]}"
-    assert second == f"2. 2025-05-09 14:05 UTC, {model} not checked not checked 50% 1 of 2"
+    assert second == f"2. 2025-05-09 14:05 UTC, {model} 0% 0 of 6 not checked 50% 1 of 2"

@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from tests.cohorts import RECIPE, write_cohort
+
 
 @pytest.fixture(scope="session")
 def judged(cli, cohort, unlabelled_policy, tmp_path_factory):
@@ -14,3 +16,15 @@ def judged(cli, cohort, unlabelled_policy, tmp_path_factory):
 @pytest.fixture
 def out(judged, tmp_path):
     return shutil.copytree(judged, tmp_path / "out")
+
+
+@pytest.fixture
+def small(cli, cohort, tmp_path):
+    """A new run ``out`` on three scans of its own, in ``images``. Call it with options to run it again."""
+
+    def run(*options, code=0):
+        return cli("run", cohort / "model", run.scans, "-o", run.out, *RECIPE, *options, code=code)
+
+    run.scans, run.out, run.final = write_cohort(tmp_path, range(3)), tmp_path / "out", tmp_path / "final"
+    run()
+    return run

@@ -140,7 +140,7 @@ def test_the_overview_counts_several_runs_by_month_and_by_column(cli, cohort, ou
     }
     assert cells["2025-05"][::2] == ["3 of 20", "1 of 2"] and cells["&lt;b&gt;1"] == [
         "0 of 2",
-        "no such case",
+        "not checked",
         "1 of 1",
     ]
     assert (cells["2026-01"][0], cells["2026-02"][0], cells[f"{datetime.now(UTC):%Y-%m}"][0]) == (

@@ -22,6 +22,7 @@ from monai_unc.files import hash_files, hash_json, read_json
 from monai_unc.models.segmenter import OutputClass
 from monai_unc.records.results import LeftOut
 from monai_unc.runs.layout import safe_name
+from monai_unc.runs.naming import private_name
 from monai_unc.scans import formats
 from monai_unc.scans.case import Case
 from monai_unc.scans.dicom.read import open_stack
@@ -141,6 +142,9 @@ class MaskBoxes:
                     ]
         return boxes
 
+    def has(self, case: Case) -> bool:
+        return self.digest(case) is not None
+
     def digest(self, case: Case) -> str | None:
         """Hash the case's mask. None if its file cannot be found."""
         try:
@@ -200,12 +204,17 @@ class ListedBoxes:
             self._boxes.setdefault(safe_name(name).casefold(), []).append(box)
             self._places.setdefault(safe_name(name).casefold(), []).append(where)
 
+    def _listed_name(self, case: Case) -> str:
+        """Return the case's name in the list. That may be the one which it lost for naming its patient."""
+        name = case.name.casefold()
+        return name if name in self._boxes else private_name(case, self._boxes) or name
+
     def unused(self, cases: Sequence[Case]) -> list[LeftOut]:
         """Return the rows that none of these cases takes.
 
         A row whose case looks like a misspelling of one of these is refused.
         """
-        names = {case.name.casefold() for case in cases}
+        names = set(map(self._listed_name, cases))
         alike = {_loose_name(case.name): case.name for case in cases}
         left_out = list(self._comments)
         for name in self._boxes.keys() - names:
@@ -220,7 +229,7 @@ class ListedBoxes:
         """Return the case's distinct boxes, clipped to the grid and with the grid's slice indices."""
         width, height, depth = grid.shape
         boxes = []
-        for box in dict.fromkeys(self._boxes.get(case.name.casefold(), [])):
+        for box in dict.fromkeys(self._boxes.get(self._listed_name(case), [])):
             if box.k is None and depth > 1:
                 raise UncertaintyError("the scan is a volume, so each of its boxes needs a slice.")
             # A margin around a structure may cross the edge; a box that lies mostly outside has other coordinates.
@@ -237,9 +246,12 @@ class ListedBoxes:
             boxes.append(inside._replace(k=grid.slices[box.k or 0]))
         return boxes
 
+    def has(self, case: Case) -> bool:
+        return self._listed_name(case) in self._boxes
+
     def digest(self, case: Case) -> str | None:
         """Hash the case's boxes, regardless of their order."""
-        boxes = sorted(_STORED_TEXT.format(*box) for box in self._boxes.get(case.name.casefold(), []))
+        boxes = sorted(_STORED_TEXT.format(*box) for box in self._boxes.get(self._listed_name(case), []))
         return hash_json([boxes, _IN_ITKS_AXES] if case.series else boxes)
 
 

@@ -46,6 +46,15 @@ function leftovers(row) {
   return ["decision", "note"].map((kind) => ({ ...about, kind, value: left[kind]?.trim() })).filter((entry) => entry.value && !isKept(entry));
 }
 
+// Pages up to version 0.4.0 had other ids for the same masks. What they left in this browser is taken over.
+for (const row of rows) {
+  const ids = shared.formerIds[row.dataset.index], former = Object.keys(ids)[0];
+  const renewed = (recall(`monai-unc entries ${former}`) ?? []).map((entry) => ({ ...entry, mask: ids[entry.mask] ?? entry.mask.replace(former, ids[former]) }));
+  const missing = renewed.filter((entry) => !browserEntries(row).some((other) => sameReader(other.reader, entry.reader) && other.kind === entry.kind && other.time >= entry.time));
+  if (missing.length) remember(entriesKey(row), [...browserEntries(row), ...missing]);
+  if (recall(`monai-unc ${former}`) && !recall(leftoverKey(row))) remember(leftoverKey(row), recall(`monai-unc ${former}`));
+}
+
 // The entries that their readers have not replaced.
 function standingEntries(row) {
   const made = latestOf(browserEntries(row)), kept = [...keptEntries(row), ...leftovers(row)];
@@ -57,12 +66,13 @@ function standingEntries(row) {
 }
 
 // A corrected mask that has no decision of its own keeps those of the version that was last decided on.
+// A typed row that is unclear about its mask accepts none.
 function reviewOf(row) {
   const entries = standingEntries(row).filter(({ value }) => value.trim());
   const decisions = entries.filter(({ kind, value }) => kind === "decision" && value !== "undecided");
   const last = decisions.toSorted((a, b) => a.time - b.time).at(-1);
   const isEarlier = isCorrected(row) && Boolean(last) && !decisions.some(({ mask }) => mask === row.dataset.mask);
-  const deciding = decisions.filter(({ mask }) => mask === (isEarlier ? last.mask : row.dataset.mask));
+  const deciding = decisions.filter(({ mask, value, isUnclear }) => mask === (isEarlier ? last.mask : row.dataset.mask) && !(isUnclear && value === "accept"));
   const choices = [...new Set(deciding.map(({ value }) => value))];
   const notes = entries.filter(({ kind }) => kind === "note");
   return { decision: choices.length > 1 ? "disputed" : (choices[0] ?? "undecided"), isEarlier, decisions, notes };

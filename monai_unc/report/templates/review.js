@@ -49,7 +49,7 @@ const canBeAccepted = (row) => row.dataset.flag !== "failed" && !row.dataset.unu
 
 // Two of the reader's own decisions stand if their times cannot tell which came later. Then neither is theirs.
 function myDecision(row, { decisions } = reviewOf(row)) {
-  const choices = unique(decisions.filter((entry) => isMine(entry) && entry.mask === row.dataset.mask).map(({ value }) => value));
+  const choices = unique(decisions.filter((entry) => isMine(entry) && entry.mask === row.dataset.mask && !entry.isUnclear).map(({ value }) => value));
   return choices.length === 1 ? choices[0] : "undecided";
 }
 
@@ -70,7 +70,7 @@ function showReviews() {
 function describeEntry(entry, row) {
   const when = entry.when ?? `${new Date(entry.time).toISOString().slice(0, 16).replace("T", " ")} UTC`;
   const version = isCorrected(row) ? "before the correction" : "of a correction that was undone";
-  const details = [when, entry.mask === row.dataset.mask ? "" : version].filter(Boolean).join(", ");
+  const details = [when, entry.mask === row.dataset.mask ? "" : version, entry.isUnclear && "unclear which mask"].filter(Boolean).join(", ");
   const what = entry.kind === "note" ? `“${entry.value.trim()}”` : shared.decisions[entry.value].toLowerCase();
   return `${entry.reader}: ${what}${details && ` (${details})`}`;
 }
@@ -79,11 +79,12 @@ function describeChange(row, { decision, isEarlier }) {
   if (row.dataset.unusable) return "The mask's file was changed, and cannot be used. The case is held back until it is saved again.";
   if (isCorrected(row)) {
     const corrected = "This mask was corrected, and the solid outlines show the correction. The flag, colours, regions and scores are those from before.";
-    return isEarlier ? `${corrected} The decision was made before this correction.` : corrected;
+    return [corrected, isEarlier && "The decision was made before this correction.", !row.dataset.sent && whyPending].filter(Boolean).join(" ");
   }
+  if (whyPending && !row.dataset.sent && decision !== "disputed") return whyPending;
   if (decision === "reject" && row.dataset.flag !== "failed") return "This mask was rejected. Do not use it or its volumes.";
   if (decision === "disputed") return "The decisions about this mask disagree. It stays disputed until a reader changes theirs.";
-  return row.dataset.sent ? "" : whyPending;
+  return "";
 }
 
 function showReview(row) {

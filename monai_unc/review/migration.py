@@ -1,0 +1,115 @@
+"""Bringing the review of a run up to date that a release up to 0.4.0 has stored.
+
+Those releases knew a mask by the bytes of its scan, and a correction by the bytes of its file. Wherever the voxels
+behind such an id are still in the folder, the log gets their id in its place. An objection whose voxels are gone keeps
+its id, and holds its case back until someone decides again; see `Review.doubts`.
+"""
+
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from monai_unc.cases.truth import models_mask
+from monai_unc.errors import UncertaintyError
+from monai_unc.files import hash_files
+from monai_unc.records.decisions import Correction, Decisions, Entry
+from monai_unc.records.mask_ids import corrected_mask_id, names_its_voxels
+from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.review.corrections import correction_of, keep_correction
+from monai_unc.runs.folder import RunFolder, is_whole_volume
+from monai_unc.runs.layout import RUN_FILE
+from monai_unc.runs.ledger import is_the_models_mask
+from monai_unc.runs.saved import read_maps
+from monai_unc.scans.identity import hash_mask
+from monai_unc.scans.read import read_image
+
+
+def migrate_review(folder: RunFolder, cases: Iterable[str] | None = None) -> None:
+    """Migrate all cases of a locked folder, or only these. A folder that is up to date is not changed."""
+    if not folder.holds_a_run():
+        return
+    log = folder.decisions()
+    run = RunRecord.load_if_whole(folder.path / RUN_FILE)
+    if run and not (run.time or run.id):  # nothing would tell it from another run of the same model
+        folder.save(folder.path / RUN_FILE, run.model_copy(update={"id": secrets.token_hex(32)}))
+    names = folder.case_names() if cases is None else cases
+    loaded = (CaseRecord.load_if_whole(folder.record_file(name)) for name in names)
+    records = {record.case: _with_its_hash(folder, record) for record in loaded if record}
+    corrections = {case: found for case, record in records.items() if (found := _old_correction(folder, record))}
+    entries = with_todays_ids(folder, records, log.entries)
+    doubts = [doubt for case, found in corrections.items() for doubt in _unclear_entries(entries, records[case], found)]
+    if entries != log.entries or doubts:
+        folder.save_decisions(Decisions.of([*entries, *doubts]))
+    for case, correction in corrections.items():  # last, because the earlier file holds the earlier id
+        if correction.differs:
+            keep_correction(folder, case, correction.mask_id)
+        folder.save(folder.correction_file(case), correction)
+
+
+def _with_its_hash(folder: RunFolder, record: CaseRecord) -> CaseRecord:
+    """Store the hash of a case's mask in its record, unless the model's own voxels are gone."""
+    path = folder.mask_file(record.case)
+    if record.status == "ok" and not record.mask_sha256:
+        with suppress(UncertaintyError):
+            is_changed = folder.is_corrected(path) or not is_whole_volume(path)
+            if not is_changed or read_maps(folder.saved_file(record.case)).mask is not None:
+                mask, geometry = models_mask(folder, record, from_saved=is_changed)
+                record = record.model_copy(update={"mask_sha256": hash_mask(mask, geometry)})
+                folder.ledger(record.case).update(mask_id=record.mask_id)
+                folder.save(folder.record_file(record.case), record)
+    return record
+
+
+def _old_correction(folder: RunFolder, record: CaseRecord) -> Correction | None:
+    """Give a usable correction that 0.4.0 has measured the id of its voxels. Return None if the case has none."""
+    stored = folder.stored_correction(record.case)
+    if stored is None or stored.files_id or stored.problem or names_its_voxels(stored.mask_id):
+        return None
+    try:
+        copy = read_image(folder.corrected_copy(record.case))
+    except UncertaintyError:
+        return None
+    voxels = copy.data[0] if len(copy.data) == 1 else copy.data
+    if is_the_models_mask(folder, record, voxels, copy.geometry):
+        return stored.model_copy(update={"mask_id": record.mask_id, "files_id": stored.mask_id})
+    mask_id = corrected_mask_id(record.mask_id, hash_mask(voxels, copy.geometry))
+    return stored.model_copy(update={"mask_id": mask_id, "files_id": stored.mask_id, "last_good": mask_id})
+
+
+def former_ids(folder: RunFolder, record: CaseRecord) -> dict[str, str]:
+    """Map the ids that 0.4.0 would give a case's masks, or did give them, to today's."""
+    ids = {record.former_mask_id: record.mask_id}
+    if changed := folder.corrected_masks(record.case):
+        present = correction_of(folder, record)
+        if not (present and present.problem):
+            ids[f"{record.former_mask_id}-{hash_files(changed)!s:.8}"] = (present or record).mask_id
+    if measured := _old_correction(folder, record):
+        ids[measured.files_id] = measured.mask_id
+    return ids
+
+
+def with_todays_ids(folder: RunFolder, records: Mapping[str, CaseRecord], entries: Iterable[Entry]) -> list[Entry]:
+    """Give each entry today's id of its mask. Of a correction that is gone, only the model's part can be renewed."""
+    ids: dict[str, dict[str, str]] = {}
+    renewed = []
+    for entry in entries:
+        models_id, hyphen, rest = entry.mask_id.partition("-")
+        if models_id.startswith("m") and entry.case in records:
+            if entry.case not in ids:
+                ids[entry.case] = former_ids(folder, records[entry.case])
+            known = ids[entry.case]
+            mask_id = known.get(entry.mask_id) or known.get(models_id, models_id) + hyphen + rest
+            entry = entry.model_copy(update={"mask_id": mask_id})
+        renewed.append(entry)
+    return renewed
+
+
+def _unclear_entries(entries: Iterable[Entry], record: CaseRecord, correction: Correction) -> Iterator[Entry]:
+    """Yield against a correction each typed objection of the day or the minute in which it was saved.
+
+    0.4.0 took such a row to be about the model's mask, though it may have been about either.
+    """
+    for entry in entries:
+        is_meanwhile = entry.earliest <= correction.time.timestamp() <= entry.latest
+        if entry.objects and entry.mask_id == record.mask_id != correction.mask_id and is_meanwhile:
+            yield entry.model_copy(update={"mask_id": correction.mask_id, "is_unclear": True})
