@@ -112,7 +112,9 @@ def run(bench: Bench) -> None:
     for recipe, policy in policies.items():
         others = [runs / recipe / name for name in UNFAMILIAR]
         evaluations[recipe] = evaluate(runs / recipe / "test", labels=labels, ood=others, policy=policy)
-        cohorts[recipe] = {name: Cohort.open(runs / recipe / name, policy, None) for name in ("test", *UNFAMILIAR)}
+        cohorts[recipe] = {
+            name: Cohort.open(runs / recipe / name, policy, None, guess=True) for name in ("test", *UNFAMILIAR)
+        }
     rows: list[Row] = []
     for name in ("test", *UNFAMILIAR):
         for method, (recipe, score) in METHODS.items():

@@ -51,7 +51,7 @@ def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase]
         cases += [SavedCase(folder, record) for record in records]
     scored = [case for case in cases if case.record.status != "failed"]
     distinct: dict[int, SavedCase] = {}
-    for scan, case in zip(linked([scan_keys(case.record) for case in scored]), scored, strict=True):
+    for scan, case in zip(linked(scan_keys([case.record for case in scored])), scored, strict=True):
         if distinct.setdefault(scan, case).folder is not case.folder:  # the later run's copy counts
             distinct[scan] = case
     notes = []

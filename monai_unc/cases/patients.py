@@ -97,14 +97,16 @@ def patient_in_row(row: Mapping[str, str]) -> str | None:
     return next(filter(None, map(patient_hash, named)), None)
 
 
-def scan_keys(record: CaseRecord) -> list[Hashable]:
-    """List what a case has in common with the copies of its scan.
+def scan_keys(records: Sequence[CaseRecord]) -> list[list[Hashable]]:
+    """List for each case what it has in common with the copies of its scan.
 
-    Releases up to 0.4.0 stored no hash of the voxels, but a copy has the very scores of its original.
+    Where a record has no hash of its scan's voxels, a copy is known by having the very scores of its original.
     """
-    keys: list[Hashable] = [digest for digest in (record.input_sha256, record.scan_sha256) if digest]
-    if record.status == "ok":
-        keys.append((*map(record.scores.get, SCORES), *(part.voxels for part in record.classes.values())))
+    by_scores = any(record.status == "ok" and not record.scan_sha256 for record in records)
+    keys: list[list[Hashable]] = [[*filter(None, (record.input_sha256, record.scan_sha256))] for record in records]
+    for of_case, record in zip(keys, records, strict=True):
+        if by_scores and record.status == "ok":
+            of_case.append((*map(record.scores.get, SCORES), *(part.voxels for part in record.classes.values())))
     return keys
 
 
@@ -129,7 +131,7 @@ def find_patients(
     Args:
         guess: where the names suggest several scans of one person, follow them instead of refusing.
     """
-    names, copies = [record.case for _, record in cases], [scan_keys(record) for _, record in cases]
+    names, copies = [record.case for _, record in cases], scan_keys([record for _, record in cases])
     if pattern is not None:
         people: Sequence[Hashable] = range(len(names)) if pattern.lower() == EACH else names_by(pattern, names)
         return Patients(linked([[*keys, (who,)] for keys, who in zip(copies, people, strict=True)]), 0, "--patients")

@@ -29,6 +29,7 @@ def _volume_figures(class_record: ClassRecord, truth: Truth, name: str, voxel_ml
     """Give the errors as shares of the true volume. Intervals are for whole structures, so ignored voxels void them."""
     figures = dict.fromkeys(VOLUME_FIGURES, np.nan)
     true, expected = truth.true.count(name), class_record.expected
+    figures["true_voxels"] = float(true)
     if true:
         bias = truth.predicted.count(name) / true - 1
         figures |= {"volume_error": abs(bias), "volume_bias": bias}

@@ -16,9 +16,9 @@ from monai_unc.policy.class_rule import by_class_rule
 from monai_unc.policy.lesions import Pieces, lesion_weights, list_lesions
 from monai_unc.policy.locate import Located, locate
 from monai_unc.policy.plain_rule import by_plain_rule
-from monai_unc.policy.rule import ClassVerdict, Verdict, by_built_in, by_risk
+from monai_unc.policy.rule import FEWEST_LABELLED, ClassVerdict, Verdict, by_built_in, by_risk
 from monai_unc.policy.slices import slice_axis, slices_to_fix
-from monai_unc.policy.stored import FEATURES, Evidence, Policy
+from monai_unc.policy.stored import FEATURES, Evidence, Policy, count_patients
 from monai_unc.policy.wording import sentences
 from monai_unc.records.results import CaseRecord, Finding
 from monai_unc.runs.saved import SavedMaps
@@ -177,7 +177,7 @@ def _by_its_rule(
 ) -> Verdict:
     """Judge a case by the rule that the policy follows, or without one by the built-in estimate.
 
-    Only labels or readers can clear a mask that the built-in estimate flags.
+    Only labels or readers of enough patients can clear a mask that the built-in estimate flags.
     """
     if policy is None:
         return by_built_in(record)
@@ -190,7 +190,9 @@ def _by_its_rule(
         verdict = rule(policy, record, Evidence.of_record(record, policy.scores, features, masks), others)
     if policy.given_masks != record.provenance.given_masks or _NOT_CHECKED in record.findings:
         return _of_the_image(verdict, record)
-    if policy.risk and any(case.outcomes or case.was_bad is not None for case in policy.cases):
+    if policy.model_fails:
+        return replace(verdict, review=True, findings=[Finding(kind="model_fails"), *verdict.findings])
+    if policy.risk and count_patients([case for case in policy.cases if case.is_labelled]) >= FEWEST_LABELLED:
         return verdict
     return verdict.at_least(by_built_in(record, policy.min_dice_of))
 

@@ -36,8 +36,6 @@ _UNFAMILIAR_SHIFT, _UNFAMILIAR_WIDENING = 0.2, 1.6
 _UNFAMILIAR_CREDIT = 1.0
 #: How many classes a case names, and how many with a lower risk than `ALWAYS_FLAGGED` it flags.
 _MOST_NAMED = 5
-#: Samples whose pairwise Dice is higher than this were hardly disturbed, and show nothing.
-_UNDISTURBED = 0.999
 _VOLUME_SCORES, _LEAST_VOLUME_SCALE = ("pairwise_dice", "soft_dice"), 0.02
 
 
@@ -157,15 +155,9 @@ def by_built_in(record: CaseRecord, min_dice_of: Callable[[str], float] = lambda
 
 
 def _built_in_risk(class_record: ClassRecord, min_dice: float, *, is_given: bool) -> float | None:
-    """Return the chance of a Dice under ``min_dice``, or None if a score that it needs is undefined.
-
-    Where the samples were hardly disturbed, the model's own confidence stands in for their agreement.
-    """
+    """Return the chance of a Dice under ``min_dice``, or None if a score that it needs is undefined."""
     weights = FOR_GIVEN_MASKS if is_given else BUILT_IN
-    scores = {name: class_record.score(name) for name in weights.scores}
-    if not is_given and (scores["pairwise_dice"] or 0) > _UNDISTURBED:
-        scores["pairwise_dice"] = class_record.score("soft_dice")
-    odds = weights.estimate({name: log_score(name, value) for name, value in scores.items()})
+    odds = weights.estimate({name: log_score(name, class_record.score(name)) for name in weights.scores})
     return float(expit((odds - log_odds(min_dice)) / weights.spread)) if np.isfinite(odds) else None
 
 

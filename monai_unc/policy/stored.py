@@ -237,7 +237,7 @@ class RiskModel(BaseModel):
 
     Attributes:
         weights: the built-in ones of the release that made the policy, so that a later release gives the same flags.
-        scores_are_on_scale: whether those hold for the policy's recipe.
+        scores_are_on_scale: whether those were fitted under the policy's recipe.
         min_dice: by class, the Dice under which its mask is bad.
         miss_rate: the share of scans that may pass with a bad mask. None if too few patients had labels to promise it,
             or if the model fails.
@@ -337,8 +337,17 @@ class Policy(Record):
         return self.risk.min_dice_of(name) if self.risk else self.min_dice or MIN_DICE
 
     def _content(self) -> dict[str, Any]:
-        """Return the policy as it was stored, so that neither a migration nor a new field changes its hash."""
-        return self._stored or self.model_dump(mode="json")
+        """Return an unchanged policy as it was stored, so that neither a migration nor a new field changes its hash."""
+        content = self.model_dump(mode="json")
+        is_unchanged = self._stored and self.from_stored(self._stored).model_dump(mode="json") == content
+        return self._stored if self._stored and is_unchanged else content
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy the policy without what was cached of it, such as its hash."""
+        copy = super().model_copy(update=update, deep=deep)
+        for cached in copy.__dict__.keys() - type(self).model_fields.keys():
+            del copy.__dict__[cached]
+        return copy
 
     def as_text(self) -> str:
         return to_json(self._content(), indent=2).decode()

@@ -128,6 +128,7 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
         "The network is random: two plain passes over the same input differ, so its mask changes from call to call. "
         "Its code may call F.dropout without training=self.training."
     ),
+    "model_fails": lambda *_: "Most of the model's calibration masks were bad, so the policy passes none.",
     "far_out": lambda *_: "The image is so unlike the calibration scans that its mask cannot be judged.",
     "maybe_missed": lambda finding, _: f"{finding.class_name} is not in the mask, and may have been missed.",
     "lost_in_samples": lambda finding, _: (

@@ -25,6 +25,8 @@ def calibrated(cli, out, *options):
 def assert_passes_nothing(cli, out, printed, policy):
     assert "The model fails" in printed and "at most" not in printed
     assert policy.model_fails and policy.risk.miss_rate is None
+    cli("report", out, "--policy", out.parent / "policy.json")
+    assert all(row["review"] == "true" and "passes none" in row["reasons"] for row in table(out).values())
 
 
 @pytest.mark.parametrize(("drawn", "unread"), [(8, 0), (12, 3)])

@@ -13,6 +13,7 @@ from monai_unc import UncertaintyError, load
 from monai_unc.cases.find import find_cases, search_folder
 from monai_unc.cases.labels import Labels
 from monai_unc.cases.patients import find_patients
+from monai_unc.models.medsam.boxes import ListedBoxes
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.naming import name_cases
 from monai_unc.runs.sharing import for_sharing
@@ -146,6 +147,7 @@ def test_no_way_to_a_case_names_it_after_its_patient_and_its_labels_are_still_fo
     for path in files:
         save(path, np.zeros((2, 2, 2), np.uint8))
     assert [Labels(tmp_path / "labels").find(case) for case in cases] == [files[0], None, files[1]]
+    assert ListedBoxes("boxes", [("row", {"case": "WuLi", "x0": 1, "y0": 1, "x1": 5, "y1": 5})]).unused(cases) == []
 
 
 def test_a_resumed_case_keeps_the_name_of_its_patient(cli, cohort, tmp_path, monkeypatch):

@@ -249,11 +249,6 @@ def test_the_built_in_estimate_applies_under_every_recipe(settings):
     assert result.review
 
 
-def test_samples_that_are_hardly_disturbed_do_not_switch_the_flag_off():
-    model = load("hippocampus", samples=2, rate=1e-9, tta="none")
-    assert [model(DEMO_SCANS / f"{name}.nii.gz").review for name in ("cerebellum", "left_hippocampus")] == [True, None]
-
-
 @pytest.mark.parametrize(
     "lost", [{"cv": None, "pairwise_dice": 1.0}, {"cv": 3.3, "pairwise_dice": 0.83}, {"ape": None}]
 )

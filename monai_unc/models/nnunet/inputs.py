@@ -37,7 +37,7 @@ _SEQUENCES = {
     "PET": r"pet|suv",
 }
 #: A scan is in another unit if this share of its values lies so many widths of the trained range above that range.
-_FAR_SHARE, _FAR_WIDTHS = 0.05, 10
+_FAR_SHARE, _FAR_WIDTHS = 0.05, 25
 #: It is also in another unit if all of its values are smaller than the trained range's end by this factor.
 _FAR_SMALLER = 100
 #: Only metal has more Hounsfield units.
