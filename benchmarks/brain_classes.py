@@ -12,10 +12,10 @@ import nibabel as nib
 import numpy as np
 
 from benchmarks.common import run, written
-from monai_unc.cases.label_matching import TrueMask
-from monai_unc.cases.truth import Truth
-from monai_unc.evaluation.metrics import auroc, spearman
-from monai_unc.measures.scores import SCORES, higher_is_better
+from monai_unc.io.label_matching import TrueMask
+from monai_unc.metrics.scores import SCORES, higher_is_better
+from monai_unc.quality.evaluation.metrics import auroc, spearman
+from monai_unc.quality.truth import Truth
 
 #: FreeSurfer's label for each of the network's foreground channels.
 LABELS = [

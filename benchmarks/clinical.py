@@ -16,15 +16,16 @@ from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.risk import SPLITS
 from benchmarks.tasks import Measured, Task, calibrated
-from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth
-from monai_unc.evaluation.clinical import LESION_FIGURES, clinical_figures
-from monai_unc.evaluation.metrics import auroc, mean
-from monai_unc.policy.built_in import BUILT_IN
-from monai_unc.policy.lesions import UNCALIBRATED
-from monai_unc.policy.saved_cases import judged_from_disk
-from monai_unc.policy.stored import Policy
-from monai_unc.runs.saved import read_maps
+from monai_unc.io.labels import Labels
+from monai_unc.quality.built_in import BUILT_IN
+from monai_unc.quality.evaluation.clinical import LESION_FIGURES, clinical_figures
+from monai_unc.quality.evaluation.metrics import auroc, mean
+from monai_unc.quality.lesions import UNCALIBRATED
+from monai_unc.quality.policy import Policy
+from monai_unc.quality.truth import Truth
+from monai_unc.records.saved import read_maps
+from monai_unc.runs.judging import judged_from_disk
+from monai_unc.runs.masks import read_truth
 
 
 def volume_figures(policy: Policy, cases: Sequence[Measured]) -> Row:
@@ -76,7 +77,7 @@ def without_a_policy(task: Task, cases: Sequence[Measured]) -> Row:
     labels, hits, listed, lesions = Labels(task.labels), [], [], []
     for case in cases:
         folder, record = case.saved.folder, case.saved.record
-        truth, record = Truth.read(folder, record, labels), judged_from_disk(None, folder, record).record
+        truth, record = read_truth(folder, record, labels), judged_from_disk(None, folder, record).record
         is_bad = _dice_by_slice(truth, record.slice_axis) < tasks.BAD
         listed.append(len(record.slices))
         if is_bad.any():

@@ -6,7 +6,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 
-from monai_unc.batch.run import run_batch
+from monai_unc.apps.batch.run import run_batch
 from monai_unc.runs.folder import RunFolder
 
 

@@ -19,19 +19,19 @@ from benchmarks import tasks
 from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.tasks import Measured, Task, calibrated
-from monai_unc.calibration import rehearsal
-from monai_unc.calibration.rehearsal import FEWEST_COPIES, RehearsalOptions, learn_where_masks_err
-from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth
-from monai_unc.evaluation.metrics import MARGIN, average_precision, mean, uce
-from monai_unc.measures.boxes import recropped
-from monai_unc.policy.built_in import BUILT_IN
-from monai_unc.policy.locate import SuspectRegion
-from monai_unc.policy.saved_cases import judged_from_disk
-from monai_unc.policy.stored import Policy
+from monai_unc.apps.calibration import rehearsal
+from monai_unc.apps.calibration.rehearsal import FEWEST_COPIES, RehearsalOptions, learn_where_masks_err
+from monai_unc.io.labels import Labels
+from monai_unc.metrics.boxes import recropped
+from monai_unc.quality.built_in import BUILT_IN
+from monai_unc.quality.evaluation.metrics import MARGIN, average_precision, mean, uce
+from monai_unc.quality.locate import SuspectRegion
+from monai_unc.quality.policy import Policy
 from monai_unc.records.results import CaseRecord
+from monai_unc.records.saved import read_maps
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.saved import read_maps
+from monai_unc.runs.judging import judged_from_disk
+from monai_unc.runs.masks import read_truth
 
 Figures = dict[tuple[str, str], float]
 #: How many ordinary scans of a task are tested.
@@ -61,7 +61,7 @@ def case_figures(
     folder: RunFolder, record: CaseRecord, labels: Labels, policies: dict[str, Policy]
 ) -> tuple[float, Figures]:
     """The worst class's Dice, and each figure of each map."""
-    truth, saved = Truth.read(folder, record, labels), read_maps(folder.saved_file(record.case))
+    truth, saved = read_truth(folder, record, labels), read_maps(folder.saved_file(record.case))
     wrong = np.zeros(truth.true.shape, bool)
     for name in truth.true.names:
         wrong.ravel()[truth.wrong(name)] = True

@@ -21,13 +21,13 @@ from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from monai_unc import Model, load
-from monai_unc.cases.patients import names_by
-from monai_unc.cases.truth import Truth
-from monai_unc.evaluation.metrics import auroc, spearman
-from monai_unc.measures.boxes import ClassMasks
-from monai_unc.policy import judge
+from monai_unc.inferers.sampler import Sampler
+from monai_unc.io.patients import names_by
+from monai_unc.metrics.boxes import ClassMasks
+from monai_unc.quality import judge
+from monai_unc.quality.evaluation.metrics import auroc, spearman
+from monai_unc.quality.truth import Truth
 from monai_unc.records.results import CaseRecord
-from monai_unc.sampling.sampler import Sampler
 
 _NONE = "expert"
 

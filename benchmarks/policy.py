@@ -14,15 +14,15 @@ import numpy as np
 
 from benchmarks.common import listing, run
 from benchmarks.hippocampus_sets import ARTEFACTS, NNUNET, degraded, held_out, other_anatomy
-from monai_unc.calibration.calibrate import calibrate
+from monai_unc.apps.calibration.calibrate import calibrate
+from monai_unc.apps.evaluation.evaluate import evaluate
 from monai_unc.cli.output import print_evaluation
-from monai_unc.evaluation.evaluate import evaluate
-from monai_unc.evaluation.metrics import auroc
-from monai_unc.policy.judge import flagged
-from monai_unc.policy.stored import Policy
+from monai_unc.quality.evaluation.metrics import auroc
+from monai_unc.quality.judge import flagged
+from monai_unc.quality.policy import Policy
 from monai_unc.records.results import CaseRecord
+from monai_unc.records.saved import read_features
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.saved import read_features
 
 SPLITS = 200
 PLAIN_RULE = ("fiu_od", "feature_distance")

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth
-from monai_unc.policy.saved_cases import judged_from_disk
-from monai_unc.policy.stored import Policy
+from monai_unc.io.labels import Labels
+from monai_unc.quality.policy import Policy
 from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.judging import judged_from_disk
+from monai_unc.runs.masks import read_truth
 
 
 def wrong_shares(folder: RunFolder, labels: Labels, policy: Policy | None) -> dict[str, list[float]]:
     """List by kind each region's share of voxels in which the mask is wrong about the region's class."""
     shares = defaultdict(list)
     for record in (record for record in folder.records() if record.status == "ok"):
-        truth = Truth.read(folder, record, labels)
+        truth = read_truth(folder, record, labels)
         for region in judged_from_disk(policy, folder, record).regions:
             predicted, true = (masks.at(region.class_name, region.voxels) for masks in (truth.predicted, truth.true))
             shares[region.kind].append(float(np.mean(predicted != true)))

@@ -14,7 +14,7 @@ from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.risk import SPLITS
 from benchmarks.tasks import Measured, Task, calibrated
-from monai_unc.policy.built_in import BUILT_IN
+from monai_unc.quality.built_in import BUILT_IN
 from monai_unc.records.results import RunRecord
 from monai_unc.review.audit import Audit, fair_sample, with_audit
 

@@ -21,15 +21,15 @@ from benchmarks.hippocampus_sets import NNUNET, other_anatomy
 from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.tasks import Measured, Task, calibrated
-from monai_unc.evaluation.metrics import auroc, mean, spearman
-from monai_unc.policy import risk, rule
-from monai_unc.policy.built_in import Weights
-from monai_unc.policy.judge import flagged
-from monai_unc.policy.saved_cases import flagged_from_disk
-from monai_unc.policy.stored import Policy
+from monai_unc.quality import risk, rule
+from monai_unc.quality.built_in import Weights
+from monai_unc.quality.evaluation.metrics import auroc, mean, spearman
+from monai_unc.quality.judge import flagged
+from monai_unc.quality.policy import Policy
 from monai_unc.records.results import CaseRecord
-from monai_unc.report.worklist import most_doubtful_first
+from monai_unc.review.page.worklist import most_doubtful_first
 from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.judging import flagged_from_disk
 from scripts.fit_built_in import Rows, fit, rows_of
 
 SPLITS, FEWER_SPLITS = 30, 5

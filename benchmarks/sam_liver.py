@@ -10,9 +10,9 @@ import nibabel as nib
 import numpy as np
 
 from benchmarks.common import dice, listing, run, written
-from monai_unc.cases.labels import Labels
-from monai_unc.scans.case import Case
-from monai_unc.scans.read import read_geometry
+from monai_unc.io.case import Case
+from monai_unc.io.labels import Labels
+from monai_unc.io.read import read_geometry
 
 LIVER = 5  # in TotalSegmentator's labels
 

@@ -12,15 +12,16 @@ from benchmarks import unseen_damage
 from benchmarks.common import listing, run
 from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.papers.data import Data
-from monai_unc.calibration import cohort, defaults
-from monai_unc.calibration.calibrate import Goals, risk_policy
-from monai_unc.calibration.cohort import SavedCase
-from monai_unc.calibration.reading_plan import ReadingPlan
-from monai_unc.cases.labels import Labels
-from monai_unc.cases.patients import names_by
-from monai_unc.policy.built_in import Weights
-from monai_unc.policy.judge import flagged
-from monai_unc.policy.stored import Policy, Reference
+from monai_unc.apps.calibration import cohort
+from monai_unc.apps.calibration.calibrate import Goals, risk_policy
+from monai_unc.apps.calibration.cohort import SavedCase
+from monai_unc.io.labels import Labels
+from monai_unc.io.patients import names_by
+from monai_unc.quality.built_in import Weights
+from monai_unc.quality.fitting import defaults
+from monai_unc.quality.fitting.reading_plan import ReadingPlan
+from monai_unc.quality.judge import flagged
+from monai_unc.quality.policy import Policy, Reference
 from monai_unc.records.results import CaseRecord
 
 CALIBRATION_PATIENTS = 20

@@ -10,17 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from monai_unc.batch.loop import Batch
-from monai_unc.batch.writer import CaseSaver, ReportSaver, ScoreTableSaver
-from monai_unc.cases.find import Cases
-from monai_unc.cases.series import files_around, named_case
-from monai_unc.core.model import Model
+from monai_unc.apps.batch.loop import Batch
 from monai_unc.errors import CasesFailed, UncertaintyError
 from monai_unc.files import require
+from monai_unc.handlers.writer import CaseSaver, ReportSaver, ScoreTableSaver
+from monai_unc.io.case import Case
+from monai_unc.io.dicom.header import DAMAGED, read_header
+from monai_unc.io.lists import Cases
+from monai_unc.io.naming import name_cases
+from monai_unc.io.series import files_around, named_case
+from monai_unc.model import Model
 from monai_unc.records.results import LeftOut, describe_left_out
-from monai_unc.runs.naming import name_cases
-from monai_unc.scans.case import Case
-from monai_unc.scans.dicom.header import DAMAGED, read_header
 
 require("holoscan", "deploy", "The Deploy operator")
 

@@ -14,13 +14,13 @@ import numpy as np
 from scipy.optimize import nnls
 
 from benchmarks.tasks import Task, all_tasks
-from monai_unc.calibration.cohort import as_a_cohort
-from monai_unc.calibration.defaults import CLASS_SCORES
-from monai_unc.calibration.reading_plan import MEAN_LOGISTIC_ERROR
-from monai_unc.policy import built_in
-from monai_unc.policy.built_in import Weights, log_odds, log_score
-from monai_unc.policy.checks import run_checks
-from monai_unc.policy.risk import INPUTS, TAUGHT, Pool
+from monai_unc.apps.calibration.cohort import as_a_cohort
+from monai_unc.quality import built_in
+from monai_unc.quality.built_in import Weights, log_odds, log_score
+from monai_unc.quality.checks import run_checks
+from monai_unc.quality.fitting.defaults import CLASS_SCORES
+from monai_unc.quality.fitting.reading_plan import MEAN_LOGISTIC_ERROR
+from monai_unc.quality.risk import INPUTS, TAUGHT, Pool
 
 #: The scores whose level means the same on every task. That of ``soft_dice`` depends on how a network was trained.
 PORTABLE_SCORES = ("pairwise_dice", "ape")

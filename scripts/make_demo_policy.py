@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.common import run
 from benchmarks.hippocampus_sets import held_out
-from monai_unc.calibration.calibrate import calibrate
-from monai_unc.calibration.rehearsal import RehearsalOptions
+from monai_unc.apps.calibration.calibrate import calibrate
+from monai_unc.apps.calibration.rehearsal import RehearsalOptions
 from monai_unc.files import BUNDLES
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from scipy import ndimage
 
 from monai_unc.files import DEMO_SCANS
-from monai_unc.scans.read import read_image
-from monai_unc.scans.scan import Geometry, Scan
-from monai_unc.scans.write import write_volume
+from monai_unc.io.read import read_image
+from monai_unc.io.scan import Geometry, Scan
+from monai_unc.io.write import write_volume
 
 SHAPE = (36, 50, 36)
 CENTRES = {"left_hippocampus": (-27, -22, -14), "right_hippocampus": (27, -22, -14), "cerebellum": (22, -62, -34)}

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
-from monai_unc import downloads
-from monai_unc.calibration import error_learning, rehearsal
+from monai_unc.apps.calibration import rehearsal
 from monai_unc.cli import app
-from monai_unc.evaluation import metrics
+from monai_unc.io import downloads
+from monai_unc.quality.evaluation import metrics
+from monai_unc.quality.fitting import error_learning
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 from tests.shortcuts import drawing, nothing_done_twice

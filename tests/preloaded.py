@@ -7,7 +7,7 @@ for name in (
     "monai.bundle",
     "torch.distributed.run",
     "matplotlib.backends.backend_svg",
-    "monai_unc.batch.run",
+    "monai_unc.apps.batch.run",
     "monai_unc.engine.evaluator",
     "monai_unc.models.bundle.loader",
     "tests.models.hosts",

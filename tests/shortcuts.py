@@ -14,7 +14,7 @@ import pytest
 from monai.bundle import ComponentLocator
 from PIL import Image
 
-from monai_unc.report import charts, images, pictures
+from monai_unc.review.page import charts, images, pictures
 
 
 def _digest(*parts):

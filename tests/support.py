@@ -13,10 +13,10 @@ from monai.networks.nets import DynUNet
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.sampler import Sampler
-from monai_unc.sampling.statistics import Probabilities, Statistics
-from monai_unc.sampling.views import View
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.inferers.sampler import Sampler
+from monai_unc.inferers.statistics import Probabilities, Statistics
+from monai_unc.transforms.views import View
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -149,7 +149,7 @@ def own_output(predictor, image):
 
 def treat_every_image_as_large(monkeypatch, *, in_slabs=False):
     """With tiles of a few thousand voxels, so that even a test's image has many."""
-    monkeypatch.setattr("monai_unc.sampling.statistics.SMALL_VOXELS", 0)
-    monkeypatch.setattr("monai_unc.sampling.statistics.values_at_once", lambda _device: 2**13)
+    monkeypatch.setattr("monai_unc.inferers.statistics.SMALL_VOXELS", 0)
+    monkeypatch.setattr("monai_unc.inferers.statistics.values_at_once", lambda _device: 2**13)
     if in_slabs:
-        monkeypatch.setattr("monai_unc.sampling.window_runner.WHOLE_OUTPUT_BYTES", 0)
+        monkeypatch.setattr("monai_unc.inferers.window_runner.WHOLE_OUTPUT_BYTES", 0)

@@ -8,13 +8,13 @@ import pytest
 from pydantic.fields import FieldInfo
 
 from monai_unc import Recipe, UncertaintyError
-from monai_unc.core.settings import read_recipe
-from monai_unc.measures.scores import SCORES, Score
-from monai_unc.policy.saved_cases import check_policy_fits, flagged_from_disk
-from monai_unc.policy.stored import Policy
-from monai_unc.records.settings import RecipeSettings
+from monai_unc.inferers.settings import RecipeSettings
+from monai_unc.metrics.scores import SCORES, Score
+from monai_unc.models.recipes import read_recipe
+from monai_unc.quality.policy import Policy, check_policy_fits
+from monai_unc.records.saved import read_maps
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.saved import read_maps
+from monai_unc.runs.judging import flagged_from_disk
 from tests.review.readers import export, outcomes, released, repack, save_again, volumes_in
 from tests.stored_models import FAMILIES, dropout_with_the_stored_draws
 from tests.support import ROOT, overwrite_mask, record, table, volume
@@ -85,7 +85,7 @@ def test_a_stored_recipe_opens_whole():
 @pytest.mark.parametrize("release", ["v0.2.0", "v0.3.0"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family, release, monkeypatch):
-    monkeypatch.setattr("monai_unc.sampling.dropout.frequency_dropout", dropout_with_the_stored_draws)
+    monkeypatch.setattr("monai_unc.networks.dropout.frequency_dropout", dropout_with_the_stored_draws)
     stored = STORED / release / family
     out = shutil.copytree(stored / "run", tmp_path / "out")
     shutil.rmtree(out / "scan10")

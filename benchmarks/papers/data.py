@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from monai_unc.downloads import download
+from monai_unc.io.downloads import download
 
 Pair = tuple[Path, Path]
 

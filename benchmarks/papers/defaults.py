@@ -16,10 +16,10 @@ from benchmarks.papers.dropout import FIGURES
 from benchmarks.papers.measure import measure
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.papers.tasks import Task, build
-from monai_unc.evaluation.metrics import mean, spearman
-from monai_unc.records.settings import PAPERS
-from monai_unc.sampling.recipe import Recipe
-from monai_unc.sampling.tta import TTAFlip, TTAGamma, TTANoise, TTARotate, TTAScale
+from monai_unc.inferers.recipe import Recipe
+from monai_unc.inferers.settings import PAPERS
+from monai_unc.quality.evaluation.metrics import mean, spearman
+from monai_unc.transforms.tta import TTAFlip, TTAGamma, TTANoise, TTARotate, TTAScale
 
 VARIATIONS: dict[str, dict[str, Any]] = {
     "base": {},

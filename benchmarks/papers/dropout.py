@@ -14,9 +14,9 @@ from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.measure import Measured, measure
 from benchmarks.papers.tables import Row, interval, paired, write_rows
 from benchmarks.papers.tasks import Task, build
-from monai_unc.evaluation.metrics import mean
-from monai_unc.evaluation.tune import RATES
-from monai_unc.sampling.recipe import Recipe
+from monai_unc.apps.evaluation.tune import RATES
+from monai_unc.inferers.recipe import Recipe
+from monai_unc.quality.evaluation.metrics import mean
 
 KINDS = ("frequency", "signal")
 PLACEMENTS = ("decoder", "encoder", "global")

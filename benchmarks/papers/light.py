@@ -8,9 +8,9 @@ from benchmarks.papers.dropout import FIGURES
 from benchmarks.papers.measure import measure
 from benchmarks.papers.tables import Row, interval, paired, write_rows
 from benchmarks.papers.tasks import Task, build
-from monai_unc.evaluation.metrics import spearman
-from monai_unc.records.settings import PAPERS
-from monai_unc.sampling.recipe import Recipe
+from monai_unc.inferers.recipe import Recipe
+from monai_unc.inferers.settings import PAPERS
+from monai_unc.quality.evaluation.metrics import spearman
 
 RECIPES = {"papers": PAPERS, "light": {}}
 

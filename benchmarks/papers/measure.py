@@ -8,9 +8,9 @@ import numpy as np
 from benchmarks.papers.command import Bench
 from benchmarks.papers.tasks import Task
 from monai_unc import find_cases, load
-from monai_unc.cases.labels import Labels
-from monai_unc.evaluation.tune import Figures, Trials
-from monai_unc.sampling.recipe import Recipe
+from monai_unc.apps.evaluation.tune import Figures, Trials
+from monai_unc.inferers.recipe import Recipe
+from monai_unc.io.labels import Labels
 
 #: Each figure, with a value for each scan.
 Measured = dict[str, np.ndarray]

@@ -15,10 +15,10 @@ from benchmarks import common
 from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.papers.tasks import skin
-from monai_unc.calibration.calibrate import Goals, calibrate
-from monai_unc.evaluation.cohort import Cohort
-from monai_unc.evaluation.evaluate import evaluate
-from monai_unc.evaluation.metrics import roc
+from monai_unc.apps.calibration.calibrate import Goals, calibrate
+from monai_unc.apps.evaluation.cohort import Cohort
+from monai_unc.apps.evaluation.evaluate import evaluate
+from monai_unc.quality.evaluation.metrics import roc
 
 #: Each row's recipe and score.
 METHODS = {

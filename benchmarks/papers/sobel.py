@@ -15,11 +15,11 @@ from benchmarks.papers.command import Bench, parse
 from benchmarks.papers.tables import interval, paired, write_rows
 from benchmarks.papers.tasks import liver
 from monai_unc import Segmenter, load
-from monai_unc.sampling.dropout import frequency_dropout, signal_dropout
-from monai_unc.sampling.sampler import Sampler
-from monai_unc.sampling.sites import known_blocks
-from monai_unc.scans.case import Case
-from monai_unc.scans.read import read_scan
+from monai_unc.inferers.sampler import Sampler
+from monai_unc.io.case import Case
+from monai_unc.io.read import read_scan
+from monai_unc.networks.dropout import frequency_dropout, signal_dropout
+from monai_unc.networks.sites import known_blocks
 
 RATE = 0.1
 KINDS = {"signal": signal_dropout, "frequency": partial(frequency_dropout, axes=(2, 3))}

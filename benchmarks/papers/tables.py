@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_unc.evaluation import metrics
+from monai_unc.quality.evaluation import metrics
 
 Row = dict[str, Any]
 

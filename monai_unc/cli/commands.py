@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from monai_unc.calibration import defaults
 from monai_unc.cli.options import (
     Export,
     Model,
@@ -28,6 +27,7 @@ from monai_unc.cli.output import (
 from monai_unc.cli.process import importing
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import BUNDLES
+from monai_unc.quality.fitting import defaults
 
 Run = Annotated[Path, typer.Argument(metavar="OUT", help="The output folder of a finished run.")]
 Runs = Annotated[list[Path], typer.Argument(metavar="OUT...", help="The output folders of finished runs.")]
@@ -79,7 +79,7 @@ def demo(
 ) -> None:
     """Run the embedded hippocampus model on four small scans. Works offline."""
     with importing():
-        from monai_unc.batch.run import run_demo
+        from monai_unc.apps.batch.run import run_demo
 
     with one_sentence():
         print_verdicts(run_demo(output))
@@ -130,7 +130,7 @@ def run(
 ) -> None:
     """Give each scan the model's mask, uncertainty maps and scores, and write a page for reviewing them."""
     with importing():
-        from monai_unc.batch.run import run_batch
+        from monai_unc.apps.batch.run import run_batch
 
     flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry, "export": export}
     flags |= {"series": series or (), "columns": columns, "watch": settle if watch else None}
@@ -147,9 +147,9 @@ def check(
     series: Series = None,
 ) -> None:
     """Try a model on one scan, and say where dropout acts, how well the maps fit and how long a case takes."""
-    from monai_unc.cases.find import find_cases
-    from monai_unc.core.check import check
-    from monai_unc.core.model import load
+    from monai_unc.apps.check import check
+    from monai_unc.model import load
+    from monai_unc.runs.search import find_cases
 
     with one_sentence():
         case = find_cases(scan, series=series or ())[0]
@@ -179,10 +179,10 @@ def tune(
     overwrite: Overwrite = False,
 ) -> None:
     """Search for the sampling recipe that suits your model, on labelled scans. Settings that you give stay fixed."""
-    from monai_unc.cases.find import find_cases
-    from monai_unc.core.model import load
-    from monai_unc.evaluation.tune import Search, journal_of, tune
+    from monai_unc.apps.evaluation.tune import Search, journal_of, tune
+    from monai_unc.model import load
     from monai_unc.runs.sealed import OutputFile
+    from monai_unc.runs.search import find_cases
 
     with one_sentence():
         file = OutputFile.at(output, "recipe", "tuning")
@@ -240,8 +240,8 @@ def calibrate(
     overwrite: Overwrite = False,
 ) -> None:
     """Make a policy, which flags cases, from runs on ordinary scans. With labels, it bounds the misses."""
-    from monai_unc.calibration.calibrate import Goals, calibrate
-    from monai_unc.calibration.rehearsal import RehearsalOptions, is_unfinished, journal_of
+    from monai_unc.apps.calibration.calibrate import Goals, calibrate
+    from monai_unc.apps.calibration.rehearsal import RehearsalOptions, is_unfinished, journal_of
     from monai_unc.runs.sealed import OutputFile
 
     with one_sentence(), rehearsal_progress() as progress:
@@ -285,11 +285,11 @@ def evaluate(
     patients: Patients = None,
 ) -> None:
     """Measure a saved run against labels, reviewers' decisions and unfamiliar scans."""
-    from monai_unc.batch.remake import remake_report
-    from monai_unc.evaluation.evaluate import evaluate
-    from monai_unc.policy.stored import Policy
+    from monai_unc.apps.batch.remake import remake_report
+    from monai_unc.apps.evaluation.evaluate import evaluate
+    from monai_unc.quality.policy import Policy
+    from monai_unc.records.names import EVALUATION_FILE, REPORT_FILE
     from monai_unc.runs.folder import RunFolder
-    from monai_unc.runs.layout import EVALUATION_FILE, REPORT_FILE
 
     with one_sentence():
         if more_ood and (compare or not ood):
@@ -340,12 +340,12 @@ def report(
     ] = None,
 ) -> None:
     """Remake a run's page, and add a policy, a review or an export to it. Of several runs, also chart an overview."""
-    from monai_unc.batch.remake import remake_report
-    from monai_unc.export.cases import choose_exports
-    from monai_unc.policy.stored import Policy
-    from monai_unc.report.overview import check_overview_path, write_overview
+    from monai_unc.apps.batch.remake import remake_report
+    from monai_unc.quality.policy import Policy
+    from monai_unc.records.names import REPORT_FILE
+    from monai_unc.review.export.cases import choose_exports
+    from monai_unc.review.page.overview import check_overview_path, write_overview
     from monai_unc.runs.folder import RunFolder
-    from monai_unc.runs.layout import REPORT_FILE
 
     with one_sentence():
         if reader and not decisions:
@@ -393,8 +393,8 @@ def release(
     ] = False,
 ) -> None:
     """Write the masks that may be used after the review, and a table that accounts for every case."""
-    from monai_unc.batch.remake import release_run
-    from monai_unc.export.cases import choose_exports
+    from monai_unc.apps.batch.remake import release_run
+    from monai_unc.review.export.cases import choose_exports
     from monai_unc.runs.folder import RunFolder
 
     with one_sentence():
@@ -420,7 +420,7 @@ def download(
     name: Annotated[str | None, typer.Argument(metavar="NAME", help="Leave it out to list the names.")] = None,
 ) -> None:
     """Fetch a public data set or weight file into the cache, and print its folder."""
-    from monai_unc.downloads import download, manifest, manifest_names
+    from monai_unc.io.downloads import download, manifest, manifest_names
 
     with one_sentence():
         if name is None:

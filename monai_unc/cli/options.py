@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from monai_unc.records.settings import RecipeSettings
+from monai_unc.inferers.settings import RecipeSettings
 
 Model = Annotated[
     str,

@@ -13,7 +13,7 @@ from rich.table import Table
 from monai_unc.errors import UncertaintyError, dimensions
 
 if TYPE_CHECKING:
-    from monai_unc.core.check import CheckReport
+    from monai_unc.apps.check import CheckReport
     from monai_unc.records.results import CaseRecord, Estimate, Evaluation
 
 
@@ -55,7 +55,7 @@ def _figure(value: float | None) -> str:
 
 def print_verdicts(records: Iterable["CaseRecord"]) -> None:
     """Print a table of the cases' flags and main scores, with the most doubtful first."""
-    from monai_unc.report.worklist import most_doubtful_first
+    from monai_unc.review.page.worklist import most_doubtful_first
 
     answers = {True: "yes", False: "no", None: "-"}
     scores = ("risk", "fiu_od")

@@ -1,1 +1,1 @@
-"""The adapters for MONAI's workflows."""
+"""What the bundles' configs call under ``monai.bundle run``."""

@@ -11,12 +11,13 @@ import torch
 from ignite.engine import Engine, Events
 from monai.engines import Evaluator
 
-from monai_unc.batch.loop import Batch
-from monai_unc.batch.writer import Observer
-from monai_unc.core.model import Model
+from monai_unc.apps.batch.loop import Batch
 from monai_unc.errors import UncertaintyError
+from monai_unc.handlers.writer import Observer
+from monai_unc.io.case import Case
+from monai_unc.model import Model
 from monai_unc.models.segmenter import Segmenter, as_bool
-from monai_unc.scans.case import Case
+from monai_unc.runs.resume import recipe_of_run
 
 #: The switches of `Batch`.
 BATCH_FLAGS = ("resume", "overwrite", "retry")
@@ -78,7 +79,11 @@ class UncertaintyEvaluator(Evaluator):
 
     def _begin(self) -> None:
         """Build the model and start the batch, which stays open until `run` ends."""
-        model = Model(self.segmenter, resuming=self._output if self._flags["resume"] else None, **self.settings)
+        model = Model(
+            self.segmenter,
+            resumed_recipe=recipe_of_run(self._output) if self._flags["resume"] else None,
+            **self.settings,
+        )
         self._batch = Batch(model, self.cases, self._output, self.observers, **self._flags)
         self._exit_stack.enter_context(self._batch.running())
         self._todo = self._exit_stack.enter_context(closing(self._batch.run_todo()))

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.inferers.window_runner import join_slabs
+from monai_unc.io.case import Case
+from monai_unc.io.scan import InputRequirements, Scan
 from monai_unc.records.results import LeftOut, ModelRecord
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.window_runner import join_slabs
-from monai_unc.scans.case import Case
-from monai_unc.scans.scan import InputRequirements, Scan
 
 
 class ChannelError(UncertaintyError):

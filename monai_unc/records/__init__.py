@@ -1,1 +1,1 @@
-"""What is stored, as plain data: the JSON records, the recipe's settings, and the step that migrates older ones."""
+"""The plain data that the layers share and store, and the names of the files that hold it."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from monai_unc.records.settings import with_implied_settings
+from monai_unc.inferers.settings import with_implied_settings
 
 _PIPELINE = "pipeline_sha256"
 _PARTS = ("network", "transforms")

@@ -14,7 +14,7 @@ from monai_unc.files import hash_json, printable, read_json, write_text
 from monai_unc.records.mask_ids import mask_id_of
 from monai_unc.records.migration import migrated
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, POLICY_FORMAT = 1, 3
 #: The key under which a policy or recipe carries the hash of its own text.
 SEAL = "sha256_as_written"
 

@@ -1,1 +1,1 @@
-"""What people have made of a run's masks: their corrections, each case's outcome, and the audit of unflagged cases."""
+"""What people make of a run: decisions, corrections, the audit, the page, the exports and the release."""

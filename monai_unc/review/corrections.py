@@ -10,23 +10,24 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_unc.cases.label_matching import LabelScheme, SegmentMatcher
-from monai_unc.cases.truth import Truth, models_mask
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import copy_file, writing
-from monai_unc.measures.boxes import ClassMasks, whole_grid
+from monai_unc.io.annotations import read_annotation
+from monai_unc.io.identity import hash_mask
+from monai_unc.io.label_matching import LabelScheme, SegmentMatcher
+from monai_unc.io.read import read_geometry
+from monai_unc.io.scan import Geometry
+from monai_unc.io.write import write_volume
+from monai_unc.metrics.boxes import ClassMasks, whole_grid
+from monai_unc.quality.truth import Truth
 from monai_unc.records.decisions import Correction
 from monai_unc.records.mask_ids import corrected_mask_id
+from monai_unc.records.names import CORRECTIONS_FOLDER, DEFAULT_MAPS, VOLUME_ENDINGS
 from monai_unc.records.results import CaseRecord, now
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import CORRECTIONS_FOLDER, DEFAULT_MAPS, VOLUME_ENDINGS
 from monai_unc.runs.ledger import Owner, is_the_models_mask
+from monai_unc.runs.masks import models_mask
 from monai_unc.runs.sharing import without_folders
-from monai_unc.scans.annotations import read_annotation
-from monai_unc.scans.identity import hash_mask
-from monai_unc.scans.read import read_geometry
-from monai_unc.scans.scan import Geometry
-from monai_unc.scans.write import write_volume
 
 
 def correction_of(folder: RunFolder, record: CaseRecord) -> Correction | None:

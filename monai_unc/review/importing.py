@@ -8,15 +8,15 @@ settles it, since copying a file changes that.
 from collections.abc import Sequence
 from pathlib import Path
 
-from monai_unc.cases.decision_list import DecisionList
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.records.decisions import UNNAMED, Decisions, Entry
 from monai_unc.records.mask_ids import models_mask_id, voxels_of
+from monai_unc.records.names import safe_name
 from monai_unc.records.results import CaseRecord
 from monai_unc.review.corrections import correction_of
+from monai_unc.review.decision_list import DecisionList
 from monai_unc.review.migration import with_todays_ids
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import safe_name
 
 
 def with_lists(folder: RunFolder, paths: Sequence[Path], reader: str = "") -> tuple[Decisions, list[str]]:

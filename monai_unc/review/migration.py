@@ -9,19 +9,19 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from monai_unc.cases.truth import models_mask
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_files
+from monai_unc.io.identity import hash_mask
+from monai_unc.io.read import read_image
 from monai_unc.records.decisions import Correction, Decisions, Entry
 from monai_unc.records.mask_ids import corrected_mask_id, names_its_voxels
+from monai_unc.records.names import RUN_FILE
 from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.records.saved import read_maps
 from monai_unc.review.corrections import correction_of, keep_correction
 from monai_unc.runs.folder import RunFolder, is_whole_volume
-from monai_unc.runs.layout import RUN_FILE
 from monai_unc.runs.ledger import is_the_models_mask
-from monai_unc.runs.saved import read_maps
-from monai_unc.scans.identity import hash_mask
-from monai_unc.scans.read import read_image
+from monai_unc.runs.masks import models_mask
 
 
 def migrate_review(folder: RunFolder, cases: Iterable[str] | None = None) -> None:

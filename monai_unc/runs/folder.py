@@ -13,10 +13,14 @@ from filelock import FileLock, Timeout
 
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import WriteError, hash_files, hash_json, printable, write_text, writing
+from monai_unc.io import formats
+from monai_unc.io.binary import unpacked_size
+from monai_unc.io.read import is_mask, read_image
+from monai_unc.io.scan import Geometry
+from monai_unc.io.write import write_volume
 from monai_unc.machine import parallel_map
 from monai_unc.records.decisions import Correction, Decisions
-from monai_unc.records.results import CaseRecord, DamagedRecord, Evaluation, Record, RunRecord
-from monai_unc.runs.layout import (
+from monai_unc.records.names import (
     CORRECTIONS_FOLDER,
     DECISIONS_FILE,
     DICOM_FOLDER,
@@ -28,17 +32,13 @@ from monai_unc.runs.layout import (
     RUN_FILE,
     SET_ASIDE,
     TABLE_FILE,
-    RunLayout,
 )
+from monai_unc.records.results import CaseRecord, DamagedRecord, Evaluation, Record, RunRecord
+from monai_unc.records.saved import SavedMaps, write_saved
+from monai_unc.runs.layout import RunLayout
 from monai_unc.runs.ledger import Entries, Ledger, Owner, case_entries, case_names, read_entries, run_entries
-from monai_unc.runs.saved import SavedMaps, write_saved
 from monai_unc.runs.sharing import for_sharing
 from monai_unc.runs.table import lesions_text, still_says, table_text
-from monai_unc.scans import formats
-from monai_unc.scans.binary import unpacked_size
-from monai_unc.scans.read import is_mask, read_image
-from monai_unc.scans.scan import Geometry
-from monai_unc.scans.write import write_volume
 
 _Stored = TypeVar("_Stored", bound=Record)
 

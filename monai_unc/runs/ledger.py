@@ -15,9 +15,11 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import WriteError, hash_files, partial_path, writing
-from monai_unc.measures.boxes import ClassMasks
-from monai_unc.records.results import CaseRecord, Record, RunRecord
-from monai_unc.runs.layout import (
+from monai_unc.io.identity import hash_mask
+from monai_unc.io.read import read_geometry, read_image
+from monai_unc.io.scan import Geometry
+from monai_unc.metrics.boxes import ClassMasks
+from monai_unc.records.names import (
     CALIBRATED_MAP,
     DEFAULT_MAPS,
     LEDGER_FILE,
@@ -27,13 +29,11 @@ from monai_unc.runs.layout import (
     RUN_FILES,
     SET_ASIDE,
     VOLUME_ENDINGS,
-    RunLayout,
     safe_name,
 )
-from monai_unc.runs.saved import read_maps
-from monai_unc.scans.identity import hash_mask
-from monai_unc.scans.read import read_geometry, read_image
-from monai_unc.scans.scan import Geometry
+from monai_unc.records.results import CaseRecord, Record, RunRecord
+from monai_unc.records.saved import read_maps
+from monai_unc.runs.layout import RunLayout
 
 
 class Owner(Enum):

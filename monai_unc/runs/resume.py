@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import WriteError, printable
+from monai_unc.io import formats, nifti
+from monai_unc.io.case import Case, hash_input
+from monai_unc.io.naming import with_digest
+from monai_unc.io.read import read_image
 from monai_unc.records.migration import differences
-from monai_unc.records.results import CaseRecord, LeftOut, RunRecord, mask_origin
-from monai_unc.runs.folder import RunFolder, is_whole_volume
-from monai_unc.runs.layout import (
+from monai_unc.records.names import (
     CALIBRATED_MAP,
     EVALUATION_FILE,
     POLICY_FILE,
@@ -26,14 +29,12 @@ from monai_unc.runs.layout import (
     RUN_FILE,
     TABLE_FILE,
 )
+from monai_unc.records.results import CaseRecord, LeftOut, RunRecord, mask_origin
+from monai_unc.records.saved import is_whole_saved
+from monai_unc.runs.folder import RunFolder, is_whole_volume
 from monai_unc.runs.ledger import Owner, in_the_way
-from monai_unc.runs.naming import with_digest
-from monai_unc.runs.saved import is_whole_saved
 from monai_unc.runs.table import with_columns
 from monai_unc.runs.withdrawal import Withdrawal, exiting_on_request, make_room, restore_correction
-from monai_unc.scans import formats, nifti
-from monai_unc.scans.case import Case, hash_input
-from monai_unc.scans.read import read_image
 
 #: One crash may be a power cut or a time limit. After this many on the same case, the case is taken for the cause.
 MOST_ATTEMPTS = 2
@@ -377,3 +378,12 @@ def refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case])
         for path in [*folder.case_files(case.name, maps), *copies]:
             if ledger.owner(path) is Owner.USER:
                 raise in_the_way(path)
+
+
+def recipe_of_run(output: Path) -> dict[str, Any] | None:
+    """Return the recipe of the run in a folder, or None. Where ``run.json`` is damaged, a case's record tells."""
+    folder = RunFolder(output)
+    if folder.holds_a_run() and (run := RunRecord.load_if_whole(folder.path / RUN_FILE)):
+        return run.recipe
+    records = (CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names())
+    return next((record.provenance.recipe for record in records if record), None)

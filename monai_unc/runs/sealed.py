@@ -13,9 +13,9 @@ from pathlib import Path
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import read_json, write_text, writing
+from monai_unc.records.names import RUN_FILES
 from monai_unc.records.results import SEAL
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import RUN_FILES
 
 
 def _sealed(text: str) -> str:

@@ -7,10 +7,10 @@ from itertools import chain
 from pathlib import Path, PurePath
 
 from monai_unc.files import printable
+from monai_unc.io import formats
+from monai_unc.io.naming import people_in
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.layout import RunLayout
-from monai_unc.runs.naming import people_in
-from monai_unc.scans import formats
 
 #: Where a path begins at a root, a home or a drive.
 _ROOT = r"""(?<![\w.)\]])~?/(?=\S)|\b[A-Za-z]:[\\/]"""

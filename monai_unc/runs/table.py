@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.io.case import Case
+from monai_unc.io.spreadsheet import column_name
 from monai_unc.records.decisions import Correction, Decisions, Review
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.runs.sharing import without_folders
-from monai_unc.scans.case import Case
 
 NOT_KNOWN = "not known"
 _CORRECTED = "The mask was corrected after the run. The flag and the scores are still those from before."
@@ -18,11 +19,6 @@ _CORRECTED = "The mask was corrected after the run. The flag and the scores are 
 _EXPECTED_VOLUMES = ("expected_volume_ml", "volume_ml_low", "volume_ml_high")
 _LESION_COLUMNS = ("case", "class", "volume_ml", "voxels", "centre_voxel", "centre_mm", "confidence", "in_mask", "mask")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
-
-
-def column_name(heading: str) -> str:
-    """Bring a heading into the form in which ``Scan date`` and ``scan_date`` are the same."""
-    return re.sub(r"[\s_-]+", "_", heading.strip().lower())
 
 
 def split_columns(given: str | Sequence[str] | None) -> list[str] | None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monai_unc.files import copy_file, printable, writing
+from monai_unc.records.names import DICOM_FOLDER, EVALUATION_FILE
 from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import DICOM_FOLDER, EVALUATION_FILE
 from monai_unc.runs.ledger import Owner, set_aside_together
 
 #: This is also added to the case's new record, so that the page and the table say it too.

@@ -3,7 +3,7 @@
 import os
 
 from monai_unc import Model
-from monai_unc.batch.run import run_batch
+from monai_unc.apps.batch.run import run_batch
 from tests.simulated_gpu import simulated_gpu
 
 

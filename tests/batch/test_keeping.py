@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from monai_unc.batch.run import run_batch
+from monai_unc.apps.batch.run import run_batch
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.ledger import Owner
 from tests.cohorts import RECIPE, write_cohort

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from monai_unc import CaseSaver, Model
-from monai_unc.batch.concurrency import overlapped
 from monai_unc.files import WriteError
+from monai_unc.runs.concurrency import overlapped
 from tests.batch.deadly import run_until
 from tests.batch.test_processes import contents, write_scans
 from tests.models.hosts import host

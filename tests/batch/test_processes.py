@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from monai_unc.batch.run import run_batch
+from monai_unc.apps.batch.run import run_batch
 from monai_unc.errors import CasesFailed
 from tests.models.hosts import OVERLAY, QUICK, host
 from tests.processes import exit_code, options, python_m, started

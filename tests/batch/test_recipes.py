@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from monai_unc import Recipe
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.recipe import schedule
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.inferers.recipe import schedule
 from tests.models.hosts import host
 from tests.support import Threshold, record, save, smooth_noise
 

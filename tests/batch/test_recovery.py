@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from monai_unc.report import pictures as pictures
+from monai_unc.review.page import pictures
 from monai_unc.runs import folder as run_folder
 from tests.scans.forms import cut, damaged
 from tests.support import as_written_by_0_2_0, record, save, smooth_noise, table

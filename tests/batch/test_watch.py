@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from monai_unc import CaseSaver, ReportSaver, SamplingProgress, ScoreTableSaver, load
-from monai_unc.batch.watch import Inbox, Watch
-from monai_unc.batch.writer import Observer
+from monai_unc.apps.batch.watch import Inbox, Watch
+from monai_unc.handlers.writer import Observer
 from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import ball_frames, write_series
 from tests.review.readers import decide, outcomes, repack

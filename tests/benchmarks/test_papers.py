@@ -12,7 +12,7 @@ from benchmarks.papers import data, defaults, dropout, light, ood, sobel, tasks
 from benchmarks.papers.command import Bench
 from benchmarks.papers.measure import measure
 from monai_unc import Model, Recipe
-from monai_unc.evaluation import metrics
+from monai_unc.quality.evaluation import metrics
 from monai_unc.runs.folder import RunFolder
 from tests.models.tiny_sam import in_hub_format, tiny_sam
 from tests.support import SHARED, needs_shared

@@ -6,8 +6,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from monai_unc.policy.risk import lowered_min_dice
-from monai_unc.policy.stored import Policy
+from monai_unc.quality.policy import Policy
+from monai_unc.quality.risk import lowered_min_dice
 from tests.review.readers import decide, flag_only
 from tests.support import save, table
 

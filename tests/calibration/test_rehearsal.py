@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from monai_unc import Model, load
-from monai_unc.calibration import damage, rehearsal
-from monai_unc.policy.stored import Policy
-from monai_unc.scans.case import Case
-from monai_unc.scans.read import read_image
-from monai_unc.scans.scan import Geometry
+from monai_unc.apps.calibration import damage, rehearsal
+from monai_unc.io.case import Case
+from monai_unc.io.read import read_image
+from monai_unc.io.scan import Geometry
+from monai_unc.quality.policy import Policy
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import random_host
 from tests.models.nnunet_folders import v2_folder, write_case

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_unc import UncertaintyError, find_cases
-from monai_unc.runs.naming import name_cases
-from monai_unc.scans.case import Case
+from monai_unc.io.case import Case
+from monai_unc.io.naming import name_cases
 
 
 def touch(root, *names):

@@ -15,7 +15,7 @@ import openpyxl
 import pytest
 
 from monai_unc import UncertaintyError
-from monai_unc.batch import remake
+from monai_unc.apps.batch import remake
 from monai_unc.records.results import Record
 from monai_unc.review.importing import with_lists
 from monai_unc.runs.folder import RunFolder

@@ -10,14 +10,14 @@ import pytest
 from scipy import stats
 
 from monai_unc import UncertaintyError, load
-from monai_unc.cases.find import find_cases, search_folder
-from monai_unc.cases.labels import Labels
-from monai_unc.cases.patients import find_patients
+from monai_unc.io.case import case_geometry
+from monai_unc.io.labels import Labels
+from monai_unc.io.naming import name_cases
+from monai_unc.io.patients import find_patients
 from monai_unc.models.medsam.boxes import ListedBoxes
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.naming import name_cases
+from monai_unc.runs.search import find_cases, search_folder
 from monai_unc.runs.sharing import for_sharing
-from monai_unc.scans.case import case_geometry
 from tests.cohorts import RECIPE
 from tests.dicom_series import PRIVATE_WORDS, ball_frames, write_series
 from tests.support import record, save, table
@@ -154,7 +154,7 @@ def test_a_resumed_case_keeps_the_name_of_its_patient(cli, cohort, tmp_path, mon
     write_series(tmp_path / "scans" / "Zoe")
     command = ["run", cohort / "model", tmp_path / "scans", "-o", tmp_path / "out", *RECIPE]
     with monkeypatch.context() as as_before:
-        as_before.setattr("monai_unc.runs.naming.people_in", lambda _: set())
+        as_before.setattr("monai_unc.io.naming.people_in", lambda _: set())
         cli(*command)
     write_series(tmp_path / "scans" / "Zoe again", ball_frames(1))
     cli(*command, "--resume")

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from monai_unc import UncertaintyError, find_cases
-from monai_unc.scans.read import is_mask
+from monai_unc.io.read import is_mask
 from tests.models.hosts import QUICK, host
 from tests.support import SHARED, as_written_by_0_2_0, needs_shared, save, smooth_noise
 

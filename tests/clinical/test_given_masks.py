@@ -11,7 +11,7 @@ import SimpleITK as sitk
 
 from monai_unc import UncertaintyError, load
 from monai_unc.files import DEMO_SCANS
-from monai_unc.policy import judge
+from monai_unc.quality import judge
 from monai_unc.records.results import CaseRecord
 from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import write_series

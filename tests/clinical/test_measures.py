@@ -12,7 +12,7 @@ from monai.metrics import compute_average_surface_distance, compute_hausdorff_di
 from scipy import ndimage
 
 from monai_unc import load
-from monai_unc.calibration.lesions import LabelledPieces, fit_lesion_weights
+from monai_unc.quality.fitting.lesions import LabelledPieces, fit_lesion_weights
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 from tests.support import oblique_affine, record, save, table, volume

@@ -9,9 +9,9 @@ import torch
 from monai.inferers import SlidingWindowInferer
 
 from monai_unc import UncertaintyInferer, load
-from monai_unc.core.on_scan import PredictionOnScan
-from monai_unc.core.scan_work import choose_device
-from monai_unc.sampling import replay
+from monai_unc.models.on_scan import PredictionOnScan
+from monai_unc.models.scan_work import choose_device
+from monai_unc.networks.fast import replay
 from tests.models.hosts import host, step
 from tests.models.nnunet_folders import v1_folder, v1_plans, v1_stage, v2_folder, write_case
 from tests.models.tiny_sam import tiny_sam
@@ -105,7 +105,7 @@ def test_a_call_leaves_no_thread_behind(gpu, tmp_path):
 
 
 def test_check_tune_and_the_rehearsal_work_on_a_gpu(gpu, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("monai_unc.calibration.rehearsal.COPIES", 3)
+    monkeypatch.setattr("monai_unc.apps.calibration.rehearsal.COPIES", 3)
     model, out, labels = v2_folder(tmp_path, mirror=(0,)), tmp_path / "out", tmp_path / "labels"
     for number in range(10):
         save(tmp_path / "scans" / f"s{number}.nii.gz", smooth_noise((16, 16, 8), number) * 20 + 100)

@@ -7,10 +7,10 @@ from bs4 import BeautifulSoup
 
 from benchmarks.phantom import organs_model, organs_scan
 from monai_unc import UncertaintyError, load
-from monai_unc.core import scan_work
-from monai_unc.runs.saved import read_maps
-from monai_unc.sampling import statistics
-from monai_unc.sampling.statistics import TOLERANCE
+from monai_unc.inferers import statistics
+from monai_unc.inferers.statistics import TOLERANCE
+from monai_unc.models import scan_work
+from monai_unc.records.saved import read_maps
 from tests.support import record, save, table
 
 SHAPE, CLASSES = (40, 40, 32), 100

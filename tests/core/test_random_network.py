@@ -11,9 +11,9 @@ from monai.transforms import AsDiscreted
 from torch.nn import functional
 
 from monai_unc import load
-from monai_unc.policy.saved_cases import flagged_from_disk
-from monai_unc.policy.stored import Policy
+from monai_unc.quality.policy import Policy
 from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.judging import flagged_from_disk
 from tests.cohorts import RECIPE
 from tests.models.hosts import host
 from tests.support import Threshold, save, smooth_noise, table

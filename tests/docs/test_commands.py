@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 import torch
 
-from monai_unc.downloads import Checksum
 from monai_unc.files import BUNDLES
+from monai_unc.io.downloads import Checksum
 from monai_unc.runs.folder import RunFolder
 from tests.dicom_series import ball_frames, write_series
 from tests.models.hosts import random_host

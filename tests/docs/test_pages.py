@@ -6,9 +6,9 @@ import typer
 
 from monai_unc import Recipe
 from monai_unc.cli import app
+from monai_unc.records.names import CALIBRATED_MAP, DEFAULT_MAPS, OPTIONAL_MAPS
 from monai_unc.records.results import CaseRecord
-from monai_unc.report.worklist import SCORES
-from monai_unc.runs.layout import CALIBRATED_MAP, DEFAULT_MAPS, OPTIONAL_MAPS
+from monai_unc.review.page.worklist import SCORES
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

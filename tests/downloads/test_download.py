@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from monai_unc import downloads
+from monai_unc.io import downloads
 
 
 def left_in_cache():

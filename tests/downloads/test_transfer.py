@@ -13,8 +13,8 @@ from threading import Thread
 import pytest
 from typer.testing import CliRunner
 
-from monai_unc import downloads
 from monai_unc.cli import app
+from monai_unc.io import downloads
 
 
 def zipped(content):

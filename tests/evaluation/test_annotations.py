@@ -12,14 +12,15 @@ from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 from PIL import Image
 
 from monai_unc import UncertaintyError, load
-from monai_unc.cases.label_matching import LabelScheme, TrueMask
-from monai_unc.cases.labels import Labels
-from monai_unc.cases.truth import Truth
-from monai_unc.evaluation.metrics import case_figures
+from monai_unc.io.case import Case
+from monai_unc.io.label_matching import LabelScheme, TrueMask
+from monai_unc.io.labels import Labels
+from monai_unc.io.scan import LPS_TO_RAS, Geometry
+from monai_unc.quality.evaluation.metrics import case_figures
+from monai_unc.quality.truth import Truth
+from monai_unc.records.saved import SavedClass, SavedMaps
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.saved import SavedClass, SavedMaps
-from monai_unc.scans.case import Case
-from monai_unc.scans.scan import LPS_TO_RAS, Geometry
+from monai_unc.runs.masks import compare_with_labels
 from tests.cohorts import write_cohort
 from tests.models.nnunet_folders import v2_folder, write_case
 from tests.support import oblique_affine, save, volume
@@ -156,7 +157,7 @@ REFUSED = {
 def test_what_could_mean_several_things_is_refused(tmp_path, cause):
     REFUSED[cause](tmp_path)
     with pytest.raises(UncertaintyError, match=cause):
-        Truth.of_case(CASE, TRUE, GRID, Labels(tmp_path), ORGANS)
+        compare_with_labels(CASE, TRUE, GRID, Labels(tmp_path), ORGANS)
 
 
 def test_a_model_without_names_needs_each_name_to_keep_its_number(tmp_path):
@@ -183,7 +184,9 @@ def test_a_class_without_a_segment_is_absent_and_the_user_is_told(tmp_path):
 def test_segments_overlap_where_the_models_classes_can(tmp_path, scheme):
     layers = np.random.default_rng(0).random((2, *GRID.shape)) < 0.5
     slicer(tmp_path, layers[::-1], ("b", 1, 0), ("a", 1, 1))
-    truth = Truth.of_case(CASE, TRUE[None].repeat(2, 0) if scheme.channelled else TRUE, GRID, Labels(tmp_path), scheme)
+    truth = compare_with_labels(
+        CASE, TRUE[None].repeat(2, 0) if scheme.channelled else TRUE, GRID, Labels(tmp_path), scheme
+    )
     for name, layer in zip("ab", layers, strict=True):
         assert np.array_equal(truth.true.voxels(name), np.flatnonzero(layer))
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from monai_unc.evaluation import metrics, tune
+from monai_unc.apps.evaluation import tune
+from monai_unc.quality.evaluation import metrics
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.support import dice, record, volume
 

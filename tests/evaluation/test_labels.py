@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from monai_unc import UncertaintyError
-from monai_unc.cases.label_matching import TrueMask
-from monai_unc.cases.truth import LabelTally, Truth
+from monai_unc.io.label_matching import TrueMask
+from monai_unc.quality.truth import LabelTally, Truth
 from tests.review.readers import decide
 from tests.support import as_written_by_0_2_0, correct_mask, save, table
 

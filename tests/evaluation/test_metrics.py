@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import accuracy_score, roc_auc_score, roc_curve
 
-from monai_unc.cases.label_matching import TrueMask
-from monai_unc.cases.truth import Truth
-from monai_unc.evaluation import metrics
-from monai_unc.evaluation.metrics import case_figures
-from monai_unc.runs.saved import SavedClass, SavedMaps
+from monai_unc.io.label_matching import TrueMask
+from monai_unc.quality.evaluation import metrics
+from monai_unc.quality.evaluation.metrics import case_figures
+from monai_unc.quality.truth import Truth
+from monai_unc.records.saved import SavedClass, SavedMaps
 
 TIED = st.lists(st.sampled_from([0.0, 0.1, 0.5, 0.7, 1.0]), min_size=2, max_size=12).map(np.array)
 

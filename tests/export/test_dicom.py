@@ -18,9 +18,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from monai_unc import load
-from monai_unc.export.cases import export_case
-from monai_unc.export.segments import colour
 from monai_unc.records.results import Expected
+from monai_unc.review.export.cases import export_case
+from monai_unc.review.export.segments import colour
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import AXIAL, PATIENT, ball_frames, write_series

@@ -10,7 +10,7 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 
-from monai_unc.export.cases import export_case
+from monai_unc.review.export.cases import export_case
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE
 from tests.dicom_series import PATIENT, PRIVATE_WORDS, write_series

@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 
 from monai_unc import UncertaintyInferer
-from monai_unc.measures import features as measured
+from monai_unc.metrics import features as measured
 from tests.support import small_dynunet
 
 IMAGE = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(1, 64, 200)), (0, 0.6, 0), mode="wrap")

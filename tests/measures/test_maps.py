@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from monai_unc.measures.statistics import SAMPLE_MAPS, class_error
+from monai_unc.metrics.statistics import SAMPLE_MAPS, class_error
 from tests.support import class_statistics
 
 

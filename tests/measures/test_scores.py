@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from monai_unc import ape, cv, depth_groups, fiu_od, fiu_sq, fuzzy_band, pairwise_dice, soft_dice
-from monai_unc.measures.scores import summarise
-from monai_unc.measures.statistics import foreground_channels
+from monai_unc.metrics.scores import summarise
+from monai_unc.metrics.statistics import foreground_channels
 from tests.support import class_statistics
 
 

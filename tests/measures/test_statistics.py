@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.special import entr, expit
 
-from monai_unc.measures.statistics import RunningStatistics
+from monai_unc.metrics.statistics import RunningStatistics
 
 
 @pytest.mark.parametrize("count", [1, 12, 1000])

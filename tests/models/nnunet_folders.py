@@ -12,7 +12,7 @@ from nnunetv2.utilities.label_handling.label_handling import determine_num_input
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from monai_unc import find_cases
-from monai_unc.scans.read import read_scan
+from monai_unc.io.read import read_scan
 from tests.support import oblique_affine, own_output, save, smooth_noise
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from monai_unc import UncertaintyError
+from monai_unc.io.case import Case
+from monai_unc.io.scan import Geometry
 from monai_unc.models.medsam.boxes import DrawnGrid, open_boxes
-from monai_unc.scans.case import Case
-from monai_unc.scans.scan import Geometry
 
 HEADER = "case,slice,class,x0,y0,x1,y1\n"
 

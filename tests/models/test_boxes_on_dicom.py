@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from monai_unc import find_cases, load, load_medsam
 from monai_unc.files import hash_files, hash_json
-from monai_unc.scans.case import read_case
+from monai_unc.io.case import read_case
 from tests.dicom_series import write_series
 from tests.models.tiny_sam import tiny_sam
 from tests.support import record, volume

@@ -12,10 +12,10 @@ from monai.transforms import Compose, Orientation, Spacing
 from PIL import Image
 
 from monai_unc import UncertaintyError
-from monai_unc.measures.interpolation import regrid
+from monai_unc.io.case import Case
+from monai_unc.io.read import read_scan
+from monai_unc.metrics.interpolation import regrid
 from monai_unc.models.bundle.folder import open_bundle
-from monai_unc.scans.case import Case
-from monai_unc.scans.read import read_scan
 from tests.models.hosts import ARGMAX, INVERT, convolution, host, own_prediction, random_host, step
 from tests.support import oblique_affine, own_output, record, save, smooth_noise, volume
 

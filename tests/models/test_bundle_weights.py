@@ -13,10 +13,10 @@ from monai.networks.nets import BasicUNet, DynUNet
 from safetensors.torch import save_file
 
 from monai_unc import UncertaintyError
+from monai_unc.io.case import Case
+from monai_unc.io.read import read_scan
 from monai_unc.models.bundle.folder import open_bundle
 from monai_unc.models.segmenter import hash_weights
-from monai_unc.scans.case import Case
-from monai_unc.scans.read import read_scan
 from tests.models.hosts import OVERLAY, QUICK, host, random_host, step
 from tests.processes import bundle_run
 from tests.support import Threshold, record, save, smooth_noise, volume

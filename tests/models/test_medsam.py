@@ -8,12 +8,12 @@ from skimage.transform import resize
 from transformers import SamProcessor
 
 from monai_unc import TTAFlip, TTARotate, UncertaintyError, load_medsam
+from monai_unc.inferers import sampler
+from monai_unc.io.scan import Geometry, Scan
 from monai_unc.models.medsam.checkpoint import load_sam
 from monai_unc.models.medsam.network import boxes_of
 from monai_unc.models.medsam.segmenter import check_window, to_bytes
-from monai_unc.sampling import sampler
-from monai_unc.sampling.views import Grid
-from monai_unc.scans.scan import Geometry, Scan
+from monai_unc.transforms.views import Grid
 from tests.models.ct_phantom import NOT_HOUNSFIELD, trunk
 from tests.models.nnunet_folders import unperturbed
 from tests.models.tiny_sam import SIDE, in_hub_format, tiny_sam

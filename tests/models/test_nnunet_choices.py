@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from monai_unc import UncertaintyError, load_nnunet
-from monai_unc.downloads import cache_folder
+from monai_unc.io.downloads import cache_folder
 from monai_unc.models.nnunet.folds import V2_TRAINERS
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder, write_case
 from tests.models.test_nnunet_v1 import upstream as upstream_v1

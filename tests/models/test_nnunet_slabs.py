@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg
 
 from monai_unc import load
+from monai_unc.inferers.sampler import Draws
+from monai_unc.inferers.statistics import TOLERANCE
 from monai_unc.models.nnunet import resampling
 from monai_unc.models.nnunet.resampling import resample
-from monai_unc.sampling.sampler import Draws
-from monai_unc.sampling.statistics import TOLERANCE
 from tests.models.nnunet_folders import configuration, v2_folder, write_case
 from tests.support import smooth_noise, treat_every_image_as_large
 

@@ -13,9 +13,9 @@ from nnunet.training.model_restore import load_model_and_checkpoint_files
 from nnunet.utilities.one_hot_encoding import to_one_hot
 
 from monai_unc import UncertaintyError, load_nnunet
+from monai_unc.io.read import read_image
 from monai_unc.models.nnunet.v1_plans import PlansV1
 from monai_unc.models.weights import load_pickle, load_weights
-from monai_unc.scans.read import read_image
 from tests.models.nnunet_folders import unperturbed, v1_folder, v1_plans, v1_stage, v2_folder, write_case
 from tests.support import SHARED, needs_shared, record, save, volume
 

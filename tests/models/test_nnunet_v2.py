@@ -11,9 +11,9 @@ from nnunetv2.utilities.label_handling.label_handling import convert_labelmap_to
 from PIL import Image
 
 from monai_unc import UncertaintyError, find_cases, load_nnunet
-from monai_unc.measures.interpolation import regrid
+from monai_unc.io.read import read_scan
+from monai_unc.metrics.interpolation import regrid
 from monai_unc.models.nnunet.v2_plans import PlansV2
-from monai_unc.scans.read import read_scan
 from tests.models.nnunet_folders import configuration, unperturbed, v2_folder, write_case
 from tests.support import SHARED, needs_shared, record, save, volume
 

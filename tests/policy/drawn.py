@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from monai_unc.measures.shapes import measure_mask
+from monai_unc.metrics.shapes import measure_mask
 from monai_unc.records.results import CaseRecord, ClassRecord, Membership, ModelRecord, Provenance
 
 SHAPE, SCORES = (40, 40, 30), ["soft_dice", "pairwise_dice", "feature_distance"]

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monai_unc.measures.shapes import measure_mask
-from monai_unc.policy.checks import best_matches, overlaps, run_checks
-from monai_unc.policy.judge import flagged
-from monai_unc.policy.stored import Evidence, Policy, Reference
+from monai_unc.metrics.shapes import measure_mask
+from monai_unc.quality.checks import best_matches, overlaps, run_checks
+from monai_unc.quality.judge import flagged
+from monai_unc.quality.policy import Evidence, Policy, Reference
 from tests.policy.drawn import MODEL, SCORES, SHAPE, ball, case, hundred_organs, lesions, organs, with_back
 from tests.support import dice
 

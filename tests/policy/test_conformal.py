@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.preprocessing import scale
 
-from monai_unc.policy import checks, plain_rule
+from monai_unc.quality import checks, plain_rule
 
 #: A policy holds its cases and no fit, so other values would change what every stored policy says.
 FEATURE_RIDGE, DICE_RIDGE = 0.1, 10.0

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from monai_unc.policy.judge import flagged
-from monai_unc.policy.saved_cases import flagged_from_disk
-from monai_unc.policy.stored import Policy
+from monai_unc.quality.judge import flagged
+from monai_unc.quality.policy import Policy
 from monai_unc.runs.folder import RunFolder
+from monai_unc.runs.judging import flagged_from_disk
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.models.nnunet_folders import configuration, v2_folder
 from tests.support import Threshold, record, save, smooth_noise, volume

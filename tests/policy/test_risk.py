@@ -8,15 +8,15 @@ from scipy.special import expit
 from sklearn.linear_model import Ridge
 
 from monai_unc import Recipe, UncertaintyError, load
-from monai_unc.calibration.calibrate import Goals, risk_policy
-from monai_unc.calibration.cohort import SavedCase, as_a_cohort
-from monai_unc.calibration.defaults import CLASS_SCORES
+from monai_unc.apps.calibration.calibrate import Goals, risk_policy
+from monai_unc.apps.calibration.cohort import SavedCase, as_a_cohort
 from monai_unc.files import DEMO_SCANS
-from monai_unc.policy import rule
-from monai_unc.policy.judge import flagged
-from monai_unc.policy.risk import INPUTS, Pool, Regression, lowered_min_dice, read_min_dice
-from monai_unc.policy.stored import Evidence, Outcome, Reference
-from monai_unc.report.worklist import verdict
+from monai_unc.quality import rule
+from monai_unc.quality.fitting.defaults import CLASS_SCORES
+from monai_unc.quality.judge import flagged
+from monai_unc.quality.policy import Evidence, Outcome, Reference
+from monai_unc.quality.risk import INPUTS, Pool, Regression, lowered_min_dice, read_min_dice
+from monai_unc.review.page.worklist import verdict
 from tests.policy.drawn import SHAPE, ball, case, hundred_organs, lesions, organs, with_back
 from tests.support import table
 

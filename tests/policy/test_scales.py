@@ -1,8 +1,8 @@
 import pytest
 
-from monai_unc.calibration.calibrate import Goals, calibrate
-from monai_unc.policy.judge import flagged
-from monai_unc.policy.plain_rule import scales_of
+from monai_unc.apps.calibration.calibrate import Goals, calibrate
+from monai_unc.quality.judge import flagged
+from monai_unc.quality.plain_rule import scales_of
 from monai_unc.runs.folder import RunFolder
 
 

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from monai_unc import load
-from monai_unc.evaluation.metrics import average_precision
-from monai_unc.measures.boxes import ClassMasks
-from monai_unc.measures.interpolation import regrid
-from monai_unc.measures.shapes import measure_mask
-from monai_unc.policy.error_map import ClassErrors, ClassInputs, MaskOnScan, with_policy
-from monai_unc.policy.locate import MOST_REGIONS, find_regions
-from monai_unc.policy.prior import shape_prior
-from monai_unc.policy.stored import VOXEL_INPUTS, ErrorModel
+from monai_unc.metrics.boxes import ClassMasks
+from monai_unc.metrics.interpolation import regrid
+from monai_unc.metrics.shapes import measure_mask
+from monai_unc.quality.error_map import ClassErrors, ClassInputs, MaskOnScan, with_policy
+from monai_unc.quality.evaluation.metrics import average_precision
+from monai_unc.quality.locate import MOST_REGIONS, find_regions
+from monai_unc.quality.policy import VOXEL_INPUTS, ErrorModel
+from monai_unc.quality.prior import shape_prior
 from tests.cohorts import RECIPE, write_cohort
 from tests.support import assert_overlays, dice, oblique_affine, record, smooth_noise, volume
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from monai_unc import load
 from monai_unc.records.results import CaseRecord
-from monai_unc.report.page import write_report
+from monai_unc.review.page.page import write_report
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import press

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from monai_unc.report.images import most_for_one_of
-from monai_unc.report.slices import cut_slices
+from monai_unc.io.scan import Geometry, Scan
+from monai_unc.review.page.images import most_for_one_of
+from monai_unc.review.page.slices import cut_slices
 from monai_unc.runs.folder import RunFolder
-from monai_unc.scans.scan import Geometry, Scan
 from tests.cohorts import RECIPE, noisy, write_cohort
 from tests.models.hosts import host
 from tests.support import ROOT, record, save, smooth_noise, volume

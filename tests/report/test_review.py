@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from monai_unc.policy.wording import percent
+from monai_unc.quality.wording import percent
 from monai_unc.records.results import Curve
-from monai_unc.report import charts
+from monai_unc.review.page import charts
 from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import as_reader, exported, look, press
 from tests.support import record, table

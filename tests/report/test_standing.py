@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from monai_unc.report.page import write_report
+from monai_unc.review.page.page import write_report
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import as_reader, exported, press

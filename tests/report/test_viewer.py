@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from monai_unc.policy.locate import region_text
-from monai_unc.report.page import write_report
-from monai_unc.report.worklist import most_doubtful_first, worst_class
+from monai_unc.quality.locate import region_text
+from monai_unc.records.names import CALIBRATED_MAP
+from monai_unc.review.page.page import write_report
+from monai_unc.review.page.worklist import most_doubtful_first, worst_class
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.layout import CALIBRATED_MAP
 from tests.cohorts import write_cohort
 from tests.report.reading import as_reader, look, press
 from tests.support import ROOT, record, save, volume

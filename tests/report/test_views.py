@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis.extra.numpy import arrays
 from matplotlib.path import Path
 
+from monai_unc.io.scan import LPS_TO_RAS, Geometry, Scan
 from monai_unc.records.results import RegionRecord
-from monai_unc.report import images
-from monai_unc.report.greys import choose_window, greys_for
-from monai_unc.report.groups import groupings
-from monai_unc.report.images import decode, fitted, outlines
-from monai_unc.report.slices import FIRST_SLICES, cut_slices, slices_that_matter
+from monai_unc.review.page import images
+from monai_unc.review.page.greys import choose_window, greys_for
+from monai_unc.review.page.groups import groupings
+from monai_unc.review.page.images import decode, fitted, outlines
+from monai_unc.review.page.slices import FIRST_SLICES, cut_slices, slices_that_matter
 from monai_unc.runs.sharing import without_folders
-from monai_unc.scans.scan import LPS_TO_RAS, Geometry, Scan
 from tests.support import oblique_affine
 
 pytestmark = pytest.mark.pictures

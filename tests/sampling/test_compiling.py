@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from monai_unc import load, load_nnunet
-from monai_unc.sampling import compiling
+from monai_unc.networks.fast import compiling
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder, write_case
 from tests.simulated_gpu import simulated_gpu
 
@@ -83,8 +83,8 @@ def test_on_a_gpu_it_begins_once_the_work_repays_it_and_runs_in_half_precision(t
     with simulated_gpu():
         model = load(folder, samples=4)
         plain = model(scan)
-        monkeypatch.setattr(compiling, "WORTHWHILE_WORK", 2.5 * model._compiler._work)
-        monkeypatch.setattr(compiling._Graph, "_compile", untraced)
+        monkeypatch.setattr("monai_unc.inferers.compiler.WORTHWHILE_WORK", 2.5 * model._compiler._work)
+        monkeypatch.setattr(compiling.Graph, "_compile", untraced)
         second, third, never = model(scan), model(scan), load(folder, samples=4, compile="false")(scan)
     assert [each.record.compiled for each in (plain, second, third, never)] == [False, False, True, False]
     assert not load(folder, samples=4, device="cpu")(scan).record.compiled

@@ -4,7 +4,7 @@ import torch
 from monai.networks import nets
 
 from monai_unc import DropoutWrapper, UncertaintyInferer, load
-from monai_unc.sampling import discovery, sites
+from monai_unc.networks import sites
 from tests.models.hosts import host
 from tests.sampling import unknown_networks as unknown
 from tests.support import Threshold, record, save, smooth_noise
@@ -86,7 +86,7 @@ def test_a_rate_that_is_far_too_weak_or_strong_is_brought_within_bounds(share, d
     assert np.sign(result.rate - 0.08) == direction
     own = result.classes[1]
     change = ((own.minimum - own.baseline).abs() + (own.maximum - own.baseline).abs()).sum() / 2
-    assert discovery.WEAKEST / 2 < change / own.baseline.minimum(1 - own.baseline).sum() < 2 * discovery.STRONGEST
+    assert WEAKEST / 2 < change / own.baseline.minimum(1 - own.baseline).sum() < 2 * STRONGEST
     assert UncertaintyInferer(samples=2, tta="none", rate=0.08)(IMAGE, weighted(share)).rate == 0.08
 
 

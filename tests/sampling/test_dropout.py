@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_unc import FrequencyDropout, SignalDropout, UncertaintyError
-from monai_unc.sampling import dropout
+from monai_unc.networks import dropout
 
 
 def plain(features, keep, axes, preserve_dc=True):

@@ -18,8 +18,8 @@ from monai_unc import (
     UncertaintyInferer,
     load,
 )
-from monai_unc.sampling import sampler
-from monai_unc.sampling.predictor import Predictor
+from monai_unc.inferers import sampler
+from monai_unc.inferers.predictor import Predictor
 from tests.support import Threshold, save, small_dynunet, smooth_noise
 
 IMAGE = torch.from_numpy(smooth_noise((20, 16, 12)))[None, None]

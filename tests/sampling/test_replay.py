@@ -8,8 +8,8 @@ from monai.inferers import SlidingWindowInferer
 from torch import nn
 
 from monai_unc import Recipe, UncertaintyInferer
-from monai_unc.sampling import sampler
-from monai_unc.sampling.predictor import Predictor
+from monai_unc.inferers import sampler
+from monai_unc.inferers.predictor import Predictor
 from tests.sampling.stateful import WAYS, Encoder, Stateful, Stateless
 
 IMAGE = torch.randn(1, 1, 16, 16, generator=torch.Generator().manual_seed(0))

@@ -10,9 +10,9 @@ from monai.networks import nets
 from torch.nn.utils import parametrizations, prune
 
 from monai_unc import UncertaintyInferer
-from monai_unc.sampling import sampler
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.statistics import TOLERANCE
+from monai_unc.inferers import sampler
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.inferers.statistics import TOLERANCE
 from tests.models.hosts import QUICK, host, step
 from tests.support import (
     Threshold,

@@ -9,8 +9,8 @@ from monai.inferers import SliceInferer
 from torch import nn
 
 from monai_unc import DropoutWrapper, Recipe, UncertaintyError, UncertaintyInferer
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.sampler import Sampler
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.inferers.sampler import Sampler
 from tests.sampling.stateful import WAYS, Stateful, Stateless
 from tests.support import own_output, small_dynunet
 

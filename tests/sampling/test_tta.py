@@ -8,7 +8,7 @@ from monai.transforms import Compose, Invertd
 from scipy import ndimage
 
 import monai_unc as unc
-from monai_unc.sampling.views import Grid
+from monai_unc.transforms.views import Grid
 from tests.support import smooth_noise
 
 

@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
 
-from monai_unc.scans.write import write_volume
+from monai_unc.io.write import write_volume
 from tests.support import oblique_affine, smooth_noise
 
 VOXELS = np.round(smooth_noise((9, 8, 7)) * 50 + 300)

@@ -14,8 +14,8 @@ from pydicom import uid
 from scipy.spatial.transform import Rotation
 
 from monai_unc import UncertaintyError, find_cases, load
-from monai_unc.scans.case import read_case
-from monai_unc.scans.scan import InputRequirements
+from monai_unc.io.case import read_case
+from monai_unc.io.scan import InputRequirements
 from tests.cohorts import RECIPE
 from tests.dicom_series import AXIAL, PRIVATE_WORDS, ball_frames, write_series
 from tests.models.nnunet_folders import configuration, v2_folder

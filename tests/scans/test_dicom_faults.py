@@ -9,12 +9,12 @@ import pydicom
 import pytest
 
 from monai_unc import UncertaintyError, find_cases, load
-from monai_unc.measures.boxes import ClassMasks
-from monai_unc.policy.judge import series_findings, unexplained_by
-from monai_unc.policy.stored import Policy
+from monai_unc.io.case import read_case
+from monai_unc.io.scan import InputRequirements, SeriesExtent
+from monai_unc.metrics.boxes import ClassMasks
+from monai_unc.quality.judge import series_findings, unexplained_by
+from monai_unc.quality.policy import Policy
 from monai_unc.records.results import Finding
-from monai_unc.scans.case import read_case
-from monai_unc.scans.scan import InputRequirements, SeriesExtent
 from tests.cohorts import RECIPE
 from tests.dicom_series import ball_frames, rewrite, write_series
 from tests.scans.test_dicom import by_dcm2niix, read

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from monai_unc import UncertaintyError
-from monai_unc.scans.formats import ENDINGS, with_data_file
-from monai_unc.scans.read import read_geometry, read_image
-from monai_unc.scans.write import write_volume
+from monai_unc.io.formats import ENDINGS, with_data_file
+from monai_unc.io.read import read_geometry, read_image
+from monai_unc.io.write import write_volume
 from tests.scans.forms import AFFINE, VOXELS, mgh, nifti, through_itk, write_outputs
 from tests.support import assert_overlays
 

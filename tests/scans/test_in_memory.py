@@ -8,9 +8,9 @@ from monai.transforms import LoadImage
 from PIL import Image
 
 from monai_unc import UncertaintyError
-from monai_unc.scans.in_memory import scan_from_image
-from monai_unc.scans.read import fit_scan, read_image
-from monai_unc.scans.scan import InputRequirements
+from monai_unc.io.in_memory import scan_from_image
+from monai_unc.io.read import fit_scan, read_image
+from monai_unc.io.scan import InputRequirements
 from tests.scans.forms import AFFINE, VOXELS, in_unit, mgh, nifti
 
 FLIP = np.diag([-1.0, -1, 1, 1])

@@ -12,11 +12,11 @@ from PIL import Image
 from scipy import ndimage
 
 from monai_unc import UncertaintyError
-from monai_unc.cases.labels import Labels
-from monai_unc.measures.interpolation import regrid
-from monai_unc.scans.case import Case
-from monai_unc.scans.read import read_image, read_scan
-from monai_unc.scans.scan import InputRequirements
+from monai_unc.io.case import Case
+from monai_unc.io.labels import Labels
+from monai_unc.io.read import read_image, read_scan
+from monai_unc.io.scan import InputRequirements
+from monai_unc.metrics.interpolation import regrid
 from tests.scans.forms import AFFINE, REFUSED, SAME, VOXELS, nifti, write_outputs
 from tests.support import SHARED, assert_overlays, needs_shared, oblique_affine, save, smooth_noise
 

@@ -9,9 +9,9 @@ from nnunetv2.imageio.tif_reader_writer import Tiff3DIO
 from PIL import Image
 
 from monai_unc import UncertaintyError
-from monai_unc.scans.formats import with_data_file
-from monai_unc.scans.read import read_geometry, read_image, read_scan
-from monai_unc.scans.scan import InputRequirements
+from monai_unc.io.formats import with_data_file
+from monai_unc.io.read import read_geometry, read_image, read_scan
+from monai_unc.io.scan import InputRequirements
 from tests.scans.forms import damaged, write_outputs
 from tests.support import assert_overlays
 

@@ -23,7 +23,7 @@ from monai.utils import misc
 
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.files import inference_config
-from monai_unc.measures.statistics import Activation
+from monai_unc.metrics.statistics import Activation
 from monai_unc.models.bundle.loader import Bundle, load_bundle
 from monai_unc.models.bundle.loading import TURN, Loading, Scripts, as_refusal
 from monai_unc.models.segmenter import Segmenter

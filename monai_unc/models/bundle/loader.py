@@ -17,17 +17,17 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
-from monai_unc.measures.statistics import Activation
+from monai_unc.inferers.inferer import monai_predictor
+from monai_unc.inferers.window_runner import unpinned
+from monai_unc.io.case import Case
+from monai_unc.io.scan import InputRequirements, Scan
+from monai_unc.metrics.statistics import Activation
 from monai_unc.models.bundle.identity import identity
 from monai_unc.models.bundle.loading import Loading, expressions_of
 from monai_unc.models.bundle.transforms import Postprocessing, Preprocessing, describe, steps_of
 from monai_unc.models.hounsfield import check_hounsfield
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, numbered_classes
 from monai_unc.records.results import ModelRecord
-from monai_unc.sampling.inferer import monai_predictor
-from monai_unc.sampling.window_runner import unpinned
-from monai_unc.scans.case import Case
-from monai_unc.scans.scan import InputRequirements, Scan
 
 _CT = re.compile(r"(?<![a-z])(ct|cta|cect|computed tomography)(?![a-z])", re.IGNORECASE)
 _UNSTATED = ("", "n/a", "none", "unknown")

@@ -19,7 +19,7 @@ from PIL import Image
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
-from monai_unc.scans.scan import LPS_TO_RAS, Scan
+from monai_unc.io.scan import LPS_TO_RAS, Scan
 
 _NIBABEL_ENDINGS = (".nii", ".nii.gz", ".hdr", ".mgz")
 _NRRD_ENDINGS = (".nrrd", ".nhdr")

@@ -16,9 +16,9 @@ from monai.data import MetaTensor, to_affine_nd
 from monai.utils import ImageMetaKey, MetaKeys, SpaceKeys
 
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.measures.statistics import Activation, hard_masks
+from monai_unc.io.scan import Scan, check_voxels
+from monai_unc.metrics.statistics import Activation, hard_masks
 from monai_unc.models.bundle.reader import ArrayLayout, Reader, check_unmoved
-from monai_unc.scans.scan import Scan, check_voxels
 
 #: The keys under which MONAI's evaluators take the network's input and put its output.
 _IMAGE = "image"

@@ -15,19 +15,19 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from monai_unc.cases.labels import Labels
-from monai_unc.cases.spreadsheet import ENDINGS, ListLayout, column_name, read_sheet
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.files import hash_files, hash_json, read_json
+from monai_unc.io import formats
+from monai_unc.io.case import Case
+from monai_unc.io.dicom.read import open_stack
+from monai_unc.io.dicom.stack import Stack
+from monai_unc.io.labels import Labels
+from monai_unc.io.naming import private_name
+from monai_unc.io.scan import Geometry
+from monai_unc.io.spreadsheet import ENDINGS, ListLayout, column_name, read_sheet
 from monai_unc.models.segmenter import OutputClass
+from monai_unc.records.names import safe_name
 from monai_unc.records.results import LeftOut
-from monai_unc.runs.layout import safe_name
-from monai_unc.runs.naming import private_name
-from monai_unc.scans import formats
-from monai_unc.scans.case import Case
-from monai_unc.scans.dicom.read import open_stack
-from monai_unc.scans.dicom.stack import Stack
-from monai_unc.scans.scan import Geometry
 
 #: The orientation, as in nibabel, that leaves every axis as it is.
 _UNTURNED = np.array([[0, 1], [1, 1], [2, 1]])
@@ -127,7 +127,7 @@ class MaskBoxes:
     """Prompts from rough masks: a box around each connected part of each label in each slice."""
 
     def __init__(self, source: Path) -> None:
-        self._labels = Labels(source, reference=False)
+        self._labels = Labels(source)
 
     def boxes(self, case: Case, grid: DrawnGrid) -> list[BoxPrompt]:
         labels = grid.as_drawn(self._labels.read(case, grid.geometry))

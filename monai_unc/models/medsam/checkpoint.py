@@ -10,9 +10,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import SamConfig, SamModel
 
-from monai_unc.downloads import manifest
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import read_json
+from monai_unc.io.downloads import manifest
 from monai_unc.models.weights import load_checkpoint, load_weights
 
 #: The two names of one tied weight.

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from monai_unc.downloads import download
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import require
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.io.downloads import download
+from monai_unc.io.scan import InputRequirements
 from monai_unc.models.medsam.boxes import open_boxes
 from monai_unc.models.segmenter import Segmenter
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.views import bounded
-from monai_unc.scans.scan import InputRequirements
+from monai_unc.transforms.views import bounded
 
 
 def is_sam_checkpoint(path: Path) -> bool:

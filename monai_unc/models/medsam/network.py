@@ -14,7 +14,7 @@ from skimage.transform import resize
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad
 
-from monai_unc.sampling.sites import Blocks, RandomInput, Site
+from monai_unc.networks.sites import Blocks, RandomInput, Site
 
 #: The logit of a class where it has no box.
 ABSENT = -30.0

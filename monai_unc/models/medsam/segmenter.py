@@ -12,20 +12,13 @@ import torch
 from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.models.hounsfield import (
-    Storage,
-    check_hounsfield,
-    has_tissue_at_1000,
-    other_storage,
-    share,
-    unpadded,
-)
+from monai_unc.io.case import Case
+from monai_unc.io.scan import Scan, check_voxels
+from monai_unc.models.hounsfield import Storage, check_hounsfield, has_tissue_at_1000, other_storage, share, unpadded
 from monai_unc.models.medsam.boxes import BoxPrompt, DrawnGrid, ListedBoxes, MaskBoxes, boxes_of_case, open_boxes
 from monai_unc.models.medsam.network import BoxPrompted, MedSamInput, PromptedSlices
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.records.results import LeftOut
-from monai_unc.scans.case import Case
-from monai_unc.scans.scan import Scan, check_voxels
 
 #: Level and width in Hounsfield units.
 _CT_WINDOWS = {"abdomen": (40.0, 400.0), "lung": (-600.0, 1500.0), "bone": (400.0, 1800.0), "brain": (40.0, 80.0)}

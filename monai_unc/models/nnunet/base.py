@@ -12,15 +12,15 @@ import torch
 from scipy import ndimage
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.measures.boxes import Box, bounding_box, whole_grid
+from monai_unc.inferers.baseline import predict
+from monai_unc.inferers.window_runner import WindowRunner, without_gradients
+from monai_unc.io.case import Case, case_geometry
+from monai_unc.io.scan import Geometry, Scan, check_voxels
+from monai_unc.metrics.boxes import Box, bounding_box, whole_grid
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
 from monai_unc.models.nnunet.inputs import TrainedRange, TrainedSpacing, refuse_other_order
 from monai_unc.models.nnunet.windows import DEFAULT_STEP
 from monai_unc.models.segmenter import ChannelError, OutputClass, Prepared, Segmenter
-from monai_unc.sampling.baseline import predict
-from monai_unc.sampling.window_runner import WindowRunner, without_gradients
-from monai_unc.scans.case import Case, case_geometry
-from monai_unc.scans.scan import Geometry, Scan, check_voxels
 
 #: The ``orientation`` that leaves every scan in the axis order of its file.
 _STORED = "stored"

@@ -20,10 +20,10 @@ import numpy as np
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import read_json
+from monai_unc.io.case import Case
+from monai_unc.io.itk import MM_PER_UNIT
+from monai_unc.io.scan import Geometry, Scan
 from monai_unc.models.hounsfield import Storage, not_hounsfield, other_storage, share, unpadded
-from monai_unc.scans.case import Case
-from monai_unc.scans.itk import MM_PER_UNIT
-from monai_unc.scans.scan import Geometry, Scan
 
 #: Patterns for the names of MR sequences and PET.
 #: CT is not among these: authors give that name to any channel that should be normalised like one.

@@ -10,9 +10,9 @@ from zipfile import ZipInfo
 
 import torch
 
-from monai_unc.downloads import cache_folder, download, locked, whole_folder
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json, require, unpack, zip_members
+from monai_unc.io.downloads import cache_folder, download, locked, whole_folder
 from monai_unc.models.nnunet.base import NnUNet, check_orientation
 from monai_unc.models.nnunet.folds import Choices, Folds, fold_of
 from monai_unc.models.nnunet.inputs import channel_order

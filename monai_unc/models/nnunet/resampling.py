@@ -16,7 +16,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from monai_unc.sampling.statistics import values_at_once
+from monai_unc.inferers.statistics import values_at_once
 
 #: The matrices are almost diagonal, and are applied in blocks of so many rows.
 _BLOCK = 64

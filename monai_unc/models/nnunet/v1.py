@@ -18,7 +18,10 @@ from torch import Tensor
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import hash_json, read_json
-from monai_unc.measures.boxes import box_shape
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.io.case import Case
+from monai_unc.io.scan import InputRequirements, Scan
+from monai_unc.metrics.boxes import box_shape
 from monai_unc.models.nnunet.base import Axes, NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
 from monai_unc.models.nnunet.folds import (
     V1_CHECKPOINTS,
@@ -34,9 +37,6 @@ from monai_unc.models.nnunet.v1_plans import PlansV1
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import Prepared, numbered_classes
 from monai_unc.models.weights import build_with_weights, load_checkpoint, load_pickle
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.scans.case import Case
-from monai_unc.scans.scan import InputRequirements, Scan
 
 #: A postprocessing rule: a region's labels, and the size in mm³ from which a component stays beside the largest.
 Rule = tuple[list[int], float | None]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError, first_line
-from monai_unc.sampling.sites import Blocks, as_sites
+from monai_unc.networks.sites import Blocks, as_sites
 
 
 def _stack(inputs: int, outputs: int, count: int, kernel: Sequence[int], stride: Any = 1) -> nn.Module:

@@ -19,7 +19,11 @@ from torch import Tensor
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
-from monai_unc.measures.boxes import box_shape
+from monai_unc.inferers.predictor import Predictor
+from monai_unc.inferers.window_runner import join_slabs
+from monai_unc.io.case import Case
+from monai_unc.io.scan import InputRequirements, Scan
+from monai_unc.metrics.boxes import box_shape
 from monai_unc.models.nnunet.base import Axes, NnUNet, nonzero_box, target_spacing, uncropped, within_the_body
 from monai_unc.models.nnunet.folds import (
     V2_CHECKPOINTS,
@@ -34,10 +38,6 @@ from monai_unc.models.nnunet.v2_plans import PlansV2
 from monai_unc.models.nnunet.windows import EvenWindowInferer
 from monai_unc.models.segmenter import OutputClass, Prepared, numbered_classes
 from monai_unc.models.weights import build_with_weights, load_checkpoint
-from monai_unc.sampling.predictor import Predictor
-from monai_unc.sampling.window_runner import join_slabs
-from monai_unc.scans.case import Case
-from monai_unc.scans.scan import InputRequirements, Scan
 
 
 @dataclass(eq=False, kw_only=True)

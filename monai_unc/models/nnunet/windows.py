@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from monai_unc.sampling.window_runner import join_slabs, zeros_like
+from monai_unc.inferers.window_runner import join_slabs, zeros_like
 
 #: nnU-Net's own default: each window overlaps the next by at least half.
 DEFAULT_STEP = 0.5

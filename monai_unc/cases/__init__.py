@@ -1,1 +1,0 @@
-"""Finding a batch's cases and their labels."""

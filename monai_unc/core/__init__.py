@@ -1,1 +1,0 @@
-"""One scan in, one result out."""

@@ -1,0 +1,1 @@
+"""Reading scans, DICOM, labels and lists of cases; writing volumes; and downloads."""

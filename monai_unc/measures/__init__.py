@@ -1,1 +1,0 @@
-"""Running statistics, voxel maps and image scores. Pure functions of arrays; imports nothing else of ours."""

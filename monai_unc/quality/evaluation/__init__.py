@@ -1,0 +1,1 @@
+"""Measuring masks and maps against reference labels."""

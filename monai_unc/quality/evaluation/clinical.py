@@ -1,0 +1,79 @@
+"""One case's figures in a clinician's units: the errors of its volumes, its surface distances, and its lesions."""
+
+import numpy as np
+import torch
+
+from monai_unc.metrics.boxes import enclosing
+from monai_unc.quality.lesions import Pieces, number_pieces
+from monai_unc.quality.truth import Truth
+from monai_unc.records.results import CaseRecord, ClassRecord
+from monai_unc.records.saved import SavedMaps
+
+VOLUME_FIGURES = ("volume_error", "volume_bias", "expected_volume_error", "volume_covered", "volume_interval_width")
+SURFACE_FIGURES = ("hausdorff_95", "surface_distance")
+LESION_FIGURES = ("lesions", "lesions_in_mask", "lesions_in_candidates", "false_in_mask", "false_candidates")
+
+
+def clinical_figures(record: CaseRecord, truth: Truth, saved: SavedMaps, lesion_classes: list[str]) -> dict[str, float]:
+    """Measure each class, under keys such as ``volume_error/liver``. A figure that is undefined is NaN."""
+    figures: dict[str, float] = {}
+    for name, class_record in record.classes.items():
+        found = _volume_figures(class_record, truth, name, record.voxel_ml) | _surface_figures(record, truth, name)
+        if name in lesion_classes:
+            found |= _lesion_figures(truth, saved, name)
+        figures |= {f"{key}/{name}": value for key, value in found.items()}
+    return figures
+
+
+def _volume_figures(class_record: ClassRecord, truth: Truth, name: str, voxel_ml: float | None) -> dict[str, float]:
+    """Give the errors as shares of the true volume. Intervals are for whole structures, so ignored voxels void them."""
+    figures = dict.fromkeys(VOLUME_FIGURES, np.nan)
+    true, expected = truth.true.count(name), class_record.expected
+    figures["true_voxels"] = float(true)
+    if true:
+        bias = truth.predicted.count(name) / true - 1
+        figures |= {"volume_error": abs(bias), "volume_bias": bias}
+    if expected and truth.ignored is None:
+        low, high = expected.voxels_interval
+        figures["volume_covered"] = float(low <= true <= high)
+        if true:
+            figures["volume_interval_width"] = (high - low) / true
+        if true and voxel_ml and expected.volume_ml is not None:
+            figures["expected_volume_error"] = abs(expected.volume_ml / voxel_ml / true - 1)
+    return figures
+
+
+def _surface_figures(record: CaseRecord, truth: Truth, name: str) -> dict[str, float]:
+    """Measure the two surfaces' distances in both directions, in mm, or in pixels for a picture."""
+    from monai.metrics.utils import get_edge_surface_distance  # MONAI takes seconds to import
+
+    boxes = truth.predicted.box(name), truth.true.box(name)
+    if boxes[0] is None or boxes[1] is None:
+        return dict.fromkeys(SURFACE_FIGURES, np.nan)
+    box, flat = enclosing(boxes[0], boxes[1]), tuple(np.flatnonzero(np.equal(truth.true.shape, 1)))
+    predicted, true = (
+        torch.from_numpy(np.pad(side.within(name, box).squeeze(flat), 1)) for side in (truth.predicted, truth.true)
+    )
+    spacing = np.delete(record.spacing or [1.0] * 3, flat).tolist()
+    _, distances, _ = get_edge_surface_distance(predicted, true, spacing=spacing, symmetric=True)
+    return {
+        "hausdorff_95": max(float(np.percentile(one_way.numpy(), 95)) for one_way in distances),
+        "surface_distance": float(torch.cat(distances).mean()),
+    }
+
+
+def _lesion_figures(truth: Truth, saved: SavedMaps, name: str) -> dict[str, float]:
+    """Count the true lesions, those that the mask or else a candidate touches, and the pieces that touch none."""
+    pieces, true_voxels = Pieces.of(name, truth.predicted, saved), truth.true.voxels(name)
+    lesion = number_pieces(true_voxels, truth.true.shape)
+    in_mask = np.bincount(lesion, truth.predicted.at(name, true_voxels)) > 0
+    in_any_piece = np.bincount(lesion, np.isin(true_voxels, pieces.voxels)) > 0
+    is_false = ~pieces.overlapping(truth.true, name) & (np.bincount(pieces.piece, truth.annotated(pieces.voxels)) > 0)
+    counted = (
+        np.ones(len(in_mask)),
+        in_mask,
+        in_any_piece & ~in_mask,
+        is_false & pieces.in_mask,
+        is_false & ~pieces.in_mask,
+    )
+    return {key: float(flags.sum()) for key, flags in zip(LESION_FIGURES, counted, strict=True)}

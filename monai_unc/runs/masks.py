@@ -1,0 +1,111 @@
+"""Reading back the model's mask of a saved case, and comparing it with the case's labels."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from monai_unc.errors import UncertaintyError
+from monai_unc.io.case import Case, Series
+from monai_unc.io.label_matching import NAMES_FILE, LabelScheme
+from monai_unc.io.labels import Labels
+from monai_unc.io.read import UnreadableScan, read_geometry, read_image
+from monai_unc.io.scan import Geometry
+from monai_unc.quality.truth import Truth
+from monai_unc.records.names import DEFAULT_MAPS, RUN_FILE
+from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.records.saved import read_maps
+from monai_unc.runs.folder import RunFolder
+
+
+def case_of(record: CaseRecord) -> Case:
+    """Rebuild the case that a record was made from."""
+    series = tuple(Series(tuple(map(Path, files))) for files in record.series_files)
+    return Case(record.case, tuple(map(Path, record.files)), series=series, identity=record.series_sha256)
+
+
+def labelled_records(
+    folder: RunFolder, records: Sequence[CaseRecord], labels: Labels
+) -> tuple[list[CaseRecord], list[CaseRecord]]:
+    """Return the records that can be measured against labels, and the labelled ones that have lost their mask."""
+    names = {case.name for case in labels.labelled([case_of(record) for record in records])}
+    corrected = [record for record in records if record.case in names and has_lost_its_mask(folder, record)]
+    names -= {record.case for record in corrected}
+    if not names:
+        raise UncertaintyError(
+            f"The masks of all labelled cases in {folder.path} were changed after the run, so they no longer show what "
+            "the model did; run it again into another folder."
+        )
+    return [record for record in records if record.case in names], corrected
+
+
+def scheme_of(folder: RunFolder, record: CaseRecord, mask: np.ndarray) -> LabelScheme:
+    """Describe the classes of a finished case, whose ``mask`` holds labels or a channel for each class."""
+    run_file = folder.path.resolve() / RUN_FILE
+    ignore_label = _ignore_label(run_file, run_file.stat().st_ctime_ns, run_file.stat().st_size)
+    return LabelScheme(record.class_labels, ignore_label, channelled=mask.ndim == 4)
+
+
+@lru_cache(maxsize=8)
+def _ignore_label(run_file: Path, *_stamps: int) -> int | None:
+    """Read the run's ignore label. Cases of version 0.3.0 lack it, but resuming puts it into their run's record."""
+    return RunRecord.load(run_file).ignore_label
+
+
+def compare_with_labels(case: Case, mask: np.ndarray, geometry: Geometry, labels: Labels, scheme: LabelScheme) -> Truth:
+    """Compare a case's mask with its label image."""
+    true = labels.true_mask(case, geometry, scheme)
+    truth = Truth.against(mask, true, scheme.classes)
+    if true.by_number and (swapped := truth.swapped_classes()):
+        raise UncertaintyError(
+            f"The segments of {labels.file(case)} are not named as the model's classes, and by their numbers the "
+            f"model's {swapped[0]} lies where they have {swapped[1]}; name them, or match them in {NAMES_FILE}."
+        )
+    return truth
+
+
+def read_truth(folder: RunFolder, record: CaseRecord, labels: Labels) -> Truth:
+    """Read a finished case's mask from its run folder, and compare it with its label image."""
+    mask, geometry = models_mask(folder, record)
+    return compare_with_labels(case_of(record), mask, geometry, labels, scheme_of(folder, record, mask))
+
+
+def has_lost_its_mask(folder: RunFolder, record: CaseRecord) -> bool:
+    """Tell whether the model's mask was corrected in place, in a case that was saved without a copy of it."""
+    is_corrected = folder.is_corrected(folder.mask_file(record.case))
+    return is_corrected and read_maps(folder.saved_file(record.case)).mask is None
+
+
+def models_mask(folder: RunFolder, record: CaseRecord, *, from_saved: bool = False) -> tuple[np.ndarray, Geometry]:
+    """Read the mask that the model gave a saved case, as labels ``(i, j, k)`` or as a channel for each class.
+
+    Where someone has corrected its file, or with ``from_saved``, it comes from the ``.npz``. If that is of version
+    0.3.0 or earlier, the unperturbed pass without postprocessing stands in for it.
+    """
+    path = folder.mask_file(record.case)
+    is_replaced = folder.is_corrected(path) if path.exists() else bool(folder.corrected_masks(record.case))
+    try:
+        if not (is_replaced or from_saved):
+            mask = read_image(path)
+            return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+        geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
+    except UnreadableScan as error:
+        raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
+    saved = read_maps(folder.saved_file(record.case))
+    if saved.mask is not None:
+        margins = [(side.start, size - side.stop) for side, size in zip(saved.box, geometry.shape, strict=True)]
+        return np.pad(saved.mask.astype(np.uint16), [(0, 0), *margins][-saved.mask.ndim :]), geometry
+    labels = list(record.class_labels.values())
+    voxels = [
+        saved.in_scan(saved_class.voxels[saved_class.one_pass_mask], geometry.shape) for saved_class in saved.classes
+    ]
+    has_joint_labels = any(len(class_labels) > 1 for class_labels in labels)
+    overlap = has_joint_labels or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
+    volumes = np.zeros((len(labels) if overlap else 1, *geometry.shape), np.uint16)
+    for number, class_voxels in enumerate(voxels):
+        if overlap:
+            volumes[number].ravel()[class_voxels] = 1
+        else:
+            volumes[0].ravel()[class_voxels] = labels[number][0]
+    return volumes if overlap else volumes[0], geometry

@@ -1,1 +1,0 @@
-"""Reading scans in every format, and writing volumes on their grids."""
