@@ -16,7 +16,6 @@ from monai.utils import ensure_tuple
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files import hash_json
 from monai_unc.inferers.inferer import monai_predictor
 from monai_unc.inferers.window_runner import unpinned
 from monai_unc.io.case import Case
@@ -24,7 +23,7 @@ from monai_unc.io.scan import InputRequirements, Scan
 from monai_unc.metrics.statistics import Activation
 from monai_unc.models.bundle.identity import identity
 from monai_unc.models.bundle.loading import Loading, expressions_of
-from monai_unc.models.bundle.transforms import Postprocessing, Preprocessing, describe, steps_of
+from monai_unc.models.bundle.transforms import Postprocessing, Preprocessing, steps_of
 from monai_unc.models.hounsfield import check_hounsfield
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, numbered_classes
 from monai_unc.records.results import ModelRecord
@@ -227,7 +226,6 @@ def load_bundle(
         postprocessing=after,
         classes=named if labelled is None else labelled,
         labels_stated=labelled is not None,
-        pipeline_sha256=hash_json([before.description, upright, describe(inferer), after.description]),
         hashes=identity(network, (before.steps, [inferer], after.steps), upright, expressions_of(parser)),
         metadata=stated,
         reader_options=before.reader.differences(before.steps, pictures=dims == 2),

@@ -140,7 +140,6 @@ class Preprocessing:
         self._loader, *self.steps = steps
         self.reader = Reader(self._loader)
         self.upright = upright
-        self.description = [describe(step) for step in self.steps]
         loaded = list(self._loader.keys)
         for step in self.steps:
             if isinstance(step, transforms.LoadImaged):
@@ -269,19 +268,6 @@ def _transposed(affine: torch.Tensor, indices: Sequence[int] | None, dims: int) 
     return result
 
 
-def describe(value: Any, depth: int = 4) -> Any:
-    """Return an object's class and settings as JSON values, exactly as version 0.2.0 hashed them for its policies."""
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        return value.tolist()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        return [describe(item, depth) for item in value]
-    settings = getattr(value, "__dict__", {}) if depth and not isinstance(value, type) else {}
-    public = {name: describe(item, depth - 1) for name, item in settings.items() if not name.startswith("_")}
-    return [getattr(value, "__name__", type(value).__name__), public]
-
-
 class Postprocessing:
     """The bundle's own transforms, less its savers, and with an ``Invertd`` that undoes spatial steps only."""
 
@@ -290,10 +276,6 @@ class Postprocessing:
         self.steps = [step for step in steps_of(pipeline) if not isinstance(step, savers)]
         self.activation = activation or self._find_activation()
         self.renumbers = any(isinstance(step, transforms.MapLabelValued) for step in self.steps)
-        self.description = [
-            ["Invertd", step.nearest_interp] if isinstance(step, transforms.Invertd) else describe(step)
-            for step in self.steps
-        ]
 
     def _is_switched_on(self, kind: type, name: str) -> bool:
         """Whether a step of this kind has the named switch on for the prediction."""
