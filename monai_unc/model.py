@@ -96,7 +96,6 @@ class Model:
             versions=_versions(),
             device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type,
             cpu_kernels=predictor.uses_cpu_kernels,
-            pipeline_sha256=segmenter.pipeline_sha256,
             ignore_label=segmenter.ignore_label,
             given_masks=masks is not None,
         )

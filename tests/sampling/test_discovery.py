@@ -4,6 +4,7 @@ import torch
 from monai.networks import nets
 
 from monai_unc import DropoutWrapper, UncertaintyInferer, load
+from monai_unc.inferers.rate import STRONGEST, WEAKEST
 from monai_unc.networks import sites
 from tests.models.hosts import host
 from tests.sampling import unknown_networks as unknown
