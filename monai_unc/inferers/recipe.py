@@ -16,7 +16,7 @@ from monai_unc.inferers.predictor import Member, Predictor
 from monai_unc.inferers.settings import RecipeSettings
 from monai_unc.networks.dropout import DropoutWrapper
 from monai_unc.networks.sites import RandomInput, Site, as_sites, known_blocks
-from monai_unc.transforms.views import AUGMENTATIONS, Augmentation, Flip, Grid, Rotate, Scale, View
+from monai_unc.transforms.views import AUGMENTATIONS, Augmentation, Flip, Grid, Rotate, Scale, TTALight, View
 
 _PRESETS: dict[str, tuple[type[Augmentation], ...]] = {
     "light": (Rotate, Scale),  # for two thirds of the samples; see `schedule`
@@ -46,6 +46,13 @@ class Recipe(RecipeSettings):
     @field_validator("tta", mode="before")
     @classmethod
     def _describe_transforms(cls, tta: Any) -> Any:
+        if isinstance(tta, Mapping) and str(tta.get("_target_")).endswith("TTALight"):
+            tta = TTALight(tta.get("transforms", ()))
+        if isinstance(tta, TTALight) and cls._describe_transforms(tta.transforms) == [
+            _describe(Rotate()),
+            _describe(Scale()),
+        ]:
+            return "light"
         if isinstance(tta, list | tuple):
             return [_describe(_build(transform)) for transform in tta]
         if not isinstance(tta, str) or tta not in _PRESETS:
@@ -108,7 +115,7 @@ def _build(transform: Any) -> Augmentation:
         name, settings = type(array_form).__name__, asdict(array_form)
     else:
         settings = dict(transform) if isinstance(transform, Mapping) else {}
-        name = str(settings.pop("_target_", "")).removeprefix("monai_unc.")
+        name = str(settings.pop("_target_", "")).removeprefix("monai_unc.").removeprefix("transforms.")
     if name not in AUGMENTATIONS:
         raise UncertaintyError(f"tta holds {transform!r}, but takes only {', '.join(AUGMENTATIONS)}.")
     valid = [field.name for field in fields(AUGMENTATIONS[name])]

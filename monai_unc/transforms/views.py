@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -286,6 +287,20 @@ class Gamma(Augmentation):
     def draw(self, rng: np.random.Generator, grid: Grid) -> View:
         edit = partial(_apply_gamma, gamma=(1 + self.strength) ** rng.uniform(-1, 1), channels=grid.image_channels)
         return View(np.eye(len(grid.spacing)), (edit,))
+
+
+@dataclass(eq=False)
+class TTALight:
+    """Runs transforms on the schedule of the default recipe, under which few samples scatter less.
+
+    The samples take the model's allowed mirrors in turn. A third of them get no other transform. The others come in
+    pairs, whose second view moves the image the opposite way. Give it as the whole of ``tta``.
+
+    Args:
+        transforms: what the pairs draw. ``[TTARotate(10), TTAScale(0.1)]`` is the same as ``tta="light"``.
+    """
+
+    transforms: Sequence[Any]
 
 
 def _add_noise(image: Tensor, *, std: float, seed: int, channels: int) -> Tensor:
