@@ -1,4 +1,4 @@
-"""Making cases of channel files, and of the entries of a Decathlon ``dataset.json`` or a spreadsheet."""
+"""Making cases of channel files, and of the entries of a MONAI datalist, a ``dataset.json`` or a spreadsheet."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import read_json
@@ -64,12 +64,34 @@ def from_dataset_json(path: Path) -> tuple[list[Case], list[LeftOut]]:
         if not isinstance(content[split], list):
             raise UncertaintyError(f"{path}: `{split}` is not a list of scans.")
         for number, entry in enumerate(content[split], 1):
-            image = entry.get("image") if isinstance(entry, dict) else entry
-            names: list[Any] = image if isinstance(image, list) else [image]
-            if not names or not all(isinstance(name, str) and name.strip() for name in names):
-                raise UncertaintyError(f"{path}: entry {number} of `{split}` names no image.")
-            entries.append((f"{path}, entry {number} of `{split}`", _listed_case(path, names)))
+            case = _listed_case(path.parent, _image_paths(entry, f"{path}: entry {number} of `{split}`"))
+            entries.append((f"{path}, entry {number} of `{split}`", case))
     return _without_repeats(entries)
+
+
+def from_datalist(datalist: Iterable[Any], series: Sequence[str] = ()) -> tuple[list[Case], list[LeftOut]]:
+    """Return the cases in a MONAI datalist, and the repeats that were left out. Paths start in the working folder."""
+    entries = []
+    for number, entry in enumerate(datalist, 1):
+        place = f"Entry {number} of the datalist"
+        case = entry if isinstance(entry, Case) else _listed_case(Path.cwd(), _image_paths(entry, place), series)
+        if isinstance(entry, Mapping) and _is_path(label := entry.get("label")):
+            case = replace(case, label=Path.cwd() / label)
+        entries.append((place, case))
+    return _without_repeats(entries)
+
+
+def _is_path(value: Any) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value).strip())
+
+
+def _image_paths(entry: Any, place: str) -> list[str]:
+    """Read a datalist's entry: a path, a list of one path for each channel, or either under ``image``."""
+    image = entry.get("image") if isinstance(entry, Mapping) else entry
+    paths: Sequence[Any] = image if isinstance(image, list | tuple) else [image]
+    if not paths or not all(map(_is_path, paths)):
+        raise UncertaintyError(f"{place} names no image.")
+    return [os.fspath(path) for path in paths]
 
 
 def from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case], list[LeftOut]]:
@@ -86,7 +108,7 @@ def from_spreadsheet(path: Path, series: Sequence[str] = ()) -> tuple[list[Case]
         images = [row[column] for column in channels]
         if not all(images):
             raise UncertaintyError(f"{path}, line {line}: the row names no image.")
-        case = _listed_case(path, images, series)
+        case = _listed_case(path.parent, images, series)
         if name := row.get("case"):  # a column such as `id` or `name` may well be the patient's
             case = replace(case, name=name, named_by_user=True)
         others = {sheet.headings[column]: cell for column, cell in row.items() if column not in (*channels, "case")}
@@ -120,12 +142,12 @@ def _without_repeats(entries: Iterable[tuple[str, Case]]) -> tuple[list[Case], l
     return list(cases), repeats
 
 
-def _listed_case(listing: Path, names: list[str], series: Sequence[str] = ()) -> Case:
-    """Make the case of one entry in a list, from its paths relative to the list's folder.
+def _listed_case(folder: Path, names: list[str], series: Sequence[str] = ()) -> Case:
+    """Make the case of one entry in a list, from its paths relative to ``folder``.
 
     As in nnU-Net v1, ``case.nii.gz`` may stand for its channel files.
     """
-    files = tuple(Path(os.path.normpath(listing.parent / name.strip().replace("\\", "/"))) for name in names)
+    files = tuple(Path(os.path.normpath(folder / name.strip().replace("\\", "/"))) for name in names)
     name = formats.stem(files[0])
     if not formats.ending(files[0]) and names_dicom(files[0]):
         try:

@@ -1,14 +1,22 @@
 """Finding the cases in a file, a list or a folder tree, which may also hold the results of runs."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.io import formats, spreadsheet
 from monai_unc.io.case import Case
 from monai_unc.io.dicom.header import is_dicom
-from monai_unc.io.lists import Cases, from_dataset_json, from_spreadsheet, group_channels, with_other_channels
+from monai_unc.io.lists import (
+    Cases,
+    from_datalist,
+    from_dataset_json,
+    from_spreadsheet,
+    group_channels,
+    with_other_channels,
+)
 from monai_unc.io.naming import name_cases
 from monai_unc.io.read import is_mask
 from monai_unc.io.series import named_case, series_cases
@@ -98,14 +106,36 @@ def _why_not_an_image(path: Path) -> str:
 
 
 def find_cases(
-    source: str | os.PathLike[str], exclude: str | os.PathLike[str] | None = None, series: Sequence[str] = ()
+    source: str | os.PathLike[str] | Iterable[Any],
+    exclude: str | os.PathLike[str] | None = None,
+    series: Sequence[str] = (),
 ) -> Cases:
     """Find every case in ``source``, in a fixed order and under a unique name. Finding none is an error.
 
     Args:
+        source: the path of a scan, a folder, a ``dataset.json`` or a spreadsheet; or a MONAI datalist. An entry of a
+            datalist is a path, a list of one path for each channel, or a dictionary that has either under ``image``
+            and may have a path under ``label``.
         exclude: the output folder, which may lie inside ``source`` but cannot be ``source`` itself.
         series: for each channel, a part of the description of the DICOM series to take from each study.
     """
+    if isinstance(source, str | os.PathLike):
+        cases, left_out = _cases_at(source, exclude, series)
+    else:
+        cases, left_out = from_datalist([source] if isinstance(source, Mapping) else source, series)
+        source = "the datalist"
+    if not cases:
+        why = f"left out were {'; '.join(describe_left_out(left_out))}" if left_out else "the list has no entries"
+        raise UncertaintyError(f"There are no scans in {source}; {why}.")
+    if series and not any(case.series for case in cases):
+        raise UncertaintyError(f"--series chooses among DICOM series, but {source} holds none.")
+    return Cases(name_cases(cases), left_out)
+
+
+def _cases_at(
+    source: str | os.PathLike[str], exclude: str | os.PathLike[str] | None, series: Sequence[str]
+) -> tuple[list[Case], list[LeftOut]]:
+    """Return the cases in a file or folder, and what was left out."""
     path = Path(os.path.abspath(source))  # noqa: PTH100 - resolving links would rename the cases
     endings = ", ".join(formats.ENDINGS)
     if not path.exists():
@@ -114,24 +144,15 @@ def find_cases(
         if exclude is not None and path.resolve() == Path(exclude).resolve():
             raise UncertaintyError(f"The output folder is the folder of scans, {path}; choose another.")
         cases, left_out = search_folder(path, series)
-    elif path.suffix.lower() == ".json":
-        cases, left_out = from_dataset_json(path)
-    elif path.suffix.lower() in spreadsheet.ENDINGS:
-        cases, left_out = from_spreadsheet(path, series)
-    elif formats.ending(path):
-        cases, left_out = [with_other_channels(path)], []
-    elif is_dicom(path):
-        cases, left_out = [named_case([path])], []
-    else:
-        raise UncertaintyError(
-            f"{source} is neither a scan (DICOM, {endings}) nor a list of cases (.csv, .xlsx, .json)."
-        )
-    if not cases:
-        if left_out:
-            why = f"left out were {'; '.join(describe_left_out(left_out))}"
-        else:
-            why = f"the endings read are {endings}" if path.is_dir() else "the list has no entries"
-        raise UncertaintyError(f"There are no scans in {source}; {why}.")
-    if series and not any(case.series for case in cases):
-        raise UncertaintyError(f"--series chooses among DICOM series, but {source} holds none.")
-    return Cases(name_cases(cases), left_out)
+        if not (cases or left_out):
+            raise UncertaintyError(f"There are no scans in {source}; the endings read are {endings}.")
+        return cases, left_out
+    if path.suffix.lower() == ".json":
+        return from_dataset_json(path)
+    if path.suffix.lower() in spreadsheet.ENDINGS:
+        return from_spreadsheet(path, series)
+    if formats.ending(path):
+        return [with_other_channels(path)], []
+    if is_dicom(path):
+        return [named_case([path])], []
+    raise UncertaintyError(f"{source} is neither a scan (DICOM, {endings}) nor a list of cases (.csv, .xlsx, .json).")
