@@ -5,12 +5,7 @@
 The runs are those of `benchmarks.risk`, and its first split calibrates.
 """
 
-import shutil
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
-from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 from scipy import ndimage
@@ -19,8 +14,7 @@ from benchmarks import tasks
 from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.tasks import Measured, Task, calibrated
-from monai_unc.apps.calibration import rehearsal
-from monai_unc.apps.calibration.rehearsal import FEWEST_COPIES, RehearsalOptions, learn_where_masks_err
+from monai_unc.apps.calibration.cohort import learn_error_model
 from monai_unc.io.labels import Labels
 from monai_unc.metrics.boxes import recropped
 from monai_unc.quality.built_in import BUILT_IN
@@ -82,12 +76,9 @@ def case_figures(
     return min(map(truth.dice, truth.true.names)), figures
 
 
-def summary(task: Task, policies: dict[str, Policy], cases: Sequence[Measured], labels: dict[str, Labels]) -> list[Row]:
-    """Means over the cases. ``labels`` has those of each run."""
-    found = [
-        case_figures(case.saved.folder, case.saved.record, labels[case.saved.folder.path.name], policies)
-        for case in cases
-    ]
+def summary(task: Task, policies: dict[str, Policy], cases: Sequence[Measured], labels: Labels) -> list[Row]:
+    """Means over the cases."""
+    found = [case_figures(case.saved.folder, case.saved.record, labels, policies) for case in cases]
     parts = {"bad": lambda dice: dice < tasks.BAD, "good": lambda dice: dice >= task.good, "all": lambda dice: True}
     rows: dict[tuple[str, str], Row] = {}
     for masks, belongs in parts.items():
@@ -99,29 +90,21 @@ def summary(task: Task, policies: dict[str, Policy], cases: Sequence[Measured], 
     return list(rows.values())
 
 
-def _policies(task: Task, calibration: list[Measured], journal: Path) -> dict[str, Policy]:
-    """Make the policy with a whole rehearsal, with one whose time ran out early, and without any."""
-    plain, cases = calibrated(calibration, BUILT_IN)[0], [case.saved for case in calibration]
-    runs, labels = [cases[0].folder.run_record()], Labels(task.labels)
-    whole = learn_where_masks_err(plain, RehearsalOptions(journal=journal, minutes=120), runs, cases, labels)[0]
-    with patch.object(rehearsal, "COPIES", FEWEST_COPIES):
-        options = RehearsalOptions(journal=shutil.copy(journal, journal.with_suffix(".short.json")))
-        short = learn_where_masks_err(plain, options, runs, cases, labels)[0]
-    return {"policy": whole, "short_rehearsal": short, "without_rehearsal": plain}
+def measure(task: Task) -> list[Row]:
+    """Calibrate on the first split, with and without labels, and test the other patients."""
+    calibration, labels = task.split(0), Labels(task.labels)
+    patients = {case.patient for case in calibration}
+    policy = calibrated(calibration, BUILT_IN)[0]
+    learnt = learn_error_model([case.saved for case in calibration], policy.cases, labels)
+    policies = {"policy": policy.model_copy(update={"error_model": learnt}), "without_labels": policy}
+    return summary(task, policies, [case for case in task.cases if case.patient not in patients][:_MOST], labels)
 
 
 def main() -> None:
     bench, _ = parse(__doc__)
-    data, work, rows = bench.data.root, bench.work, []
-    for make in (partial(tasks.hippocampus, for_choosing=False), tasks.heart, tasks.skin, tasks.glioma):
-        task = make(data, work)
-        calibration = task.split(0)
-        patients = {case.patient for case in calibration}
-        tested = [case for case in task.cases if case.patient not in patients][:_MOST] or task.changed
-        labels = defaultdict(partial(Labels, task.labels))
-        if not task.is_natural:
-            labels["changed"] = Labels(work / "hippocampus" / "changed" / "labels")
-        rows += summary(task, _policies(task, calibration, work / task.name / "rehearsal.json"), tested, labels)
+    rows = []
+    for make in (tasks.heart, tasks.skin, tasks.glioma):
+        rows += measure(make(bench.data.root, bench.work))
         write_rows(bench.results / "error_maps.csv", rows)
     print((bench.results / "error_maps.csv").read_text())
 

@@ -83,7 +83,7 @@ class Task:
 
 
 def calibrated(cases: Sequence[Measured], weights: Weights, *, labelled: bool = True) -> tuple[Policy, ReadingPlan]:
-    """Make the policy of ``calibrate --patients --min-dice 0.7 --minutes 0``, with these built-in weights."""
+    """Make the policy of ``calibrate --patients --min-dice 0.7``, with these built-in weights."""
     patients = sorted({case.patient for case in cases})
     references = [case.reference if labelled else case.reference.model_copy(update={"outcomes": {}}) for case in cases]
     references = cohort.as_a_cohort(references, [patients.index(case.patient) for case in cases])
@@ -139,7 +139,7 @@ def hippocampus(data: Path, work: Path, *, for_choosing: bool = True) -> Task:
 
 
 def _damage(scans: Sequence[Path], labels: Path, folder: Path) -> None:
-    """Write copies with kinds of damage that the rehearsal does not use. The folder appears once it is whole."""
+    """Write copies with several kinds of damage. The folder appears once it is whole."""
     partial = folder.with_suffix(".partial")
     for number, path in enumerate(scans):
         rng, image = np.random.default_rng(number), nib.load(path)

@@ -1,4 +1,4 @@
-"""Kinds of damage that the rehearsal does not use, for testing a policy. Each takes a volume, its labels, a strength
+"""Kinds of damage to a scan, for testing a policy. Each takes a volume, its labels, a strength
 from 0 to 1 and a generator, and gives the new volume and labels."""
 
 import numpy as np

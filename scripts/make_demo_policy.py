@@ -14,7 +14,6 @@ import numpy as np
 from benchmarks.common import run
 from benchmarks.hippocampus_sets import held_out
 from monai_unc.apps.calibration.calibrate import calibrate
-from monai_unc.apps.calibration.rehearsal import RehearsalOptions
 from monai_unc.files import BUNDLES
 
 
@@ -30,8 +29,7 @@ def main() -> None:
             voxels = np.asanyarray(image.dataobj)[:: -1 if number % 2 else 1]
             nib.save(nib.Nifti1Image(voxels, image.affine), args.work / part / scan.name)
     folder = run("hippocampus", args.work / "imagesTr", args.work / "run")
-    rehearsal = RehearsalOptions(journal=args.work / "rehearsal.json")
-    policy, notes = calibrate(folder.path, labels=args.work / "labelsTr", rehearsal=rehearsal)
+    policy, notes = calibrate(folder.path, labels=args.work / "labelsTr")
     policy.save(BUNDLES / "hippocampus" / "policy.json")
     print(*notes, sep="\n")
 

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
-from monai_unc.apps.calibration import rehearsal
 from monai_unc.cli import app
 from monai_unc.io import downloads
 from monai_unc.quality.evaluation import metrics
@@ -43,11 +42,9 @@ def no_downloads(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def short_rehearsals():
+def one_error_network():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rehearsal, "COPIES", 75)
         patch.setattr(error_learning, "_NETWORKS", 1)
-        patch.setattr(error_learning, "_VOXELS", 400)
         yield
 
 
@@ -99,15 +96,15 @@ def cohort(cli, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def labelled_policy(cli, cohort, tmp_path_factory):
-    """The cohort's policy, with its labels and a whole rehearsal."""
+    """The cohort's policy, with its labels."""
     folder = tmp_path_factory.mktemp("policy")
-    assert "Rehearsed 75 of 75" in cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", folder)
+    cli("calibrate", cohort / "out", "--labels", cohort / "labels", "-o", folder)
     return folder / "policy.json"
 
 
 @pytest.fixture(scope="session")
 def unlabelled_policy(cli, cohort, tmp_path_factory):
-    """The cohort's policy, with a whole rehearsal but no labels."""
+    """The cohort's policy, without labels."""
     folder = tmp_path_factory.mktemp("policy")
     cli("calibrate", cohort / "out", "-o", folder)
     return folder / "policy.json"

@@ -60,7 +60,7 @@ def test_the_example_goes_from_a_series_to_a_seg_and_a_flag(cli, cohort, tmp_pat
     if importlib.util.find_spec("monai.deploy") is None and not os.environ.get("NEEDS_DEPLOY"):
         pytest.skip("needs the deploy extra; run `make test-deploy`")
     model, out = shutil.copytree(cohort / "model", tmp_path / "model"), tmp_path / "out"
-    cli("calibrate", cohort / "out", "--minutes", 0, "-o", model)
+    cli("calibrate", cohort / "out", "-o", model)
     write_series(tmp_path / "in" / "whole")
     write_series(tmp_path / "in" / "gap")[4].unlink()
     app = [sys.executable, ROOT / "examples" / "deploy_app.py", "-i", tmp_path / "in", "-o", out, "-m", model]

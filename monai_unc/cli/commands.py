@@ -13,7 +13,6 @@ from monai_unc.cli.options import (
     PlainGroup,
     Scans,
     Series,
-    with_model_settings,
     with_settings,
 )
 from monai_unc.cli.output import (
@@ -22,7 +21,6 @@ from monai_unc.cli.output import (
     print_evaluation,
     print_tuning,
     print_verdicts,
-    rehearsal_progress,
 )
 from monai_unc.cli.process import importing
 from monai_unc.errors import UncertaintyError
@@ -195,9 +193,7 @@ def tune(
 
 
 @app.command(cls=PlainCommand)
-@with_model_settings
 def calibrate(
-    settings: dict[str, Any],
     runs: Runs,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The policy to write.")] = Path(
         "policy.json"
@@ -222,17 +218,6 @@ def calibrate(
     false_alarm: Annotated[
         float, typer.Option(metavar="SHARE", help="The share of ordinary scans that may be called unfamiliar.")
     ] = defaults.FALSE_ALARM,
-    model: Annotated[
-        str | None, typer.Option("--model", metavar="MODEL", help="Where the run's model is now, for the rehearsal.")
-    ] = None,
-    minutes: Annotated[
-        float,
-        typer.Option(
-            "--minutes",
-            metavar="MINUTES",
-            help="The time for rehearsing where masks go wrong; 0 for none. Run the command again to go on.",
-        ),
-    ] = defaults.MINUTES,
     scores: Annotated[
         str | None,
         typer.Option(metavar="NAMES", help="Compare only these scores of the whole case, separated by commas."),
@@ -241,20 +226,17 @@ def calibrate(
 ) -> None:
     """Make a policy, which flags cases, from runs on ordinary scans. With labels, it bounds the misses."""
     from monai_unc.apps.calibration.calibrate import Goals, calibrate
-    from monai_unc.apps.calibration.rehearsal import RehearsalOptions, is_unfinished, journal_of
     from monai_unc.runs.sealed import OutputFile
 
-    with one_sentence(), rehearsal_progress() as progress:
+    with one_sentence():
         file = OutputFile.at(output, "policy", "false_alarm")
-        journal = journal_of(file.path)
-        file.check(overwrite=overwrite, continuing=is_unfinished(journal))
+        file.check(overwrite=overwrite)
         policy, notes = calibrate(
             *runs,
             goals=Goals(min_dice, miss_rate, false_alarm),
             patients=patients,
             scores=None if scores is None else scores.replace(",", " ").split(),
             labels=labels,
-            rehearsal=RehearsalOptions(model, settings, minutes, journal, progress),
         )
         notes += file.write(policy.as_text())
     typer.echo("\n".join([*notes, f"The policy is in {file.path}; pass it to `run` or `report` with --policy."]))

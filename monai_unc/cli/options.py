@@ -112,12 +112,7 @@ _METAVARS = {int: "N", float: "NUMBER", str: "TEXT", Path: "PATH"}
 _AS_JSON = {"mirror_axes": "[{}]", "classes": "{}"}
 
 
-def with_model_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the shared options as `with_settings` does, but without those of the recipe."""
-    return with_settings(command, without="Recipe")
-
-
-def with_settings(command: Callable[..., None], without: str = "") -> Callable[..., None]:
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command every shared option, and hand it those that were given as its ``settings`` argument."""
     shared = [
         inspect.Parameter(
@@ -130,7 +125,6 @@ def with_settings(command: Callable[..., None], without: str = "") -> Callable[.
             ],
         )
         for panel, options in _SETTINGS.items()
-        if panel != without
         for name, (kind, text) in options.items()
     ]
 

@@ -1,13 +1,12 @@
 """What the commands print."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 
 from monai_unc.errors import UncertaintyError, dimensions
@@ -25,21 +24,6 @@ def one_sentence() -> Iterator[None]:
     except UncertaintyError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(error.exit_code) from None
-
-
-@contextmanager
-def rehearsal_progress() -> Iterator[Callable[[int, int], None]]:
-    """Yield a callback ``(done, total)`` that shows a bar on a terminal, and elsewhere a line for every tenth."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Rehearsing", visible=False)
-
-        def advance(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total, visible=True)
-            if bar.disable and 10 * done // total > 10 * (done - 1) // total:
-                typer.echo(f"Rehearsed {done} of {total} damaged copies.", err=True)
-
-        yield advance
 
 
 def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -42,7 +42,7 @@ _MISFIT_FACTOR = 4
 
 #: The samples' say in an ordinary mask.
 _SAMPLES_WEIGHT = 0.6
-#: By this share the learnt logits shrink for a mask that is far from ordinary, whose damage was hardly rehearsed.
+#: By this share the learnt logits shrink for a mask that is far from ordinary, as few of the labelled masks were.
 _CAUTION = 0.2
 _CHUNK_VOXELS = 2**17
 
@@ -211,7 +211,7 @@ def by_samples(mask: MaskOnScan, saved: SavedMaps) -> Iterator[ClassErrors]:
 
 
 def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape: tuple[int, ...]) -> ClassErrors:
-    """Combine the samples' chances for a class with those of the policy's error model, or else of its prior.
+    """Combine the samples' chances for a class with those of the policy's error model and of its prior.
 
     Far from the mask and the prior, the samples speak alone.
     """
@@ -220,15 +220,17 @@ def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape
     near = voxels[places] == sampled.voxels
     from_samples = np.zeros(len(voxels), np.float32)
     from_samples[places[near]] = sampled.chance[near]
-    learnt = policy.error_model.chance if policy.error_model else _by_prior_alone
-    chunks = [slice(start, start + _CHUNK_VOXELS) for start in range(0, len(voxels), _CHUNK_VOXELS)]
-    chance = np.concatenate([learnt(inputs.rows(chunk)) for chunk in chunks])
-    if policy.error_model and policy.rehearsed_with_labels:
-        ordinary = _how_ordinary(inputs)
-        chance = expit(logit(chance) * np.float32(1 - _CAUTION * (1 - ordinary)))
-        chance += _SAMPLES_WEIGHT * ordinary * (from_samples - chance)
-    else:  # without labels, only the samples know of the errors that the model makes at its best
-        np.maximum(chance, from_samples, out=chance)
+    chance = from_samples
+    if policy.error_model:
+        chunks = [slice(start, start + _CHUNK_VOXELS) for start in range(0, len(voxels), _CHUNK_VOXELS)]
+        learnt = np.concatenate([policy.error_model.chance(inputs.rows(chunk)) for chunk in chunks])
+        if policy.error_model.from_labels:
+            ordinary = _how_ordinary(inputs)
+            chance = expit(logit(learnt) * np.float32(1 - _CAUTION * (1 - ordinary)))
+            chance += _SAMPLES_WEIGHT * ordinary * (from_samples - chance)
+        else:
+            chance = np.maximum(learnt, from_samples)
+    chance = np.maximum(chance, _by_prior_alone(inputs))
     voxels, chance = np.concatenate([voxels, sampled.voxels[~near]]), np.concatenate([chance, sampled.chance[~near]])
     return ClassErrors(sampled.name, voxels, chance, inputs.usual_voxels)
 
@@ -242,10 +244,10 @@ def _how_ordinary(inputs: ClassInputs) -> float:
     return math.exp(-2 * (max(misfit, 0) + max(doubt - usual, 0)))
 
 
-def _by_prior_alone(rows: np.ndarray) -> np.ndarray:
-    """Return the chance of an error for each row of `VOXEL_INPUTS`, under a policy that had no rehearsal.
+def _by_prior_alone(inputs: ClassInputs) -> np.ndarray:
+    """Return the chance of an error by the prior, for a mask that fits it worse than any that labels could teach of.
 
     The prior counts once the mask overlaps it by 0.12 less than usual, and wholly at 0.22.
     """
-    against, misfit = (rows[:, VOXEL_INPUTS.index(name)] for name in ("against_prior", "misfit"))
-    return against * ((misfit / _MISFIT_FACTOR - 0.12) / 0.1).clip(0, 1)
+    share = np.clip((inputs.fields["misfit"] / _MISFIT_FACTOR - 0.12) / 0.1, 0, 1)
+    return np.multiply(inputs.fields["against_prior"], share, dtype=np.float32)

@@ -35,10 +35,12 @@ class ErrorModel(BaseModel):
     """A network with one hidden layer, which gives the chance that a voxel of a mask is wrong.
 
     ``hidden`` has a row for each of `VOXEL_INPUTS` and a last one of offsets. ``output`` ends in its offset too.
+    A model that is not ``from_labels`` may only raise the samples' chances.
     """
 
     hidden: list[list[float]]
     output: list[float]
+    from_labels: bool = True
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -272,7 +274,7 @@ class Policy(Record):
         orientations: the calibration scans' axis orders.
         shape_side: how finely shapes are kept. Only a policy that checks each class has one, from format 2 on.
         risk: only format 3 has it.
-        error_model, rehearsed_with_labels: what the rehearsal taught about where a mask is wrong, and from what.
+        error_model: what the labels taught about where a mask is wrong.
         lesion_weights: for each class that comes in pieces by the labels, the weights of `Pieces.inputs`.
         given_masks: whether the calibration masks came from elsewhere, and not from the model.
         min_dice, forecast: only format 2 has these; see `class_rule`.
@@ -290,7 +292,6 @@ class Policy(Record):
     forecast: DiceRegressor | None = None
     risk: RiskModel | None = None
     error_model: ErrorModel | None = None
-    rehearsed_with_labels: bool = False
     lesion_weights: dict[str, LesionWeights] = Field(default_factory=dict)
     given_masks: bool = False
     time: AwareDatetime | None = None
@@ -308,7 +309,9 @@ class Policy(Record):
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         forecast = stored.get("forecast")
         with_labels = isinstance(forecast, dict) and forecast.get("target") == "dice"
-        policy = super().from_stored({"rehearsed_with_labels": with_labels} | stored)
+        policy = super().from_stored(stored)
+        if policy.error_model and "from_labels" not in stored["error_model"]:
+            policy.error_model.from_labels = stored.get("rehearsed_with_labels", with_labels)
         policy._stored = {key: value for key, value in stored.items() if key != SEAL}
         return policy
 

@@ -153,7 +153,7 @@ def test_tune_goes_on_only_with_its_own_recipe(cli, cohort, tmp_path, monkeypatc
 def test_a_corrected_mask_is_not_measured_as_the_models(cli, cohort, tmp_path):
     out = shutil.copytree(cohort / "out", tmp_path / "out")
     correct_mask(out, "case003")
-    calibrate = ["calibrate", out, "--labels", cohort / "labels", "-o", tmp_path, "--minutes", 0, "--overwrite"]
+    calibrate = ["calibrate", out, "--labels", cohort / "labels", "-o", tmp_path, "--overwrite"]
     assert "20 of the 20 cases have labels" in cli(*calibrate)
     with np.load(path := out / "case003" / "case003.npz") as stored:  # version 0.3.0 kept no copy of the mask
         arrays = {name: stored[name] for name in stored if name != "mask"}

@@ -18,7 +18,7 @@ def out(cohort, tmp_path):
 
 
 def calibrated(cli, out, *options):
-    printed = cli("calibrate", out, "-o", out.parent, "--minutes", 0, *options)
+    printed = cli("calibrate", out, "-o", out.parent, *options)
     return printed, Policy.load(out.parent / "policy.json")
 
 

@@ -323,7 +323,7 @@ def test_a_decision_outlasts_a_new_run_but_never_applies_to_another_mask(cli, co
 
 def test_evaluate_judges_the_flag_and_the_scores_by_the_decisions(cli, cohort, tmp_path, few_resamples):
     write_cohort(tmp_path, [100, 101, 102])
-    cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
+    cli("calibrate", cohort / "out", "-o", tmp_path)
     out, scans = tmp_path / "out", write_cohort(tmp_path, [103, 104], noisy)
     cli("run", cohort / "model", scans, "-o", out, "--policy", tmp_path / "policy.json")
     assert [row["review"] for row in table(out).values()] == ["false"] * 3 + ["true"] * 2

@@ -78,7 +78,7 @@ def test_ten_patients_with_two_scans_each_are_ten(cli, cohort, tmp_path, few_res
     rows = [f"{path},Kowalski{number // 2}" for number, path in enumerate(scans)]
     (tmp_path / "list.csv").write_text("\n".join(["image,Patient ID", *rows]))
     cli("run", cohort / "model", tmp_path / "list.csv", "-o", out, *RECIPE)
-    calibrate = ["calibrate", out, *labels, "-o", tmp_path / "policy.json", "--minutes", 0, "--overwrite"]
+    calibrate = ["calibrate", out, *labels, "-o", tmp_path / "policy.json", "--overwrite"]
     assert "19 calibration patients, and the 20 scans are of 10" in cli(*calibrate, code=2)
     assert "rests on 20 labelled patients" in cli(*calibrate, "--patients", "each")
     assert "10 cases calibrate fiu_od" in cli(*calibrate, "--scores", "fiu_od", "--false-alarm", 0.1)
@@ -97,7 +97,7 @@ def test_a_repacked_copy_in_another_run_counts_once_also_without_a_hash_of_its_v
     for name in table(copy):
         older = record(copy, name) | {"input_sha256": name, "scan_sha256": None}
         (copy / name / f"{name}.json").write_text(json.dumps(older))
-    printed = cli("calibrate", cohort / "out", copy, "--labels", cohort / "labels", "-o", tmp_path, "--minutes", 0)
+    printed = cli("calibrate", cohort / "out", copy, "--labels", cohort / "labels", "-o", tmp_path)
     assert "rests on 20 labelled" in printed and "Each scan was taken as one patient" in printed
 
 

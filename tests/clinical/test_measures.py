@@ -108,7 +108,7 @@ def test_the_slice_that_the_model_is_unsure_of_comes_first(cohort, spacing, axis
 
 def test_the_table_has_volumes_without_the_models_bias_and_intervals_that_cover(cli, cohort, tmp_path):
     cli("run", cohort / "model", write_cohort(tmp_path, range(40, 90)), "-o", tmp_path / "calibration", *RECIPE)
-    cli("calibrate", tmp_path / "calibration", "--labels", tmp_path / "labels", "--minutes", 0, "-o", tmp_path)
+    cli("calibrate", tmp_path / "calibration", "--labels", tmp_path / "labels", "-o", tmp_path)
     cli("report", out := shutil.copytree(cohort / "out", tmp_path / "out"), "--policy", tmp_path / "policy.json")
     (name,), rows = record(out, "case000")["classes"], [row for row in table(out).values() if row["review"] == "false"]
     true = np.array([nib.load(cohort / "labels" / f"{row['case']}.nii.gz").get_fdata().sum() / 1000 for row in rows])

@@ -104,12 +104,10 @@ def test_a_call_leaves_no_thread_behind(gpu, tmp_path):
     assert set(threading.enumerate()) <= before
 
 
-def test_check_tune_and_the_rehearsal_work_on_a_gpu(gpu, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("monai_unc.apps.calibration.rehearsal.COPIES", 3)
-    model, out, labels = v2_folder(tmp_path, mirror=(0,)), tmp_path / "out", tmp_path / "labels"
-    for number in range(10):
-        save(tmp_path / "scans" / f"s{number}.nii.gz", smooth_noise((16, 16, 8), number) * 20 + 100)
-        save(labels / f"s{number}.nii.gz", np.digitize(smooth_noise((16, 16, 8), number), [0, 1]).astype("u1"))
+def test_check_and_tune_work_on_a_gpu(gpu, cli, tmp_path):
+    model, labels = v2_folder(tmp_path, mirror=(0,)), tmp_path / "labels"
+    save(tmp_path / "scans" / "s0.nii.gz", smooth_noise((16, 16, 8), 0) * 20 + 100)
+    save(labels / "s0.nii.gz", np.digitize(smooth_noise((16, 16, 8), 0), [0, 1]).astype("u1"))
     with gpu():
         assert "sample" in cli("check", model, tmp_path / "scans" / "s0.nii.gz", "--samples", 2)
         cli(
@@ -125,9 +123,6 @@ def test_check_tune_and_the_rehearsal_work_on_a_gpu(gpu, cli, tmp_path, monkeypa
             "--rate",
             0.05,
         )
-        cli("run", model, tmp_path / "scans", "-o", out, "--samples", 2)
-        printed = cli("calibrate", out, "--labels", labels, "--false-alarm", 0.5, "-o", tmp_path / "policy.json")
-    assert "it has 3 of the" in printed  # copies on which the model failed would not count
 
 
 def test_an_inferer_that_names_a_gpu_follows_the_image_and_stays_as_it_is():

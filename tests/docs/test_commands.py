@@ -110,7 +110,7 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
     monkeypatch.setattr(Checksum, "matches", lambda _, path: path.name == "medsam_vit_b.pth")
     if page.name == "report.md":  # it takes a policy as given
         cli("run", "MODEL", "CALIBRATION_SCANS", "-o", "calibration")
-        cli("calibrate", "calibration", "--minutes", 0)
+        cli("calibrate", "calibration")
     for line in commands(page):
         output = re.search(r" run .*(?:-o|--output_dir) (\w+)", line)
         if output:  # each such line is an example of its own

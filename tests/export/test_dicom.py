@@ -65,7 +65,7 @@ def run(cli, cohort, tmp_path_factory):
     (root / "expected").write_text(json.dumps(expected))
     write_cohort(scans, [1])
     shutil.rmtree(scans / "labels")
-    cli("calibrate", cohort / "out", "--minutes", 0, "-o", root)
+    cli("calibrate", cohort / "out", "-o", root)
     options = ["--policy", root / "policy.json", "--export", "dicom"]
     cli("run", cohort / "model", scans, "-o", root / "out", *RECIPE, *options)
     return root

@@ -83,7 +83,7 @@ def test_a_map_that_differs_in_its_last_digits_as_on_a_gpu_gets_another_uid(out)
 
 def test_a_policy_renews_the_objects_that_state_its_verdict(cli, cohort, out, tmp_path):
     before = uids(out, "a")
-    cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
+    cli("calibrate", cohort / "out", "-o", tmp_path)
     cli("report", out, "--policy", tmp_path / "policy.json")
     assert record(out, "a")["review"]
     assert renewed(before, uids(out, "a")) == {"seg", "calibrated_error", "report", "summary"}

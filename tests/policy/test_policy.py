@@ -18,7 +18,7 @@ from tests.support import Threshold, record, save, smooth_noise, volume
 @pytest.fixture
 def calibrate(cli, cohort, tmp_path):
     return lambda *options, code=0, run=cohort / "out": cli(
-        "calibrate", run, "--minutes", 0, "-o", tmp_path / "policy.json", *options, code=code
+        "calibrate", run, "-o", tmp_path / "policy.json", *options, code=code
     )
 
 

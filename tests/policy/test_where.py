@@ -52,12 +52,11 @@ def policies(cli, cohort, labelled_policy, unlabelled_policy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("policies")
     shutil.copy(labelled_policy, folder / "labels.json")
     shutil.copy(unlabelled_policy, folder / "no_labels.json")
-    for name, words in {"no_rehearsal": ["--minutes", 0], "plain": ["--scores", "fiu_od"]}.items():
-        cli("calibrate", cohort / "out", *words, "-o", folder / f"{name}.json")
+    cli("calibrate", cohort / "out", "--scores", "fiu_od", "-o", folder / "plain.json")
     return folder
 
 
-@pytest.mark.parametrize("kind", ["labels", "no_labels", "no_rehearsal"])
+@pytest.mark.parametrize("kind", ["labels", "no_labels"])
 def test_a_missed_part_lights_up_where_the_samples_stay_dark(cohort, policies, tmp_path, kind):
     model = load(cohort / "model", policy=policies / f"{kind}.json")
     result = model(write_cohort(tmp_path, [103], without_an_end) / "case103.nii.gz")
@@ -153,7 +152,7 @@ def test_the_prior_finds_an_absent_class_beside_its_neighbour_in_any_axis_order(
 )
 def test_the_samples_count_in_an_ordinary_mask_and_an_unusual_one_is_judged_with_caution(unusual, expected):
     always_nine_in_ten = ErrorModel(hidden=[[0]] * (len(VOXEL_INPUTS) + 1), output=[0, np.log(9)])
-    policy = SimpleNamespace(error_model=always_nine_in_ten, rehearsed_with_labels=True)
+    policy = SimpleNamespace(error_model=always_nine_in_ten)
     inputs = ClassInputs((slice(0, 1),) * 3, np.array([0]), dict.fromkeys(VOXEL_INPUTS, 0.0) | unusual, 1)
     sampled = ClassErrors("organ", np.array([0, 5]), np.float32([0.2, 0.3]), 1)
     assert with_policy(sampled, inputs, policy, (2, 2, 2)).chance == pytest.approx([expected, 0.3], abs=1e-5)

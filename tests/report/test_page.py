@@ -226,7 +226,7 @@ def test_a_mask_is_never_drawn_on_another_scan(cli, opened, cohort, tmp_path):
     cli("report", out)
     assert (out / "report.html").read_bytes() == first
 
-    cli("calibrate", cohort / "out", "--minutes", 0, "-o", tmp_path)
+    cli("calibrate", cohort / "out", "-o", tmp_path)
     flagged = shutil.copytree(out, tmp_path / "flagged")
     cli("report", flagged, "--policy", tmp_path / "policy.json")
     scans_shown = [set(re.findall('"scan":"(.*?)"', (each / "report.html").read_text())) for each in (flagged, out)]

@@ -77,7 +77,7 @@ def test_report_and_evaluate_give_the_bound_once_the_audit_is_read(cli, out, few
 
 
 def calibrated(cli, out, *options, code=0):
-    printed = cli("calibrate", out, "-o", out.parent, "--minutes", 0, "--overwrite", *options, code=code)
+    printed = cli("calibrate", out, "-o", out.parent, "--overwrite", *options, code=code)
     return printed, None if code else json.loads((out.parent / "policy.json").read_text())
 
 

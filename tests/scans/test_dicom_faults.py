@@ -104,7 +104,7 @@ def test_half_a_series_is_flagged_with_and_without_a_policy(cli, cohort, tmp_pat
         record(out, name)["review"] and reason in record(out, name)["reasons"][0] for name, reason in reasons.items()
     )
     policy = tmp_path / "policy.json"
-    cli("calibrate", cohort / "out", "--minutes", 0, "-o", policy)
+    cli("calibrate", cohort / "out", "-o", policy)
     cli("report", out, "--policy", policy)
     for name, reason in reasons.items():
         saved = record(out, name)

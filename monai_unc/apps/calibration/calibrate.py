@@ -9,7 +9,6 @@ import numpy as np
 
 from monai_unc.apps.calibration import cohort
 from monai_unc.apps.calibration.cohort import SavedCase
-from monai_unc.apps.calibration.rehearsal import NoRehearsal, RehearsalOptions, learn_where_masks_err
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.io.patients import Patients
 from monai_unc.metrics.scores import SCORES
@@ -49,7 +48,6 @@ def calibrate(
     labels: Path | None = None,
     patients: str | None = None,
     scores: Sequence[str] | None = None,
-    rehearsal: RehearsalOptions | None = None,
 ) -> tuple[Policy, list[str]]:
     """Make a policy, and the sentences that tell the user what it will do.
 
@@ -91,12 +89,10 @@ def calibrate(
         policy, plan, about = risk_policy(runs[0], cases, references, goals)
     except UncertaintyError as error:  # the review may be why too few cases count as labelled
         raise UncertaintyError(" ".join([str(error), *about_review])) from None
-    try:
-        policy, rehearsed = learn_where_masks_err(policy, rehearsal or RehearsalOptions(), runs, cases, truth)
-    except NoRehearsal as cause:
-        rehearsed = [f"There is no rehearsal, because {cause}. That affects the calibrated error map, and no flag."]
+    if truth and not policy.given_masks:
+        policy = policy.model_copy(update={"error_model": cohort.learn_error_model(cases, policy.cases, truth)})
     lead = f"{len(cases)} cases calibrate the risk of each class and the checks of the image."
-    return policy, [lead, *notes, *rehearsed, "", *about, *plan.sentences()]
+    return policy, [lead, *notes, "", *about, *plan.sentences()]
 
 
 def risk_policy(

@@ -11,10 +11,11 @@ from monai_unc.io.labels import Labels
 from monai_unc.io.patients import Patients, find_patients, linked, scan_keys
 from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.checks import best_matches
+from monai_unc.quality.fitting.error_learning import MOST_MASKS, LabelledMask, fit_error_model
 from monai_unc.quality.fitting.lesions import LabelledPieces
 from monai_unc.quality.plain_rule import predictors
-from monai_unc.quality.policy import Evidence, Outcome, Reference, as_lists, mostly
-from monai_unc.quality.rule import log_ratio
+from monai_unc.quality.policy import ErrorModel, Evidence, Outcome, Reference, as_lists, count_patients, mostly
+from monai_unc.quality.rule import FEWEST_LABELLED, log_ratio
 from monai_unc.quality.truth import LabelTally
 from monai_unc.records.migration import differences
 from monai_unc.records.results import CaseRecord, RunRecord
@@ -22,7 +23,7 @@ from monai_unc.records.saved import read_features, read_maps
 from monai_unc.review.audit import fair_sample
 from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.judging import measure_saved_mask
+from monai_unc.runs.judging import measure_saved_mask, saved_mask
 from monai_unc.runs.masks import case_of, has_lost_its_mask, read_truth
 
 
@@ -162,6 +163,25 @@ def references_with_evidence(cases: Sequence[SavedCase], scores: Sequence[str], 
         masks = measure_saved_mask(folder, record, shape_side)
         reference.evidence = Evidence.of_record(record, scores, read_features(folder.saved_file(record.case)), masks)
     return references
+
+
+def learn_error_model(cases: Sequence[SavedCase], references: Sequence[Reference], labels: Labels) -> ErrorModel | None:
+    """Learn where masks go wrong from the labelled cases, or return None if too few patients have labels."""
+    labelled = [pair for pair in zip(cases, references, strict=True) if pair[1].outcomes and not pair[1].empty]
+    if count_patients([reference for _, reference in labelled]) < FEWEST_LABELLED:
+        return None
+
+    def read(case: SavedCase, reference: Reference) -> LabelledMask:
+        assert reference.evidence is not None
+        folder, record, own = case.folder, case.record, reference.evidence
+        saved, (mask, geometry) = read_maps(folder.saved_file(record.case)), saved_mask(folder, record)
+        scored = [other.evidence for other in references if other.evidence and not other.empty]
+        others = [other for other in scored if other is not own and not own.has_same_patient_as(other)]
+        truth = read_truth(folder, record, labels)
+        return LabelledMask(mask, record.class_labels, geometry, saved, truth, own.masks, others)
+
+    labelled.sort(key=lambda pair: pair[0].record.mask_sha256 or "")  # so that no name or order changes the model
+    return fit_error_model(itertools.starmap(read, labelled[:MOST_MASKS]), shape_side_for(cases))
 
 
 def patients_in(cases: Sequence[SavedCase], pattern: str | None) -> Patients:

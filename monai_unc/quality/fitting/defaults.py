@@ -2,6 +2,5 @@
 
 MISS_RATE = 0.05
 FALSE_ALARM = 0.05
-MINUTES = 30.0
 #: What each class is judged by beside its mask, and ``feature_distance`` for the image.
 CLASS_SCORES = ("fiu_od", "pairwise_dice", "soft_dice", "ape", "feature_distance")
