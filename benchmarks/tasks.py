@@ -18,10 +18,11 @@ from monai_unc.apps.calibration.cohort import SavedCase
 from monai_unc.io.labels import Labels
 from monai_unc.io.patients import names_by
 from monai_unc.quality.built_in import Weights
+from monai_unc.quality.evidence import Reference
 from monai_unc.quality.fitting import defaults
 from monai_unc.quality.fitting.reading_plan import ReadingPlan
 from monai_unc.quality.judge import flagged
-from monai_unc.quality.policy import Policy, Reference
+from monai_unc.quality.policy import Policy
 from monai_unc.records.results import CaseRecord
 
 CALIBRATION_PATIENTS = 20

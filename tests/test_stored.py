@@ -22,28 +22,42 @@ from tests.support import ROOT, overwrite_mask, record, table, volume
 pytestmark = pytest.mark.pictures
 
 STORED = ROOT / "tests" / "stored"
-REWORDED = {
-    "The image is further out than any that the rehearsal showed to be harmless.": (
-        "The image is more unusual than any on which the model was seen to work."
-    )
+#: The cases that a migrated policy flags otherwise than its own release did. The others keep their flags.
+CHANGED_FLAGS = {
+    "v0.2.0/medsam": {"scan11": True, "scan9": True},
+    "v0.2.0/nnunet_v1": {"scan9": True},
+    "v0.2.0/nnunet_v2": {"scan11": True, "scan9": True},
+    "v0.3.0/bundle": {"scan10": False},
+    "v0.3.0/nnunet_v1": {"scan9": True},
+    "v0.3.0/nnunet_v2": {"scan10": False},
+}
+#: What only retired rules used, and what a migration converts.
+RETIRED = {
+    *("format_version", "sha256_as_written", "forecast", "predictors", "rehearsed_with_labels", "volume_unit"),
+    *("expected_agreement", "pipeline_sha256", "network_sha256", "transforms_sha256"),
+    *("network_source_sha256", "transforms_source_sha256"),
 }
 SCANS = STORED / "v0.2.0" / "scans"
 
 
 def holds(opened, stored):
     if isinstance(stored, dict):
-        about_the_file = ("format_version", "sha256_as_written")
-        return all(holds(opened[key], value) for key, value in stored.items() if key not in about_the_file)
+        return all(holds(opened[key], value) for key, value in stored.items() if key not in RETIRED)
     if isinstance(stored, list):
         return len(opened) == len(stored) and all(map(holds, opened, stored))
     return opened == stored
 
 
-def should_be_flagged(case):
-    """A stored policy keeps its flags, and adds those for a low expected Dice."""
-    classes = case["classes"].values()
-    expects_little = any(found["expected"] and found["expected"]["dice"] < 0.7 for found in classes)
-    return case["review"] or expects_little
+def should_be_flagged(root, case):
+    return CHANGED_FLAGS.get(root.relative_to(STORED).as_posix(), {}).get(case, record(root / "run", case)["review"])
+
+
+def policy_opens_whole(path):
+    stored = json.loads(path.read_text())
+    lowest, policy = stored.pop("min_dice", None), Policy.load(path)
+    if stored["format_version"] == 2:
+        assert policy.risk.miss_rate is None and set(policy.risk.min_dice.values()) == {lowest or 0.7}
+    return holds(policy.model_dump(mode="json"), stored)
 
 
 @pytest.mark.parametrize(
@@ -51,21 +65,50 @@ def should_be_flagged(case):
     sorted(path.parent for path in STORED.rglob("policy.json")),
     ids=lambda path: path.relative_to(STORED).as_posix(),
 )
-def test_stored_files_open_whole_and_keep_their_flags(root):
+def test_stored_files_open_whole_and_change_only_the_known_flags(root):
     folder, policy = RunFolder(root / "run"), Policy.load(root / "policy.json")
     run, records = folder.finished()
-    for opened, path in [(run, folder.path / "run.json"), (policy, root / "policy.json")]:
-        assert holds(opened.model_dump(mode="json"), json.loads(path.read_text()))
+    assert holds(run.model_dump(mode="json"), json.loads((folder.path / "run.json").read_text()))
+    assert policy_opens_whole(root / "policy.json")
     assert policy.sha256 == run.policy_sha256
     check_policy_fits(policy, run)
     for stored in records:
-        assert holds(stored.model_dump(mode="json"), record(folder.path, stored.case))
+        as_written = record(folder.path, stored.case)
+        assert stored.is_outdated == ("v0.4.0" not in root.parts)
+        if stored.is_outdated:
+            as_written.pop("findings", None)
+            for found in as_written["classes"].values() if "unfamiliar" not in as_written else ():
+                del found["expected"]
+        assert holds(stored.model_dump(mode="json"), as_written)
         assert read_maps(folder.saved_file(stored.case)).classes[0].std.max() > 0
         again = flagged_from_disk(policy, folder, stored)
-        assert {name: again.scores[name] for name in stored.scores} == pytest.approx(stored.scores)
-        assert again.review == should_be_flagged(stored.model_dump())
-        reasons = [REWORDED.get(reason, reason) for reason in stored.reasons]
-        assert again.reasons[len(again.reasons) - len(reasons) :] == reasons
+        assert again.review == should_be_flagged(root, stored.case)
+        if "v0.3.0" not in root.parts:
+            assert {name: again.scores[name] for name in stored.scores} == pytest.approx(stored.scores)
+            assert again.reasons[len(again.reasons) - len(stored.reasons) :] == stored.reasons
+
+
+@pytest.mark.parametrize("release", ["v0.2.0", "v0.3.0"])
+def test_a_verdict_of_a_retired_rule_is_renewed_once_though_it_has_a_risk(cli, tmp_path, release):
+    """Version 0.4.0 gave such verdicts a risk, and kept their rule."""
+    out = copy_of(release, "nnunet_v2", tmp_path)
+    for case in ("scan9", "scan10", "scan11"):
+        stored = record(out, case)
+        stored["scores"]["risk"] = 0.123
+        (out / case / f"{case}.json").write_text(json.dumps(stored))
+    cli("report", out)
+    for case, row in table(out).items():
+        assert (row["review"] == "true") == should_be_flagged(STORED / release / "nnunet_v2", case)
+        assert float(row["risk"]) != 0.123
+    assert not any(each.is_outdated for each in RunFolder(out).records())
+
+
+@pytest.mark.parametrize("damage", [{"cases": 3}, {"cases": [3]}, {"model": []}, {"min_dice": 7}, {"shape_side": None}])
+def test_a_damaged_stored_policy_is_refused_in_a_sentence(tmp_path, damage):
+    stored = json.loads((STORED / "v0.3.0" / "bundle" / "policy.json").read_text())
+    (tmp_path / "policy.json").write_text(json.dumps(stored | damage))
+    with pytest.raises(UncertaintyError, match="is damaged or not ours"):
+        Policy.load(tmp_path / "policy.json")
 
 
 def test_a_policy_that_was_changed_after_loading_is_saved_and_hashed_as_changed(tmp_path):
@@ -95,10 +138,11 @@ def test_a_stored_run_resumes_with_its_model_and_policy(cli, tmp_path, family, r
     assert "Kept masks" not in printed
     for case in ("scan9", "scan10", "scan11"):
         before, now = record(stored / "run", case), record(out, case)
-        assert now["review"] == should_be_flagged(before)
-        assert now["scores"] == pytest.approx(before["scores"] | {"risk": now["scores"]["risk"]}, abs=0.02)
+        assert now["review"] == should_be_flagged(stored, case)
+        kept = SCORES if release == "v0.3.0" else before["scores"]  # that release's rule had its own p-value
+        assert all(now["scores"][name] == pytest.approx(before["scores"][name], abs=0.02) for name in kept)
         assert (volume(out, case, "seg") == volume(stored / "run", case, "seg")).mean() > 0.998
-    assert "calibration cases, and flags at most" in (out / "report.html").read_text()
+    assert "calibration cases, and flags" in (out / "report.html").read_text()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -119,7 +163,7 @@ def test_stored_decisions_and_true_dice_reach_a_new_table_and_page(cli, tmp_path
 )
 def test_every_kind_of_stored_policy_opens_whole_and_keeps_its_flags(cli, tmp_path, kind, flagged):
     path = STORED / "v0.3.0" / "bundle" / f"policy_{kind}.json"
-    assert holds(Policy.load(path).model_dump(mode="json"), json.loads(path.read_text()))
+    assert policy_opens_whole(path)
     out = shutil.copytree(path.parent / "run", tmp_path / "out")
     cli("report", out, "--policy", path)
     assert [case for case, row in table(out).items() if row["review"] == "true"] == flagged
@@ -195,33 +239,6 @@ def test_two_runs_of_0_3_0_share_no_release(cli, tmp_path):
     cli("release", first.rename(tmp_path / "moved"), "-o", tmp_path / "final")
 
 
-def judged_under(change, tmp_path):
-    """Judge an unflagged case of 0.3.0 under its policy, with some of the stored forecast changed."""
-    root = STORED / "v0.3.0" / "bundle"
-    stored, folder = json.loads((root / "policy.json").read_text()), RunFolder(root / "run")
-    stored["forecast"] |= change(stored["forecast"])
-    (tmp_path / "policy.json").write_text(json.dumps(stored))
-    (case,) = (each for each in folder.records() if each.case == "scan9")
-    assert (case.review, case.classes["class_1"].expected.dice > 0.7) == (False, True)
-    return flagged_from_disk(Policy.load(tmp_path / "policy.json"), folder, case)
-
-
-def test_a_stored_policy_flags_a_mask_that_its_own_expected_dice_calls_bad(tmp_path):
-    def as_for_a_weaker_model(forecast):
-        return {"usual": {"class_1": 0.5}, "lowest": [*forecast["lowest"][:-1], 0], "tolerated": {"class_1": 0.4}}
-
-    found = judged_under(as_for_a_weaker_model, tmp_path)
-    assert (found.review, found.classes["class_1"].expected.dice < 0.6, found.scores["risk"] > 0.5) == (True,) * 3
-    assert found.reasons[0].startswith("The chance that class_1 has a Dice under 0.70 is")
-
-
-def test_a_stored_policy_expects_no_dice_of_a_mask_beyond_all_that_it_rehearsed(tmp_path):
-    def of_far_larger_masks(forecast):
-        return {end: [*forecast[end][:2], size, *forecast[end][3:]] for end, size in (("lowest", 2), ("highest", 3))}
-
-    assert judged_under(of_far_larger_masks, tmp_path).classes["class_1"].expected is None
-
-
 def test_a_stored_dicom_run_resumes_after_its_series_has_moved(cli, tmp_path):
     stored = STORED / "v0.3.0" / "dicom"
     out = shutil.copytree(stored / "run", tmp_path / "out")
@@ -252,9 +269,9 @@ def test_a_new_setting_score_or_policy_field_leaves_stored_files_as_they_were(cl
     assert "run it again" in cli("calibrate", out, "--false-alarm", 0.3, "--scores", "peak", "-o", out, code=2)
 
 
-def test_a_stored_policy_expects_no_dice_of_a_mask_that_it_knows_nothing_about(cli, tmp_path):
+def test_a_stored_plain_policy_expects_no_dice(cli, tmp_path):
     out = shutil.copytree(STORED / "v0.2.0" / "bundle" / "run", tmp_path / "out")
     assert record(out, "scan10")["classes"]["class_1"]["expected"]["dice"] > 0.8
     cli("report", out)
     assert (record(out, "scan10")["review"], record(out, "scan10")["classes"]["class_1"]["expected"]) == (True, None)
-    assert record(out, "scan11")["classes"]["class_1"]["expected"]["dice"] > 0.8
+    assert record(out, "scan11")["classes"]["class_1"]["expected"] is None

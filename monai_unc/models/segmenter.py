@@ -79,7 +79,6 @@ class Segmenter(ABC):
         needs: the channels and dimensions that a scan must have.
         predictor: the networks, their windows and their mirrors.
         recipe_defaults: settings that suit this model better than the general defaults.
-        pipeline_sha256: for a bundle, the hash by which the policies and runs of version 0.2.0 know it.
         ignore_label: the value that marks the voxels of a reference which nobody annotated.
     """
 
@@ -87,7 +86,6 @@ class Segmenter(ABC):
     needs: InputRequirements
     predictor: Predictor
     recipe_defaults: dict[str, Any] = field(default_factory=dict)
-    pipeline_sha256: str | None = None
     ignore_label: int | None = None
     #: False for a family whose networks are of classes that we know.
     runs_users_code: ClassVar[bool] = True

@@ -18,7 +18,7 @@ import numpy as np
 
 from monai_unc.metrics.scores import higher_is_better
 from monai_unc.metrics.shapes import ClassMeasures
-from monai_unc.quality.policy import BEST_MATCHES, FEATURES, Evidence
+from monai_unc.quality.evidence import BEST_MATCHES, FEATURES, Evidence
 from monai_unc.records.results import CaseRecord, Finding
 
 #: The extremity of a score that could not be computed.
@@ -273,11 +273,11 @@ def feature_distance(checks: Sequence[Check]) -> float | None:
     return max((float(check.deviations[-1]) for check in checks if check.kind == "unfamiliar"), default=None)
 
 
-def worth_naming(checks: Sequence[Check], unusual: Sequence[Check] = ()) -> list[Check]:
+def worth_naming(checks: Sequence[Check]) -> list[Check]:
     """Select the checks of the mask that stand out most. All scores say that a class is unstable, so one is enough."""
     named: dict[tuple[str, str], Check] = {}
     for check in sorted(checks, key=lambda check: -check.deviations[-1]):
-        if check.class_name and (check in unusual or check.deviations[-1] > WORTH_NAMING):
+        if check.class_name and check.deviations[-1] > WORTH_NAMING:
             named.setdefault((check.class_name, check.kind), check)
     return sorted(list(named.values())[:MOST_FINDINGS], key=lambda check: check.kind == "unstable")
 

@@ -29,7 +29,7 @@ from monai_unc.metrics.boxes import (
 )
 from monai_unc.metrics.interpolation import regrid
 from monai_unc.metrics.shapes import MaskMeasures
-from monai_unc.quality.policy import VOXEL_INPUTS, Evidence, Policy
+from monai_unc.quality.evidence import VOXEL_INPUTS, ErrorModel, Evidence
 from monai_unc.quality.prior import Prior, shape_prior
 from monai_unc.records.saved import NEGLIGIBLE, SavedMaps
 
@@ -210,7 +210,9 @@ def by_samples(mask: MaskOnScan, saved: SavedMaps) -> Iterator[ClassErrors]:
         yield ClassErrors(name, voxels, error[in_box] * share.clip(0, 1), mask.classes.count(name))
 
 
-def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape: tuple[int, ...]) -> ClassErrors:
+def with_policy(
+    sampled: ClassErrors, inputs: ClassInputs, model: ErrorModel | None, shape: tuple[int, ...]
+) -> ClassErrors:
     """Combine the samples' chances for a class with those of the policy's error model and of its prior.
 
     Far from the mask and the prior, the samples speak alone.
@@ -221,10 +223,10 @@ def with_policy(sampled: ClassErrors, inputs: ClassInputs, policy: Policy, shape
     from_samples = np.zeros(len(voxels), np.float32)
     from_samples[places[near]] = sampled.chance[near]
     chance = from_samples
-    if policy.error_model:
+    if model:
         chunks = [slice(start, start + _CHUNK_VOXELS) for start in range(0, len(voxels), _CHUNK_VOXELS)]
-        learnt = np.concatenate([policy.error_model.chance(inputs.rows(chunk)) for chunk in chunks])
-        if policy.error_model.from_labels:
+        learnt = np.concatenate([model.chance(inputs.rows(chunk)) for chunk in chunks])
+        if model.from_labels:
             ordinary = _how_ordinary(inputs)
             chance = expit(logit(learnt) * np.float32(1 - _CAUTION * (1 - ordinary)))
             chance += _SAMPLES_WEIGHT * ordinary * (from_samples - chance)

@@ -13,11 +13,11 @@ from monai_unc.io.scan import Geometry, SeriesExtent
 from monai_unc.metrics.boxes import ClassMasks
 from monai_unc.metrics.shapes import MaskMeasures, measure_mask
 from monai_unc.quality.checks import IMAGE_KINDS
-from monai_unc.quality.class_rule import by_class_rule
+from monai_unc.quality.evidence import FEATURES, Evidence, count_patients
 from monai_unc.quality.lesions import Pieces, lesion_weights, list_lesions
 from monai_unc.quality.locate import Located, locate
 from monai_unc.quality.plain_rule import by_plain_rule
-from monai_unc.quality.policy import FEATURES, Evidence, Policy, count_patients
+from monai_unc.quality.policy import Policy
 from monai_unc.quality.rule import FEWEST_LABELLED, ClassVerdict, Verdict, by_built_in, by_risk
 from monai_unc.quality.slices import slice_axis, slices_to_fix
 from monai_unc.quality.wording import sentences
@@ -111,7 +111,7 @@ def _with_slices_and_lesions(
     record: CaseRecord, masks: ClassMasks[str], geometry: Geometry, saved: SavedMaps, policy: Policy | None
 ) -> CaseRecord:
     axis, lesions, counts = slice_axis(geometry), [], {}
-    for name, weights in lesion_weights(masks.names, policy).items():
+    for name, weights in lesion_weights(masks.names, policy.lesion_weights if policy else {}).items():
         pieces = Pieces.of(name, masks, saved)
         lesions += list_lesions(name, pieces, weights, geometry, record.voxel_ml)
         counts[name] = int(pieces.in_mask.sum())
@@ -144,6 +144,7 @@ def flagged(
         "scores": {"risk": None} | measured_scores | verdict.scores,
         "classes": classes,
         "policy_sha256": policy.sha256 if policy else None,
+        "is_outdated": False,
     }
     return record.model_copy(update=changes)
 
@@ -182,19 +183,18 @@ def _by_its_rule(
     if policy is None:
         return by_built_in(record)
     others = policy.other_cases(record)
-    if policy.shape_side is None:
+    if policy.risk is None:
         verdict = by_plain_rule(policy, record, features, others)
     else:
         assert masks is not None
-        rule = by_risk if policy.risk else by_class_rule
-        verdict = rule(policy, record, Evidence.of_record(record, policy.scores, features, masks), others)
+        verdict = by_risk(policy, record, Evidence.of_record(record, policy.scores, features, masks), others)
     if policy.given_masks != record.provenance.given_masks or _NOT_CHECKED in record.findings:
         return _of_the_image(verdict, record)
+    if not policy.risk or count_patients([case for case in policy.cases if case.is_labelled]) < FEWEST_LABELLED:
+        verdict = verdict.at_least(by_built_in(record, policy.min_dice_of))
     if policy.model_fails:
         return replace(verdict, review=True, findings=[Finding(kind="model_fails"), *verdict.findings])
-    if policy.risk and count_patients([case for case in policy.cases if case.is_labelled]) >= FEWEST_LABELLED:
-        return verdict
-    return verdict.at_least(by_built_in(record, policy.min_dice_of))
+    return verdict
 
 
 def _of_the_image(verdict: Verdict, record: CaseRecord) -> Verdict:

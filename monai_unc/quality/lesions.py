@@ -1,7 +1,7 @@
 """The lesions of a class that comes in pieces: those of the mask, and candidates that only some samples found."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import nibabel as nib
@@ -11,7 +11,6 @@ from scipy.special import expit, logit
 
 from monai_unc.io.scan import Geometry
 from monai_unc.metrics.boxes import ClassMasks, box_around, box_shape
-from monai_unc.quality.policy import Policy
 from monai_unc.records.results import LesionRecord
 from monai_unc.records.saved import SavedClass, SavedMaps
 
@@ -105,9 +104,8 @@ def _found_outside(name: str, masks: ClassMasks[str], saved: SavedMaps, statisti
     return voxels[~masks.at(name, voxels)]
 
 
-def lesion_weights(names: Sequence[str], policy: Policy | None) -> dict[str, Sequence[float]]:
-    """Select the classes that come in pieces, by their names and by the policy's labels. Give each its weights."""
-    learnt = policy.lesion_weights if policy else {}
+def lesion_weights(names: Sequence[str], learnt: Mapping[str, Sequence[float]]) -> dict[str, Sequence[float]]:
+    """Give weights to each class that comes in pieces, by its name or because a policy has ``learnt`` some for it."""
     return {name: learnt.get(name, UNCALIBRATED) for name in names if name in learnt or is_named_as_lesions(name)}
 
 

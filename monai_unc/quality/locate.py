@@ -215,7 +215,7 @@ def _calibrated(
     adds = ~mask.classes.any().ravel() if mask.classes.are_exclusive else np.zeros(total.size, bool)
     for errors in sampled:
         if inputs := class_inputs(errors.name, mask, measures, others):
-            errors = with_policy(errors, inputs, policy, total.shape)
+            errors = with_policy(errors, inputs, policy.error_model, total.shape)
         before = flat[errors.voxels] * replaced[errors.voxels]
         both = np.where(adds[errors.voxels], before + errors.chance, np.maximum(before, errors.chance))
         flat[errors.voxels] = both.clip(0, 1)

@@ -18,7 +18,7 @@ from scipy.special import logit
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.quality.built_in import Weights, log_odds, log_score
 from monai_unc.quality.checks import Check, usually_present
-from monai_unc.quality.policy import MIN_DICE, Evidence
+from monai_unc.quality.evidence import MIN_DICE, Evidence
 
 #: A model seldom brings a class to `MIN_DICE` if it does so for a smaller share of the masks.
 _SELDOM = 1 / 3

@@ -1,20 +1,23 @@
 """From the risk of each class to the flag: under a policy, and by the built-in estimate where there is none.
 
-`Verdict` is what every rule returns, the plain rule and that of format 2 included.
+`Verdict` is what every rule returns, the plain rule included.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
 
 from monai_unc.quality.built_in import BUILT_IN, FOR_GIVEN_MASKS, as_dice, log_odds, log_score
 from monai_unc.quality.checks import IMAGE_KINDS, Check, as_finding, feature_distance, run_checks, worth_naming
-from monai_unc.quality.policy import FEATURES, MIN_DICE, Evidence, Policy, Reference, RiskModel, error_scale
+from monai_unc.quality.evidence import FEATURES, MIN_DICE, Evidence, Reference, RiskModel
 from monai_unc.quality.risk import DiceEstimate, Pool, Regression, patient_shares
-from monai_unc.records.results import Agreement, CaseRecord, ClassRecord, Expected, Finding
+from monai_unc.records.results import CaseRecord, ClassRecord, Expected, Finding
+
+if TYPE_CHECKING:  # a policy is fitted with this module
+    from monai_unc.quality.policy import Policy
 
 #: The share of true values that an interval should hold.
 COVERAGE = 0.9
@@ -39,30 +42,9 @@ _MOST_NAMED = 5
 _VOLUME_SCORES, _LEAST_VOLUME_SCALE = ("pairwise_dice", "soft_dice"), 0.02
 
 
-class Interval(NamedTuple):
-    """An estimate, with the range that holds the true value with a chance of `COVERAGE`."""
-
-    estimate: float
-    low: float
-    high: float
-
-
 def log_ratio(true_voxels: int, voxels: int) -> float:
     """Return the log of the true volume over the mask's. Each has one voxel added, so either may be empty."""
     return float(np.log1p(true_voxels) - np.log1p(voxels))
-
-
-def expected(dice: Interval, log_ratios: np.ndarray, class_record: ClassRecord, voxel_ml: float | None) -> Expected:
-    """Put a class's expectations together. ``log_ratios`` are the ends of the interval for `log_ratio`."""
-    ratios = np.exp([*log_ratios, np.mean(log_ratios)])
-    low, high, likeliest = np.maximum((class_record.voxels + 1) * ratios - 1, 0).tolist()
-    return Expected(
-        dice=dice.estimate,
-        dice_interval=(dice.low, dice.high),
-        voxels_interval=(low, high),
-        volume_ml=None if voxel_ml is None else likeliest * voxel_ml,
-        volume_ml_interval=None if voxel_ml is None else (low * voxel_ml, high * voxel_ml),
-    )
 
 
 class ClassVerdict(NamedTuple):
@@ -71,7 +53,6 @@ class ClassVerdict(NamedTuple):
     review: bool | None = None
     risk: float | None = None
     expected: Expected | None = None
-    expected_agreement: Agreement | None = None
 
 
 @dataclass(frozen=True)
@@ -187,8 +168,8 @@ def regression_of(model: RiskModel, pool: Pool, cases: Sequence[Reference]) -> R
     return Regression(pool, built_in, dice, was_bad, patients, {name: model.min_dice_of(name) for name in pool.names})
 
 
-def by_risk(policy: Policy, record: CaseRecord, evidence: Evidence, others: list[Reference]) -> Verdict:
-    """Judge a case under a policy of format 3. ``others`` are the policy's cases, less this one's patient."""
+def by_risk(policy: "Policy", record: CaseRecord, evidence: Evidence, others: list[Reference]) -> Verdict:
+    """Judge a case by a policy's risk model. ``others`` are the policy's cases, less this one's patient."""
     model = policy.risk
     assert model is not None
     members = [case.evidence for case in others if case.evidence]
@@ -244,13 +225,19 @@ def _expected(
         is_odd: the image is unfamiliar, so the model is surer than it should be.
     """
     class_record, reach = record.classes[name], model.spread * widening * LOGISTIC_REACH
-    dice = Interval(*(float(as_dice(odds + step)) for step in (0, reach, -reach)))
-    if model.volume_unit == "expected_dice":
-        scale = error_scale(dice.estimate)
-    else:
-        scale = volume_scale({score: class_record.score(score) for score in _VOLUME_SCORES})
-        scale *= _UNFAMILIAR_WIDENING if is_odd else 1
-    return expected(dice, np.multiply(model.volume_errors[name], scale), class_record, record.voxel_ml)
+    dice, lowest, highest = (float(as_dice(odds + step)) for step in (0, reach, -reach))
+    voxel_ml = record.voxel_ml
+    scale = volume_scale({score: class_record.score(score) for score in _VOLUME_SCORES})
+    log_ratios = np.multiply(model.volume_errors[name], scale * (_UNFAMILIAR_WIDENING if is_odd else 1))
+    ratios = np.exp([*log_ratios, np.mean(log_ratios)])
+    low, high, likeliest = np.maximum((class_record.voxels + 1) * ratios - 1, 0).tolist()
+    return Expected(
+        dice=dice,
+        dice_interval=(lowest, highest),
+        voxels_interval=(low, high),
+        volume_ml=None if voxel_ml is None else likeliest * voxel_ml,
+        volume_ml_interval=None if voxel_ml is None else (low * voxel_ml, high * voxel_ml),
+    )
 
 
 def volume_scale(scores: Mapping[str, float | None]) -> float:

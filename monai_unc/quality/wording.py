@@ -75,14 +75,6 @@ def _displaced(finding: Finding, words: Any) -> str:
     return f"{finding.class_name} lies {_number(finding.value)} {words['unit']} from its usual place {place}."
 
 
-def _low_quality(finding: Finding, _words: Any) -> str:
-    if finding.measure == "dice":
-        return (
-            f"{finding.class_name} has an expected Dice of {finding.value:.2f}, where {finding.typical:.2f} is usual."
-        )
-    return f"{finding.class_name} has an expected agreement of only {finding.value:.2f} with the model at its best."
-
-
 def percent(chance: float) -> str:
     """Word a risk. It is an estimate, so it is never said to be nil or certain."""
     if chance < 0.01:
@@ -147,9 +139,6 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
         f"{finding.class_name} has an odd shape: it overlaps the most alike calibration masks by {finding.value:.0%}, "
         f"where {finding.typical:.0%} is usual."
     ),
-    "low_quality": _low_quality,
-    "unknown_quality": lambda finding, _: f"{finding.class_name} cannot be judged: the calibration had no such mask.",
-    "beyond_rehearsal": lambda *_: "The image is more unusual than any on which the model was seen to work.",
     "unfamiliar": lambda _, words: (
         f"The image is unfamiliar: it differs from the calibration scans in {words['aspects']}."
     ),

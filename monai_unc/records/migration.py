@@ -1,28 +1,122 @@
-"""Records of any release: bringing them up to date on loading, and telling whether two describe the same model."""
+"""Bringing a stored file of any release into today's form as it is read, so that nothing else knows its version.
+
+A field that is merely new needs only a default in its model. What changes shape or meaning is converted here. What can
+be brought up to date only by writing to a run's folder is in `review.migration`.
+"""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel
 
 from monai_unc.inferers.settings import with_implied_settings
 
-_PIPELINE = "pipeline_sha256"
-_PARTS = ("network", "transforms")
+Stored = dict[str, Any]
+
+#: The hashes of a bundle's code. A record of a release before 0.4.0 has none that today's could be compared with.
+_CODE_HASHES = ("network_sha256", "transforms_sha256")
+#: The findings of the rule that policies of format 2 once followed.
+_RETIRED_FINDINGS = ("low_quality", "unknown_quality", "beyond_rehearsal")
 
 
-def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a record of any released version in today's form. ``stored`` stays as it is.
-
-    A field that is merely new needs only a default in its model. What changes shape or meaning is converted here.
-    """
+def migrate(stored: Stored) -> Stored:
+    """Return the JSON of a run, a case or a recipe in today's form. ``stored`` stays as it is."""
     content = dict(stored)
     if isinstance(content.get("recipe"), dict):
         content["recipe"] = with_implied_settings(content["recipe"])
+    if release := _part(content, "versions").get("monai-unc"):
+        content = _with_todays_hashes(content, are_by_source=not re.match(r"0\.[123]\.", str(release)))
     if isinstance(content.get("provenance"), dict):
-        content["provenance"] = migrated(content["provenance"])
+        content = _with_todays_verdict(content) | {"provenance": migrate(content["provenance"])}
     return content
+
+
+def _part(content: Any, key: str) -> Stored:
+    """Return a nested object, or an empty one where a damaged file has none. The record's model then refuses it."""
+    part = content.get(key) if isinstance(content, dict) else None
+    return part if isinstance(part, dict) else {}
+
+
+def _items(content: Stored, key: str) -> list[Stored]:
+    """Return a nested list of objects, or likewise an empty one."""
+    items = content.get(key)
+    return items if isinstance(items, list) and all(isinstance(item, dict) for item in items) else []
+
+
+def _without(content: Any, *keys: str) -> Any:
+    return {key: value for key, value in content.items() if key not in keys} if isinstance(content, dict) else content
+
+
+def _with_todays_hashes(content: Stored, *, are_by_source: bool) -> Stored:
+    """Keep only those hashes of a bundle's code that follow its source. 0.4.0 stored these beside earlier ones."""
+    model = _part(content, "model")
+    settings = _without(_part(model, "settings"), "pipeline_sha256", *(() if are_by_source else _CODE_HASHES))
+    for key in _CODE_HASHES:
+        if by_source := settings.pop(key.replace("_", "_source_"), None):
+            settings[key] = by_source
+    return content | {"model": model | {"settings": settings}} if _part(model, "settings") else content
+
+
+def _with_todays_verdict(case: Stored) -> Stored:
+    """Mark a case's verdict as outdated if today's rules would not give it, and drop what only earlier rules said.
+
+    Those gave an ``extremity``, or no risk. Before ``unfamiliar`` existed, a Dice was expected even without evidence.
+    """
+    scores, findings = _part(case, "scores"), _items(case, "findings")
+    lacks_risk = scores.get("risk") is None and not any(finding.get("kind") == "not_checked" for finding in findings)
+    changes: Stored = {"is_outdated": case.get("is_outdated", "extremity" in scores) or lacks_risk}
+    if any(finding.get("kind") in _RETIRED_FINDINGS for finding in findings):  # ``reasons`` still has their sentences
+        changes["findings"] = [found for found in findings if found.get("kind") in ("not_checked", "random_network")]
+    retired = ["expected_agreement", *(["expected"] if case.get("unfamiliar") is None else [])]
+    if classes := _part(case, "classes"):
+        changes["classes"] = {name: _without(found, *retired) for name, found in classes.items()}
+    return case | changes
+
+
+def migrate_policy(stored: Stored, fit: Callable[[Stored], Stored]) -> Stored:
+    """Return the JSON of a policy in the form of format 4.
+
+    Format 1 is the plain rule. Format 2 kept the cases' evidence as today, but had a rule of its own, so it is fitted.
+
+    Args:
+        fit: gives a policy that has evidence its fields for today's rule.
+    """
+    version = stored.get("format_version", 1)
+    if version == 4:
+        return stored
+    content = _with_todays_hashes(migrate(stored), are_by_source=version == 3 or "time" in stored)
+    if error_model := _part(stored, "error_model"):
+        from_labels = stored.get("rehearsed_with_labels", _part(stored, "forecast").get("target") == "dice")
+        content["error_model"] = error_model | {"from_labels": from_labels}
+    if risk := _part(stored, "risk"):  # a limit was lowered to 0 where the model missed a class in most scans
+        content["risk"] = risk | {"min_dice": {name: dice for name, dice in _part(risk, "min_dice").items() if dice}}
+    elif stored.get("shape_side"):
+        content |= fit(content)
+    else:
+        content["cases"] = [case | {"present": _classes_present(case)} for case in _items(stored, "cases")]
+    return content | {"format_version": 4}
+
+
+def _classes_present(case: Stored) -> dict[str, bool]:
+    """Tell which classes a calibration mask had. Only a labelled one shows that, by its last predictor: its size."""
+    predictors = {
+        name: found.get("predictors") for name, found in _part(case, "outcomes").items() if isinstance(found, dict)
+    }
+    return {name: bool(values[-1]) for name, values in predictors.items() if values and isinstance(values, list)}
+
+
+def migrate_arrays(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the arrays of a case's ``.npz`` in today's form. Format 1 held dense volumes for each class."""
+    arrays = dict(arrays)
+    if arrays.pop("format_version") == 1:
+        volumes = {name: arrays.pop(name) for name in ("std", "one_pass_mask", "sampled_mask")}
+        for number, kept in enumerate((volumes["std"] > 0) | volumes["one_pass_mask"] | volumes["sampled_mask"]):
+            arrays[f"steps_{number}"] = np.diff(np.flatnonzero(kept), prepend=0)
+            arrays |= {f"{name}_{number}": values[number][kept] for name, values in volumes.items()}
+    return arrays
 
 
 class _DecisionOfFormat1(BaseModel):
@@ -50,29 +144,15 @@ def decisions_as_entries(stored: dict[str, Any]) -> list[dict[str, Any]]:
 def differences(before: BaseModel, now: BaseModel, *more: str) -> str:
     """Describe how two records differ in their model, their recipe and any ``more`` fields.
 
-    An example is ``rate was 0.08 and is 0.16``. The text is empty if all agree.
+    An example is ``rate was 0.08 and is 0.16``. The text is empty if all agree. A bundle's code counts only if both
+    have its hashes.
     """
-    sides = [record.model_dump(mode="json", include={"model", "recipe", _PIPELINE, *more}) for record in (before, now)]
-    _keep_shared_hashes([side["model"]["settings"] for side in sides], [side.pop(_PIPELINE) for side in sides])
+    sides = [record.model_dump(mode="json", include={"model", "recipe", *more}) for record in (before, now)]
+    models = [side["model"] for side in sides]
+    unknown = [key for key in _CODE_HASHES if not all(key in model["settings"] for model in models)]
+    for model in models:
+        model["settings"] = _without(model["settings"], *unknown)
     return "; ".join(_changes(*sides))
-
-
-def _keep_shared_hashes(sides: list[dict[str, Any]], pipelines: list[str | None]) -> None:
-    """Leave in two bundles' settings only the best hashes that both have.
-
-    Version 0.2.0 had one hash for the whole pipeline. Version 0.3.0 had one for each part, which missed some changes
-    to the bundle's own code. Neither can be converted, so a record of today holds them beside those of the source.
-    """
-    for part in _PARTS:
-        by_source = [settings.pop(f"{part}_source_sha256", None) for settings in sides]
-        if all(by_source):
-            for settings, digest in zip(sides, by_source, strict=True):
-                settings[f"{part}_sha256"] = digest
-    if any(_PIPELINE in settings for settings in sides):
-        for settings, digest in zip(sides, pipelines, strict=True):
-            settings.setdefault(_PIPELINE, digest)
-            for part in _PARTS:
-                settings.pop(f"{part}_sha256", None)
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -12,9 +12,9 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from monai_unc.errors import UncertaintyError, explain, first_few
 from monai_unc.files import hash_json, printable, read_json, write_text
 from monai_unc.records.mask_ids import mask_id_of
-from monai_unc.records.migration import migrated
+from monai_unc.records.migration import migrate
 
-FORMAT_VERSION, POLICY_FORMAT = 1, 3
+FORMAT_VERSION, POLICY_FORMAT = 1, 4
 #: The key under which a policy or recipe carries the hash of its own text.
 SEAL = "sha256_as_written"
 
@@ -60,7 +60,7 @@ class Record(_Part):
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         """Build the record from the parsed JSON of any released version."""
-        return cls.model_validate(migrated(stored))
+        return cls.model_validate(migrate(stored))
 
     @classmethod
     def load_if_whole(cls, path: Path) -> Self | None:
@@ -93,8 +93,6 @@ class ModelRecord(_Part):
 class Provenance(_Part):
     """How a result was made: the recipe, the model, the packages' versions and the device.
 
-    ``pipeline_sha256`` is the hash by which version 0.2.0 knew a bundle's transforms; see `differences`.
-
     ``ignore_label`` marks the voxels of a reference that nobody annotated. It is no part of the model's identity.
     ``given_masks`` is true if the masks came from elsewhere, and the model only checked them.
     """
@@ -104,7 +102,6 @@ class Provenance(_Part):
     versions: dict[str, str]
     device: str
     cpu_kernels: bool | None = None
-    pipeline_sha256: str | None = None
     ignore_label: int | None = None
     given_masks: bool = False
 
@@ -132,9 +129,9 @@ class RunRecord(Provenance, Record):
 
     Attributes:
         cases: each case's status, once the run has ended.
-        columns: by case, its cells in the list of cases. Version 0.3.0 stored every column, and asked for none.
+        columns: by case, its cells in the list of cases.
         carried_columns: those that the user asked for, which alone may be shown.
-        time: when the run was begun. Releases up to 0.3.0 stored no time.
+        time: when the run was begun.
         id: its `identity`, where that does not follow from its weights and its time.
         audit_limit: the highest `lot` of a case in the audit. None if the run has no audit.
         lots: the `lot` that each case had before it was run again, so that the audit keeps its cases.
@@ -206,13 +203,6 @@ class Expected(_Part):
     volume_ml_interval: tuple[float, float] | None
 
 
-class Agreement(_Part):
-    """The Dice that is expected between the mask and the one that the model would give for a clean scan."""
-
-    value: float
-    interval: tuple[float, float]
-
-
 class ClassRecord(_Part):
     """One foreground class of a case. Its scores stand beside these fields, each under its name.
 
@@ -229,7 +219,6 @@ class ClassRecord(_Part):
     review: bool | None = None
     risk: float | None = None
     expected: Expected | None = None
-    expected_agreement: Agreement | None = None
     lesion_count: int | None = None
 
     def score(self, name: str) -> float | None:
@@ -292,7 +281,6 @@ class LesionRecord(_Part):
     Attributes:
         confidence: the chance that it is a real lesion.
         in_mask: False for a candidate, which the mask lacks but some samples found.
-        box: releases up to 0.4.0 stored none.
     """
 
     model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
@@ -314,6 +302,7 @@ class CaseRecord(Record):
         input_sha256: the hash of the scan's files.
         scan_sha256, mask_sha256: the hashes of the scan's and the mask's voxels, from `scans.identity`.
         patient_sha256: as `Case.patient`.
+        is_outdated: the verdict is by a rule that no longer exists, so the case is to be judged anew.
     """
 
     known_by: ClassVar[str] = "case"
@@ -352,6 +341,7 @@ class CaseRecord(Record):
     prompts_sha256: str | None = None
     given_mask: str | None = None
     policy_sha256: str | None = None
+    is_outdated: bool = False
     time: AwareDatetime | None = None
     seconds: float
     provenance: Provenance
@@ -361,9 +351,8 @@ class CaseRecord(Record):
         return {name: class_record.labels for name, class_record in self.classes.items()}
 
     def is_judged_by(self, policy_sha256: str | None) -> bool:
-        """Tell whether the verdict is what this policy, or none, gives today. Earlier releases often gave no risk."""
-        needs_no_risk = any(finding.kind == "not_checked" for finding in self.findings)
-        return self.policy_sha256 == policy_sha256 and (self.scores.get("risk") is not None or needs_no_risk)
+        """Tell whether the verdict is what this policy, or none, gives today."""
+        return self.policy_sha256 == policy_sha256 and not self.is_outdated
 
     @property
     def mask_origin(self) -> str:

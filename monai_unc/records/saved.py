@@ -12,6 +12,7 @@ import numpy as np
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import whole_file
 from monai_unc.metrics.boxes import Box, moved_index, whole_grid
+from monai_unc.records.migration import migrate_arrays
 
 _FORMAT_VERSION = 2
 #: The saved statistics leave out the rim of the scan, and the voxels of a class, where no map exceeds this.
@@ -29,7 +30,7 @@ class SavedClass:
 
     Attributes:
         voxels: flat positions within the case's box, in rising order.
-        found: whether any sample has the class there. Releases up to 0.3.0 did not save it.
+        found: whether any sample has the class there. None if the file lacks it.
     """
 
     voxels: np.ndarray
@@ -45,7 +46,7 @@ class SavedMaps:
 
     Attributes:
         maps: ``uncertainty``, ``error_probability`` and ``one_pass``, in half precision.
-        mask: the delivered one, which so outlasts a correction of its file. Releases up to 0.3.0 did not save it.
+        mask: the delivered one, which so outlasts a correction of its file. None if the file lacks it.
     """
 
     box: Box
@@ -113,14 +114,11 @@ def read_features(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_maps(path: Path) -> SavedMaps:
-    """Read a case's statistics, in any format up to today's."""
-    arrays = _read(path, features=False)
+    """Read a case's statistics."""
+    arrays = migrate_arrays(_read(path, features=False))
     box = tuple(slice(*side) for side in arrays.pop("box").tolist())
-    if arrays.pop("format_version") == 1:  # a volume for each class
-        classes = [_class_from_volumes(*volumes) for volumes in zip(*map(arrays.pop, _CLASS_ARRAYS), strict=True)]
-    else:
-        numbers = itertools.takewhile(lambda number: f"steps_{number}" in arrays, itertools.count())
-        classes = [_take_class(arrays, number) for number in numbers]
+    numbers = itertools.takewhile(lambda number: f"steps_{number}" in arrays, itertools.count())
+    classes = [_take_class(arrays, number) for number in numbers]
     mask = arrays.pop("mask", None)
     return SavedMaps(box, arrays, classes, mask)
 
@@ -129,9 +127,3 @@ def _take_class(arrays: dict[str, np.ndarray], number: int) -> SavedClass:
     """Take one class's arrays out of those of the file."""
     fields = {name: arrays.pop(f"{name}_{number}") for name in _CLASS_ARRAYS}
     return SavedClass(arrays.pop(f"steps_{number}").cumsum(), found=arrays.pop(f"found_{number}", None), **fields)
-
-
-def _class_from_volumes(std: np.ndarray, one_pass_mask: np.ndarray, sampled_mask: np.ndarray) -> SavedClass:
-    """Convert the dense volumes that format 1 holds for a class to today's flat arrays."""
-    kept = (std > 0) | one_pass_mask | sampled_mask
-    return SavedClass(np.flatnonzero(kept), std[kept], one_pass_mask[kept], sampled_mask[kept])

@@ -11,9 +11,10 @@ from monai_unc.io.read import read_geometry
 from monai_unc.io.scan import Geometry
 from monai_unc.io.write import write_volume
 from monai_unc.metrics.shapes import MaskMeasures, measure_mask
+from monai_unc.quality.evidence import count_patients
 from monai_unc.quality.judge import flagged, judge
 from monai_unc.quality.locate import Located
-from monai_unc.quality.policy import Policy, check_policy_fits, count_patients
+from monai_unc.quality.policy import Policy, check_policy_fits
 from monai_unc.records.names import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, RUN_FILE
 from monai_unc.records.results import CaseRecord
 from monai_unc.records.saved import read_features, read_maps
@@ -91,7 +92,7 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
 
 
 def add_missing_risks(folder: RunFolder) -> None:
-    """Give the built-in estimate to those cases of a locked folder that an earlier release saved without a policy."""
+    """Give the built-in estimate to those cases of a locked folder that have no policy and an outdated verdict."""
     for record in folder.records():
         if record.policy_sha256 is None and not record.is_judged_by(None):
             folder.save(folder.record_file(record.case), flagged_from_disk(None, folder, record))

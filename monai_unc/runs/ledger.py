@@ -1,7 +1,7 @@
 """The ledger: a hidden file in each folder that lists the files which we wrote there, with their hashes.
 
 Only a file that still has its recorded hash is ever deleted. One that was changed is moved to ``set_aside``. Where a
-folder has no ledger, as in a run of version 0.2.0, its entries are inferred from the records.
+folder has no ledger, or a damaged one, its entries are inferred from the records.
 """
 
 import itertools

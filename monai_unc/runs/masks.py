@@ -49,7 +49,7 @@ def scheme_of(folder: RunFolder, record: CaseRecord, mask: np.ndarray) -> LabelS
 
 @lru_cache(maxsize=8)
 def _ignore_label(run_file: Path, *_stamps: int) -> int | None:
-    """Read the run's ignore label. Cases of version 0.3.0 lack it, but resuming puts it into their run's record."""
+    """Read the run's ignore label. A case's record may lack it, but resuming puts it into the run's."""
     return RunRecord.load(run_file).ignore_label
 
 
@@ -80,8 +80,8 @@ def has_lost_its_mask(folder: RunFolder, record: CaseRecord) -> bool:
 def models_mask(folder: RunFolder, record: CaseRecord, *, from_saved: bool = False) -> tuple[np.ndarray, Geometry]:
     """Read the mask that the model gave a saved case, as labels ``(i, j, k)`` or as a channel for each class.
 
-    Where someone has corrected its file, or with ``from_saved``, it comes from the ``.npz``. If that is of version
-    0.3.0 or earlier, the unperturbed pass without postprocessing stands in for it.
+    Where someone has corrected its file, or with ``from_saved``, it comes from the ``.npz``. If that holds no
+    mask, the unperturbed pass without postprocessing stands in for it.
     """
     path = folder.mask_file(record.case)
     is_replaced = folder.is_corrected(path) if path.exists() else bool(folder.corrected_masks(record.case))

@@ -156,8 +156,6 @@ def _score_cells(record: CaseRecord) -> dict[str, Any]:
             row[f"lesion_count_{name}"] = class_record.lesion_count
         if record.policy_sha256:
             row[f"expected_dice_{name}"] = class_record.expected.dice if class_record.expected else NOT_KNOWN
-        if class_record.expected_agreement:
-            row[f"expected_agreement_{name}"] = class_record.expected_agreement.value
         if class_record.expected:
             row[f"dice_low_{name}"], row[f"dice_high_{name}"] = class_record.expected.dice_interval
         if class_record.expected and class_record.expected.volume_ml_interval:

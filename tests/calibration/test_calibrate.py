@@ -129,4 +129,4 @@ def test_a_policy_is_small_plain_data_without_names(policy, cohort):
     text = policy.read_text()
     assert len(text) < 2e6
     assert "case0" not in text and str(cohort) not in text
-    assert json.loads(text)["format_version"] == Policy.newest_format == 3
+    assert json.loads(text)["format_version"] == Policy.newest_format == 4

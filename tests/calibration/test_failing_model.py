@@ -45,8 +45,9 @@ def test_so_do_labels_and_no_limit_is_lowered_to_suit_them(cli, cohort, out, lab
         save(out.parent / "labels" / path.name, np.roll(voxels, 6 * (number < bad), axis=0))
     printed, policy = calibrated(cli, out, "--labels", out.parent / "labels")
     assert f"bad in {bad} of the {labelled}" in printed and set(policy.risk.min_dice.values()) == {0.7}
-    as_lowered_before = policy.risk.model_copy(update={"min_dice": dict.fromkeys(policy.risk.min_dice, 0.0)})
-    assert policy.model_copy(update={"risk": as_lowered_before}).model_fails
+    as_lowered_before = policy.model_dump(mode="json") | {"format_version": 3}
+    as_lowered_before["risk"]["min_dice"] = dict.fromkeys(policy.risk.min_dice, 0.0)
+    assert Policy.from_stored(as_lowered_before).model_fails
     assert_passes_nothing(cli, out, printed, policy)
 
 

@@ -118,13 +118,3 @@ def test_the_table_has_volumes_without_the_models_bias_and_intervals_that_cover(
     )
     assert abs(np.median(corrected / true) - 1) < 0.015 < 0.03 < np.median(of_the_mask / true) - 1
     assert np.mean((low <= true) & (true <= high)) >= 0.75 and np.median((high - low) / true) < 0.15
-
-
-def test_a_policy_from_before_these_measures_keeps_the_unit_of_its_intervals(cli, cohort, labelled_policy, tmp_path):
-    policy, out = json.loads(labelled_policy.read_text()), shutil.copytree(cohort / "out", tmp_path / "out")
-    del policy["risk"]["volume_unit"], policy["risk"]["review_shift"], policy["lesion_weights"], policy["time"]
-    (tmp_path / "policy.json").write_text(json.dumps(policy))
-    cli("report", out, "--policy", tmp_path / "policy.json")
-    ((name, found),) = record(out, "case000")["classes"].items()
-    ratios = np.exp(np.multiply(policy["risk"]["volume_errors"][name], 1.05 - found["expected"]["dice"]))
-    assert found["expected"]["voxels_interval"] == pytest.approx((found["voxels"] + 1) * ratios - 1)

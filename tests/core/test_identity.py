@@ -1,7 +1,6 @@
 """A model's record changes with whatever changes its output, and with nothing else."""
 
 import ast
-import sys
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from monai_unc import load, load_bundle
 from monai_unc.files import hash_json
 from monai_unc.models.bundle.description import syntax
 from monai_unc.records.migration import differences
+from monai_unc.records.results import RunRecord
 from tests.models.hosts import host, step
 
 
@@ -246,27 +246,32 @@ def test_layout_comments_state_and_unused_code_do_not_count(unedited, tmp_path, 
     assert differences(unedited, edited_bundle(tmp_path, old, new)) == ""
 
 
-def with_settings(provenance, settings):
-    return provenance.model_copy(update={"model": provenance.model.model_copy(update={"settings": settings})})
-
-
-def test_another_pythons_bytecode_does_not_count_once_the_source_is_on_record(unedited):
-    assert differences(unedited, with_settings(unedited, unedited.model.settings | {"transforms_sha256": "0"})) == ""
+@pytest.mark.parametrize(
+    ("release", "keys", "notices"),
+    [
+        ("0.2.0", {"pipeline_sha256": None}, False),
+        ("0.3.0", {"network_sha256": None, "transforms_sha256": None}, False),
+        ("0.4.0", {"transforms_sha256": None, "transforms_source_sha256": "transforms_sha256"}, True),
+    ],
+)
+def test_a_stored_record_matches_by_its_weights_and_by_any_hash_of_the_source(
+    unedited, tmp_path, release, keys, notices
+):
+    stored = unedited.model_dump(mode="json") | {"maps": [], "versions": {"monai-unc": release}}
+    today = stored["model"]["settings"]
+    earlier = {key: today.get(same_as, "an earlier kind of hash") for key, same_as in keys.items()}
+    stored["model"]["settings"] = {key: today[key] for key in today if notices or "sha256" not in key} | earlier
+    opened = RunRecord.from_stored(stored)
+    assert differences(opened, unedited) == ""
+    assert differences(opened, edited_bundle(tmp_path, "x + by", "by - x")) == "the transforms changed" * notices
+    stored["model"]["weights_sha256"] = "other"
+    assert differences(RunRecord.from_stored(stored), unedited) == "the weights changed"
 
 
 def test_the_source_is_described_as_under_other_pythons():
     """The expected value is what Python 3.11 and 3.13 both gave."""
     text = "def f(x, /, *a, k=1):\n    return [f'{y:{k}}{x!r}' for y in x[1:, ...] if not y], lambda: -1.5"
     assert hash_json(syntax(ast.parse(text).body[0]))[:16] == "5ab1d11007f6085b"
-
-
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the hash is what that release gave under Python 3.11")
-def test_the_hashes_of_version_0_3_0_still_decide_for_its_records(unedited, tmp_path):
-    settings = {name: value for name, value in unedited.model.settings.items() if "source" not in name}
-    assert settings["transforms_sha256"][:16] == "0b1f49d7a273b79a"
-    stored = with_settings(unedited, settings)
-    assert differences(stored, unedited) == ""
-    assert differences(stored, edited_bundle(tmp_path, "power, None", "3, None")) == "the transforms changed"
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -1,15 +1,11 @@
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.linear_model import Ridge
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
-from sklearn.preprocessing import scale
 
-from monai_unc.quality import checks, plain_rule
+from monai_unc.quality import checks
 
 #: A policy holds its cases and no fit, so other values would change what every stored policy says.
-FEATURE_RIDGE, DICE_RIDGE = 0.1, 10.0
+FEATURE_RIDGE = 0.1
 
 
 @given(st.integers(0, 99), st.sampled_from([(12, 3), (6, 20)]))
@@ -47,29 +43,3 @@ def test_p_values_count_ties_and_empty_cases_as_more_extreme():
     assert [checks.p_value(each, calibration) for each in (5, 3, 0)] == [1 / 5, 3 / 5, 1]
     assert checks.p_value(5, calibration, always_flagged=1) == 2 / 6
     assert checks.score_extremity("pairwise_dice", [1.0, 0.9, 0.0, None]).argsort().tolist() == [0, 1, 2, 3]
-
-
-@pytest.mark.parametrize("signal", [0.0, 0.1])
-def test_intervals_cover_90_percent_whether_or_not_the_scores_predict(signal):
-    rng = np.random.default_rng(0)
-    inputs = rng.standard_normal((40, 4))
-    inputs[:3, 1] = np.nan
-    targets = (0.7 + signal * inputs[:, 0] - rng.exponential(0.03, 40)).clip(0, 1)
-    covered, widths = [], []
-    for new in range(40):
-        order = np.roll(np.arange(40), -new - 1)
-        _, low, high = plain_rule.conformal_interval(inputs[order], targets[order][:-1], np.linspace(0, 1, 2001))
-        covered.append(low <= targets[new] <= high)
-        widths.append(high - low)
-    assert 36 <= sum(covered) <= 38  # over all rotations of one pool, the guarantee is exact
-    assert np.median(widths) < 0.2
-    assert (plain_rule.explained(inputs, targets) > 0.5) == bool(signal)
-
-
-def test_the_estimate_is_ridge_regression_on_the_other_cases():
-    rng = np.random.default_rng(0)
-    inputs, targets = rng.standard_normal((20, 4)), rng.uniform(0.5, 0.9, 20)
-    expected = cross_val_predict(Ridge(DICE_RIDGE), scale(inputs), targets, cv=LeaveOneOut())
-    assert plain_rule.conformal_interval(inputs, targets[:-1], np.linspace(0, 1, 11)).estimate == pytest.approx(
-        expected[-1]
-    )

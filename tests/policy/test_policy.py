@@ -33,7 +33,7 @@ def run(cli, cohort, tmp_path):
 
 def test_a_policy_says_which_question_fired(calibrate, run, cohort, tmp_path):
     printed = calibrate("--labels", cohort / "labels", "--scores", "fiu_od,feature_distance")
-    assert "class_1: the scores" in printed
+    assert "takes from labels only" in printed
     assert "case0" not in (tmp_path / "policy.json").read_text()
     write_cohort(tmp_path, [100])
     write_cohort(tmp_path, [101], noisy)
@@ -44,13 +44,7 @@ def test_a_policy_says_which_question_fired(calibrate, run, cohort, tmp_path):
     ordinary, degraded, empty, turned, failed = (record(tmp_path / "out", f"case{seed}") for seed in range(100, 105))
     assert (ordinary["review"], ordinary["reasons"]) == (False, [])
     assert ordinary["scores"]["p_value"] > 0.05
-    expected = ordinary["classes"]["class_1"]["expected"]
-    assert 0.9 < expected["dice_interval"][0] < expected["dice"] < expected["dice_interval"][1] <= 1
-    assert (
-        expected["volume_ml_interval"][0]
-        < 0.95 * ordinary["classes"]["class_1"]["volume_ml"]
-        < expected["volume_ml_interval"][1]
-    )
+    assert ordinary["classes"]["class_1"]["expected"] is None
     assert (degraded["review"], degraded["scores"]["p_value"]) == (True, 1 / 21)
     assert (degraded["unfamiliar"], degraded["classes"]["class_1"]["expected"]) == (True, None)
     assert degraded["reasons"][-1].startswith("The image is unfamiliar")
@@ -118,7 +112,7 @@ def test_calibration_refusals(calibrate, cohort, tmp_path):
     assert "takes no --min-dice" in calibrate("--scores", "cv", "--min-dice", 0.7, code=2)
     calibrate()
     assert "pass --overwrite" in calibrate(code=2)
-    (tmp_path / "policy.json").write_text('{"format_version": 4}')
+    (tmp_path / "policy.json").write_text('{"format_version": 5}')
     with pytest.raises(ValueError, match="upgrade monai-unc"):
         Policy.load(tmp_path / "policy.json")
 

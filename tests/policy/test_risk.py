@@ -12,9 +12,9 @@ from monai_unc.apps.calibration.calibrate import Goals, risk_policy
 from monai_unc.apps.calibration.cohort import SavedCase, as_a_cohort
 from monai_unc.files import DEMO_SCANS
 from monai_unc.quality import rule
+from monai_unc.quality.evidence import Evidence, Outcome, Reference
 from monai_unc.quality.fitting.defaults import CLASS_SCORES
 from monai_unc.quality.judge import flagged
-from monai_unc.quality.policy import Evidence, Outcome, Reference
 from monai_unc.quality.risk import INPUTS, Pool, Regression, lowered_min_dice, read_min_dice
 from monai_unc.review.page.worklist import verdict
 from tests.policy.drawn import SHAPE, ball, case, hundred_organs, lesions, organs, with_back
@@ -53,9 +53,7 @@ def calibrated(cases, patients=None, **goals):
     references = []
     for (record, features, masks), dice in cases:
         values = zip(record.classes, np.broadcast_to(dice, len(record.classes)), strict=True)
-        outcomes = {
-            name: Outcome(predictors=[], dice=value, log_volume_ratio=0) for name, value in values if dice is not None
-        }
+        outcomes = {name: Outcome(dice=value, log_volume_ratio=0) for name, value in values if dice is not None}
         evidence = Evidence.of_record(record, CLASS_SCORES, features, masks)
         blank = {"empty": False, "scores": {}, "features": {}}
         references.append(Reference(input_sha256=record.input_sha256, outcomes=outcomes, evidence=evidence, **blank))

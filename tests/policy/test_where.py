@@ -1,7 +1,6 @@
 """The calibrated error map and the regions show where a mask is wrong."""
 
 import shutil
-from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -18,8 +17,8 @@ from monai_unc.metrics.interpolation import regrid
 from monai_unc.metrics.shapes import measure_mask
 from monai_unc.quality.error_map import ClassErrors, ClassInputs, MaskOnScan, with_policy
 from monai_unc.quality.evaluation.metrics import average_precision
+from monai_unc.quality.evidence import VOXEL_INPUTS, ErrorModel
 from monai_unc.quality.locate import MOST_REGIONS, find_regions
-from monai_unc.quality.policy import VOXEL_INPUTS, ErrorModel
 from monai_unc.quality.prior import shape_prior
 from tests.cohorts import RECIPE, write_cohort
 from tests.support import assert_overlays, dice, oblique_affine, record, smooth_noise, volume
@@ -152,10 +151,11 @@ def test_the_prior_finds_an_absent_class_beside_its_neighbour_in_any_axis_order(
 )
 def test_the_samples_count_in_an_ordinary_mask_and_an_unusual_one_is_judged_with_caution(unusual, expected):
     always_nine_in_ten = ErrorModel(hidden=[[0]] * (len(VOXEL_INPUTS) + 1), output=[0, np.log(9)])
-    policy = SimpleNamespace(error_model=always_nine_in_ten)
     inputs = ClassInputs((slice(0, 1),) * 3, np.array([0]), dict.fromkeys(VOXEL_INPUTS, 0.0) | unusual, 1)
     sampled = ClassErrors("organ", np.array([0, 5]), np.float32([0.2, 0.3]), 1)
-    assert with_policy(sampled, inputs, policy, (2, 2, 2)).chance == pytest.approx([expected, 0.3], abs=1e-5)
+    assert with_policy(sampled, inputs, always_nine_in_ten, (2, 2, 2)).chance == pytest.approx(
+        [expected, 0.3], abs=1e-5
+    )
 
 
 def test_lesions_and_vessels_have_no_prior():

@@ -13,18 +13,15 @@ from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.io.patients import Patients
 from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.built_in import BUILT_IN, FOR_GIVEN_MASKS, Weights, holds_for
+from monai_unc.quality.evidence import FEATURES, MIN_DICE, Reference, count_patients, fails_mostly, mostly
 from monai_unc.quality.fitting import defaults
 from monai_unc.quality.fitting.lesions import fit_lesion_weights
 from monai_unc.quality.fitting.reading_plan import ReadingPlan, fit_risk, patients_needed
-from monai_unc.quality.plain_rule import explained
-from monai_unc.quality.policy import FEATURES, MIN_DICE, Policy, Reference, count_patients, fails_mostly, mostly
+from monai_unc.quality.policy import Policy
 from monai_unc.quality.risk import lowered_min_dice, read_min_dice
 from monai_unc.quality.rule import FEWEST_LABELLED
 from monai_unc.records.results import RunRecord, now
 from monai_unc.runs.reference_labels import ReferenceLabels
-
-#: Below this leave-one-out R², the expected Dice is little more than the cohort's mean.
-_PREDICTIVE = 0.1
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,11 @@ def calibrate(
         references = cohort.plain_references(cases, with_features=FEATURES in compared)
         policy = Policy(false_alarm=goals.false_alarm, scores=compared, cases=references, **_identity(runs[0], cases))
         lead = f"{len(cases)} cases calibrate {', '.join(compared)} to a false-alarm rate of {goals.false_alarm:g}."
-        return policy, [lead, *notes, *_about_dice(references)]
+        if policy.model_fails:
+            notes.append("The model fails on most of the labelled scans, so this policy passes no mask.")
+        elif truth:
+            notes.append("The plain rule takes from labels only that the model does not fail on most scans.")
+        return policy, [lead, *notes]
 
     shape_side = cohort.shape_side_for(cases)
     numbers: Sequence[int | None] = people.numbers if people.count < len(cases) else [None] * len(cases)
@@ -115,10 +116,7 @@ def risk_policy(
     lowered = {name: dice for name, dice in lowered.items() if name not in asked}
     min_dice = dict.fromkeys(classes, MIN_DICE) | lowered | asked
     if labelled < FEWEST_LABELLED:  # too few to fit a Dice to, but each still says whether its mask was bad
-        references = [
-            case.model_copy(update={"outcomes": {}, "was_bad": case.is_bad(min_dice.__getitem__)})
-            for case in references
-        ]
+        references = [case.without_outcomes(min_dice.__getitem__) for case in references]
     if fails := fails_mostly(references, min_dice.__getitem__):
         miss_rate = None
         poor = [name for name, dice in by_class.items() if mostly(sum(np.less(dice, min_dice[name])), len(dice))]
@@ -129,7 +127,6 @@ def risk_policy(
     )
     plan = replace(plan, flagged=plan.flagged | fails, model_fails=fails)
     policy = Policy(
-        format_version=Policy.newest_format,
         false_alarm=goals.false_alarm,
         scores=scores,
         shape_side=cohort.shape_side_for(cases),
@@ -153,7 +150,6 @@ def _identity(run: RunRecord, cases: Sequence[SavedCase]) -> dict[str, Any]:
     return {
         "model": run.model,
         "recipe": run.recipe,
-        "pipeline_sha256": run.pipeline_sha256,
         "orientations": sorted(orders),
         "given_masks": run.given_masks,
         "time": now(),
@@ -245,23 +241,3 @@ def _check_cases(
             raise UncertaintyError(
                 f"{name} is the same for every case, so it cannot flag any; use a recipe that perturbs."
             )
-
-
-def _about_dice(references: list[Reference]) -> list[str]:
-    """Say for each class how well the scores predict its Dice under the plain rule."""
-    notes = []
-    for name in dict.fromkeys(name for case in references for name in case.outcomes):
-        outcomes = [case.outcomes[name] for case in references if name in case.outcomes]
-        if len(outcomes) < FEWEST_LABELLED:
-            notes.append(f"{name}: intervals need {FEWEST_LABELLED} labelled cases, and there are {len(outcomes)}.")
-            continue
-        dice = np.array([outcome.dice for outcome in outcomes])
-        share = explained(np.array([outcome.predictors for outcome in outcomes], dtype=float), dice)
-        if share >= _PREDICTIVE:
-            notes.append(f"{name}: the scores predict Dice (leave-one-out R² {share:.2f}).")
-        else:
-            notes.append(
-                f"{name}: the scores do not predict Dice on these cases (leave-one-out R² {share:.2f}), so every case "
-                f"is expected near the mean of {dice.mean():.2f}. Unusual masks get no expected Dice."
-            )
-    return notes

@@ -11,10 +11,9 @@ from monai_unc.io.labels import Labels
 from monai_unc.io.patients import Patients, find_patients, linked, scan_keys
 from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.checks import best_matches
+from monai_unc.quality.evidence import ErrorModel, Evidence, Outcome, Reference, as_lists, count_patients, mostly
 from monai_unc.quality.fitting.error_learning import MOST_MASKS, LabelledMask, fit_error_model
 from monai_unc.quality.fitting.lesions import LabelledPieces
-from monai_unc.quality.plain_rule import predictors
-from monai_unc.quality.policy import ErrorModel, Evidence, Outcome, Reference, as_lists, count_patients, mostly
 from monai_unc.quality.rule import FEWEST_LABELLED, log_ratio
 from monai_unc.quality.truth import LabelTally
 from monai_unc.records.migration import differences
@@ -81,12 +80,10 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
         truth = read_truth(case.folder, case.record, labels)
         tally.add(truth)
         saved = read_maps(case.folder.saved_file(case.record.case))
-        for name, class_record in case.record.classes.items():
+        for name in case.record.classes:
             case.pieces[name] = LabelledPieces.of(name, truth, saved, case.record.voxel_ml)
             ratio = log_ratio(truth.true.count(name), truth.predicted.count(name))
-            case.outcomes[name] = Outcome(
-                predictors=predictors(class_record), dice=truth.dice(name), log_volume_ratio=ratio
-            )
+            case.outcomes[name] = Outcome(dice=truth.dice(name), log_volume_ratio=ratio)
     tally.refuse_copies()
     tally.refuse_misfits()
     notes = [f"{len(usable)} of the {len(cases)} cases have labels.", *labels.notes()]
@@ -148,6 +145,7 @@ def plain_references(cases: Sequence[SavedCase], *, with_features: bool) -> list
             empty=case.record.status == "empty",
             scores={name: case.record.scores.get(name) for name in SCORES},
             features=as_lists(read_features(case.folder.saved_file(case.record.case))) if with_features else {},
+            present={name: bool(found.voxels) for name, found in case.record.classes.items()},
             outcomes=case.outcomes,
             was_bad=case.was_bad,
         )
@@ -160,6 +158,7 @@ def references_with_evidence(cases: Sequence[SavedCase], scores: Sequence[str], 
     references = plain_references(cases, with_features=False)
     for case, reference in zip(cases, references, strict=True):
         folder, record = case.folder, case.record
+        reference.present = {}  # the evidence tells
         masks = measure_saved_mask(folder, record, shape_side)
         reference.evidence = Evidence.of_record(record, scores, read_features(folder.saved_file(record.case)), masks)
     return references

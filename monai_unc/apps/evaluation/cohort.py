@@ -15,9 +15,10 @@ from monai_unc.io.patients import EACH, find_patients
 from monai_unc.metrics.scores import higher_is_better
 from monai_unc.quality.evaluation.clinical import clinical_figures
 from monai_unc.quality.evaluation.metrics import CaseFigures, case_figures
+from monai_unc.quality.evidence import MIN_DICE
 from monai_unc.quality.fitting.reading_plan import share_interval
 from monai_unc.quality.lesions import lesion_weights
-from monai_unc.quality.policy import MIN_DICE, Policy, check_policy_fits
+from monai_unc.quality.policy import Policy, check_policy_fits
 from monai_unc.quality.risk import read_min_dice
 from monai_unc.quality.truth import LabelTally
 from monai_unc.records.results import CaseRecord, Estimate, Expected, RunRecord
@@ -131,7 +132,7 @@ class Cohort:
             calibrated = judged_from_disk(self.policy, self.folder, record).calibrated_error if self.policy else None
             saved, lesion_classes = (
                 read_maps(self.folder.saved_file(record.case)),
-                list(lesion_weights(list(record.classes), self.policy)),
+                list(lesion_weights(list(record.classes), self.policy.lesion_weights if self.policy else {})),
             )
             cases.append(case_figures(truth, saved, calibrated))
             cases[-1].figures.update(clinical_figures(record, truth, saved, lesion_classes))

@@ -5,7 +5,7 @@ more arguments or other internals, therefore leaves a description as it was.
 
 A bundle's parts are arbitrary objects that cannot list their own settings, so these are read from their attributes and
 their constructors' signatures. Its own functions are described by their syntax trees (`Sources`, `syntax`), or by
-their bytecode (`instructions`, `ByTokens`). ``inspect.getsource`` will not do: a config's lambda has no file, and a
+their bytecode (`instructions`). ``inspect.getsource`` will not do: a config's lambda has no file, and a
 file may have been edited since it was imported.
 """
 
@@ -42,7 +42,6 @@ LIBRARIES = ("monai", "torch", "numpy", "builtins", "abc", "typing")
 DEPTH = 6
 #: Parts of the syntax tree that do not change what the code computes.
 _IGNORED = {"ctx", "kind", "type_comment", "annotation", "returns", "type_params"}
-_UNARY = {"UNARY_NEGATIVE": "-", "UNARY_INVERT": "~", "UNARY_NOT": "not"}
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -74,8 +73,6 @@ class Description(ABC):
 
     def network(self, network: nn.Module) -> list[Any]:
         """Describe each layer in order. The weights' names and shapes already show how the layers are nested."""
-        if isinstance(network, torch.jit.ScriptModule):
-            return [node.kind() for node in network.inlined_graph.nodes() if node.kind().startswith("aten::")]
         described = []
         for module in network.modules():
             is_container = any(module.children()) or isinstance(module, nn.Identity | nn.Sequential | nn.ModuleList)
@@ -270,45 +267,3 @@ def written_names(definition: Definition) -> set[str]:
             written.append(node.value)
     attributes = {f".{node.attr}" for node in written if isinstance(node, ast.Attribute)}
     return attributes | {node.id for node in written if isinstance(node, ast.Name)}
-
-
-class ByTokens(Description):
-    """Describes a function by its constants, names and operators, and by the values that it takes from outside."""
-
-    def code(self, value: FunctionType | MethodType | type, depth: int) -> Any:
-        if isinstance(value, type):
-            return value.__name__
-        function: Any = value.__func__ if isinstance(value, MethodType) else value
-        tokens = list(_tokens(function.__code__))
-        outside = [function.__globals__.get(token) for token in tokens if isinstance(token, str)]
-        outside = [item for item in outside if is_plain(item) or isinstance(item, np.ndarray)]
-        for cell in function.__closure__ or ():
-            try:
-                outside.append(cell.cell_contents)
-            except ValueError:  # a variable that was never set
-                continue
-        return [self.value(item, depth) for item in (*tokens, function.__defaults__, function.__kwdefaults__, *outside)]
-
-    def own_parts(self, thing: Any, own_classes: list[type], depth: int) -> dict[str, Any]:
-        return {
-            f"{kind.__name__}.{name}": self.code(method, depth)
-            for kind in own_classes
-            for name, method in vars(kind).items()
-            if inspect.isfunction(method) and (name == "__call__" or not name.startswith("__"))
-        }
-
-
-def _tokens(code: CodeType) -> Iterator[Any]:
-    """Yield the constants, the global and attribute names, and the operators in a function's bytecode."""
-    for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            yield from _tokens(step.argval)
-        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST"):
-            if step.argval is not None:
-                yield step.argval
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "COMPARE_OP"):
-            yield step.argval
-        elif step.opname == "BINARY_OP" and step.argrepr != "[]":
-            yield step.argrepr
-        elif step.opname in _UNARY:
-            yield _UNARY[step.opname]

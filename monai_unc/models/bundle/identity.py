@@ -24,7 +24,7 @@ from torch import nn
 
 from monai_unc.files import hash_json
 from monai_unc.models.bundle import description
-from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, ByTokens, Description, is_plain, package_of
+from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, Description, is_plain, package_of
 
 #: The folders of Python itself, of installed packages and of this package.
 _INSTALLED = [Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())]
@@ -40,24 +40,15 @@ def identity(
 ) -> dict[str, str]:
     """Hash the network and the transforms.
 
-    Each has the hash of version 0.3.0, which is enough for MONAI's own classes. One that has code of its own also
-    gets a hash with the source of that code, and `migration.differences` prefers it.
-
     Args:
         pipelines: the steps before the network, the inferer, and the steps after.
         expressions: those of the bundle's config, which hold the source of its lambdas.
     """
-
-    def hash_parts(describer: Description) -> dict[str, str]:
-        return {
-            "network": hash_json(describer.network(network)),
-            "transforms": hash_json([upright, *map(describer.steps, pipelines)]),
-        }
-
-    by_tokens = hash_parts(ByTokens())
-    by_source = hash_parts(_BySource(expressions))
-    hashes = {f"{part}_sha256": digest for part, digest in by_tokens.items()}
-    return hashes | {f"{part}_source_sha256": digest for part, digest in by_source.items() if digest != by_tokens[part]}
+    describer = _BySource(expressions)
+    return {
+        "network_sha256": hash_json(describer.network(network)),
+        "transforms_sha256": hash_json([upright, *map(describer.steps, pipelines)]),
+    }
 
 
 class _BySource(Description):

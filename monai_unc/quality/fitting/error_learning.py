@@ -12,7 +12,7 @@ from monai_unc.metrics.boxes import ClassMasks
 from monai_unc.metrics.shapes import MaskMeasures, measure_mask
 from monai_unc.per_thread import ignoring_warnings
 from monai_unc.quality.error_map import ClassInputs, MaskOnScan, class_inputs
-from monai_unc.quality.policy import VOXEL_INPUTS, ErrorModel, Evidence
+from monai_unc.quality.evidence import VOXEL_INPUTS, ErrorModel, Evidence
 from monai_unc.quality.truth import Truth
 from monai_unc.records.saved import SavedMaps
 

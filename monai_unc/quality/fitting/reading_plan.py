@@ -4,13 +4,15 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, Field
 from scipy.special import betaincinv, expit, log_expit
 
-from monai_unc.quality.built_in import Weights
+from monai_unc.quality.built_in import BUILT_IN, Weights, holds_for
 from monai_unc.quality.checks import run_checks
-from monai_unc.quality.policy import Reference, RiskModel, count_patients
+from monai_unc.quality.evidence import MIN_DICE, Reference, RiskModel, count_patients
 from monai_unc.quality.risk import DiceEstimate, Pool, Regression, allowed_misses, miss_threshold
 from monai_unc.quality.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, patients_of, regression_of, volume_scale
 from monai_unc.quality.wording import percent
@@ -102,7 +104,6 @@ def fit_risk(
         min_dice=dict(min_dice),
         miss_rate=miss_rate,
         spread=weights.spread,
-        volume_unit="scores",
     )
     regression = regression_of(model, pool, cases)
     estimates = [regression.estimate(member) for member in range(len(cases))]
@@ -117,6 +118,32 @@ def fit_risk(
         if round(regression.shares.sum()) < FEWEST_LABELLED:  # so few may raise the risk, but cannot vouch for it
             model.review_shift = max(model.review_shift, 0.0)
     return model, _plan(model, regression, estimates, patients_of(cases))
+
+
+class _StoredCases(BaseModel):
+    cases: list[Reference] = Field(min_length=1)
+    scores: list[str]
+    recipe: dict[str, Any]
+    min_dice: float | None = Field(default=None, gt=0, lt=1)
+
+
+def fit_stored_cases(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the fields ``cases`` and ``risk`` for a stored policy that has its cases' evidence, but no risk model.
+
+    Nothing says which of its scans are of one patient, so it promises no miss rate.
+    """
+    stored = _StoredCases.model_validate(content)
+    cases, lowest = stored.cases, stored.min_dice or MIN_DICE
+    if not all(case.evidence for case in cases):
+        return {}
+    if sum(case.is_labelled for case in cases) < FEWEST_LABELLED:
+        cases = [case.without_outcomes(lambda _name: lowest) for case in cases]
+    min_dice = {name: lowest for case in cases if case.evidence for name in case.evidence.masks.classes}
+    is_on_scale = holds_for(stored.recipe)
+    risk, _ = fit_risk(
+        cases, stored.scores, BUILT_IN, scores_are_on_scale=is_on_scale, min_dice=min_dice, miss_rate=None
+    )
+    return {"cases": cases, "risk": risk}
 
 
 def _worst_margins(regression: Regression, estimates: Sequence[DiceEstimate], shift: float = 0.0) -> np.ndarray:

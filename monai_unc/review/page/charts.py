@@ -157,21 +157,15 @@ def score_values(records: Sequence[CaseRecord]) -> dict[str, list[float]]:
     return by_score
 
 
-def estimated(records: Sequence[CaseRecord]) -> str:
-    """Name what the policy estimates of a structure: its expected Dice or its expected agreement."""
-    estimates = (worklist.estimate(record, worklist.worst_class(record)) for record in records)
-    return next((estimate.title for estimate in estimates if estimate), "expected Dice")
-
-
 def series(records: Sequence[CaseRecord], evaluation: Evaluation | None) -> list[dict[str, Any]]:
     """List what the grouped charts show: each quantity's title, the end that is bad, and each case's value."""
     estimates = [worklist.estimate(record, worklist.worst_class(record)) for record in records]
-    expected = [estimate.value if estimate else None for estimate in estimates]
+    expected = [estimate.dice if estimate else None for estimate in estimates]
     figures = evaluation.cases if evaluation else {}
     true = [worklist.true_dice(figures.get(record.case, {}), worklist.worst_class(record)) for record in records]
     quantities = [
         ("The worst structure's true Dice", True, true),
-        (f"The worst structure's {estimated(records)}", True, expected),
+        ("The worst structure's expected Dice", True, expected),
     ]
     for name in score_values(records):
         values = [record.scores.get(name) for record in records]

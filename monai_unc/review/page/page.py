@@ -127,7 +127,6 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         records=records,
         corrections=corrections,
         counts=Counter(map(worklist.flag, records)),
-        estimated=charts.estimated(records),
         scores=scores,
         classes=classes[:_MOST_VOLUME_COLUMNS],
         cases=_cases(folder, run, cases, evaluation, may_go_on),

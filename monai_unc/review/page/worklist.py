@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from monai_unc.errors import first_few
 from monai_unc.metrics import scores
 from monai_unc.quality.locate import region_text
 from monai_unc.quality.wording import percent, sentence_per_finding
 from monai_unc.records.decisions import Correction, Entry
-from monai_unc.records.results import CaseRecord, Finding, RunRecord
+from monai_unc.records.results import CaseRecord, Expected, Finding, RunRecord
 from monai_unc.review.outcomes import ReviewedCase
 from monai_unc.review.page import images
 from monai_unc.review.page.lesions import lesion_facts
@@ -43,7 +43,7 @@ _PLAIN_WORDS = {
 #: So many reasons stand above a case's pictures. The others are a click away.
 _MAIN_REASONS = 3
 #: Findings that the verdict's figures already tell.
-_IN_THE_VERDICT = ("at_risk", "low_quality")
+_IN_THE_VERDICT = ("at_risk",)
 #: The finding whose sentence is itself the verdict.
 _NOT_CHECKED = "not_checked"
 #: Each flag's label, in the worklist's order. No case is ever called good.
@@ -55,17 +55,6 @@ FLAGS = {
     "unflagged": "Not flagged",
 }
 DECISIONS = {"accept": "Accepted", "reject": "Rejected", "edit": "To edit", "disputed": "Disputed"}
-
-
-class EstimateText(NamedTuple):
-    """A class's expected Dice, or its expected agreement, with the 90% interval."""
-
-    title: str
-    value: float
-    interval: tuple[float, float]
-
-    def __str__(self) -> str:
-        return "{} {:.2f} ({:.2f} to {:.2f})".format(self.title, self.value, *self.interval)
 
 
 def score_text(score: str, value: float | None) -> str:
@@ -89,17 +78,9 @@ def flag(record: CaseRecord) -> str:
     return {True: "review", False: "unflagged", None: "uncalibrated"}[record.review]
 
 
-def estimate(record: CaseRecord, name: str | None) -> EstimateText | None:
-    """Return a class's expected Dice or expected agreement, if it has one to show.
-
-    Version 0.2.0, whose records have no ``unfamiliar``, expected a Dice even without evidence, so that is not shown.
-    """
-    class_record = record.classes.get(name) if name is not None and record.unfamiliar is not None else None
-    if class_record and class_record.expected:
-        return EstimateText("expected Dice", class_record.expected.dice, class_record.expected.dice_interval)
-    if class_record and (agreement := class_record.expected_agreement):
-        return EstimateText("expected agreement", agreement.value, agreement.interval)
-    return None
+def estimate(record: CaseRecord, name: str | None) -> Expected | None:
+    """Return what is expected of a class, if there is a class and anything is known of it."""
+    return None if name is None else record.classes[name].expected
 
 
 def _worst_first(record: CaseRecord) -> list[str]:
@@ -109,7 +90,7 @@ def _worst_first(record: CaseRecord) -> list[str]:
         class_record = record.classes[name]
         expected = estimate(record, name)
         without_estimate = -1 if class_record.review else 2
-        quality = expected.value if expected else without_estimate
+        quality = expected.dice if expected else without_estimate
         absent = not class_record.voxels and not class_record.review
         risk = float(bool(class_record.review)) if class_record.risk is None else class_record.risk
         return not class_record.review, absent, -risk, quality, -(class_record.score("fiu_od") or 0)
@@ -140,11 +121,11 @@ def verdict(record: CaseRecord) -> str:
         return f"Without {lacking}, no mask is called fine. The least certain structure is {worst}.{guess}"
     if not record.review:
         lead = "Nothing points to a bad mask" + (", though the image is unfamiliar." if record.unfamiliar else ".")
-    elif kinds & {"low_quality", "missing"} or (kinds & {"at_risk", "disagreement"} and (risk or 0) > 0.5):
+    elif "missing" in kinds or (kinds & {"at_risk", "disagreement"} and (risk or 0) > 0.5):
         lead = "The mask is probably bad."
     elif kinds & {"at_risk", "disagreement", "maybe_missed"} and "far_out" not in kinds:
         lead = "The mask may be bad."
-    elif "unstable" in kinds or class_kinds - {"unknown_quality"}:
+    elif "unstable" in kinds or class_kinds:
         lead = "The mask is unusual, and may be bad."
     else:
         lead = "The mask cannot be judged."
@@ -157,8 +138,10 @@ def _class_estimates(record: CaseRecord, name: str) -> list[str]:
     """Word a class's risk, where it has one, and under a policy its expected Dice."""
     risk = record.classes[name].risk
     texts = [] if risk is None else [f"risk {percent(risk)}"]
-    if record.policy_sha256:
-        texts.append(str(estimate(record, name) or f"expected Dice {NOT_KNOWN}"))
+    if expected := record.classes[name].expected:
+        texts.append("expected Dice {:.2f} ({:.2f} to {:.2f})".format(expected.dice, *expected.dice_interval))
+    elif record.policy_sha256:
+        texts.append(f"expected Dice {NOT_KNOWN}")
     return texts
 
 
@@ -178,7 +161,7 @@ def _main_findings(record: CaseRecord) -> list[Finding]:
 def reasons(record: CaseRecord) -> tuple[list[str], list[str]]:
     """Word a case's findings and notes, as its few main reasons and the further ones.
 
-    A record of version 0.2.0 has no findings, only their sentences.
+    A record without findings may still have sentences, as a failed case does.
     """
     if not record.findings:
         return record.reasons[:_MAIN_REASONS], record.reasons[_MAIN_REASONS:]
@@ -190,7 +173,7 @@ def reasons(record: CaseRecord) -> tuple[list[str], list[str]]:
 
 
 def most_doubtful_first(records: Iterable[CaseRecord], run: RunRecord | None = None) -> list[CaseRecord]:
-    """Sort by flag, then by risk. Where there is none, an earlier policy's statistic or else FIU-OD decides.
+    """Sort by flag, then by risk. Where there is none, the plain rule's statistic or else FIU-OD decides.
 
     The cases in the ``run``'s audit follow the flagged ones, in the random order of their draw.
     """
