@@ -1,4 +1,4 @@
-"""The sampler as a MONAI inferer, for a script of your own."""
+"""`UncertaintyInferer`, a MONAI inferer that also draws Monte-Carlo samples, and its result."""
 
 import copy
 import uuid
@@ -119,6 +119,7 @@ class InfererResult(MetaTensor):
         return {name: case.located(values.reshape(-1, *shape).float()) for name, values in volumes.items()}
 
     def scores(self) -> Scores:
+        """Return FIU-OD and the other scores of each foreground class."""
         return self._case().prediction.scores()
 
 
@@ -156,6 +157,7 @@ class UncertaintyInferer(Inferer):
         mirror_axes: the spatial axes that the network was trained to see mirrored. By default TTA mirrors none.
         cpu_kernels: on a CPU, allow faster kernels, which change the output by rounding.
         settings: the `Recipe`: ``samples``, ``dropout``, ``placement``, ``rate``, ``tta``, ``seed`` and so on.
+            ``tta`` takes a preset's name, or any MONAI transforms that change only values or can be inverted.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A model as sampling sees it: networks, windows, and how their outputs become probabilities."""
+"""What sampling needs of a model: its networks, its sliding windows and its activation."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -100,6 +100,7 @@ class Predictor:
 
 
 def not_finite() -> UncertaintyError:
+    """Return the error for an output that holds NaN or infinity."""
     return UncertaintyError("The network's output is not finite (NaN or infinity).")
 
 

@@ -1,4 +1,4 @@
-"""Finding a dropout rate for an unknown network that keeps the effect of one draw in bounds.
+"""Choosing a dropout rate that disturbs an unknown network neither too much nor too little.
 
 The effect is how far one draw moves the foreground probabilities, over the doubt that the model has by itself: the
 sum of each probability's distance from 0 or 1. Both grow on a hard scan, so their ratio mostly describes the network.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,17 +13,15 @@ from torch import nn
 from monai_unc.errors import UncertaintyError, explain
 from monai_unc.inferers.prediction import Prediction
 from monai_unc.inferers.predictor import Member, Predictor
-from monai_unc.inferers.settings import RecipeSettings
+from monai_unc.inferers.settings import MAX_SAMPLES, RecipeSettings
 from monai_unc.networks.dropout import DropoutWrapper
 from monai_unc.networks.sites import RandomInput, Site, as_sites, known_blocks
-from monai_unc.transforms.views import AUGMENTATIONS, Augmentation, Flip, Grid, Rotate, Scale, TTALight, View
+from monai_unc.transforms.descriptions import PRESETS, describe_tta
+from monai_unc.transforms.views import Augmentation, Flip, Grid, View
 
-_PRESETS: dict[str, tuple[type[Augmentation], ...]] = {
-    "light": (Rotate, Scale),  # for two thirds of the samples; see `schedule`
-    "full": (Flip, Rotate, Scale),
-    "flip": (Flip,),
-    "none": (),
-}
+if TYPE_CHECKING:
+    from monai_unc.transforms.foreign import Chain
+
 #: Values of about 1 that differ by less than this are the same but for rounding.
 _ALIKE = 1e-6
 _FAINT_RATE = 1e-3
@@ -32,7 +30,10 @@ _FAINT_RATE = 1e-3
 class Recipe(RecipeSettings):
     """The validated settings that decide how samples are drawn; see ``docs/settings.md``.
 
-    ``tta`` holds a preset's name, or each transform as MONAI's configs write it.
+    Args:
+        settings: by name: ``samples``, ``views``, ``dropout``, ``placement``, ``rate``, ``tta``, ``seed``, ``sites``
+            and the other fields of `RecipeSettings`. ``tta`` takes a preset's name, or any transforms or their configs.
+            It then holds the name, or each transform's description as MONAI's configs write it.
     """
 
     sites: list[str | Site] | None = None  # type: ignore[assignment]
@@ -43,21 +44,10 @@ class Recipe(RecipeSettings):
         except ValidationError as error:
             raise UncertaintyError(explain(error, type(self).model_fields)) from None
 
-    @field_validator("tta", mode="before")
+    @field_validator("tta", mode="wrap")
     @classmethod
-    def _describe_transforms(cls, tta: Any) -> Any:
-        if isinstance(tta, Mapping) and str(tta.get("_target_")).endswith("TTALight"):
-            tta = TTALight(tta.get("transforms", ()))
-        if isinstance(tta, TTALight) and cls._describe_transforms(tta.transforms) == [
-            _describe(Rotate()),
-            _describe(Scale()),
-        ]:
-            return "light"
-        if isinstance(tta, list | tuple):
-            return [_describe(_build(transform)) for transform in tta]
-        if not isinstance(tta, str) or tta not in _PRESETS:
-            raise UncertaintyError(f"tta is {tta!r}, but must be {', '.join(_PRESETS)} or a list of TTA transforms.")
-        return tta
+    def _describe_transforms(cls, tta: Any, _validate: Any) -> Any:
+        return describe_tta(tta)  # pydantic's own validation would copy each description, and so lose its transform
 
     @field_validator("sites", mode="before")
     @classmethod
@@ -74,11 +64,24 @@ class Recipe(RecipeSettings):
             raise UncertaintyError(f"views is {self.views}, but cannot exceed samples, which is {self.samples}.")
         return self
 
-    def transforms(self) -> list[Augmentation]:
-        """Build the augmentations that ``tta`` names."""
+    def transforms(self) -> list[Any]:
+        """Return what draws the views: an `Augmentation` for each of our five, and a `Foreign` for any other."""
         if isinstance(self.tta, str):
-            return [kind() for kind in _PRESETS[self.tta]]
-        return [_build(description) for description in self.tta]
+            return [kind() for kind in PRESETS[self.tta]]
+        built = [description.built for description in describe_tta(self.tta)]  # type: ignore[union-attr]
+        return list(built[0].transforms) if self.is_light else built
+
+    @property
+    def is_light(self) -> bool:
+        """Whether the samples follow the schedule of `TTALight`."""
+        if isinstance(self.tta, str):
+            return self.tta == "light"
+        return any(description["_target_"] == "monai_unc.TTALight" for description in self.tta)
+
+    @property
+    def foreign_transforms(self) -> list[Any]:
+        """The transforms that are not our own five."""
+        return [transform for transform in self.transforms() if not isinstance(transform, Augmentation)]
 
     def with_samples(self, most: int) -> "Recipe":
         """Return a copy with at most so many samples, for a trial."""
@@ -108,28 +111,6 @@ def _name_or_site(site: Any) -> str | Site:
     return built.module if built == Site(built.module) else built
 
 
-def _build(transform: Any) -> Augmentation:
-    """Build an augmentation from one of our MONAI transforms in either form, or from its description in a config."""
-    array_form = getattr(transform, "transform", transform)
-    if isinstance(array_form, Augmentation):
-        name, settings = type(array_form).__name__, asdict(array_form)
-    else:
-        settings = dict(transform) if isinstance(transform, Mapping) else {}
-        name = str(settings.pop("_target_", "")).removeprefix("monai_unc.").removeprefix("transforms.")
-    if name not in AUGMENTATIONS:
-        raise UncertaintyError(f"tta holds {transform!r}, but takes only {', '.join(AUGMENTATIONS)}.")
-    valid = [field.name for field in fields(AUGMENTATIONS[name])]
-    if unknown := settings.keys() - set(valid):
-        raise UncertaintyError(f"{name} has no setting {min(unknown)!r}; it takes {', '.join(valid)}.")
-    return AUGMENTATIONS[name](**settings)
-
-
-def _describe(augmentation: Augmentation) -> dict[str, Any]:
-    """Describe an augmentation as a MONAI config would."""
-    as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(augmentation).items()}
-    return {"_target_": f"monai_unc.TTA{type(augmentation).__name__}", **as_json}
-
-
 class Draw(NamedTuple):
     """One sample: its number, which decides its dropout, and the member that runs it."""
 
@@ -137,32 +118,41 @@ class Draw(NamedTuple):
     member: Member
 
 
-def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple[View, list[Draw]]]:
+def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple["View | Chain", list[Draw]]]:
     """Yield each view of the whole image, with the samples that share it."""
     folds = len(predictor.networks)
     upright = View(np.eye(len(grid.spacing)))
 
-    def drawn(number: int) -> View:
+    transforms = recipe.transforms()
+
+    def drawn(number: int) -> "View | Chain":
         rng = np.random.default_rng(np.random.SeedSequence(recipe.seed, spawn_key=(number,)))
-        return reduce(View.then, [transform.draw(rng, grid) for transform in recipe.transforms()], upright)
+        steps = [transform.draw(rng, grid) for transform in transforms]
+        if all(isinstance(step, View) for step in steps):
+            return reduce(View.then, steps, upright)
+        from monai_unc.transforms.foreign import Chain  # it imports MONAI, which our own five do not need
+
+        return reduce(Chain.then, steps, Chain(()))
 
     if recipe.reuses_members:
         yield upright, [Draw(number, member) for number, member in enumerate(predictor.members(mirrored=True))]
-    elif recipe.tta == "light":
+    elif recipe.is_light:
         # Few samples scatter less if their views cancel out. So the mirrors take turns, each followed by its opposite,
         # and every other view is the inverse of the last.
         allowed = predictor.mirrors()
         mirrors = [mirror for pair in zip(allowed, reversed(allowed), strict=True) for mirror in pair]
         draws = [Draw(n, Member(n % folds, mirrors[n % len(allowed)])) for n in range(recipe.samples)]
         unmoved = max(recipe.samples // 3, 1)
-        views = [(upright, draws[:unmoved])]
+        views: list[tuple[View | Chain, list[Draw]]] = [(upright, draws[:unmoved])]
         for number, share in enumerate(_shares(draws[unmoved:], recipe.views)):
             view = drawn(number // 2)
-            views.append((view.inverse() if number % 2 else view, share))
+            if number % 2:  # a change of values, or a foreign transform, has no opposite and is drawn anew
+                view = view.inverse() if isinstance(view, View) and not view.edits else drawn(MAX_SAMPLES + number)
+            views.append((view, share))
         yield from reversed(views) if recipe.probe else views  # moved views find more doubt, so they do the probing
     else:
         draws = [Draw(n, Member(n % folds)) for n in range(recipe.samples)]
-        for number, share in enumerate(_shares(draws, recipe.views if recipe.transforms() else 1)):
+        for number, share in enumerate(_shares(draws, recipe.views if transforms else 1)):
             yield drawn(number), share
 
 
@@ -180,6 +170,7 @@ def rate_is_untried(network: nn.Module, settings: Mapping[str, Any]) -> bool:
 
 
 def sample_count(predictor: Predictor, recipe: Recipe) -> int:
+    """Return how many samples the recipe draws from this model."""
     return len(predictor.members(mirrored=True)) if recipe.reuses_members else recipe.samples
 
 
@@ -202,6 +193,8 @@ def check_recipe(predictor: Predictor, recipe: Recipe) -> None:
         cause = "mirror_axes is not set" if predictor.mirror_axes is None else "the model allows no mirroring"
         raise UncertaintyError(f"tta is flip, but {cause}; use tta light, full or none.")
     dropout_wrapper(predictor.networks[0], recipe, None)
+    for transform in recipe.foreign_transforms:
+        transform.check(predictor.mirror_axes)
 
 
 def check_variation(predictor: Predictor, recipe: Recipe) -> None:
@@ -213,7 +206,7 @@ def check_variation(predictor: Predictor, recipe: Recipe) -> None:
         )
     drops = recipe.dropout == "native" or (recipe.dropout != "none" and recipe.rate > 0)
     draws_inputs = any(isinstance(module, RandomInput) for module in predictor.networks[0].modules())
-    if not (drops or draws_inputs or _samples_differ(predictor, recipe, (6, 6, 6))):
+    if not (drops or draws_inputs or recipe.foreign_transforms or _samples_differ(predictor, recipe, (6, 6, 6))):
         raise _nothing_varies(predictor, recipe)
 
 
@@ -250,17 +243,19 @@ def _samples_differ(predictor: Predictor, recipe: Recipe, shape: Sequence[int]) 
 
     A 2D network takes a volume's slices one by one, so their order changes nothing.
     """
-    sides = [1 if axis == predictor.slice_axis else min(side, 6) for axis, side in enumerate(shape)]
+    most = max(shape) if recipe.foreign_transforms else 6  # those may take only the image's own size
+    sides = [1 if axis == predictor.slice_axis else min(side, most) for axis, side in enumerate(shape)]
     image = torch.rand(1, *sides, generator=torch.Generator().manual_seed(0), device="cpu")
     grid = predictor.grid(image)
     folds, windows = set(), []
     for view, draws in schedule(predictor, recipe, grid):
-        shown = view.apply(image, grid.spacing)[0]
+        shown = view.show(image, grid)[0][0]
         shown = shown if predictor.slice_axis is None else shown.squeeze(predictor.slice_axis)
         folds |= {draw.member.fold for draw in draws}
         windows += [shown.flip(draw.member.mirror) for draw in draws]
         if len(folds) > 1 or any(
-            not torch.allclose(window, windows[0], atol=_ALIKE) for window in windows[-len(draws) :]
+            window.shape != windows[0].shape or not torch.allclose(window, windows[0], atol=_ALIKE)
+            for window in windows[-len(draws) :]
         ):
             return True
     return False

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -24,8 +24,12 @@ from monai_unc.machine import release_freed_memory
 from monai_unc.metrics.statistics import ClassStatistics
 from monai_unc.networks.discovery import BlockFinder
 from monai_unc.networks.fast.replay import ReplayBudget, ReplayProof, Replays
-from monai_unc.networks.sites import Blocks, Site, known_blocks
+from monai_unc.networks.sites import Site, known_blocks
+from monai_unc.transforms.traces import Trace
 from monai_unc.transforms.views import Grid, View
+
+if TYPE_CHECKING:
+    from monai_unc.transforms.foreign import Chain
 
 #: Bytes of output that the samples of one sweep may hold at once.
 DRAW_BUDGET = 2**28
@@ -38,10 +42,10 @@ Progress = Callable[[int, int], None]
 
 @dataclass
 class _UprightReplays:
-    """The replays of the untransformed image up to the first of ``sites``, such as SAM's embedding.
+    """Recorded layer outputs of the untransformed image, up to the first of ``sites``, such as SAM's embedding.
 
     Attributes:
-        lasting: they are to serve later recipes too.
+        lasting: keep them for later recipes on the same image, as ``tune`` needs.
     """
 
     lasting: bool
@@ -51,39 +55,121 @@ class _UprightReplays:
 
 
 class Draws:
-    """Makes the dropout passes of one recipe on each fold, and the replays that they share.
+    """Draws the samples of one recipe on one image, and reuses what their passes have in common.
 
     Attributes:
-        first: the dropout of the first fold, which stands for all.
+        first: the first fold's dropout wrapper. All folds have the same sites and rate.
         seconds: spent in the samples' passes so far.
+        early: the samples that were drawn beside the baseline, until `run` hands them out.
     """
 
-    def __init__(self, runner: WindowRunner, recipe: Recipe, grid: Grid, upright: _UprightReplays) -> None:
-        self._runner, self._recipe, self._upright = runner, recipe, upright
+    def __init__(
+        self, runner: WindowRunner, image: Tensor, grid: Grid, recipe: Recipe, upright: _UprightReplays
+    ) -> None:
+        self._runner, self._image, self._grid, self._recipe, self._upright = runner, image, grid, recipe, upright
         predictor = runner.predictor
         axes = predictor.window_axes(fft_axes(predictor, recipe, grid))
         self._wrappers = [dropout_wrapper(network, recipe, axes) for network in predictor.networks]
         self._proofs: dict[tuple[type, ...], ReplayProof] = {}
         self.first = self._wrappers[0]
         self.seconds = 0.0
+        self.early: dict[Draw, Probabilities] = {}
 
     @property
     def can_replay(self) -> bool:
         return not (self._recipe.reuses_members or self.first.needs_watching)
 
-    def use_blocks(self, blocks: Blocks) -> None:
-        for wrapper in self._wrappers:
-            wrapper.use(blocks)
+    def plan_early(self, upright: Sequence[Draw]) -> Iterator[tuple[Member, list[Draw], EarlySamples]]:
+        """Choose for each member the ``upright`` samples that can reuse its unperturbed pass and fit into memory."""
+        predictor, recipe = self._runner.predictor, self._recipe
+        for member in () if self._runner.is_large(self._image) else predictor.members():
+            if not (planned := [draw for draw in upright if draw.member == member]):
+                continue
+            chosen = planned if recipe.reuses_members else []
+            if predictor.channels and self.can_replay and not recipe.adapt_rate:
+                most = max(self._at_once(predictor.channels) // len(predictor.members()), 1)
+                chosen = [draw for draw in planned if not 0 < recipe.probe <= draw.number][:most]
+            replays = self._upright_replays(member, again=len(chosen) < len(planned))
+            yield member, chosen, EarlySamples(None if recipe.reuses_members else self._passes(chosen), replays)
 
-    def use_rate(self, rate: float) -> None:
+    def settle_dropout(self, watcher: BlockFinder, baseline: Probabilities) -> None:
+        """Choose the sites and the rate for a network whose architecture is not known."""
+        if self.first.needs_watching:
+            blocks = watcher.blocks()
+            for wrapper in self._wrappers:
+                wrapper.use(blocks)
+        if self._recipe.adapt_rate and self._recipe.dropout in ("frequency", "signal"):
+            self._use_rate(suitable_rate(self._recipe.rate, partial(self._trial, baseline)))
+
+    def _use_rate(self, rate: float) -> None:
         for wrapper in self._wrappers:
             wrapper.rate = rate
 
-    def passes(self, draws: Sequence[Draw]) -> list[NetworkPass]:
-        """Return the network pass of each draw."""
-        return [plain_pass if self._recipe.reuses_members else partial(self._run, draw) for draw in draws]
+    def _trial(self, baseline: Probabilities, rate: float) -> list[ClassStatistics]:
+        """Return the foreground classes' statistics of one draw at this rate, without TTA."""
+        self._use_rate(rate)
+        statistics = Statistics(baseline, self._grid.spacing)
+        (sample,) = self._sweep(self._image, [_TRIAL], probing=baseline.is_sparse)
+        statistics.update(sample, View(np.eye(self._image.ndim - 1)))
+        return [channel for channel in statistics.classes() if not channel.rest]
 
-    def _run(self, draw: Draw, number: int, network: nn.Module, window: Tensor) -> Tensor:
+    def run(
+        self, view: "View | Chain", planned: Sequence[Draw], statistics: Statistics
+    ) -> Iterator[tuple[Probabilities, View | Trace]]:
+        """Yield the samples that share one view, as it shows them, each with its way back to the image.
+
+        Args:
+            statistics: those of the earlier samples, which tell a recipe that probes where to look.
+        """
+        shown, way_back = view.show(self._image, self._grid)
+        probe, remaining = self._recipe.probe, [draw for draw in planned if draw not in self.early]
+        yield from ((self.early.pop(draw), way_back) for draw in planned if draw in self.early)
+        batches = list(_batches(remaining, probe, self._at_once(statistics.channels)))
+        replays: dict[Member, Replays | None] = {}
+        budget = ReplayBudget()
+        for index, batch in enumerate(batches):
+            member = batch[0].member
+            again = any(later[0].member == member for later in batches[index + 1 :])
+            if view.is_identity:
+                replays[member] = self._upright_replays(member, again=again)
+            elif member not in replays and (again or len(batch) > 1):
+                replays[member] = self._new_replays(member, budget if again else None)
+            probed = 0 < probe <= statistics.count
+            needed = way_back.needed_for(statistics.in_doubt(), self._grid.spacing) if probed else None
+            samples = self._sweep(shown, batch, replays.get(member), needed, probing=probe > 0)
+            while samples:
+                yield samples.pop(0), way_back
+
+    def _at_once(self, channels: int) -> int:
+        """Return how many samples with so many channels fit into one sweep; at least 1."""
+        return max(DRAW_BUDGET // (4 * channels * math.prod(self._image.shape[1:])), 1)
+
+    def _sweep(
+        self,
+        image: Tensor,
+        batch: Sequence[Draw],
+        replays: Replays | None = None,
+        needed: Tensor | None = None,
+        *,
+        probing: bool,
+    ) -> list[Probabilities]:
+        """Draw samples of one member in one sweep over the windows, or over those that hold a ``needed`` voxel."""
+        passes = self._runner.passes(batch[0].member, self._passes(batch), replays)
+        if self._runner.is_large(image):
+            passes = self._runner.halved(passes)
+        samples = [
+            Probabilities(self._runner.predictor, image.shape[1:], probing=probing, within=needed) for _ in batch
+        ]
+        for slab in self._runner.slabs(image, passes, len(batch), needed):
+            for sample, output in zip(samples, slab, strict=True):
+                sample.append(output)
+        return samples
+
+    def _passes(self, draws: Sequence[Draw]) -> list[NetworkPass]:
+        """Return the network pass of each draw."""
+        return [plain_pass if self._recipe.reuses_members else partial(self._pass, draw) for draw in draws]
+
+    def _pass(self, draw: Draw, number: int, network: nn.Module, window: Tensor) -> Tensor:
         """Return a window's logits under one draw. The window is copied, because a network may change its input."""
         start = time.perf_counter()
         wrapper = self._wrappers[draw.member.fold]
@@ -92,7 +178,7 @@ class Draws:
         self.seconds += time.perf_counter() - start
         return logits_of(output)
 
-    def upright_replays(self, member: Member, *, again: bool) -> Replays | None:
+    def _upright_replays(self, member: Member, *, again: bool) -> Replays | None:
         """Return a member's replays for the untransformed image.
 
         Args:
@@ -107,10 +193,10 @@ class Draws:
             upright.budget = ReplayBudget()
         if member not in upright.by_member:
             keeps = upright.lasting or (again and not self._recipe.transforms())
-            upright.by_member[member] = self.new_replays(member, upright.budget if keeps else None)
+            upright.by_member[member] = self._new_replays(member, upright.budget if keeps else None)
         return upright.by_member[member]
 
-    def new_replays(self, member: Member, budget: ReplayBudget | None) -> Replays:
+    def _new_replays(self, member: Member, budget: ReplayBudget | None) -> Replays:
         """Create a member's replays for one view. Folds of one architecture share a proof."""
         network, original = self._runner.predictor.networks[member.fold], self._runner.originals[member.fold]
         sites = [site.module for site in self._wrappers[member.fold].sites]
@@ -147,7 +233,6 @@ class Sampler:
         self._deliver = deliver or (lambda slabs: join_slabs(slabs, image.shape[1]).clone())
         self._watcher = BlockFinder(self._predictor.networks[0])
         self._upright = _UprightReplays(lasting=many_recipes)
-        self._upright_view = View(np.eye(image.ndim - 1))
         #: The baselines that are kept, by whether the recipe probes, which decides the form of the probabilities.
         self._baselines: dict[bool, Baseline] = {}
 
@@ -156,19 +241,16 @@ class Sampler:
         """Return the model's own output together with the statistics of this recipe's samples."""
         check_recipe(self._predictor, recipe)
         views = list(schedule(self._predictor, recipe, self._grid))
-        draws = Draws(self._runner, recipe, self._grid, self._upright)
+        draws = Draws(self._runner, self._image, self._grid, recipe, self._upright)
         first_view, first_draws = views[0]
-        baseline, early = self._baseline(recipe, draws, first_draws if first_view.is_identity else [])
-        self._settle_dropout(recipe, draws, baseline)
+        baseline = self._baseline(recipe, draws, first_draws if first_view.is_identity else [])
+        draws.settle_dropout(self._watcher, baseline.probabilities)
         start = time.perf_counter() - draws.seconds  # the samples drawn so far count too
-        drawn_early = set(early)
         statistics = Statistics(baseline.probabilities, self._grid.spacing)
         for view, planned in views:
-            remaining = [draw for draw in planned if draw not in drawn_early]
-            done = (early.pop(draw) for draw in planned if draw in drawn_early)
-            for sample in itertools.chain(done, self._samples(view, remaining, recipe, draws, statistics)):
-                statistics.update(sample, view)
-                del sample  # before the next is drawn
+            for sample, way_back in draws.run(view, planned, statistics):
+                statistics.update(sample, way_back)
+                del sample, way_back  # before the next is drawn
                 if baseline.probabilities.is_sparse:
                     release_freed_memory()  # growing statistics leave gaps in the heap
                 if progress:
@@ -188,7 +270,7 @@ class Sampler:
         """Return the model's own output, which also stands as its only sample."""
         baseline = predict(self._runner, self._image, self._deliver)
         statistics = Statistics(baseline.probabilities, self._grid.spacing)
-        statistics.update(baseline.probabilities, self._upright_view)
+        statistics.update(baseline.probabilities, View(np.eye(self._image.ndim - 1)))
         return self._prediction(baseline, statistics)
 
     def _prediction(self, baseline: Baseline, statistics: Statistics, **of_the_samples: Any) -> Prediction:
@@ -202,100 +284,22 @@ class Sampler:
             **of_the_samples,
         )
 
-    def _baseline(
-        self, recipe: Recipe, draws: Draws, upright: Sequence[Draw]
-    ) -> tuple[Baseline, dict[Draw, Probabilities]]:
-        """Predict the image if that has not been done, and return the ``upright`` samples that were drawn beside it."""
+    def _baseline(self, recipe: Recipe, draws: Draws, upright: Sequence[Draw]) -> Baseline:
+        """Predict the image if that has not been done. Some ``upright`` samples are drawn beside it."""
         probing = recipe.probe > 0
         if probing in self._baselines:
-            return self._baselines[probing], {}
+            return self._baselines[probing]
         self._upright.by_member = {}  # the mask takes nothing from a sample's pass
-        chosen, early = {}, {}
-        if not self._runner.is_large(self._image):
-            for member in self._predictor.members():
-                planned = [draw for draw in upright if draw.member == member]
-                if not planned:
-                    continue
-                chosen[member] = planned if recipe.reuses_members else self._early_draws(planned, recipe, draws)
-                replays = draws.upright_replays(member, again=len(chosen[member]) < len(planned))
-                early[member] = EarlySamples(None if recipe.reuses_members else draws.passes(chosen[member]), replays)
+        plan = list(draws.plan_early(upright))
+        early = {member: samples for member, _, samples in plan}
         unknown = self._upright.lasting and not known_blocks(self._runner.originals[0])
         watcher = self._watcher if draws.first.needs_watching or unknown else None
         baseline = predict(self._runner, self._image, self._deliver, early=early, watcher=watcher, probing=probing)
+        for member, chosen, _ in plan:
+            draws.early.update(zip(chosen, baseline.early_samples.pop(member), strict=True))
         if self._upright.lasting:
             self._baselines[probing] = baseline
-        pairs = (zip(chosen[member], baseline.early_samples.pop(member), strict=True) for member in chosen)
-        return baseline, dict(itertools.chain(*pairs))
-
-    def _early_draws(self, planned: Sequence[Draw], recipe: Recipe, draws: Draws) -> list[Draw]:
-        """Select those of a member's samples that can reuse its unperturbed pass and that fit into memory."""
-        if not (self._predictor.channels and draws.can_replay) or recipe.adapt_rate:
-            return []
-        most = max(self._at_once(self._predictor.channels) // len(self._predictor.members()), 1)
-        return [draw for draw in planned if not 0 < recipe.probe <= draw.number][:most]
-
-    def _at_once(self, channels: int) -> int:
-        """Return how many samples with so many channels fit into one sweep; at least 1."""
-        return max(DRAW_BUDGET // (4 * channels * math.prod(self._image.shape[1:])), 1)
-
-    def _settle_dropout(self, recipe: Recipe, draws: Draws, baseline: Baseline) -> None:
-        """Choose the sites and the rate for a network whose architecture is not known."""
-        if draws.first.needs_watching:
-            draws.use_blocks(self._watcher.blocks())
-        if recipe.adapt_rate and recipe.dropout in ("frequency", "signal"):
-            draws.use_rate(suitable_rate(recipe.rate, partial(self._trial, draws, baseline.probabilities)))
-
-    def _trial(self, draws: Draws, baseline: Probabilities, rate: float) -> list[ClassStatistics]:
-        """Return the foreground classes' statistics of one draw at this rate, without TTA."""
-        draws.use_rate(rate)
-        statistics = Statistics(baseline, self._grid.spacing)
-        (sample,) = self._sweep(self._image, [_TRIAL], draws, probing=baseline.is_sparse)
-        statistics.update(sample, self._upright_view)
-        return [channel for channel in statistics.classes() if not channel.rest]
-
-    def _samples(
-        self, view: View, planned: Sequence[Draw], recipe: Recipe, draws: Draws, statistics: Statistics
-    ) -> Iterator[Probabilities]:
-        """Yield the samples that share one view, as it shows them."""
-        if not planned:
-            return
-        shown = view.apply(self._image, self._grid.spacing)
-        probing = recipe.probe > 0
-        batches = list(_batches(planned, recipe.probe, self._at_once(statistics.channels)))
-        replays: dict[Member, Replays | None] = {}
-        budget = ReplayBudget()
-        for index, batch in enumerate(batches):
-            member = batch[0].member
-            again = any(later[0].member == member for later in batches[index + 1 :])
-            if view.is_identity:
-                replays[member] = draws.upright_replays(member, again=again)
-            elif member not in replays and (again or len(batch) > 1):
-                replays[member] = draws.new_replays(member, budget if again else None)
-            probed = probing and recipe.probe <= statistics.count
-            needed = view.needed_for(statistics.in_doubt(), self._grid.spacing) if probed else None
-            samples = self._sweep(shown, batch, draws, replays.get(member), needed, probing=probing)
-            while samples:
-                yield samples.pop(0)
-
-    def _sweep(
-        self,
-        image: Tensor,
-        batch: Sequence[Draw],
-        draws: Draws,
-        replays: Replays | None = None,
-        needed: Tensor | None = None,
-        *,
-        probing: bool,
-    ) -> list[Probabilities]:
-        """Draw samples of one member in one sweep over the windows, or over those that hold a ``needed`` voxel."""
-        passes = self._runner.passes(batch[0].member, draws.passes(batch), replays)
-        if self._runner.is_large(image):
-            passes = self._runner.halved(passes)
-        samples = [Probabilities(self._predictor, image.shape[1:], probing=probing, within=needed) for _ in batch]
-        for slab in self._runner.slabs(image, passes, len(batch), needed):
-            for sample, output in zip(samples, slab, strict=True):
-                sample.append(output)
-        return samples
+        return baseline
 
 
 def _batches(planned: Sequence[Draw], probe: int, size: int) -> Iterator[list[Draw]]:

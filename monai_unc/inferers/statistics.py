@@ -15,6 +15,7 @@ from monai_unc.inferers.predictor import Predictor, not_finite
 from monai_unc.machine import STEPS_PER_RELEASE, available_bytes, lacks_memory, release_freed_memory, releasing_memory
 from monai_unc.metrics.boxes import Box, VoxelSet, box_shape, moved_index, tiles, whole_grid
 from monai_unc.metrics.statistics import ClassStatistics, RunningStatistics, background_probability, hard_masks
+from monai_unc.transforms.traces import Trace
 from monai_unc.transforms.views import View
 
 #: An image is small if it has no more voxels than the first, and no more voxels times classes than the second.
@@ -163,14 +164,14 @@ class Statistics:
         tile_voxels = values_at_once(baseline.rest.device) // self.channels
         self._tiles = [_Tile(box, baseline) for box in tiles(self._shape, tile_voxels)]
 
-    def update(self, sample: Probabilities, view: View) -> None:
+    def update(self, sample: Probabilities, view: View | Trace) -> None:
         """Add a sample, given as this view shows it."""
         for tile in releasing_memory(self._tiles, self._mass.device):
             tile.update(self._undone(sample, view, tile.box))
         self._mass += sample.mass
         self.count += 1
 
-    def _undone(self, sample: Probabilities, view: View, box: Box) -> Tensor | None:
+    def _undone(self, sample: Probabilities, view: View | Trace, box: Box) -> Tensor | None:
         """Return the sample on a box of the untransformed image, or None if it is certain background there."""
         placed = view.place(box, self._shape, self._spacing)
         shown = sample.crop(placed.source)

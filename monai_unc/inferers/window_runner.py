@@ -151,7 +151,7 @@ class WindowRunner:
         return torch.autocast("cuda") if self.predictor.autocast and window.is_cuda else nullcontext()
 
     def slabs(self, image: Tensor, passes: WindowPasses, count: int, needed: Tensor | None = None) -> Iterator[Tensor]:
-        """Blend ``count`` outputs, and yield them as ``(count, C, rows, *rest)``. A slab holds until the next is taken.
+        """Blend ``count`` outputs, and yield them as ``(count, C, rows, *rest)``. The next slab may overwrite the last.
 
         The outputs pass through the inferer as extra channels, so any inferer will do. Windows run one at a time,
         so that no result depends on the inferer's batch size.

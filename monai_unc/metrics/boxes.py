@@ -21,6 +21,7 @@ _Name = TypeVar("_Name")
 
 
 def box_shape(box: Box) -> tuple[int, ...]:
+    """Return the number of voxels along each side."""
     return tuple(side.stop - side.start for side in box)
 
 
@@ -81,6 +82,7 @@ def moved_index(index: _Index, box: Box, new_box: Box) -> _Index:
 
 
 def whole_grid(shape: Sequence[int]) -> Box:
+    """Return the box that covers a grid of this shape."""
     return tuple(slice(0, size) for size in shape)
 
 

@@ -88,7 +88,9 @@ def _group_means(values: Array, groups: Array) -> tuple[np.ndarray, np.ndarray]:
 def fuzzy_band(minimum: Array, maximum: Array, groups: Array) -> FuzzyBand:
     """Return FIU-OD's membership functions (eq. 1), each 0 to 1, or empty for an empty region.
 
-    The arguments are as for `fiu_od`.
+    Args:
+        minimum, maximum: the lowest and highest probability of each voxel over the samples, ``(*spatial)``.
+        groups: `depth_groups` of the region where the mean probability exceeds 0.5.
     """
     held, lower = _group_means(minimum, groups)
     _, upper = _group_means(maximum, groups)
@@ -109,7 +111,11 @@ def fiu_od(minimum: Array, maximum: Array, groups: Array) -> float | None:
 def fiu_sq(mean: Array, groups: Array) -> float | None:
     """Return one minus the root mean square of ``2 mu - 1`` over the groups' mean probabilities ``mu`` (eq. 6).
 
-    Both arguments are ``(*spatial)``. 0 to 1, higher is less certain, None for an empty region.
+    0 to 1, higher is less certain, None for an empty region.
+
+    Args:
+        mean: each voxel's mean probability over the samples, ``(*spatial)``.
+        groups: `depth_groups` of the region where the mean probability exceeds 0.5.
     """
     _, means = _group_means(mean, groups)
     return float(1 - np.sqrt(np.mean((2 * means - 1) ** 2))) if len(means) else None
@@ -118,15 +124,22 @@ def fiu_sq(mean: Array, groups: Array) -> float | None:
 def ape(entropy_term: Array, region: Array) -> float | None:
     """Return the average pixel entropy (eq. 4 and 5): the region's mean of the samples' mean ``-p ln p``.
 
-    Both arguments are ``(*spatial)``. 0 to 1/e nats, higher is less certain, None for an empty region.
+    0 to 1/e nats, higher is less certain, None for an empty region.
+
+    Args:
+        entropy_term: each voxel's mean of ``-p ln p`` over the samples, ``(*spatial)``.
+        region: boolean ``(*spatial)``, the voxels to average.
     """
     return float(_tensor(entropy_term)[_tensor(region)].double().mean()) if region.any() else None
 
 
 def cv(volumes: Sequence[float] | np.ndarray) -> float | None:
-    """Return the coefficient of variation of the samples' volumes ``(N,)`` in any unit, in population form (eq. 3).
+    """Return the coefficient of variation of the samples' volumes, in population form (eq. 3).
 
     0 or more, higher is less certain, None if every sample is empty.
+
+    Args:
+        volumes: ``(N,)``, in any unit.
     """
     mean = np.mean(volumes)
     return float(np.std(volumes) / mean) if mean > 0 else None
@@ -155,9 +168,13 @@ def _mean_dice(overlaps: np.ndarray) -> float | None:
 
 
 def soft_dice(probability: Array, mask: Array) -> float | None:
-    """Return the Dice of the unperturbed probability and its own mask, both ``(*spatial)``: the one-pass baseline.
+    """Return the Dice of the unperturbed probability and its own mask, a score that needs no samples.
 
     0 to 1, higher is *more* certain, None for an empty mask.
+
+    Args:
+        probability: of one class, ``(*spatial)``.
+        mask: boolean ``(*spatial)``, where the model predicts that class.
     """
     if not mask.any():
         return None

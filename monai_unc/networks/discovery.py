@@ -139,7 +139,7 @@ class BlockFinder:
         return [step for step in inner if step.channels != classes or step.layers > 1] or inner[:-1] or steps
 
     def _opened(self, call: _Call, all_layers: int, call_counts: Counter[str]) -> Iterator[_Call]:
-        """Yield the calls within this one, opening each that is more than a single step or layer."""
+        """Yield the calls within this one. Each that is more than one step or layer is replaced by its own calls."""
         for inner in call.inner:
             if inner.layers in ([], [inner]) or (call_counts[inner.name] == 1 and self._is_one_step(inner, all_layers)):
                 yield inner

@@ -3,7 +3,7 @@
 Neither kind rescales by ``1 / (1 - rate)``.
 
 Masks are drawn where the features are, by hashing each element's number with a key. Unlike torch's generators, that
-gives the same mask on a CPU and on every GPU, and leaves the program's own random state alone.
+gives the same mask on a CPU and on every GPU. With a seed, the program's own random state is left alone.
 """
 
 import math
@@ -132,22 +132,37 @@ def _gains(draws: Tensor, rate: float, width: int) -> Tensor:
     return halves.float().mul_(0.5)
 
 
+def _seed_from_torch() -> int:
+    """Draw a seed from torch's generator, so that ``torch.manual_seed`` and ``set_determinism`` decide what follows."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
 class SignalDropout(nn.Module):
-    """`signal_dropout` as a layer with its own random generator. Active in eval mode too."""
+    """A layer that sets random elements to 0, in eval mode too.
+
+    Args:
+        rate: the probability of dropping.
+        seed: starts a random generator of the layer's own. Without it, the draws follow torch's seed.
+    """
 
     def __init__(self, rate: float, *, seed: int | None = None) -> None:
         super().__init__()
         self.rate = _check_rate(rate)
-        self.rng = np.random.default_rng(seed)
+        self.rng = None if seed is None else np.random.default_rng(seed)
 
     def forward(self, features: Tensor) -> Tensor:
-        return signal_dropout(features, self.rate, self.rng)
+        return signal_dropout(features, self.rate, self.rng or np.random.default_rng(_seed_from_torch()))
 
 
 class FrequencyDropout(nn.Module):
-    """`frequency_dropout` as a layer with its own random generator. Active in eval mode too.
+    """A layer that removes random frequencies from each feature map, in eval mode too.
 
-    ``axes`` are axes of the tensor; by default all but the first two, batch and channel.
+    Args:
+        rate: the probability of dropping.
+        axes: the tensor's axes to transform; by default all but the first two, batch and channel.
+        preserve_dc: never drop the zero frequency.
+        preserve_energy: rescale each map to its original sum of squares.
+        seed: starts a random generator of the layer's own. Without it, the draws follow torch's seed.
     """
 
     def __init__(
@@ -164,13 +179,13 @@ class FrequencyDropout(nn.Module):
         self.axes = axes
         self.preserve_dc = preserve_dc
         self.preserve_energy = preserve_energy
-        self.rng = np.random.default_rng(seed)
+        self.rng = None if seed is None else np.random.default_rng(seed)
 
     def forward(self, features: Tensor) -> Tensor:
         return frequency_dropout(
             features,
             self.rate,
-            self.rng,
+            self.rng or np.random.default_rng(_seed_from_torch()),
             axes=range(2, features.ndim) if self.axes is None else self.axes,
             preserve_dc=self.preserve_dc,
             preserve_energy=self.preserve_energy,
@@ -191,8 +206,10 @@ class DropoutWrapper(nn.Module):
         sites: module names to use instead of ``placement``. Those of an unknown architecture are found by watching
             one plain pass in the first call.
         axes: the spatial axes that frequency dropout transforms, counted from 0; by default all.
-        preserve_dc, preserve_energy: see `frequency_dropout`.
-        seed: with the call's key and the site, decides each mask.
+        preserve_dc: never drop the zero frequency.
+        preserve_energy: rescale each feature map to its sum of squares before frequency dropout.
+        seed: decides each mask, together with the number of the call and the site. Without it, the draws follow
+            torch's seed, as those of ``nn.Dropout`` do.
     """
 
     def __init__(
@@ -206,7 +223,7 @@ class DropoutWrapper(nn.Module):
         axes: Sequence[int] | None = None,
         preserve_dc: bool = True,
         preserve_energy: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         for name, value, valid in (("dropout", dropout, Dropout), ("placement", placement, Placement)):
@@ -279,7 +296,9 @@ class DropoutWrapper(nn.Module):
 
     def forward(self, *inputs: Any, key: tuple[int, int] | None = None, **keywords: Any) -> Any:
         """Return the network's output under one draw. The same ``key`` (sample, window) repeats a draw."""
-        if key is None:
+        if key is None and self.seed is None:
+            key = (_seed_from_torch(), 0)
+        elif key is None:
             with _counting:
                 key = (self._calls, 0)
                 self._calls += 1
@@ -294,9 +313,10 @@ class DropoutWrapper(nn.Module):
     def draw(self, private: nn.Module, key: tuple[int, int], call: Callable[[], Any]) -> Any:
         """Return the result of ``call`` while ``private``, an `evaluation_copy`, has this draw's hooks."""
         fired: dict[str, tuple[int, ...]] = {}
+        seed = torch.initial_seed() if self.seed is None else self.seed
         with ExitStack() as stack:
             for index, site in enumerate(self.sites):
-                rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(*key, index)))
+                rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(*key, index)))
                 hook = partial(self._hook, site, rng, fired)
                 stack.enter_context(private.get_submodule(site.module).register_forward_hook(hook))
             output = call()

@@ -55,7 +55,7 @@ def _is_training(module: nn.Module) -> bool:
 
 
 def _is_helper(kind: type) -> bool:
-    """Whether a class's instances are just their attributes. Python's own, such as events and loggers, are not."""
+    """Whether copying its attributes copies an instance of this class. That fails for Python's events and loggers."""
     return kind is SimpleNamespace or (
         kind.__new__ is object.__new__
         and kind.__dictoffset__ != 0

@@ -49,7 +49,7 @@ class Site:
 
 
 class RandomInput(nn.Identity):
-    """Marks a value that a network wants drawn anew for each sample, beside any dropout: a prompt's position, say."""
+    """A module whose output is drawn anew for each sample, beside any dropout, such as a prompt's position."""
 
     def draw(self, values: Tensor, rng: np.random.Generator) -> Tensor:
         """Return the values as one sample sees them."""

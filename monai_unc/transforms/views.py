@@ -1,11 +1,11 @@
-"""Test-time augmentation. Each kind draws a `View`, which can be applied to an image and undone on its prediction.
+"""Our five augmentations. Each draws a `View`, which can be applied to an image and undone on its prediction.
 
 `monai_unc.transforms.tta` offers them as MONAI transforms. This module does not import MONAI, which takes seconds.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -107,6 +107,10 @@ class View:
             image = edit(image)
         return self.inverse().undo(image, spacing, mode)
 
+    def show(self, image: Tensor, grid: Grid) -> tuple[Tensor, "View"]:
+        """Return the augmented ``(C, *spatial)`` image, and the way back for its prediction, which is this view."""
+        return self.apply(image, grid.spacing), self
+
     def undo(self, prediction: Tensor, spacing: Sequence[float], mode: str = "bilinear") -> Tensor:
         """Bring a ``(C, *spatial)`` prediction back. Voxels that were moved out of view take the nearest edge's."""
         if _only_mirrors(self.matrix):
@@ -119,8 +123,12 @@ class View:
 
     def needed_for(self, wanted: Tensor, spacing: Sequence[float]) -> Tensor:
         """Return the voxels of this view that `undo` reads for the ``wanted`` ones. Both are boolean ``(*spatial)``."""
-        needed = View(self.matrix).apply(wanted[None].float(), spacing)[0] > 0
-        for axis, size in enumerate(needed.shape):  # and their neighbours, between which it interpolates
+        return self.with_neighbours(View(self.matrix).apply(wanted[None].float(), spacing)[0] > 0)
+
+    @staticmethod
+    def with_neighbours(needed: Tensor) -> Tensor:
+        """Add to boolean ``(*spatial)`` voxels their neighbours, between which `undo` interpolates."""
+        for axis, size in enumerate(needed.shape):
             before, after = needed.narrow(axis, 0, size - 1), needed.narrow(axis, 1, size - 1)
             either = before | after
             before |= either
@@ -160,6 +168,10 @@ class PlacedBox:
         offset = self._offset - [side.start for side in self.source]
         return interpolate_at(shown, affine_positions(self._linear, offset, self._box, shown.device), mode)
 
+    def positions(self, device: torch.device) -> Tensor:
+        """Return the index in the view of each voxel of the box, as ``(dims, *box)``."""
+        return affine_positions(self._linear, self._offset, self._box, device)
+
     def in_view(self, device: torch.device) -> Tensor:
         """Return which voxels of the box the view still shows, as boolean ``(*box)``."""
         from_centre = self._offset - np.subtract(self._shape, 1) / 2
@@ -189,6 +201,7 @@ class Augmentation:
         pass
 
     def draw(self, rng: np.random.Generator, grid: Grid) -> View:
+        """Draw one view for an image on ``grid``, with random numbers from ``rng`` alone."""
         raise NotImplementedError
 
 
@@ -209,7 +222,11 @@ def as_axes(name: str, axes: int | Sequence[int]) -> tuple[int, ...]:
 
 @dataclass(eq=False)
 class Flip(Augmentation):
-    """Mirror each of ``axes`` with probability 1/2. By default every axis that the model allows."""
+    """Mirror each of ``axes`` with probability 1/2.
+
+    Args:
+        axes: spatial axes, counted from 0. By default every axis that the model allows.
+    """
 
     axes: Sequence[int] | None = None
 
@@ -229,7 +246,11 @@ class Flip(Augmentation):
 
 @dataclass(eq=False)
 class Rotate(Augmentation):
-    """Rotate by up to ``degrees`` in physical space: about any axis, or within the plane of thick slices."""
+    """Rotate in physical space: about any axis, or within the plane of thick slices.
+
+    Args:
+        degrees: the largest angle, from 0 to 180.
+    """
 
     degrees: float = 10.0
 
@@ -248,7 +269,11 @@ class Rotate(Augmentation):
 
 @dataclass(eq=False)
 class Scale(Augmentation):
-    """Enlarge or shrink by up to ``fraction``: along all axes alike, or within the plane of thick slices."""
+    """Enlarge or shrink: along all axes alike, or within the plane of thick slices.
+
+    Args:
+        fraction: from 0 to 0.5. The factor lies between ``1 - fraction`` and ``1 + fraction``.
+    """
 
     fraction: float = 0.1
 
@@ -263,7 +288,11 @@ class Scale(Augmentation):
 
 @dataclass(eq=False)
 class Noise(Augmentation):
-    """Add Gaussian noise whose deviation is ``std`` times each channel's own."""
+    """Add Gaussian noise.
+
+    Args:
+        std: its standard deviation, as a share of each channel's own.
+    """
 
     std: float = 0.05
 
@@ -277,7 +306,11 @@ class Noise(Augmentation):
 
 @dataclass(eq=False)
 class Gamma(Augmentation):
-    """Raise each channel, within its own range, to a power between ``1 / (1 + strength)`` and ``1 + strength``."""
+    """Raise each channel, within its own range, to a random power.
+
+    Args:
+        strength: the power lies between ``1 / (1 + strength)`` and ``1 + strength``.
+    """
 
     strength: float = 0.25
 
@@ -325,3 +358,10 @@ def _apply_gamma(image: Tensor, *, gamma: float, channels: int) -> Tensor:
 AUGMENTATIONS: dict[str, type[Augmentation]] = {
     f"TTA{kind.__name__}": kind for kind in (Flip, Rotate, Scale, Noise, Gamma)
 }
+
+
+def target_of(config: Mapping[str, Any]) -> str:
+    """Return the class that a config names, without the path of MONAI's package or ours."""
+    target = str(config.get("_target_", ""))
+    is_known = target.startswith(("monai.transforms.", "monai_unc.")) and "fingerprint" not in config
+    return target.rpartition(".")[2] if is_known else target

@@ -4,7 +4,7 @@ from dynamic_network_architectures.architectures.unet import PlainConvUNet, Resi
 from monai.networks import nets
 from torch import nn
 
-from monai_unc import DropoutWrapper, Site, UncertaintyError, UncertaintyInferer
+from monai_unc import DropoutWrapper, FrequencyDropout, SignalDropout, Site, UncertaintyError, UncertaintyInferer
 from tests.support import small_dynunet
 
 
@@ -49,7 +49,9 @@ def test_replayed_draws_equal_whole_passes(name, placement):
 def assert_samples_are_whole_passes(network, image, **settings):
     result = UncertaintyInferer(samples=2, tta="none", **settings)(image, network)
     with torch.no_grad():
-        samples = torch.cat([DropoutWrapper(network, **settings)(image, key=(n, 0)) for n in range(2)]).softmax(1)
+        samples = torch.cat([DropoutWrapper(network, seed=0, **settings)(image, key=(n, 0)) for n in range(2)]).softmax(
+            1
+        )
     torch.testing.assert_close(result.map("mean"), samples.mean(0), atol=1e-4, rtol=0)
     torch.testing.assert_close(result.map("std"), samples.std(0, correction=0), atol=1e-4, rtol=0)
 
@@ -97,7 +99,7 @@ def test_a_key_repeats_a_draw_and_calls_without_one_differ():
 def test_native_dropout_acts_as_in_training_while_batch_norm_does_not(layer):
     network = nn.Sequential(nn.BatchNorm2d(2000, eps=1e-12), layer(0.2))
     state = torch.get_rng_state()
-    result = DropoutWrapper(network, dropout="native")(torch.ones(1, 2000, 2, 2))
+    result = DropoutWrapper(network, dropout="native", seed=0)(torch.ones(1, 2000, 2, 2))
     assert result.unique().tolist() == [0, 1.25]
     assert result.mean().item() == pytest.approx(1, abs=0.04)
     assert (result.std((2, 3)) == 0).all() == (layer is nn.Dropout2d)
@@ -108,8 +110,10 @@ def test_native_dropout_acts_as_in_training_while_batch_norm_does_not(layer):
 def test_tokens_are_transformed_on_their_grid():
     maps = torch.randn(1, 5, 4, 6)
     network = nn.Sequential(nn.Identity())
-    expected = DropoutWrapper(network, sites=["0"], rate=0.3)(maps)
-    tokens = DropoutWrapper(network, sites=[Site("0", tokens=(4, 6))], rate=0.3)(maps.flatten(2).transpose(1, 2))
+    expected = DropoutWrapper(network, sites=["0"], rate=0.3, seed=0)(maps)
+    tokens = DropoutWrapper(network, sites=[Site("0", tokens=(4, 6))], rate=0.3, seed=0)(
+        maps.flatten(2).transpose(1, 2)
+    )
     torch.testing.assert_close(tokens, expected.flatten(2).transpose(1, 2))
 
 
@@ -134,3 +138,22 @@ class Unknown(nn.Module):
 def test_refusals(settings, message):
     with pytest.raises(UncertaintyError, match=message):
         DropoutWrapper(Unknown(), **settings)(torch.ones(1, 1, 4, 4))
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "signal", "frequency"])
+def test_dropout_without_a_seed_follows_torchs(kind):
+    wrapper = DropoutWrapper(torch.nn.Sequential(torch.nn.Identity()), sites=["0"], rate=0.3)
+    layer = {"wrapper": wrapper, "signal": SignalDropout(0.3), "frequency": FrequencyDropout(0.3)}[kind]
+    image, outputs = torch.randn(1, 2, 8, 8), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        outputs.append(torch.stack([layer(image), layer(image)]))
+    assert torch.equal(outputs[0], outputs[1])
+    assert not torch.equal(outputs[0], outputs[2])
+    assert not torch.equal(*outputs[0])
+
+
+def test_each_site_drops_independently():
+    network = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity())
+    kept = DropoutWrapper(network, dropout="signal", sites=["0", "1"], rate=0.5, seed=0)(torch.ones(1, 1, 100, 100))
+    assert float(kept.mean()) == pytest.approx(0.25, abs=0.02)  # with the same mask at both sites, half would be kept

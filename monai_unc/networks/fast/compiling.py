@@ -28,6 +28,7 @@ TRACING = threading.RLock()
 
 
 def stage_names(network: nn.Module) -> set[str]:
+    """Return the names of a known network's encoder and decoder stages."""
     blocks = known_blocks(network)
     return {site.module for site in blocks.at("global")} if blocks else set()
 
@@ -73,7 +74,7 @@ def _tensors(stage: nn.Module) -> dict[str, Tensor]:
 
 
 class _CompiledStage(nn.Module):
-    """One fold's weights of a stage. It has no submodules, so nothing can hook what was compiled."""
+    """Runs a compiled stage with one fold's weights. It has no submodules, since hooks on them would not fire."""
 
     def __init__(self, stage: nn.Module, graph: "Graph") -> None:
         super().__init__()

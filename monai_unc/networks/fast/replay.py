@@ -57,7 +57,7 @@ def _fingerprint(network: nn.Module) -> int:
 
 
 class ReplayProof:
-    """The verdict on whether replay is right for one of the user's networks and a set of sites.
+    """Remembers whether a replayed pass equals a real one, for one network and one set of sites.
 
     It is remembered while the network is unchanged.
     """
