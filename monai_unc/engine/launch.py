@@ -2,7 +2,7 @@
 
 MONAI gives a config's expressions no access to the parser or the workflow that evaluates them, and an expression cannot
 refer to an id that may be missing. So these functions find both among their callers on the stack. They read
-``sys.argv`` because the options reach the config only after Fire has converted them.
+``sys.argv`` because Fire converts the options, and MONAI merges them into the config without keeping which they were.
 """
 
 import difflib
@@ -10,7 +10,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -21,6 +22,8 @@ from monai.utils import ensure_tuple
 
 from monai_unc.engine.evaluator import BATCH_FLAGS, BATCH_LISTS, UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError
+from monai_unc.inferers.recipe import Recipe
+from monai_unc.inferers.settings import MAX_SAMPLES
 from monai_unc.io.case import Case
 from monai_unc.model import MODEL_SETTINGS
 from monai_unc.models.bundle.folder import settings_of
@@ -32,7 +35,9 @@ from monai_unc.records.results import ModelSource
 from monai_unc.runs.search import find_cases
 
 #: The overlay keeps its own settings under this, so that they cannot overwrite a host's ids.
-_OVERLAY_PREFIX = "uncertainty#"
+OVERLAY_PREFIX = "uncertainty#"
+#: Ids that are read even if no config declares them.
+_OPTIONAL_IDS = ("dataset_dir", "series", "initialize", "finalize")
 
 
 def current_workflow() -> ConfigWorkflow | None:
@@ -47,7 +52,7 @@ def config_value(name: str) -> Any:
     return parser.get_parsed_content(name) if parser is not None and name in parser else None
 
 
-def _typed_options() -> dict[str, str]:
+def typed_options() -> dict[str, str]:
     """Return the options as they were typed, by id, or none unless this process is ``monai.bundle run``."""
     if getattr(sys.modules["__main__"].__spec__, "name", "") != "monai.bundle.__main__" or not current_workflow():
         return {}
@@ -61,7 +66,7 @@ def _typed_options() -> dict[str, str]:
 
 def _typed_configs() -> tuple[str, ...]:
     """Return the files that were given as ``--config_file``."""
-    typed = _typed_options().get("config_file")
+    typed = typed_options().get("config_file")
     return ensure_tuple(DefaultParseValue(typed)) if typed else ()
 
 
@@ -70,20 +75,20 @@ def start() -> None:
 
     MONAI takes any option as a new id, so ``--sample 5`` would silently run the default number.
     """
-    if not (options := _typed_options()):
+    if not (options := typed_options()):
         return
     sys.excepthook = _one_sentence
     if not (configs := _typed_configs()):
         return
     content = ConfigParser.load_config_files(configs)
-    nested = [_OVERLAY_PREFIX + name for name in content.get(_OVERLAY_PREFIX[:-1], ())]
-    settings = _setting_ids(_OVERLAY_PREFIX if nested else "").values()
-    valid_ids = [*content, *nested, *settings, "series", *inspect.signature(run).parameters, "initialize", "finalize"]
+    nested = [OVERLAY_PREFIX + name for name in content.get(OVERLAY_PREFIX[:-1], ())]
+    settings = _setting_ids(OVERLAY_PREFIX if nested else "").values()
+    valid_ids = [*content, *nested, *settings, *_OPTIONAL_IDS, *inspect.signature(run).parameters]
     for option in options:
-        name = "#".join(option.lstrip("+").split("#")[: 2 if option.startswith(_OVERLAY_PREFIX) else 1])
+        name = "#".join(option.lstrip("+").split("#")[: 2 if option.startswith(OVERLAY_PREFIX) else 1])
         if name not in valid_ids and not re.search(rf"[@%]{re.escape(name)}\b", f"{options} {content}"):
-            bare = name.removeprefix(_OVERLAY_PREFIX)
-            names = {valid_id.removeprefix(_OVERLAY_PREFIX): valid_id for valid_id in valid_ids}
+            bare = name.removeprefix(OVERLAY_PREFIX)
+            names = {valid_id.removeprefix(OVERLAY_PREFIX): valid_id for valid_id in valid_ids}
             matches = difflib.get_close_matches(bare, names, n=1)
             ending = f"; did you mean --{names[matches[0]]}?" if matches else "."
             raise UncertaintyError(f"This bundle has no setting --{option}{ending}")
@@ -102,7 +107,7 @@ def optional_path(option: str, value: Any) -> Path | None:
 
     ``monai.bundle run`` turns ``2024_01`` into a number and cuts at ``#``, so what was typed wins over ``value``.
     """
-    typed = _typed_options().get(option, "")
+    typed = typed_options().get(option, "")
     if typed and not typed.startswith(("$", "@", "%", "--")):
         parsed = DefaultParseValue(typed)
         quoted = typed[0] == typed[-1] and typed[0] in "'\""
@@ -135,16 +140,30 @@ def bundle_root(name: str = "this bundle") -> str:
     return str(folder.parent if folder.name == "configs" else folder)
 
 
+def large_file(name: str) -> Path | None:
+    """Return a file of the bundle's ``large_files.yml`` if MONAI has downloaded it into the bundle, or else None."""
+    with suppress(RuntimeError):  # a parser alone does not know the bundle's folder
+        if (file := Path(config_value("bundle_root"), name)).is_file():
+            return file
+    return None
+
+
 def evaluator(
-    segmenter: Segmenter, cases: Sequence[Case], handlers: Sequence[Any], prefix: str = ""
+    segmenter: Segmenter,
+    cases: Sequence[Case],
+    handlers: Sequence[Any],
+    prefix: str = "",
+    sampling: Mapping[str, Any] | None = None,
 ) -> UncertaintyEvaluator:
     """Build the evaluator from the config's ids. Any setting of a run may be an id, even if the config omits it.
 
     Args:
         prefix: what stands before the ids of the recipe.
+        sampling: the model's default recipe, as the config shows it. Only what has been changed in it counts as set.
     """
     ids = _setting_ids(prefix)
     settings = {name: value for name, where in ids.items() if (value := config_value(where)) is not None}
+    settings = _changed(sampling or {}, segmenter, prefix) | settings
     for name in {"policy", "recipe"} & settings.keys():
         settings[name] = path(ids[name], settings[name])
     return UncertaintyEvaluator(
@@ -157,6 +176,21 @@ def evaluator(
         source=_model_source(prefix),
         **settings,
     )
+
+
+def _changed(sampling: Mapping[str, Any], segmenter: Segmenter, prefix: str) -> dict[str, Any]:
+    """Return the shown settings that were typed, or that differ from the model's defaults.
+
+    The rest must give way to a policy, a recipe file and a resumed run, and must leave an unknown network's rate open.
+    """
+    defaults, typed = Recipe(**segmenter.recipe_defaults), typed_options()
+
+    def is_changed(name: str, value: Any) -> bool:
+        shown = Recipe(**{"samples": MAX_SAMPLES, name: value})  # whether there are enough for `views` is checked later
+        return f"{prefix}sampling#{name}" in typed or getattr(shown, name) != getattr(defaults, name)
+
+    given = {name: value for name, value in sampling.items() if name != "_desc_" and value is not None}
+    return {name: value for name, value in given.items() if is_changed(name, value)}
 
 
 def _model_source(prefix: str) -> ModelSource | None:

@@ -1,6 +1,5 @@
 """Running the networks over all windows of an image, and blending one or more outputs. One such run is a sweep."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,7 +18,7 @@ from monai_unc.networks.fast.cpu_kernels import CpuKernels
 from monai_unc.networks.fast.replay import Replays
 from monai_unc.networks.private_copy import evaluation_copy, private_copy
 
-#: Gives the outputs ``(1, C, *spatial)`` for one window, which comes with its number.
+#: Gives the outputs ``(B, C, *spatial)`` for one window or a batch of them, which comes with the number of the first.
 WindowPasses = Callable[[Tensor, int], list[Tensor]]
 #: Gives a network's logits for a window and its number, and leaves the window as it is.
 NetworkPass = Callable[[int, nn.Module, Tensor], Tensor]
@@ -103,7 +102,10 @@ class WindowRunner:
             calls = [partial(run, number) for run in runs]
             calls[:-1] = [partial(_copied, call) for call in calls[:-1]]  # a network may reuse its output's buffer
             with self._computing(shown, share_skips=len(calls) > 1):
-                results = replays.run(calls, shown, number) if replays else [call(network, shown) for call in calls]
+                if replays and len(shown) == 1:
+                    results = replays.run(calls, shown, number)
+                else:
+                    results = [call(network, shown) for call in calls]
             blends_logits = self.predictor.blend == "logits"
             for index, logits in enumerate(results):
                 logits = (logits.flip(dims) if dims else logits).float()
@@ -150,31 +152,34 @@ class WindowRunner:
             return self._kernels.window(share_skips=share_skips)
         return torch.autocast("cuda") if self.predictor.autocast and window.is_cuda else nullcontext()
 
-    def slabs(self, image: Tensor, passes: WindowPasses, count: int, needed: Tensor | None = None) -> Iterator[Tensor]:
+    def slabs(
+        self, image: Tensor, passes: WindowPasses, count: int, needed: Tensor | None = None, *, batched: bool = False
+    ) -> Iterator[Tensor]:
         """Blend ``count`` outputs, and yield them as ``(count, C, rows, *rest)``. The next slab may overwrite the last.
 
         The outputs pass through the inferer as extra channels, so any inferer will do. Windows run one at a time,
-        so that no result depends on the inferer's batch size.
+        so that no draw depends on the inferer's batch size.
 
         Args:
             needed: boolean ``(*spatial)``. Windows without such a voxel are skipped, and the result holds only there.
+            batched: the passes draw nothing, so they get the inferer's batches whole, as in the model's own run.
         """
-        numbers = itertools.count()
+        done = 0
         channels, dtype = 0, image.dtype  # known once the first window has run
 
-        def predict_one(window: Tensor) -> Tensor:
-            nonlocal channels, dtype
-            number = next(numbers)
+        def predict_whole(window: Tensor) -> Tensor:
+            nonlocal channels, dtype, done
+            number, done = done, done + len(window)
             if needed is not None and channels and not window[:, -1].any():
-                return window.new_zeros(1, channels, *window.shape[2:], dtype=dtype)
+                return window.new_zeros(len(window), channels, *window.shape[2:], dtype=dtype)
             result = _side_by_side(passes(window[:, : len(image)], number)).to(window.device)
             channels, dtype = result.shape[1], result.dtype
             return result
 
         def predict(batch: Tensor) -> Tensor:
-            if len(batch) == 1:
-                return predict_one(batch)
-            return torch.cat([predict_one(window).clone() for window in batch.split(1)])
+            if len(batch) == 1 or (batched and self.predictor.blend == "logits"):
+                return predict_whole(batch)
+            return torch.cat([predict_whole(window).clone() for window in batch.split(1)])
 
         inputs = (image if needed is None else torch.cat([image, needed[None].to(image.device)]))[None]
         windows = self.predictor.windows
@@ -206,7 +211,7 @@ def _copied(call: Callable[[nn.Module, Tensor], Tensor], network: nn.Module, win
 
 
 def _side_by_side(outputs: Sequence[Tensor]) -> Tensor:
-    """Concatenate outputs ``(1, C, *spatial)`` along their channels."""
+    """Concatenate outputs ``(B, C, *spatial)`` along their channels."""
     if outputs[0].shape[1] < MANY_CHANNELS:
         outputs = [output.contiguous() for output in outputs]
     return outputs[0] if len(outputs) == 1 else torch.cat(tuple(outputs), dim=1)

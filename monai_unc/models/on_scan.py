@@ -3,11 +3,12 @@
 The work is done on the prediction's device, one class at a time and each on its own box. Only finished maps are copied.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import nibabel as nib
 import numpy as np
@@ -38,6 +39,14 @@ _MOST_ROUNDED = 0.05
 
 #: Reads a mask from elsewhere on this grid, and numbers it by this scheme.
 ReadMask = Callable[[Geometry, LabelScheme], np.ndarray]
+
+
+class _SavedVoxels(NamedTuple):
+    """The box of the saved maps, the scan's voxels that they keep, and the masks of one pass and of the samples."""
+
+    box: Box
+    relevant: Tensor
+    masks: tuple[Tensor, Tensor]
 
 
 class PredictionOnScan:
@@ -150,10 +159,10 @@ class PredictionOnScan:
         """Compute ``error_probability`` from the unperturbed pass alone."""
         return self._error_and_mask("baseline")[0].cpu().numpy()
 
-    def saved(self) -> SavedMaps:
-        """Return the statistics that evaluation needs, on the box that holds the mask and all doubt.
+    def saved(self) -> tuple[SavedMaps, _SavedVoxels]:
+        """Return the maps that evaluation needs, on the box that holds the mask and all doubt.
 
-        This frees parts of the prediction, so no map may be asked for afterwards.
+        They have no classes yet. `saved_class` makes those from the second result, and needs much less of this object.
         """
         maps = {name: self._volume(name) for name in DEFAULT_MAPS}
         relevant = (self._mask if self._mask.ndim == 3 else self._mask.amax(dim=0)) > 0
@@ -162,28 +171,28 @@ class PredictionOnScan:
         box = bounding_box(relevant) or whole_grid((1, 1, 1))
         maps["one_pass"], one_pass_mask = self._error_and_mask("baseline")
         cropped = {name: maps.pop(name)[box].half().contiguous().cpu().numpy() for name in list(maps)}
-        sampled_mask = self._sampled_error_and_mask[1]
-        del self._sampled_error_and_mask, self._uncertainty  # this and the next line make room for the result
-        self.prediction = self.prediction.without("mean", "baseline", "predicted")
-        classes = []
-        for channel in releasing_memory(self.foreground, self._mask.device):
-            class_box = self.box(channel)
-            std = self._rounded(self.of_class(channel, self.prediction.classes[channel].std))
-            masks = [_of_channel(mask, channel, (channel,), class_box) for mask in (one_pass_mask, sampled_mask)]
-            masks.append(self.of_class(channel, self.prediction.classes[channel].found.float()) >= 0.5)
-            kept = (
-                (((std > NEGLIGIBLE) | masks[0] | masks[1] | masks[2]) & relevant[class_box])
-                .flatten()
-                .nonzero()[:, 0]
-                .int()
-            )
-            fields = (
-                moved_index(kept, class_box, box),
-                std.flatten()[kept].half(),
-                *(mask.flatten()[kept] for mask in masks),
-            )
-            classes.append(SavedClass(*(field.cpu().numpy() for field in fields)))
-        return SavedMaps(box, cropped, classes, self.mask[box] if self.mask.ndim == 3 else self.mask[:, *box])
+        saved = SavedMaps(box, cropped, [], self.mask[box] if self.mask.ndim == 3 else self.mask[:, *box])
+        return saved, _SavedVoxels(box, relevant, (one_pass_mask, self._sampled_error_and_mask[1]))
+
+    def saved_class(self, channel: int, voxels: _SavedVoxels) -> SavedClass:
+        """Return the statistics of one class that evaluation needs."""
+        box, statistics = self.box(channel), self.prediction.classes[channel]
+        std = self._rounded(self.of_class(channel, statistics.std))
+        masks = [_of_channel(mask, channel, (channel,), box) for mask in voxels.masks]
+        masks.append(self.of_class(channel, statistics.found.float()) >= 0.5)
+        matters = ((std > NEGLIGIBLE) | masks[0] | masks[1] | masks[2]) & voxels.relevant[box]
+        kept = matters.flatten().nonzero()[:, 0].int()
+        del matters
+        fields = moved_index(kept, box, voxels.box), std.flatten()[kept].half(), *(m.flatten()[kept] for m in masks)
+        return SavedClass(*(field.cpu().numpy() for field in fields))
+
+    def without_maps(self) -> "PredictionOnScan":
+        """Return a copy that holds only what `saved_class` and the delivered mask need."""
+        lean = copy.copy(self)
+        lean.prediction = self.prediction.without("mean", "baseline", "predicted")
+        for cached in ("_uncertainty", "_sampled_error_and_mask"):
+            vars(lean).pop(cached, None)
+        return lean
 
     def box(self, channel: int) -> Box:
         """Return the box of the scan that holds the channel's statistics and its part of the delivered mask."""
@@ -301,7 +310,11 @@ def measure(
         for channel, class_scores in scores.classes.items():
             class_scores.scores["soft_dice"] = on_scan.agreement(channel, class_scores.scores["soft_dice"])
     volumes = {name: on_scan.map(name) for name in maps} | {"seg": on_scan.mask}
-    saved = on_scan.saved()
+    saved, voxels = on_scan.saved()
+    on_scan = on_scan.without_maps()  # which makes room for the classes
+    for channel in releasing_memory(on_scan.foreground, voxels.relevant.device):
+        saved.classes.append(on_scan.saved_class(channel, voxels))
+    del voxels
     prediction = on_scan.prediction
     return Measured(
         volumes=volumes,

@@ -15,6 +15,7 @@ from monai_unc.files import BUNDLES
 from monai_unc.models.segmenter import hash_weights
 from tests.models.nnunet_folders import v2_folder, write_case
 from tests.models.tiny_sam import tiny_sam
+from tests.processes import bundle_run
 from tests.support import ROOT, record, save, smooth_noise
 
 
@@ -30,12 +31,10 @@ def copy(tmp_path):
     return config
 
 
-@pytest.mark.parametrize("old", [False, True], ids=["now", "0.2.0"])
+@pytest.mark.parametrize("old", [None, "stored/v0.2.0/inference.json", "bundles/v0.4.0/hippocampus.json"])
 def test_a_copy_of_a_bundle_runs_its_own_weights_with_any_setting_as_an_id(copy, tmp_path, old):
     if old:
-        copy.write_text(
-            (ROOT / "tests/stored/v0.2.0/inference.json").read_text().replace("[40, 56, 40]", "[16, 16, 16]")
-        )
+        copy.write_text((ROOT / "tests" / old).read_text().replace("[40, 56, 40]", "[16, 16, 16]"))
     paths = {"dataset_dir": str(tmp_path / "scan.nii.gz"), "output_dir": str(tmp_path / "out")}
     workflow = ConfigWorkflow(str(copy), workflow_type="infer", samples=3, preserve_dc=False, maps="range", **paths)
     workflow.initialize()
@@ -57,12 +56,32 @@ def test_a_parser_that_cannot_know_the_bundles_folder_loads_no_weights(copy):
 
 def test_the_command_heeds_the_settings_and_handlers_of_a_copy(cli, copy, tmp_path):
     config = json.loads(copy.read_text()) | {"samples": 2, "rate": 0.3}
-    config["handlers"].remove({"_target_": "monai_unc.ReportSaver"})
+    config["handlers"] = [each for each in config["handlers"] if not each["_target_"].endswith("ReportSaver")]
     copy.write_text(json.dumps(config))
     cli("run", copy.parents[1], tmp_path / "scan.nii.gz", "-o", tmp_path / "out", "--rate", 0.2)
     recipe = record(tmp_path / "out", "scan")["provenance"]["recipe"]
     assert (recipe["samples"], recipe["rate"]) == (2, 0.2)
     assert not [*tmp_path.rglob("*.png"), *tmp_path.rglob("*.html")]
+
+
+def test_the_shown_recipe_gives_way_to_others_until_it_is_changed(copy, tmp_path):
+    paths = {"dataset_dir": tmp_path / "scan.nii.gz", "output_dir": tmp_path / "out"}
+    (tmp_path / "recipe.json").write_text('{"samples": 2, "rate": 0.2, "tta": "none", "placement": "encoder"}')
+
+    def recipe_with(**settings):
+        done = bundle_run(copy, **paths, **settings)
+        assert done.returncode == 0, done.stderr
+        recipe = record(tmp_path / "out", "scan")["provenance"]["recipe"]
+        return recipe["samples"], recipe["rate"], recipe["tta"], recipe["placement"]
+
+    assert recipe_with(recipe=tmp_path / "recipe.json") == (2, 0.2, "none", "encoder")
+    assert recipe_with(resume=True) == (2, 0.2, "none", "encoder")
+    copy.write_text(copy.read_text().replace('"samples": 12', '"samples": 3').replace('"degrees": 10', '"degrees": 7'))
+    typed = {"rate": 0.08, "sampling#placement": "decoder"}
+    samples, rate, tta, placement = recipe_with(recipe=tmp_path / "recipe.json", overwrite=True, **typed)
+    assert (samples, rate, placement) == (3, 0.08, "decoder")
+    assert "'degrees': 7" in str(tta)
+    assert load(copy.parents[1]).recipe.samples == 3
 
 
 def test_a_copy_that_loads_no_weights_is_refused(cli, copy, tmp_path):
@@ -87,6 +106,10 @@ def test_a_bundles_name_gives_the_model_that_its_config_describes(name, tmp_path
         folder = v2_folder(tmp_path, channels=len(channels), dataset={"channel_names": dict(enumerate(channels))})
         settings = {"model_dir": str(folder), "window_step": 0.7}
     assert load(name, **settings).provenance == load(BUNDLES / name, **settings).provenance
+    others = {"samples": 5, "tta": "full", "dropout": "signal", "placement": "global", "rate": 0.3, "seed": 1}
+    (tmp_path / "recipe.json").write_text(json.dumps(others))
+    recipe = load(BUNDLES / name, recipe=tmp_path / "recipe.json", **settings).recipe
+    assert recipe.model_dump(include=set(others)) == others
 
 
 def test_an_nnunet_runs_without_importing_monai(tmp_path):

@@ -32,6 +32,8 @@ from monai_unc.per_thread import replaced, silenced
 
 #: The ids that a config must have.
 _PARTS = ("network", "preprocessing", "inferer", "postprocessing")
+#: The arguments of its evaluator that are kept, with their defaults.
+_AMP = {"amp": False, "amp_kwargs": None}
 #: Replaces the bundle's evaluator. It has no scans, and is started only so that the handlers load the weights.
 _STAND_IN_EVALUATOR = {
     "_target_": "monai.engines.SupervisedEvaluator",
@@ -91,6 +93,7 @@ def open_bundle(
             activation=activation,
             mirror_axes=mirror_axes,
             classes=classes,
+            **{name: parser.get_parsed_content(f"evaluator::{name}") for name in _AMP},
             loading=loading,
             parser=parser,
         )
@@ -127,7 +130,9 @@ def _parser(folder: Path, device: torch.device) -> ConfigParser:
     config = read_config(path)
     _check_parts(config, path)
     _disable_reporting(config)
-    overrides = {"bundle_root": "", "device": device, "evaluator": dict(_STAND_IN_EVALUATOR)}
+    own = config["evaluator"] if isinstance(config.get("evaluator"), dict) else {}
+    evaluator = _STAND_IN_EVALUATOR | {name: own.get(name, default) for name, default in _AMP.items()}
+    overrides = {"bundle_root": "", "device": device, "evaluator": evaluator}
     parser = ConfigParser({"_meta_": _bundle_metadata(folder), "handlers": [], **config, **overrides})
     parser.parse()
     parser.ref_resolver.resolved_content["bundle_root"] = str(folder)  # in the config, a `$` or `@` would be parsed

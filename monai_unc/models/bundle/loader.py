@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from monai.bundle import ConfigParser
 from monai.inferers import SimpleInferer, SliceInferer
 from monai.networks.nets import UNETR, VISTA3D, BasicUNet, HoVerNet, SwinUNETR
@@ -25,7 +26,7 @@ from monai_unc.models.bundle.identity import identity
 from monai_unc.models.bundle.loading import Loading, expressions_of
 from monai_unc.models.bundle.transforms import Postprocessing, Preprocessing, steps_of
 from monai_unc.models.hounsfield import check_hounsfield
-from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, numbered_classes
+from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter, as_bool, numbered_classes
 from monai_unc.records.results import ModelRecord
 
 _CT = re.compile(r"(?<![a-z])(ct|cta|cect|computed tomography)(?![a-z])", re.IGNORECASE)
@@ -184,6 +185,8 @@ def load_bundle(
     activation: Activation | None = None,
     mirror_axes: Sequence[int] | None = None,
     classes: Mapping[str, int | Sequence[int]] | None = None,
+    amp: bool | None = None,
+    amp_kwargs: Mapping[str, Any] | None = None,
     upright: bool = False,
     loading: Loading | None = None,
     parser: ConfigParser | None = None,
@@ -191,12 +194,17 @@ def load_bundle(
     """Make a `Segmenter` from the parts that a bundle's config has built.
 
     Args:
-        network, preprocessing, inferer, postprocessing: the bundle's own. The weights may be loaded later.
+        network: gives class logits. Its weights may be loaded later.
+        preprocessing: dictionary transforms that begin with ``LoadImaged``.
+        inferer: runs the network over an image, such as a ``SlidingWindowInferer``.
+        postprocessing: dictionary transforms that make the mask from ``pred``. Their savers are left out.
         metadata: its ``metadata.json``, for the names of the classes, and the input's channels and units.
-        activation: by default, what the postprocessing shows.
+        activation: ``softmax`` or ``sigmoid``. By default, what the postprocessing shows.
         mirror_axes: the spatial axes, after preprocessing, that the network was trained to see mirrored.
         classes: for each output channel in order, its name and its label or labels in the final mask.
-        upright: see `Preprocessing`.
+        amp: run the network in float16 on CUDA, as MONAI's evaluators do with this argument.
+        amp_kwargs: the evaluator's. If they ask for another type than float16, the network runs in float32.
+        upright: give the transforms an oblique scan's affine without its tilt, so that ``Spacing`` does not shift it.
         loading: under which the bundle loads its weights. The model then refuses to be used unless it did.
         parser: that built the parts, whose lambdas are known by their text in it. By default the one that calls this.
     """
@@ -204,6 +212,8 @@ def load_bundle(
     before = Preprocessing(preprocessing, upright=upright)
     after = Postprocessing(postprocessing, activation)
     predictor = monai_predictor(network, inferer, after.activation, mirror_axes)
+    half = {"enabled": True, "dtype": torch.half}
+    autocast = as_bool("amp", amp or False) and all((amp_kwargs or {}).get(name, on) == on for name, on in half.items())
     stated = Metadata(metadata)
     convolution = next((layer for layer in network.modules() if _convolution_kind(layer) in ("Conv2d", "Conv3d")), None)
     is_2d = _convolution_kind(convolution) == "Conv2d" or isinstance(inferer, SliceInferer)
@@ -221,7 +231,7 @@ def load_bundle(
     return Bundle(
         family="bundle",
         needs=InputRequirements(file_channels, 2 if is_2d else 3),
-        predictor=predictor,
+        predictor=replace(predictor, autocast=autocast),
         preprocessing=before,
         postprocessing=after,
         classes=named if labelled is None else labelled,

@@ -37,8 +37,9 @@ def load_medsam(
         checkpoint: a ``.pth``, a hub-format folder or a name on the hub. By default the official MedSAM weights.
         boxes: a CSV or JSON file of boxes, or a rough mask or folder of them.
         preprocess: ``medsam`` or ``sam``; needed unless the checkpoint shows which.
-        window: how a scan's values become 0 to 255; see `check_window`.
+        window: how a scan's values become 0 to 255. `check_window` lists the choices.
         box_jitter: in each sample, move each side of a box by up to this share of its size.
+        device: where the network is put.
     """
     for module in ("transformers", "skimage"):
         require(module, "medsam")

@@ -12,7 +12,7 @@ import torch
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json, require, unpack, zip_members
-from monai_unc.io.downloads import cache_folder, download, locked, whole_folder
+from monai_unc.io.downloads import cache_folder, download, locked, manifest, whole_folder
 from monai_unc.models.nnunet.base import NnUNet, check_orientation
 from monai_unc.models.nnunet.folds import Choices, Folds, fold_of
 from monai_unc.models.nnunet.inputs import channel_order
@@ -151,6 +151,7 @@ def load_nnunet(
         mirroring: average over the mirrors that the model was trained with. False is nnU-Net's ``--disable_tta``,
             and then no sample is mirrored either.
         window_step: the largest distance between windows as a share of their size, which is nnU-Net's ``-step_size``.
+        device: where the networks are put.
     """
     folder = Path(model_dir)
     if _is_zip(folder):
@@ -234,13 +235,17 @@ def load_decathlon(
         weights: the official archive's name in ``data_manifests/``, used unless ``model_dir`` is given.
         channels: the names of the task's channels, in the order that its scans have them.
         class_names: the task's labels from 1 on.
+        model_dir: your own model for the task, as for `load_nnunet`, or a copy of the official archive.
         configuration: which model of the official archive, by default ``3d_fullres``, or of a zip in ``model_dir``.
-        settings: for `load_nnunet`.
+        settings: those of `load_nnunet`: ``folds``, ``checkpoint``, ``trust_trainer``, ``trust_intensities``,
+            ``orientation``, ``mirroring``, ``window_step`` and ``device``.
     """
     if not isinstance(channels, list | tuple):
         raise UncertaintyError(f'channels is {channels!r}, but must list their names, such as ["T2", "ADC"].')
     if model_dir is None:
         model_dir, configuration = _official_folder(weights, configuration or "3d_fullres"), None
+    elif Path(model_dir).name == manifest(weights).files[0].name:
+        configuration = configuration or "3d_fullres"
     model = load_nnunet(model_dir, configuration=configuration, **settings)
     if model.needs.channels != len(channels):
         raise UncertaintyError(

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from monai_unc.inferers.predictor import Predictor
 from monai_unc.inferers.window_runner import join_slabs, zeros_like
 
 #: nnU-Net's own default: each window overlaps the next by at least half.
@@ -97,6 +98,25 @@ class EvenWindowInferer:
         count = math.ceil((size - patch) / (patch * self.step)) + 1
         stride = (size - patch) / max(count - 1, 1)
         return [slice(start, start + patch) for start in np.round(stride * np.arange(count)).astype(int).tolist()]
+
+
+class ForegroundNetwork(nn.Module):
+    """Any nnU-Net's first fold, seen as a network from a volume of one channel to background and foreground.
+
+    MONAI's ``verify_net_in_out`` compares a bundle's ``network_def`` with fixed numbers in its metadata, but the
+    ``nnunet`` bundle takes models of any channels, classes and window. Runs do not use this.
+    """
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.network, self._predictor = predictor.networks[0], predictor
+
+    def forward(self, image: Tensor) -> Tensor:
+        first = next(layer for layer in self.network.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
+        logits = self._predictor.windows(image.repeat(1, first.in_channels, 1, 1, 1), self.network)
+        if self._predictor.activation == "sigmoid":
+            logits = torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1)
+        return torch.stack([logits[:, 0], logits[:, 1:].amax(dim=1)], dim=1)
 
 
 def _fitted(image: Tensor, lacking: Sequence[int]) -> Tensor:

@@ -1,0 +1,7 @@
+# Pretrained nnU-Net v1 for Task003 Liver. Licence: CC BY-NC 4.0, for non-commercial use only.
+# No hash is known here. The download on first use, which needs no such file, checks the one in Zenodo's record.
+large_files:
+- path: "models/Task003_Liver.zip"
+  url: "https://zenodo.org/record/4003545/files/Task003_Liver.zip?download=1"
+  hash_val: ""
+  hash_type: ""
