@@ -13,7 +13,6 @@ from typing import Any
 from monai_unc.apps.batch.loop import Batch
 from monai_unc.errors import CasesFailed, UncertaintyError
 from monai_unc.files import require
-from monai_unc.handlers.writer import CaseSaver, ReportSaver, ScoreTableSaver
 from monai_unc.io.case import Case
 from monai_unc.io.dicom.header import DAMAGED, read_header
 from monai_unc.io.lists import Cases
@@ -21,6 +20,7 @@ from monai_unc.io.naming import name_cases
 from monai_unc.io.series import files_around, named_case
 from monai_unc.model import Model
 from monai_unc.records.results import LeftOut, describe_left_out
+from monai_unc.review.writer import OUTPUTS
 
 require("holoscan", "deploy", "The Deploy operator")
 
@@ -65,8 +65,7 @@ class UncertaintyOperator(Operator):
             )
         if not cases:
             raise UncertaintyError("The selection rules match no series, so there is nothing to segment.")
-        observers = [CaseSaver(), ScoreTableSaver(), ReportSaver()]
-        batch = Batch(self._model, cases, self._output, observers, resume=True, export=self._export)
+        batch = Batch(self._model, cases, self._output, OUTPUTS, resume=True, export=self._export)
         with suppress(CasesFailed):
             batch.run()
         records = [json.loads(batch.folder.record_file(case.name).read_bytes()) for case in batch.plan.cases]

@@ -34,7 +34,7 @@ from monai_unc.metrics.features import image_features
 from monai_unc.metrics.scores import SCORES
 from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_model
 from monai_unc.models.inputs import ScanSource, prepared_as
-from monai_unc.models.on_scan import PredictionOnScan, measure
+from monai_unc.models.on_scan import Measured, PredictionOnScan, ReadMask, measure
 from monai_unc.models.recipes import choose_maps, choose_recipe
 from monai_unc.models.scan_work import ScanWork, as_current, check_memory, choose_device
 from monai_unc.models.segmenter import ChannelError, Prepared, Segmenter, as_bool
@@ -165,18 +165,10 @@ class Model:
         geometry, notes, extent = scan.geometry, scan.notes, scan.extent
         features, scan_sha256 = _scan_features(scan, prepared), hash_scan(scan)
         del scan
-        if source.case.series and not (segmenter.reorients or segmenter.takes_prompts or self.axis_order):
+        if source.case.series and segmenter.follows_stored_order and not self.axis_order:
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
-        check_memory(prepared, geometry, [*self.maps, CALIBRATED_MAP] if self.policy else self.maps)
-        work = self.work_on(prepared, self.recipe)
         given = partial(masks.read, source.case) if masks else None
-
-        def sampled(sampler: Sampler) -> Prediction:
-            prediction = sampler.sample(self.recipe, progress)
-            check_varied(prepared.predictor, self.recipe, prediction)
-            return prediction
-
-        measured = work.run(lambda sampler: measure(sampled(sampler), prepared, geometry, self.maps, given))
+        measured, is_compiled = self.measure(prepared, geometry, given, progress)
         lasting = {"random_network": self.is_random(prepared), "not_checked": measured.is_given_the_models}
         findings = [Finding(kind=kind) for kind, applies in lasting.items() if applies]
         notes = [*sentences(findings), *notes]
@@ -196,7 +188,7 @@ class Model:
             samples=measured.samples,
             probed_only=measured.probed_only,
             adapted_rate=measured.rate if measured.rate != self.recipe.rate else None,
-            compiled=work.is_compiled,
+            compiled=is_compiled,
             given_mask=given_mask,
             scan_sha256=scan_sha256,
             mask_sha256=hash_mask(measured.volumes["seg"], geometry),
@@ -220,6 +212,21 @@ class Model:
             self.source,
             source.scan,
         )
+
+    def measure(
+        self, prepared: Prepared, geometry: Geometry, given: ReadMask | None, progress: Progress | None
+    ) -> tuple[Measured, bool]:
+        """Sample a prepared scan and bring the outcome to its grid. Also tell whether the networks ran compiled."""
+        check_memory(prepared, geometry, [*self.maps, CALIBRATED_MAP] if self.policy else self.maps)
+        work = self.work_on(prepared, self.recipe)
+
+        def sampled(sampler: Sampler) -> Prediction:
+            prediction = sampler.sample(self.recipe, progress)
+            check_varied(prepared.predictor, self.recipe, prediction)
+            return prediction
+
+        measured = work.run(lambda sampler: measure(sampled(sampler), prepared, geometry, self.maps, given))
+        return measured, work.is_compiled
 
     def judge(self, result: Result) -> Result:
         """Add the verdict, the regions and, under a policy, the calibrated error map."""

@@ -2,40 +2,19 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from monai_unc.io.case import Case
-from monai_unc.io.scan import Geometry, Scan
-from monai_unc.quality.policy import Policy
-from monai_unc.records.results import CaseRecord, ModelSource
-from monai_unc.records.saved import SavedMaps
+from monai_unc.quality.case_data import CaseData
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(CaseData):
     """One scan's mask, uncertainty maps, scores and review flag.
 
     Arrays are NumPy, on the scan's grid and in nibabel's axis order. The rest is as in ``<case>.json``.
-
-    Attributes:
-        volumes: each map and last the mask (``seg``), as ``(i, j, k)`` or ``(C, i, j, k)``.
-        saved, features: what goes into the ``.npz``.
-        scan: kept only for an image that came from memory, whose pictures could not be drawn otherwise.
     """
-
-    case: Case
-    record: CaseRecord
-    geometry: Geometry
-    volumes: dict[str, np.ndarray]
-    saved: SavedMaps
-    features: dict[str, np.ndarray]
-    policy: Policy | None = None
-    model_source: ModelSource | None = None
-    scan: Scan | None = None
 
     def __repr__(self) -> str:
         return f"Result(case={self.case.name!r}, status={self.status!r}, review={self.review}, reasons={self.reasons})"
@@ -126,7 +105,7 @@ class Result:
         Returns:
             The case's own folder. ``monai-unc report`` adds the table and the page for all cases.
         """
-        from monai_unc.handlers.writer import save_result  # it lies above this module, as it also draws and exports
+        from monai_unc.review.writer import RunWriter  # with all that draws and exports, which takes time to import
 
-        save_result(self, Path(output), export)
+        RunWriter(Path(output)).add_by_itself(self, export)
         return Path(output) / self.case.name

@@ -3,5 +3,5 @@
 from monai_unc.lazy import public_names
 
 __all__, __getattr__, __dir__ = public_names(
-    __name__, {"writer": ["CaseSaver", "ReportSaver", "ScoreTableSaver"], "progress": ["SamplingProgress"]}
+    __name__, {"savers": ["CaseSaver", "ReportSaver", "SamplingProgress", "ScoreTableSaver"]}
 )

@@ -31,12 +31,12 @@ _Loader = tuple[Callable[..., Segmenter], Collection[str]]
 class OpenedModel:
     """A model that is ready to run.
 
-    A copy of one of our bundles may also hold ``settings`` for the run, and the ``observers`` of its batch.
+    A copy of one of our bundles may also hold ``settings`` for the run, and the ``outputs`` that its handlers write.
     """
 
     segmenter: Segmenter
     settings: Mapping[str, Any] = field(default_factory=dict)
-    observers: list[Any] | None = None
+    outputs: Collection[str] | None = None
 
 
 def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any]) -> OpenedModel:
@@ -71,7 +71,7 @@ def open_model(model: AnyModel, device: torch.device, settings: Mapping[str, Any
         return _open_with(partial(open_bundle, path, device=device), settings, subject)
     _check_settings(settings, settings_of(config), subject)
     evaluator = evaluator_of_copy(path, config, {**settings, "device": device})
-    return OpenedModel(evaluator.segmenter, evaluator.settings, evaluator.observers)
+    return OpenedModel(evaluator.segmenter, evaluator.settings, evaluator.outputs)
 
 
 def _configured_loader(load: Callable[..., Segmenter], folder: Path) -> _Loader:

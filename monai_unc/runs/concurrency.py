@@ -68,9 +68,9 @@ def overlapped(
     items: Sequence[_Item],
     read: Callable[[_Item], _Job],
     predict: Callable[[_Job], None],
-    store: Callable[[_Job], None],
-) -> Iterator[_Item]:
-    """Take each item through the three steps, and yield it once it is stored.
+    store: Callable[[_Job], _Outcome],
+) -> Iterator[_Outcome]:
+    """Take each item through the three steps, and yield what ``store`` returns.
 
     ``predict`` runs in the caller's thread, and the other two in a thread each. Every step holds one item at a time,
     which bounds the memory. However this ends, the steps that have begun end first.
@@ -79,26 +79,24 @@ def overlapped(
         return
     with ThreadPoolExecutor(1, "read") as reader, ThreadPoolExecutor(1, "store") as writer:
         reading = reader.submit(read, items[0])
-        storing: Future[None] | None = None
+        storing: deque[Future[_Outcome]] = deque()
         for number in range(len(items)):
             job = reading.result()
             if number + 1 < len(items):
                 reading = reader.submit(read, items[number + 1])
             predict(job)
             if storing:
-                storing.result()
-            storing = writer.submit(store, job)
+                storing[0].result()  # its error must end the work before more is written
+            storing.append(writer.submit(store, job))
             if number > 0:
-                yield items[number - 1]
-        assert storing is not None
-        storing.result()
-    yield items[-1]
+                yield storing.popleft().result()
+        yield storing.popleft().result()
 
 
 def two_at_once(
-    items: Sequence[_Item], work: Callable[[_Item], _Job], store: Callable[[_Job], None]
-) -> Iterator[_Item]:
-    """Work on two items at once, each with half of torch's threads. Yield each once the caller's thread stored it.
+    items: Sequence[_Item], work: Callable[[_Item], _Job], store: Callable[[_Job], _Outcome]
+) -> Iterator[_Outcome]:
+    """Work on two items at once, each with half of torch's threads. The caller's thread stores each, and yields that.
 
     However this ends, the work that has begun ends first.
     """
@@ -106,11 +104,10 @@ def two_at_once(
     try:
         with ThreadPoolExecutor(2, "work", torch.set_num_threads, (threads // 2,)) as pool:
             working = deque(pool.submit(work, item) for item in items[:2])
-            for number, item in enumerate(items):
+            for number in range(len(items)):
                 job = working.popleft().result()
                 if number + 2 < len(items):
                     working.append(pool.submit(work, items[number + 2]))
-                store(job)
-                yield item
+                yield store(job)
     finally:
         torch.set_num_threads(threads)  # the workers have also set the number for every later thread

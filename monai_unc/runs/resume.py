@@ -166,7 +166,7 @@ def begin(
     """
     loaded = {name: CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()}
     records = {name: record for name, record in loaded.items() if record}
-    earlier = _earlier_run(folder)
+    earlier = earlier_run(folder)
     if watching and overwrite:
         resume = _why_not_the_same_run(folder, earlier, list(records.values()), run) is None
     if resume:
@@ -202,7 +202,7 @@ def begin(
     folder.decisions()  # a damaged log is refused now, not when the table is written
     run = with_columns(run, plan.cases, columns)
     if earlier:
-        redone = (records[case.name] for case in open_cases if case.name in records)
+        redone = (record for name, record in records.items() if name in outdated)
         run = run.model_copy(update=earlier.remembering(redone).model_dump(include=_OF_THE_REVIEW))
 
     open_by_name = {case.name: case for case in open_cases}
@@ -248,7 +248,7 @@ def begin(
     return run, plan
 
 
-def _earlier_run(folder: RunFolder) -> RunRecord | None:
+def earlier_run(folder: RunFolder) -> RunRecord | None:
     return RunRecord.load_if_whole(folder.path / RUN_FILE) if folder.holds_a_run() else None
 
 
@@ -272,7 +272,8 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
     """
     earlier = still_the_run(folder, run)
     stored = CaseRecord.load_if_whole(folder.record_file(case.name))
-    if stored and stored.status != "failed" and stored.input_sha256 != record.input_sha256:
+    is_same_file = stored and stored.files and stored.files == record.files
+    if stored and stored.status != "failed" and stored.input_sha256 != record.input_sha256 and not is_same_file:
         raise UncertaintyError(f"{folder.path} holds case {case.name} from another scan; give this one another name.")
     refuse_users_files(folder, run, [case])
     folder.remove_summaries()

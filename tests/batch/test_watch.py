@@ -11,9 +11,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from monai_unc import CaseSaver, ReportSaver, SamplingProgress, ScoreTableSaver, load
+from monai_unc import load
 from monai_unc.apps.batch.watch import Inbox, Watch
-from monai_unc.handlers.writer import Observer
 from tests.cohorts import RECIPE, write_cohort
 from tests.dicom_series import ball_frames, write_series
 from tests.review.readers import decide, outcomes, repack
@@ -35,12 +34,11 @@ def statuses(out):
 
 
 @contextmanager
-def watching(cohort, root, settle=0.3, series=(), observer=None, samples=2, **flags):
+def watching(cohort, root, settle=0.3, series=(), kind=Watch, samples=2, **flags):
     (root / "in").mkdir(exist_ok=True)
     model = load(cohort / "model", samples=samples, tta="none")
-    observers = [CaseSaver(), ScoreTableSaver(), ReportSaver(), observer or SamplingProgress()]
     inbox = Inbox(root / "in", root / "out", series, settle)
-    watch = Watch(model, inbox, root / "out", observers, resume="overwrite" not in flags, **flags)
+    watch = kind(model, inbox, root / "out", resume="overwrite" not in flags, **flags)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(watch.run)
         try:
@@ -129,7 +127,7 @@ def test_decisions_are_kept_while_the_watcher_runs_a_case(cli, cohort, tmp_path)
     first, second = sorted(write_cohort(tmp_path, range(2)).iterdir())
     (tmp_path / "decisions.csv").write_text("case,decision\ncase000,reject\n")
 
-    class Reader(Observer):
+    class WithAReader(Watch):
         def sample_done(self, done, total):
             if done == 1 and (tmp_path / "in" / second.name).exists():
                 cli("report", tmp_path / "out", "--decisions", tmp_path / "decisions.csv")
@@ -138,7 +136,7 @@ def test_decisions_are_kept_while_the_watcher_runs_a_case(cli, cohort, tmp_path)
         shutil.copy(first, inbox)
         eventually(lambda: len(table(out)) == 1)
     shutil.copy(second, inbox)
-    with watching(cohort, tmp_path, settle=0, observer=Reader()):
+    with watching(cohort, tmp_path, settle=0, kind=WithAReader):
         eventually(lambda: len(table(out)) == 2)
     assert [(row["status"], row["decision"]) for row in table(out).values()] == [("ok", "reject"), ("ok", "")]
 

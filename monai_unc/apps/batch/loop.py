@@ -1,7 +1,8 @@
 """A batch: a plain loop over cases, which brings every one of them to a result or a named failure."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,8 +11,8 @@ from pathlib import Path
 
 import torch
 
+from monai_unc.apps.batch.progress import BatchProgress
 from monai_unc.errors import CasesFailed, UncertaintyError, first_few
-from monai_unc.handlers.writer import Observer, RunWriter
 from monai_unc.io.case import Case
 from monai_unc.io.scan import Scan
 from monai_unc.machine import keep_freed_memory, sparing_a_busy_machine
@@ -21,6 +22,7 @@ from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.result import Result
 from monai_unc.review.export.cases import choose_exports
 from monai_unc.review.migration import migrate_review
+from monai_unc.review.writer import OUTPUTS, RunWriter
 from monai_unc.runs.concurrency import Ranks, joined_ranks, overlapped, two_at_once
 from monai_unc.runs.judging import add_missing_risks, check_room_for, flag_folder
 from monai_unc.runs.resume import ResumePlan, attempt, begin
@@ -57,6 +59,7 @@ class Batch:
 
     Args:
         cases: from `find_cases`.
+        outputs: some of the writer's `OUTPUTS`, and ``progress`` for the terminal. By default all of these.
         resume: keep the complete cases of an earlier run with the same model and recipe.
         overwrite: replace the results of an earlier run.
         retry: also try the cases again that have killed the process twice.
@@ -70,7 +73,7 @@ class Batch:
         model: Model,
         cases: Sequence[Case],
         output: Path,
-        observers: Sequence[Observer],
+        outputs: Collection[str] | None = None,
         *,
         resume: bool = False,
         overwrite: bool = False,
@@ -82,7 +85,8 @@ class Batch:
         if resume and overwrite:
             raise UncertaintyError("Pass either --resume or --overwrite, not both.")
         self.model, self.watched = model, watched
-        self.writer = RunWriter(output, observers)
+        self.progress = BatchProgress(model, watched, quiet=outputs is not None and "progress" not in outputs)
+        self.writer = RunWriter(output, OUTPUTS if outputs is None else outputs, self.progress.say)
         self.folder = self.writer.folder
         self.left_out = [*getattr(cases, "left_out", ()), *model.segmenter.unused_prompts(cases)]
         self.plan = ResumePlan(list(cases))
@@ -97,8 +101,7 @@ class Batch:
     def run(self) -> None:
         """Run all cases. A failed case does not stop the batch, but `CasesFailed` is raised at its end."""
         with self.running():
-            for _ in self.run_todo():
-                pass
+            deque(self.run_todo(), maxlen=0)  # unlike a loop's variable, this holds no result while the next is made
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -114,12 +117,14 @@ class Batch:
             self.writer.run, self.plan = self.ranks.once(partial(self._claim_folder, lock))
             self.todo = self.plan.todo[self.ranks.rank :: self.ranks.size]
             self.writer.page_size = len(self.plan.cases)
-            finished = False
+            is_first, finished = self.ranks.rank == 0, False
             try:
-                for observer in self.writer.observers:
-                    observer.batch_started(self)
+                if is_first:
+                    self.progress.introduce(self.plan, self.left_out)
+                crashed = [*self.plan.crashed_once, *self.plan.crashed_twice] if is_first else []
+                self.progress.start(len(self.todo) + len(crashed), with_a_bar=is_first)
                 for withdrawal in self.plan.withdrawals:
-                    self.writer.note_withdrawal(withdrawal, announce=self.ranks.rank == 0)
+                    self.writer.note_withdrawal(withdrawal, announce=is_first)
                 if self.watched:
                     self.writer.export_earlier_cases()
                     self.writer.share_folder()
@@ -128,8 +133,7 @@ class Batch:
                 failed = [] if self.watched else self.ranks.once(self._finish)
                 finished = True
             finally:
-                for observer in self.writer.observers:
-                    observer.batch_ended(finished=finished)
+                self.progress.stop(self.folder, with_the_outcome=finished and is_first)
         if failed:
             raise CasesFailed(f"{len(failed)} of {len(self.plan.cases)} cases failed: {first_few(failed)}.")
 
@@ -161,8 +165,10 @@ class Batch:
             add_missing_risks(self.folder)
         return run, plan
 
-    def run_todo(self) -> Generator[Case, None, None]:
-        """Run this rank's cases, and yield each once its files are written. Close the iterator within `running`.
+    def run_todo(self) -> Generator[Result | None, None, None]:
+        """Run this rank's cases, and yield each result once it is written, or None for a case that failed.
+
+        Close the iterator within `running`.
 
         Beside a GPU, the host reads the next case and stores the last. On a CPU that would only slow the network down,
         but a very small network uses the cores better on two cases at once.
@@ -173,14 +179,12 @@ class Batch:
             elif self.model.segmenter.is_tiny and min(torch.get_num_threads(), len(self.todo)) > 1:
                 yield from two_at_once(self.todo, self._read_and_predict, self._store)
             else:
-                for case in self.todo:
-                    self.run_case(case)
-                    yield case
+                yield from map(self.run_case, self.todo)
 
-    def run_case(self, case: Case) -> None:
+    def run_case(self, case: Case) -> Result | None:
         """Run and store one case. Whatever goes wrong in the model becomes a record with status ``failed``."""
         with self._working():
-            self._store(self._read_and_predict(case))
+            return self._store(self._read_and_predict(case))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -205,14 +209,14 @@ class Batch:
     def _predict(self, job: _Job) -> None:
         if job.scans:
             with job.step():
-                job.result = self.model.predict(job.source, job.scans.pop, self._count_sample)
+                job.result = self.model.predict(job.source, job.scans.pop, self.sample_done)
 
     def _read_and_predict(self, case: Case) -> _Job:
         job = self._read(case)
         self._predict(job)
         return job
 
-    def _store(self, job: _Job) -> None:
+    def _store(self, job: _Job) -> Result | None:
         """Judge and write the job's result, or else write the record of its failure."""
         if job.result:
             with job.step():
@@ -222,13 +226,17 @@ class Batch:
             if result and not job.problem:
                 job.problem = self.writer.refusal(result)
             if result and not job.problem:
-                self.writer.add(result.record, result)
-            else:
-                self.writer.add(self.model.failure(job.source, str(job.problem), job.start))
+                self.add(result.record, result)
+                return result
+            self.add(self.model.failure(job.source, str(job.problem), job.start))
+            return None
 
-    def _count_sample(self, done: int, total: int) -> None:
-        for observer in self.writer.observers:
-            observer.sample_done(done, total)
+    def add(self, record: CaseRecord, result: Result | None = None) -> None:
+        """Write and tell one finished case. A failed case has no result."""
+        self.progress.case_done(self.writer.add(record, result))
+
+    def sample_done(self, done: int, total: int) -> None:
+        self.progress.sample_done(done, total)
 
     def record_of_a_crash(self, case: Case) -> CaseRecord:
         """Return the record of a case during which the process was killed."""
@@ -240,7 +248,7 @@ class Batch:
         Those cases count as failed until they have run, so the folder is complete even if one kills the process again.
         """
         for case in self.plan.crashed_twice:
-            self.writer.add(self.record_of_a_crash(case))
+            self.add(self.record_of_a_crash(case))
         for case in self.plan.crashed_once:
             self.folder.save(self.folder.record_file(case.name), self.record_of_a_crash(case))
         self.writer.export_earlier_cases()

@@ -9,8 +9,6 @@ from monai_unc.apps.batch.loop import Batch
 from monai_unc.apps.batch.watch import Inbox, Watch
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import BUNDLES, DEMO_SCANS
-from monai_unc.handlers.progress import SamplingProgress
-from monai_unc.handlers.writer import CaseSaver, ReportSaver, ScoreTableSaver
 from monai_unc.model import load_with_bundle
 from monai_unc.models.families import AnyModel
 from monai_unc.records.results import CaseRecord
@@ -56,11 +54,10 @@ def run_batch(
     loaded, opened = load_with_bundle(
         model, resumed_recipe=recipe_of_run(output) if flags["resume"] else None, **settings
     )
-    observers = opened.observers or [CaseSaver(), ScoreTableSaver(), ReportSaver(), SamplingProgress()]
     if isinstance(cases, Inbox):
-        Watch(loaded, cases, output, observers, **flags).run()
+        Watch(loaded, cases, output, opened.outputs, **flags).run()
     else:
-        Batch(loaded, cases, output, observers, **flags).run()
+        Batch(loaded, cases, output, opened.outputs, **flags).run()
 
 
 def run_demo(output: Path) -> list[CaseRecord]:

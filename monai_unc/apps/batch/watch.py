@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -13,7 +13,6 @@ from typing import Any
 
 from monai_unc.apps.batch.loop import Batch
 from monai_unc.errors import UncertaintyError
-from monai_unc.handlers.writer import Observer, RunWriter
 from monai_unc.io import formats
 from monai_unc.io.case import Case, hash_input
 from monai_unc.io.naming import name_cases
@@ -107,17 +106,18 @@ class _Interrupted(BaseException):
     """Stops a running case or the page. It is no `Exception`, which would count as the case's failure."""
 
 
-class Watch(Observer):
-    """Feeds a `Batch` with the cases that arrive, and observes it to learn their results.
+class Watch(Batch):
+    """A batch that takes its cases as they arrive.
 
     The output folder is locked only while something is written, so that a review can be kept with the run meanwhile.
     """
 
-    def __init__(self, model: Model, inbox: Inbox, output: Path, observers: Sequence[Observer], **flags: Any) -> None:
-        self.model, self.inbox = model, inbox
+    def __init__(
+        self, model: Model, inbox: Inbox, output: Path, outputs: Collection[str] | None = None, **flags: Any
+    ) -> None:
+        super().__init__(model, [], output, outputs, watched=inbox.root, **flags)
+        self.inbox = inbox
         self.stop = threading.Event()
-        self._batch = Batch(model, [], output, [*observers, self], watched=inbox.root, **flags)
-        self._writer, self.folder = self._batch.writer, self._batch.folder
         self._retries = bool(flags.get("retry"))
         #: By name, the record of each case in the output folder, without its large fields.
         self._records: dict[str, CaseRecord] = {}
@@ -136,13 +136,13 @@ class Watch(Observer):
 
     def run(self) -> None:
         """Run until SIGINT or SIGTERM, which end the running case at its next sample, or until ``stop`` is set."""
-        with handling((signal.SIGINT, signal.SIGTERM), lambda _: self.stop.set()), self._batch.running():
-            with self._writer.holding_the_folder():
+        with handling((signal.SIGINT, signal.SIGTERM), lambda _: self.stop.set()), self.running():
+            with self.writer.holding_the_folder():
                 for record in self.folder.records():
                     self._remember(record)
             for case in self._arrivals():
                 with suppress(_Interrupted):
-                    self._batch.run_case(case)
+                    self.run_case(case)
                 release_freed_memory()
             self._write_summaries()
 
@@ -154,7 +154,7 @@ class Watch(Observer):
                 self._changed_since = None
                 self._queue_changed_cases()
             is_overdue = self._stale_since is not None and time.monotonic() > self._stale_since + _STALEST_SECONDS
-            self._writer.page_size = max(len(self._records), len(self.inbox.cases))
+            self.writer.page_size = max(len(self._records), len(self.inbox.cases))
             case = self._next_settled()
             if case and not is_overdue:
                 if self._admit(case):
@@ -202,8 +202,8 @@ class Watch(Observer):
         self._update_left_out()
 
     def _update_left_out(self) -> None:
-        if (left_out := [*self.inbox.left_out, *self._without_room.values()]) != self._batch.left_out:
-            self._batch.left_out = left_out
+        if (left_out := [*self.inbox.left_out, *self._without_room.values()]) != self.left_out:
+            self.left_out = left_out
             self._mark_stale()
 
     def _hash_of(self, case: Case) -> str | None:
@@ -223,29 +223,29 @@ class Watch(Observer):
         if is_partial and not all(path.exists() for path in recorded_files):
             return True
         try:
-            return is_complete(self.folder, case, record, self.model.hash_prompts(case), self._writer.run.maps)
+            return is_complete(self.folder, case, record, self.model.hash_prompts(case), self.writer.run.maps)
         except UncertaintyError:  # it has just gone
             return True
 
     def _withdraw(self, name: str, successor: Case | None = None) -> None:
         """Take back a case's result, if it has one. ``successor`` is the scan that will replace it."""
         if record := self._records.pop(name, None):
-            with self._writer.holding_the_folder():
-                self.folder.save(self.folder.path / RUN_FILE, self._writer.run.remembering([record]))
+            with self.writer.holding_the_folder():
+                self.folder.save(self.folder.path / RUN_FILE, self.writer.run.remembering([record]))
                 self._make_room(name, self.model.mask_origin(ScanSource.of_case(successor)) if successor else None)
             self._mark_stale()
 
     def _make_room(self, name: str, origin: str | None) -> None:
         if withdrawal := make_room(self.folder, name, origin):
-            self._writer.note_withdrawal(withdrawal)
+            self.writer.note_withdrawal(withdrawal)
 
     def _admit(self, case: Case) -> bool:
         """Make room for a case and return True, or record why it cannot be run."""
         self._handled[case.name] = self._waiting.pop(case)
         segmenter, source = self.model.segmenter, ScanSource.of_case(case)
-        with self._writer.holding_the_folder():
+        with self.writer.holding_the_folder():
             try:
-                refuse_users_files(self.folder, self._writer.run, [case])
+                refuse_users_files(self.folder, self.writer.run, [case])
             except UncertaintyError as error:
                 self._without_room[case.files[0]] = LeftOut.of(case.files[0], f"scans with no room, as {error}")
             else:
@@ -259,11 +259,11 @@ class Watch(Observer):
                     orders = {record.orientation: name for name, record in self._records.items() if record.orientation}
                     segmenter.check_axis_orders([case], orders)
             except UncertaintyError as error:
-                self._writer.add(self.model.failure(source, str(error)))
+                self.add(self.model.failure(source, str(error)))
                 return False
             origin = self.model.mask_origin(source)
             if crash_count(self.folder, case.name, origin) >= MOST_ATTEMPTS and not self._retries:
-                self._writer.add(self._batch.record_of_a_crash(case))
+                self.add(self.record_of_a_crash(case))
                 return False
             self._make_room(case.name, origin)
             return True
@@ -272,7 +272,8 @@ class Watch(Observer):
         if self.stop.is_set():
             raise _Interrupted
 
-    def case_done(self, writer: RunWriter, record: CaseRecord, result: Result | None) -> None:
+    def add(self, record: CaseRecord, result: Result | None = None) -> None:
+        super().add(record, result)
         self._remember(record)
 
     def _remember(self, record: CaseRecord) -> None:
@@ -284,7 +285,7 @@ class Watch(Observer):
     def _mark_stale(self) -> None:
         self._stale_since = self._stale_since or time.monotonic()
 
-    def page_progress(self) -> None:
+    def _may_write_page(self) -> None:
         """Postpone the page if a new scan is waiting, or may be."""
         if not self.stop.is_set() and time.monotonic() < (self._stale_since or 0) + _STALEST_SECONDS:
             self._look()
@@ -295,11 +296,12 @@ class Watch(Observer):
         """Write ``run.json``, the table and the page, if they are out of date."""
         if self._stale_since is None:
             return
-        with self._writer.holding_the_folder():
-            self._writer.run = self._writer.run.model_copy(update={"left_out": self._batch.left_out})
+        with self.writer.holding_the_folder():
+            self.writer.run = self.writer.run.model_copy(update={"left_out": self.left_out})
             if self._records:
-                self._writer.summarise()
+                self.writer.summarise(self._may_write_page)
+                self.progress.tell_left_out(self.left_out)
             else:
                 self.folder.remove_summaries()
-                self.folder.save(self.folder.path / RUN_FILE, self._writer.run.model_copy(update={"cases": {}}))
+                self.folder.save(self.folder.path / RUN_FILE, self.writer.run.model_copy(update={"cases": {}}))
         self._stale_since = None
