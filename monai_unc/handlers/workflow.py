@@ -1,7 +1,8 @@
 """Making a `Result` of an image that a user's own MONAI workflow has already sampled and postprocessed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import Orientationd
+from monai.transforms import MapTransform, Orientationd
 from scipy import ndimage
 
 from monai_unc.errors import UncertaintyError, dimensions
@@ -43,26 +44,27 @@ class _Workflow(Segmenter):
 
     Attributes:
         are_stated: the user has given the ``classes``, and so their labels in the mask.
+        steps: the dataset's transforms.
     """
 
     classes: tuple[OutputClass, ...]
     are_stated: bool
-    turns_scans: bool
+    steps: list[Any]
     sampled: SampledImage | None = None
     mask: Any = None
 
     @property
     def reorients(self) -> bool:
-        return self.turns_scans
+        return any(isinstance(step, Orientationd) for step in self.steps)
 
     @property
     def follows_stored_order(self) -> bool:
         return False  # the user's reader has chosen the order
 
     def settings(self) -> dict[str, Any]:
-        """The transforms do not count, as a workflow that calibrates has other keys than one without labels."""
+        """The postprocessing does not count, as an evaluator does not show it."""
         return {
-            **identity(self.predictor.networks[0], [[self.predictor.windows]], False, ()),
+            **identity(self.predictor.networks[0], [[*_on_the_image(self.steps)], [self.predictor.windows]], False, ()),
             "activation": self.predictor.activation,
             "mirror_axes": list(self.predictor.mirror_axes or ()),
             "classes": {kind.name: list(kind.labels) for kind in self.classes},
@@ -119,12 +121,26 @@ class _Workflow(Segmenter):
         return found[0][0] if len(found[0]) == 1 else found[0]
 
 
+def _on_the_image(steps: list[Any]) -> Iterator[Any]:
+    """Yield the steps as they would be written for the image alone, since only some workflows also load labels."""
+    has_usual_key = any(isinstance(step, MapTransform) and "image" in step.keys for step in steps)
+    for step in steps:
+        if not (has_usual_key and isinstance(step, MapTransform)):
+            yield step
+        elif "image" in step.keys:
+            alone, count = copy(step), len(step.keys)
+            for name, value in vars(step).items():
+                if isinstance(value, tuple) and len(value) == count:  # MONAI keeps one setting for each key
+                    setattr(alone, name, (value[step.keys.index("image")],))
+            yield alone
+
+
 class WorkflowModel(Model):
     """A `Model` that samples nothing itself, but measures and judges what the workflow's inferer has sampled.
 
     Args:
         first: any sampled image, which tells the network and the recipe.
-        dataset: the workflow's. Its list of files names the cases, and its transforms show whether they reorient.
+        dataset: the workflow's. Its list of files names the cases, and its transforms are part of the model.
         classes, metadata, settings: as for `CaseSaver`.
     """
 
@@ -144,7 +160,7 @@ class WorkflowModel(Model):
             if classes is None
             else _stated_classes(classes),
             are_stated=classes is not None,
-            turns_scans=any(isinstance(step, Orientationd) for step in steps_of(getattr(dataset, "transform", None))),
+            steps=steps_of(getattr(dataset, "transform", None)),
         )
         super().__init__(self._workflow, **dict(first.recipe), **settings)
         self._listed: dict[Path, Case] = {}

@@ -174,9 +174,22 @@ def test_the_folder_is_an_ordinary_run_that_calibrates_and_releases(cli, cohort,
     evaluate(sorted((cohort / "images").iterdir()), tmp_path / "calibration", batch=4)
     assert "at most 5%" in cli("calibrate", tmp_path / "calibration", "--labels", cohort / "labels", "-o", tmp_path)
     scans = sorted(write_cohort(tmp_path, [100, 101]).iterdir())
+    with pytest.raises(UncertaintyError, match="transforms"):
+        evaluate(scans, tmp_path / "other", [t.Spacingd("image", 3)], policy=tmp_path / "policy.json")
     evaluate(scans, out := tmp_path / "out", policy=tmp_path / "policy.json")
     assert (out / "case100" / "case100_calibrated_error.nii.gz").is_file()
     assert outcomes(cli, out) == {"case100": "unread", "case101": "unread"}
+
+
+def test_a_workflow_that_also_loads_labels_is_the_same_model(tmp_path):
+    first, second, out = blobs(tmp_path / "a.nii.gz"), blobs(tmp_path / "b.nii.gz", 1), tmp_path / "out"
+    evaluate([first], out, [t.Spacingd("image", 2), t.NormalizeIntensityd("image")])
+    keys = {"keys": ["label", "image"], "allow_missing_keys": True}
+    steps = [t.Spacingd(pixdim=2, mode=["nearest", "bilinear"], **keys), t.NormalizeIntensityd("image")]
+    evaluate([second], out, [*steps, t.AsDiscreted("label", threshold=1, allow_missing_keys=True)])
+    assert list(table(out)) == ["a", "b"]
+    with pytest.raises(UncertaintyError, match="another model"):
+        evaluate([second], out, steps[:1])
 
 
 WORKFLOW = {
