@@ -14,6 +14,13 @@ class Result(CaseData):
     """One scan's mask, uncertainty maps, scores and review flag.
 
     Arrays are NumPy, on the scan's grid and in nibabel's axis order. The rest is as in ``<case>.json``.
+    A `Model` makes it, so you need not.
+
+    Args:
+        case, geometry: the scan's name and files, and its grid.
+        record, volumes, saved, features: the contents of the case's JSON, its images and its ``.npz``.
+        policy, model_source: what judged the case, and how the model was loaded.
+        scan: the voxels of an image that came from memory.
     """
 
     def __repr__(self) -> str:

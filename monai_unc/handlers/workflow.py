@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from monai_unc.io.scan import Geometry, InputRequirements, Scan
 from monai_unc.metrics.statistics import hard_masks
 from monai_unc.model import Model, failure_sentence
 from monai_unc.models.bundle.identity import identity
-from monai_unc.models.bundle.loader import Metadata, _stated_classes
+from monai_unc.models.bundle.loader import Metadata, stated_classes
 from monai_unc.models.bundle.transforms import steps_of
 from monai_unc.models.inputs import ScanSource
 from monai_unc.models.on_scan import Measured, measure
@@ -103,8 +104,10 @@ class _Workflow(Segmenter):
 
         def moved(voxels: np.ndarray, from_scan: np.ndarray) -> np.ndarray:
             volumes = (np.atleast_3d(channel).astype(np.min_scalar_type(int(voxels.max()))) for channel in voxels)
-            options = {"output_shape": geometry.shape, "order": 0, "mode": "grid-constant"}
-            return np.stack([ndimage.affine_transform(volume, from_scan, **options) for volume in volumes])
+            resample = partial(ndimage.affine_transform, matrix=from_scan, output_shape=geometry.shape)
+            # A resampled grid may end almost a voxel short of the scan's last slice, which still belongs to it.
+            seen = resample(np.ones_like(np.atleast_3d(voxels[0]), np.float32), order=1, mode="grid-constant") > 1e-3
+            return np.stack([resample(volume, order=0, mode="nearest") * seen for volume in volumes])
 
         network_shape = prediction.classes[0].voxels.shape
         loaded_shape = tuple(np.abs(way.to_loaded[:3, :3] @ geometry.shape).round().astype(int)[: mask.ndim - 1])
@@ -158,7 +161,7 @@ class WorkflowModel(Model):
             predictor=first.predictor,
             classes=Metadata(metadata).classes(first.predictor.activation)
             if classes is None
-            else _stated_classes(classes),
+            else stated_classes(classes),
             are_stated=classes is not None,
             steps=steps_of(getattr(dataset, "transform", None)),
         )

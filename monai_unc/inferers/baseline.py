@@ -48,10 +48,11 @@ class _EncoderPool:
 
     def _hook(self, site: Site, _module: nn.Module, _inputs: Any, output: Any) -> None:
         def pool(features: Tensor) -> Tensor:
-            kept = features[:1, :_CHANNELS].float()
+            kept = features[:, :_CHANNELS].float()
             space = tuple(range(2, features.ndim))
             mean = kept.mean(space)
-            self._pooled[site].append(torch.cat([mean, (kept.square().mean(space) - mean**2).clamp_min(0).sqrt()]))
+            deviation = (kept.square().mean(space) - mean**2).clamp_min(0).sqrt()
+            self._pooled[site].extend(torch.stack([mean, deviation], dim=1))
             return features
 
         site.perturb(output, pool)
@@ -121,7 +122,8 @@ def predict(
         extra = early.get(member, EarlySamples(()))
         passes: list[NetworkPass] = [plain[member], *(extra.passes or ())]
         samples[member] = [new_probabilities() for _ in (passes if extra.passes is None else extra.passes)]
-        for slab in runner.slabs(image, runner.passes(member, passes, extra.replays), len(passes)):
+        outputs = runner.passes(member, passes, extra.replays)
+        for slab in runner.slabs(image, outputs, len(passes), batched=not extra.passes):
             for sample, output in zip(samples[member], slab if extra.passes is None else slab[1:], strict=True):
                 sample.append(output)
             yield slab[0]

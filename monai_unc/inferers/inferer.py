@@ -20,6 +20,7 @@ from monai_unc.inferers.recipe import Recipe, check_recipe, check_variation, che
 from monai_unc.inferers.sampler import Sampler
 from monai_unc.metrics.scores import Scores
 from monai_unc.metrics.statistics import Activation
+from monai_unc.networks.dropout import DropoutWrapper
 from monai_unc.transforms.tta import affine_of
 from monai_unc.transforms.views import as_axes
 
@@ -137,6 +138,11 @@ def monai_predictor(
         raise UncertaintyError(f"activation is {activation!r}, but must be softmax or sigmoid.")
     if not isinstance(network, nn.Module):
         raise UncertaintyError(f"The network is a {type(network).__name__}, but must be a torch.nn.Module.")
+    if any(isinstance(module, DropoutWrapper) for module in network.modules()):
+        raise UncertaintyError(
+            "The network holds a DropoutWrapper, which would change the mask; give the plain network, and the "
+            "dropout as settings."
+        )
     return Predictor(
         (network,),
         activation,
@@ -148,6 +154,8 @@ def monai_predictor(
 
 class UncertaintyInferer(Inferer):
     """Gives a network's usual output together with the statistics of its Monte-Carlo samples.
+
+    If the network is a `DropoutWrapper`, the samples get its dropout, and the usual output gets none.
 
     Args:
         roi_size: the size of the sliding windows, which overlap by half and are blended with Gaussian weights.
@@ -185,11 +193,14 @@ class UncertaintyInferer(Inferer):
         """Sample each image of ``(B, C, *spatial)``. A `MetaTensor` gives its spacing; otherwise that is 1."""
         if args or kwargs:
             raise UncertaintyError("UncertaintyInferer passes only the image on; bind other inputs in a module.")
-        batch = _as_batch(inputs)
+        batch, settings, recipe = _as_batch(inputs), self._settings, self.recipe
+        if isinstance(network, DropoutWrapper):
+            settings, network = _with_dropout_of(network, settings), network.network
+            recipe = Recipe(**settings | {"tta": recipe.tta})
         predictor = monai_predictor(network, self.windows, self.activation, self.mirror_axes)
         predictor = replace(predictor, cpu_kernels=self.cpu_kernels)
         images = _images(batch)
-        recipe = self.recipe.model_copy(update={"adapt_rate": True} if rate_is_untried(network, self._settings) else {})
+        recipe = recipe.model_copy(update={"adapt_rate": True} if rate_is_untried(network, settings) else {})
         check_recipe(predictor, recipe)
         check_variation(predictor, recipe)
         cases = []
@@ -198,6 +209,18 @@ class UncertaintyInferer(Inferer):
             check_varied(predictor, recipe, prediction)
             cases.append(SampledImage(image, prediction, predictor, recipe))
         return InfererResult.of(batch, cases)
+
+
+def _with_dropout_of(wrapper: DropoutWrapper, settings: dict[str, Any]) -> dict[str, Any]:
+    """Add a wrapper's settings to the inferer's, which must not contradict them."""
+    names = ("dropout", "placement", "rate", "preserve_dc", "preserve_energy", "seed")
+    own = {name: getattr(wrapper, name) for name in names} | {"sites": wrapper.chosen_sites}
+    own = {name: value for name, value in own.items() if value is not None}
+    if wrapper.axes is not None:
+        raise UncertaintyError("A DropoutWrapper's `axes` do not apply in sampling; give the inferer `fft_axes`.")
+    if clashes := [name for name, value in own.items() if settings.get(name, value) != value]:
+        raise UncertaintyError(f"The inferer and the DropoutWrapper differ in {clashes[0]}; set it on the wrapper.")
+    return settings | own
 
 
 def _as_batch(inputs: Any) -> Tensor:

@@ -72,6 +72,7 @@ class BlockFinder:
         self._network = network
         self._root: _Call | None = None
         self._window: tuple[int, ...] = ()
+        self._batch = 1
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -80,7 +81,7 @@ class BlockFinder:
 
         def before(name: str, module: nn.Module, inputs: Any) -> None:
             if len(running) == 1:
-                self._window = tuple(inputs[0].shape[2:])
+                self._batch, self._window = len(inputs[0]), tuple(inputs[0].shape[2:])
             running.append(_Call(name, module))
             running[-2].inner.append(running[-1])
 
@@ -162,7 +163,7 @@ class BlockFinder:
             if shape[-1] == width and (shape[1] != width or layers[-1].shape == shape):
                 return _Step(replace(site, channels_last=True), shape[-1], math.prod(shape[1:-1]), len(layers))
             return _Step(site, shape[1], math.prod(shape[2:]), len(layers))
-        if len(shape) == 3 and shape[0] == 1 and (grid := _token_grid(shape[1], self._window)):
+        if len(shape) == 3 and shape[0] == self._batch and (grid := _token_grid(shape[1], self._window)):
             return _Step(replace(site, tokens=grid), shape[-1], math.prod(grid), len(layers))
         return None
 

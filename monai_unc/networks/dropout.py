@@ -237,6 +237,7 @@ class DropoutWrapper(nn.Module):
         self.preserve_energy = preserve_energy
         self.seed = seed
         self.placement = placement
+        self.chosen_sites = sites
         self.sites: tuple[Site, ...] = ()
         blocks = known_blocks(network) if sites is None else None
         #: The sites are not known before `use` gets the blocks that a `BlockFinder` has found.

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from monai_unc import CaseSaver, Model
+from monai_unc import Model
 from monai_unc.files import WriteError
 from monai_unc.runs.concurrency import overlapped
 from tests.batch.deadly import run_until
@@ -76,7 +76,7 @@ def test_a_full_disk_ends_the_run_and_blames_no_case(run, out, monkeypatch):
 
     with simulated_gpu():
         with monkeypatch.context() as patch:
-            patch.setattr(CaseSaver, "case_done", full)
+            patch.setattr(RunWriter, "add", full)
             assert "no space left" in run(code=2)
         assert "died" not in run("--resume")
     assert list(table(out)) == ["a", "b", "c"]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from monai.bundle import ConfigWorkflow
@@ -107,3 +108,24 @@ def test_the_hosts_amp_is_followed_on_a_gpu(task, monkeypatch, arguments, half):
             segmenter.predictor.networks[0].to("cuda")
             load(segmenter, samples=2)(task / "imagesTs" / "a.nii.gz")
         assert (("cuda",) in entered) == half
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_the_mask_takes_the_hosts_batches_and_no_result_depends_on_them(task, known):
+    unet = {"_target_": "UNet", "spatial_dims": 3, "in_channels": 1, "out_channels": 2}
+    network = unet | {"channels": [2, 4, 4], "strides": [2, 1]} if known else convolution()
+    results = []
+    for size in (1, 3):
+        inferer = {"_target_": "SlidingWindowInferer", "roi_size": [4, 4, 4], "overlap": 0, "sw_batch_size": size}
+        model = load(random_host(task.parent / str(size), network, inferer=inferer), samples=2)
+        batches = []
+        hook = torch.nn.modules.module.register_module_forward_pre_hook
+        with hook(lambda _, inputs, batches=batches: batches.append(len(inputs[0]))):
+            results.append(model(task / "imagesTs" / "a.nii.gz"))
+        assert max(batches) == size
+    single, batched = results
+    assert np.array_equal(single.mask, batched.mask)
+    assert batched.scores == pytest.approx(single.scores, abs=1e-4)
+    assert ("encoder" in single.features) == known
+    for name, values in single.features.items():
+        np.testing.assert_allclose(batched.features[name], values, atol=1e-4)

@@ -12,7 +12,7 @@ from monai.data import DataLoader, Dataset, MetaTensor
 from monai.engines import SupervisedEvaluator
 from PIL import Image
 
-from monai_unc import UncertaintyError, load
+from monai_unc import DropoutWrapper, UncertaintyError, load
 from monai_unc.handlers import CaseSaver, ReportSaver, SamplingProgress, ScoreTableSaver
 from monai_unc.inferers import UncertaintyInferer
 from tests.cohorts import write_cohort
@@ -107,6 +107,19 @@ def test_an_evaluator_without_postprocessing_and_a_sigmoid_picture_get_their_mas
         after = [t.Activationsd("pred", sigmoid=True)]
         evaluate([tmp_path / "b.png"], out := tmp_path / f"out{number}", after=after, load=reader, **settings)
         assert np.array_equal(volume(out, "b", "seg")[:, :, 0, 1], pixels.T > 140.5)
+
+
+def test_a_wrapper_gives_the_samples_its_dropout_and_leaves_the_mask_alone(tmp_path):
+    scan, dropout = blobs(tmp_path / "a.nii.gz"), {"dropout": "signal", "rate": 0.4, "sites": "conv"}
+    wrapper, plain = DropoutWrapper(Threshold(level=0.5), **dropout), {"samples": 4, "tta": t.RandGaussianNoise(1)}
+    evaluate([scan], tmp_path / "one", network=wrapper, inferer=UncertaintyInferer(**plain))
+    evaluate([scan], tmp_path / "two", inferer=UncertaintyInferer(**plain, **dropout))
+    assert np.array_equal(volume(tmp_path / "one", "a", "seg"), nib.load(scan).get_fdata() > 0.5)
+    assert table(tmp_path / "one") == table(tmp_path / "two")
+    with pytest.raises(UncertaintyError, match="differ in rate"):
+        UncertaintyInferer(rate=0.1)(torch.ones(1, 1, *SHAPE), wrapper)
+    with pytest.raises(UncertaintyError, match="would change the mask"):
+        load(wrapper)
 
 
 def test_a_dicom_series_gets_its_results_on_the_grid_that_the_command_gives_it(tmp_path):

@@ -227,7 +227,7 @@ def load_bundle(
     if len(before.keys) > 1:
         file_channels = len(before.keys)
     named = stated.classes(after.activation)
-    labelled = _tumour_regions(named, after, dims) if classes is None else _stated_classes(classes)
+    labelled = _tumour_regions(named, after, dims) if classes is None else stated_classes(classes)
     return Bundle(
         family="bundle",
         needs=InputRequirements(file_channels, 2 if is_2d else 3),
@@ -321,7 +321,7 @@ def _tumour_regions(named: Sequence[OutputClass], after: Postprocessing, dims: i
     )
 
 
-def _stated_classes(classes: Mapping[str, int | Sequence[int]]) -> tuple[OutputClass, ...]:
+def stated_classes(classes: Mapping[str, int | Sequence[int]]) -> tuple[OutputClass, ...]:
     """Read the ``classes`` setting, which gives each output channel its name and its label or labels."""
     try:
         return tuple(
