@@ -34,7 +34,7 @@ from monai_unc.metrics.features import image_features
 from monai_unc.metrics.scores import SCORES
 from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_model
 from monai_unc.models.inputs import ScanSource, prepared_as
-from monai_unc.models.on_scan import Measured, PredictionOnScan, ReadMask, measure
+from monai_unc.models.on_scan import Measured, ReadMask, measure
 from monai_unc.models.recipes import choose_maps, choose_recipe
 from monai_unc.models.scan_work import ScanWork, as_current, check_memory, choose_device
 from monai_unc.models.segmenter import ChannelError, Prepared, Segmenter, as_bool
@@ -64,7 +64,7 @@ class Model:
         masks: a folder of masks from elsewhere, named as their cases, which are checked in place of the model's own.
         cpu_kernels: allow our faster CPU kernels, which change results by rounding.
         compile: whether to compile an nnU-Net. By default that happens on a GPU, once the work repays it.
-        source: how to load the model again, which a run records for ``calibrate``.
+        source: the name and settings that the model was loaded with, which a run records.
         resumed_recipe: that of the run which is resumed. It applies unless the policy or settings say otherwise.
         recipe: recipe settings by name, and under ``recipe`` a file with more.
     """
@@ -265,16 +265,6 @@ class Model:
         """Whether the network's plain passes differ. It is tried once, unless we build the network ourselves."""
         with as_current(self.device):
             return self.segmenter.runs_users_code and self._randomness.is_random(prepared.predictor, prepared.image)
-
-    def one_pass(self, scan: Scan, case: Case, axis_order: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mask and the saved map ``one_pass`` as `run` gives them, but without any sampling."""
-        prepared = self.prepare(scan, case, axis_order=axis_order)
-
-        def mask_and_error(sampler: Sampler) -> tuple[np.ndarray, np.ndarray]:
-            on_scan = PredictionOnScan(prepared, sampler.unperturbed(), scan.geometry)
-            return on_scan.mask, on_scan.one_pass_error()
-
-        return self.work_on(prepared, None).run(mask_and_error)
 
     def hash_prompts(self, case: Case) -> str | None:
         """Hash what a case's mask is made from beside its scan and the weights: its boxes, and a given mask."""

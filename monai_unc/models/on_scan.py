@@ -155,10 +155,6 @@ class PredictionOnScan:
         box = enclosing(*(statistics.voxels.box for statistics in self.prediction.classes))
         return self._rounded(self._regrid(self.prediction.map(name)[box], box, whole_grid(self.geometry.shape)))
 
-    def one_pass_error(self) -> np.ndarray:
-        """Compute ``error_probability`` from the unperturbed pass alone."""
-        return self._error_and_mask("baseline")[0].cpu().numpy()
-
     def saved(self) -> tuple[SavedMaps, _SavedVoxels]:
         """Return the maps that evaluation needs, on the box that holds the mask and all doubt.
 

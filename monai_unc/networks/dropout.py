@@ -96,7 +96,7 @@ def frequency_dropout(
     if _check_rate(rate) == 0:
         return features
     last = tuple(range(-len(axes), 0))
-    moved = features.movedim(tuple(axes), last)
+    moved = features.as_subclass(Tensor).movedim(tuple(axes), last)
     shape = tuple(moved.shape[-len(axes) :])
     maps = moved.reshape(-1, *shape)
     draws = _RandomStream(rng, features.device)
@@ -113,7 +113,8 @@ def frequency_dropout(
             before, after = (torch.linalg.vector_norm(side, dim=last, keepdim=True) for side in (chunk, filtered))
             filtered = filtered * (before / after.clamp_min(1e-12))
         result[start : start + step] = filtered
-    return result.view(moved.shape).movedim(last, tuple(axes))
+    result = result.view(moved.shape).movedim(last, tuple(axes))
+    return result if type(features) is Tensor else features.clone().copy_(result)  # a MetaTensor keeps its affine
 
 
 def _gains(draws: Tensor, rate: float, width: int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from monai_unc import Model
 from monai_unc.files import WriteError
+from monai_unc.review.writer import RunWriter
 from monai_unc.runs.concurrency import overlapped
 from tests.batch.deadly import run_until
 from tests.batch.test_processes import contents, write_scans

@@ -119,7 +119,7 @@ def test_a_wrapper_gives_the_samples_its_dropout_and_leaves_the_mask_alone(tmp_p
     with pytest.raises(UncertaintyError, match="differ in rate"):
         UncertaintyInferer(rate=0.1)(torch.ones(1, 1, *SHAPE), wrapper)
     with pytest.raises(UncertaintyError, match="would change the mask"):
-        load(wrapper)
+        load(wrapper, postprocessing=ARGMAX)
 
 
 def test_a_dicom_series_gets_its_results_on_the_grid_that_the_command_gives_it(tmp_path):

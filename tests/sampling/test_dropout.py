@@ -3,6 +3,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from monai.data import MetaTensor
+from monai.transforms import Flip
 
 from monai_unc import FrequencyDropout, SignalDropout, UncertaintyError
 from monai_unc.networks import dropout
@@ -89,3 +91,11 @@ def test_rates_and_types(layer):
     assert layer(0.1)(features.bfloat16()).dtype == torch.bfloat16
     with pytest.raises(UncertaintyError, match="rate is 8"):
         layer(8)
+
+
+@pytest.mark.parametrize("layer", [FrequencyDropout(0.2, seed=0), SignalDropout(0.2, seed=0)])
+def test_a_layer_keeps_the_affine_and_history_of_a_metatensor(layer):
+    image = Flip(0)(MetaTensor(torch.randn(2, 6, 5, 4), affine=torch.diag(torch.tensor([2.0, 3, 4, 1]))))
+    dropped = layer(image[None])[0]
+    assert torch.equal(dropped.affine, image.affine) and len(dropped.applied_operations) == 1
+    assert not torch.equal(dropped, image)
