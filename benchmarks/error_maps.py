@@ -14,7 +14,7 @@ from benchmarks import tasks
 from benchmarks.papers.command import parse
 from benchmarks.papers.tables import Row, write_rows
 from benchmarks.tasks import Measured, Task, calibrated
-from monai_unc.apps.calibration.cohort import learn_error_model
+from monai_unc.apps.calibration.cohort import learn_error_scale
 from monai_unc.io.labels import Labels
 from monai_unc.metrics.boxes import recropped
 from monai_unc.quality.built_in import BUILT_IN
@@ -95,7 +95,7 @@ def measure(task: Task) -> list[Row]:
     calibration, labels = task.split(0), Labels(task.labels)
     patients = {case.patient for case in calibration}
     policy = calibrated(calibration, BUILT_IN)[0]
-    learnt = learn_error_model([case.saved for case in calibration], policy.cases, labels)
+    learnt = learn_error_scale([case.saved for case in calibration], labels)
     policies = {"policy": policy.model_copy(update={"error_model": learnt}), "without_labels": policy}
     return summary(task, policies, [case for case in task.cases if case.patient not in patients][:_MOST], labels)
 

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from monai_unc.cli import app
 from monai_unc.io import downloads
 from monai_unc.quality.evaluation import metrics
-from monai_unc.quality.fitting import error_learning
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 from tests.shortcuts import drawing, nothing_done_twice
@@ -39,13 +38,6 @@ def no_downloads(monkeypatch, tmp_path):
     monkeypatch.setenv("MONAI_UNC_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("MONAI_UNC_MIRROR", (tmp_path / "nothing").as_uri())
     monkeypatch.setattr(downloads, "WAITS", (0, 0))
-
-
-@pytest.fixture(autouse=True, scope="session")
-def one_error_network():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(error_learning, "_NETWORKS", 1)
-        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

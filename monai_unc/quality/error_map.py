@@ -1,7 +1,7 @@
 """For each class, the chance in each voxel that the mask is wrong about it.
 
-`by_samples` takes it from the samples alone. `with_policy` adds what the shape prior and the policy's error model say,
-from the inputs that `class_inputs` computes.
+`by_samples` takes it from the samples alone. `on_scale` brings that to what a policy's labels showed, and `with_policy`
+adds what the shape prior and any stored network say, from the inputs that `class_inputs` computes.
 """
 
 import itertools
@@ -29,20 +29,28 @@ from monai_unc.metrics.boxes import (
 )
 from monai_unc.metrics.interpolation import regrid
 from monai_unc.metrics.shapes import MaskMeasures
-from monai_unc.quality.evidence import VOXEL_INPUTS, ErrorModel, Evidence
+from monai_unc.quality.evidence import VOXEL_INPUTS, ErrorModel, ErrorScale, Evidence
 from monai_unc.quality.prior import Prior, shape_prior
 from monai_unc.records.saved import NEGLIGIBLE, SavedMaps
 
 #: How far "close" and "around" reach, as shares of the side of a cube of the class's size.
 _CLOSE, _AROUND = 0.06, 0.25
+#: A voxel is near a class that fills more than this share of its surroundings.
+_NEAR = 0.005
 #: Where the prior's chance is higher than this, the class may be.
 _POSSIBLE = 0.02
 #: Brings the prior's misfit to about 1, as an input of the error model.
 _MISFIT_FACTOR = 4
 
-#: The samples' say in an ordinary mask.
+#: The share of a voxel's doubt that is the mean of its surroundings.
+_SURROUNDINGS = 0.3
+#: An unsure mask has often taken in too much, so its own voxels' logits rise by up to this much. They begin to at the
+#: `_log_doubt` given here.
+_UNSURE_SHIFT, _UNSURE_FROM = 1.4, 0.7
+
+#: Beside a network, the samples' say in an ordinary mask.
 _SAMPLES_WEIGHT = 0.6
-#: By this share the learnt logits shrink for a mask that is far from ordinary, as few of the labelled masks were.
+#: By this share a network's logits shrink for a mask that is far from ordinary, as few that it learnt from were.
 _CAUTION = 0.2
 _CHUNK_VOXELS = 2**17
 
@@ -132,7 +140,7 @@ def class_inputs(name: str, mask: MaskOnScan, measures: MaskMeasures, others: Se
     else:
         on_mask = in_place = inside
     share_around = local_mean(inside, around)
-    near = share_around > 0.005
+    near = share_around > _NEAR
     voxels = np.flatnonzero(near | (inside > 0) | (on_mask > _POSSIBLE) | (in_place > _POSSIBLE))
 
     def kept(values: np.ndarray, factor: float = 1) -> np.ndarray:
@@ -208,6 +216,36 @@ def by_samples(mask: MaskOnScan, saved: SavedMaps) -> Iterator[ClassErrors]:
         share = saved_class.std[kept] / np.maximum(uncertainty[in_box], NEGLIGIBLE, dtype=np.float32)
         share[mask.classes.at(name, voxels) | saved_class.sampled_mask[kept]] = 1
         yield ClassErrors(name, voxels, error[in_box] * share.clip(0, 1), mask.classes.count(name))
+
+
+def doubt_logits(sampled: ClassErrors, mask: MaskOnScan) -> tuple[np.ndarray, np.ndarray]:
+    """Rank the voxels by how likely the mask is wrong about a class. Errors come in patches, so neighbours count too.
+
+    Returns:
+        The flat positions of the voxels that are in doubt or near such, and their logits.
+    """
+    shape, size = mask.classes.shape, mask.classes.count(sampled.name)
+    if not len(sampled.voxels):
+        return sampled.voxels, sampled.chance
+    around, indices = mask.reach(size, _AROUND), np.unravel_index(sampled.voxels, shape)
+    box = widened(box_around(indices), around, shape)
+    chance = np.zeros(box_shape(box), np.float32)
+    chance[*(along - side.start for along, side in zip(indices, box, strict=True))] = sampled.chance
+    inside = mask.classes.within(sampled.name, box)
+    near = local_mean(inside.view(np.uint8), around) > _NEAR
+    doubt = _log_doubt((recropped(mask.one_pass, mask.box, box)[near].sum(dtype=float) + 1) / (size + 1))
+    shift = _UNSURE_SHIFT * min(max(doubt - _UNSURE_FROM, 0), 1)
+    mixed = (1 - _SURROUNDINGS) * chance + _SURROUNDINGS * local_mean(chance, around)
+    kept = (chance > 0) | (mixed > NEGLIGIBLE)
+    logits = logit(mixed[kept].clip(NEGLIGIBLE / 10, 1 - NEGLIGIBLE)) + shift * inside[kept]
+    return moved_index(np.flatnonzero(kept), box, whole_grid(shape)), logits
+
+
+def on_scale(sampled: ClassErrors, mask: MaskOnScan, scale: ErrorScale) -> ClassErrors:
+    """Turn the samples' chances for a class into those that the labelled calibration masks bear out."""
+    voxels, logits = doubt_logits(sampled, mask)
+    chance = expit(scale.slope * logits + scale.offset).astype(np.float32)
+    return ClassErrors(sampled.name, voxels, chance, sampled.usual_voxels)
 
 
 def with_policy(

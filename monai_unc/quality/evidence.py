@@ -25,8 +25,17 @@ MIN_DICE = 0.7
 BEST_MATCHES = 3
 
 
+class ErrorScale(BaseModel):
+    """The line that turns `doubt_logits` into the logits of the chance that a voxel is wrong."""
+
+    slope: float = Field(gt=0)
+    offset: float
+
+
 class ErrorModel(BaseModel):
     """A network with one hidden layer, which gives the chance that a voxel of a mask is wrong.
+
+    Only stored policies have one, in the place of an `ErrorScale`.
 
     ``hidden`` has a row for each of `VOXEL_INPUTS` and a last one of offsets. ``output`` ends in its offset too.
     A model that is not ``from_labels`` may only raise the samples' chances.

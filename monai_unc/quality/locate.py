@@ -13,7 +13,16 @@ from monai_unc.io.scan import Geometry
 from monai_unc.machine import parallel_map, releasing_memory
 from monai_unc.metrics.boxes import Box, ClassMasks, box_around, box_shape, flat_positions, widened
 from monai_unc.metrics.shapes import MaskMeasures
-from monai_unc.quality.error_map import ClassErrors, MaskOnScan, by_samples, class_inputs, local_mean, with_policy
+from monai_unc.quality.error_map import (
+    ClassErrors,
+    MaskOnScan,
+    by_samples,
+    class_inputs,
+    local_mean,
+    on_scale,
+    with_policy,
+)
+from monai_unc.quality.evidence import ErrorScale
 from monai_unc.quality.policy import Policy
 from monai_unc.records.results import CaseRecord, RegionKind, RegionRecord
 from monai_unc.records.saved import SavedMaps
@@ -213,9 +222,12 @@ def _calibrated(
     flat = total.ravel()
     replaced = np.zeros(total.size, bool)
     adds = ~mask.classes.any().ravel() if mask.classes.are_exclusive else np.zeros(total.size, bool)
+    model = policy.error_model
     for errors in sampled:
+        if isinstance(model, ErrorScale):
+            errors = on_scale(errors, mask, model)
         if inputs := class_inputs(errors.name, mask, measures, others):
-            errors = with_policy(errors, inputs, policy.error_model, total.shape)
+            errors = with_policy(errors, inputs, None if isinstance(model, ErrorScale) else model, total.shape)
         before = flat[errors.voxels] * replaced[errors.voxels]
         both = np.where(adds[errors.voxels], before + errors.chance, np.maximum(before, errors.chance))
         flat[errors.voxels] = both.clip(0, 1)

@@ -11,7 +11,16 @@ from pydantic_core import to_json
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
 from monai_unc.metrics.scores import SCORES
-from monai_unc.quality.evidence import FEATURES, MIN_DICE, ErrorModel, LesionWeights, Reference, RiskModel, fails_mostly
+from monai_unc.quality.evidence import (
+    FEATURES,
+    MIN_DICE,
+    ErrorModel,
+    ErrorScale,
+    LesionWeights,
+    Reference,
+    RiskModel,
+    fails_mostly,
+)
 from monai_unc.quality.fitting.reading_plan import fit_stored_cases
 from monai_unc.records.migration import differences, migrate_policy
 from monai_unc.records.results import POLICY_FORMAT, SEAL, CaseRecord, ModelRecord, Provenance, Record
@@ -39,7 +48,7 @@ class Policy(Record):
     shape_side: int | None = Field(default=None, ge=1, le=64)
     cases: list[Reference] = Field(min_length=1)
     risk: RiskModel | None = None
-    error_model: ErrorModel | None = None
+    error_model: ErrorScale | ErrorModel | None = None
     lesion_weights: dict[str, LesionWeights] = Field(default_factory=dict)
     given_masks: bool = False
     time: AwareDatetime | None = None

@@ -158,6 +158,17 @@ def test_the_samples_count_in_an_ordinary_mask_and_an_unusual_one_is_judged_with
     )
 
 
+def test_labels_bring_a_typical_map_to_the_true_rate_of_errors(cli, cohort, policies, tmp_path):
+    out = shutil.copytree(cohort / "out", tmp_path / "out")
+    cli("report", out, "--policy", policies / "labels.json")
+    cases = [f"case{number:03}" for number in range(20)]
+    true = np.array([nib.load(cohort / "labels" / f"{case}.nii.gz").get_fdata() > 0 for case in cases])
+    wrong = np.median(np.sum(true != [volume(out, case, "seg") > 0 for case in cases], axis=(1, 2, 3)))
+    maps = ("calibrated_error", "error_probability")
+    ours, theirs = (np.median([volume(out, case, name).sum() for case in cases]) for name in maps)
+    assert ours == pytest.approx(wrong, rel=0.2) and theirs > 2 * wrong
+
+
 def test_lesions_and_vessels_have_no_prior():
     lesions = [np.uint8(ball((20, 18, 15), radius)) for radius in np.geomspace(2, 14, 9)]
     vessels = [np.uint8(np.abs(smooth_noise(SHAPE, seed)) < 0.15) for seed in range(9)]

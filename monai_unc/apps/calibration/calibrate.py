@@ -90,8 +90,8 @@ def calibrate(
         policy, plan, about = risk_policy(runs[0], cases, references, goals)
     except UncertaintyError as error:  # the review may be why too few cases count as labelled
         raise UncertaintyError(" ".join([str(error), *about_review])) from None
-    if truth and not policy.given_masks:
-        policy = policy.model_copy(update={"error_model": cohort.learn_error_model(cases, policy.cases, truth)})
+    if truth and not policy.given_masks and any(case.outcomes for case in policy.cases):
+        policy = policy.model_copy(update={"error_model": cohort.learn_error_scale(cases, truth)})
     lead = f"{len(cases)} cases calibrate the risk of each class and the checks of the image."
     return policy, [lead, *notes, "", *about, *plan.sentences()]
 

@@ -9,16 +9,18 @@ from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import printable
 from monai_unc.io.labels import Labels
 from monai_unc.io.patients import Patients, find_patients, linked, scan_keys
+from monai_unc.metrics.boxes import ClassMasks
 from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.checks import best_matches
-from monai_unc.quality.evidence import ErrorModel, Evidence, Outcome, Reference, as_lists, count_patients, mostly
-from monai_unc.quality.fitting.error_learning import MOST_MASKS, LabelledMask, fit_error_model
+from monai_unc.quality.error_map import MaskOnScan
+from monai_unc.quality.evidence import ErrorScale, Evidence, Outcome, Reference, as_lists, mostly
+from monai_unc.quality.fitting.error_learning import MOST_MASKS, fit_error_scale
 from monai_unc.quality.fitting.lesions import LabelledPieces
-from monai_unc.quality.rule import FEWEST_LABELLED, log_ratio
-from monai_unc.quality.truth import LabelTally
+from monai_unc.quality.rule import log_ratio
+from monai_unc.quality.truth import LabelTally, Truth
 from monai_unc.records.migration import differences
 from monai_unc.records.results import CaseRecord, RunRecord
-from monai_unc.records.saved import read_features, read_maps
+from monai_unc.records.saved import SavedMaps, read_features, read_maps
 from monai_unc.review.audit import fair_sample
 from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
@@ -164,23 +166,19 @@ def references_with_evidence(cases: Sequence[SavedCase], scores: Sequence[str], 
     return references
 
 
-def learn_error_model(cases: Sequence[SavedCase], references: Sequence[Reference], labels: Labels) -> ErrorModel | None:
-    """Learn where masks go wrong from the labelled cases, or return None if too few patients have labels."""
-    labelled = [pair for pair in zip(cases, references, strict=True) if pair[1].outcomes and not pair[1].empty]
-    if count_patients([reference for _, reference in labelled]) < FEWEST_LABELLED:
-        return None
+def learn_error_scale(cases: Sequence[SavedCase], labels: Labels) -> ErrorScale | None:
+    """Learn from the labelled cases how often masks are wrong where the samples are in doubt."""
 
-    def read(case: SavedCase, reference: Reference) -> LabelledMask:
-        assert reference.evidence is not None
-        folder, record, own = case.folder, case.record, reference.evidence
+    def read(case: SavedCase) -> tuple[MaskOnScan, SavedMaps, Truth]:
+        folder, record = case.folder, case.record
         saved, (mask, geometry) = read_maps(folder.saved_file(record.case)), saved_mask(folder, record)
-        scored = [other.evidence for other in references if other.evidence and not other.empty]
-        others = [other for other in scored if other is not own and not own.has_same_patient_as(other)]
-        truth = read_truth(folder, record, labels)
-        return LabelledMask(mask, record.class_labels, geometry, saved, truth, own.masks, others)
+        masks = ClassMasks(mask, record.class_labels)
+        on_scan = MaskOnScan(masks, geometry.upright_affine, saved.box, saved.maps["one_pass"])
+        return on_scan, saved, read_truth(folder, record, labels)
 
-    labelled.sort(key=lambda pair: pair[0].record.mask_sha256 or "")  # so that no name or order changes the model
-    return fit_error_model(itertools.starmap(read, labelled[:MOST_MASKS]), shape_side_for(cases))
+    labelled = [case for case in cases if case.outcomes and case.record.status == "ok"]
+    labelled.sort(key=lambda case: case.record.mask_sha256 or "")  # so that no name or order changes the scale
+    return fit_error_scale(map(read, labelled[:MOST_MASKS]))
 
 
 def patients_in(cases: Sequence[SavedCase], pattern: str | None) -> Patients:
