@@ -35,8 +35,6 @@ from monai_unc.records.saved import NEGLIGIBLE, SavedMaps
 
 #: How far "close" and "around" reach, as shares of the side of a cube of the class's size.
 _CLOSE, _AROUND = 0.06, 0.25
-#: A voxel is near a class that fills more than this share of its surroundings.
-_NEAR = 0.005
 #: Where the prior's chance is higher than this, the class may be.
 _POSSIBLE = 0.02
 #: Brings the prior's misfit to about 1, as an input of the error model.
@@ -44,9 +42,6 @@ _MISFIT_FACTOR = 4
 
 #: The share of a voxel's doubt that is the mean of its surroundings.
 _SURROUNDINGS = 0.3
-#: An unsure mask has often taken in too much, so its own voxels' logits rise by up to this much. They begin to at the
-#: `_log_doubt` given here.
-_UNSURE_SHIFT, _UNSURE_FROM = 1.4, 0.7
 
 #: Beside a network, the samples' say in an ordinary mask.
 _SAMPLES_WEIGHT = 0.6
@@ -140,7 +135,7 @@ def class_inputs(name: str, mask: MaskOnScan, measures: MaskMeasures, others: Se
     else:
         on_mask = in_place = inside
     share_around = local_mean(inside, around)
-    near = share_around > _NEAR
+    near = share_around > 0.005
     voxels = np.flatnonzero(near | (inside > 0) | (on_mask > _POSSIBLE) | (in_place > _POSSIBLE))
 
     def kept(values: np.ndarray, factor: float = 1) -> np.ndarray:
@@ -231,20 +226,18 @@ def doubt_logits(sampled: ClassErrors, mask: MaskOnScan) -> tuple[np.ndarray, np
     box = widened(box_around(indices), around, shape)
     chance = np.zeros(box_shape(box), np.float32)
     chance[*(along - side.start for along, side in zip(indices, box, strict=True))] = sampled.chance
-    inside = mask.classes.within(sampled.name, box)
-    near = local_mean(inside.view(np.uint8), around) > _NEAR
-    doubt = _log_doubt((recropped(mask.one_pass, mask.box, box)[near].sum(dtype=float) + 1) / (size + 1))
-    shift = _UNSURE_SHIFT * min(max(doubt - _UNSURE_FROM, 0), 1)
     mixed = (1 - _SURROUNDINGS) * chance + _SURROUNDINGS * local_mean(chance, around)
     kept = (chance > 0) | (mixed > NEGLIGIBLE)
-    logits = logit(mixed[kept].clip(NEGLIGIBLE / 10, 1 - NEGLIGIBLE)) + shift * inside[kept]
+    logits = logit(mixed[kept].clip(NEGLIGIBLE / 10, 1 - NEGLIGIBLE))
     return moved_index(np.flatnonzero(kept), box, whole_grid(shape)), logits
 
 
 def on_scale(sampled: ClassErrors, mask: MaskOnScan, scale: ErrorScale) -> ClassErrors:
     """Turn the samples' chances for a class into those that the labelled calibration masks bear out."""
     voxels, logits = doubt_logits(sampled, mask)
-    chance = expit(scale.slope * logits + scale.offset).astype(np.float32)
+    chance = expit(scale.slope * logits + scale.inside * mask.classes.at(sampled.name, voxels) + scale.offset).astype(
+        np.float32
+    )
     return ClassErrors(sampled.name, voxels, chance, sampled.usual_voxels)
 
 

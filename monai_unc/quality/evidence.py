@@ -26,9 +26,13 @@ BEST_MATCHES = 3
 
 
 class ErrorScale(BaseModel):
-    """The line that turns `doubt_logits` into the logits of the chance that a voxel is wrong."""
+    """The line that turns `doubt_logits` into the logits of the chance that a voxel is wrong.
+
+    ``inside`` is added within the mask. It is negative for a model whose masks tend to be too small.
+    """
 
     slope: float = Field(gt=0)
+    inside: float
     offset: float
 
 

@@ -28,7 +28,7 @@ def fit_error_scale(cases: Iterable[tuple[MaskOnScan, SavedMaps, Truth]]) -> Err
     that the masks call for, because a few that failed badly would otherwise raise the chances in all the others.
     """
     rng = np.random.default_rng(0)
-    logits, wrong = [], []
+    rows, wrong = [], []
     for mask, saved, truth in cases:
         present = [name for name in mask.classes.names if mask.classes.count(name)]
         chosen = set(rng.permutation(present)[:_CLASSES])
@@ -38,15 +38,16 @@ def fit_error_scale(cases: Iterable[tuple[MaskOnScan, SavedMaps, Truth]]) -> Err
             if not len(known):
                 continue
             drawn = rng.choice(known, _VOXELS // len(chosen))
-            logits.append(values[drawn])
-            wrong.append(truth.true.at(sampled.name, voxels[drawn]) != mask.classes.at(sampled.name, voxels[drawn]))
+            inside = mask.classes.at(sampled.name, voxels[drawn])
+            rows.append(np.c_[values[drawn], inside])
+            wrong.append(truth.true.at(sampled.name, voxels[drawn]) != inside)
     is_wrong = np.concatenate([np.empty(0, bool), *wrong])
     if min(is_wrong.sum(), (~is_wrong).sum()) < _FEWEST_VOXELS:
         return None
-    fitted = LogisticRegression().fit(np.concatenate(logits)[:, None], is_wrong)
-    slope = float(np.clip(fitted.coef_.item(), *_SLOPES))
-    offsets = [_matching_offset(slope * values, errors.mean()) for values, errors in zip(logits, wrong, strict=True)]
-    return ErrorScale(slope=round(slope, 3), offset=round(float(np.median(offsets)), 3))
+    slope, bias = LogisticRegression().fit(np.concatenate(rows), is_wrong).coef_[0].tolist()
+    weights = [round(float(np.clip(slope, *_SLOPES)), 3), round(bias, 3)]
+    offsets = [_matching_offset(part @ weights, errors.mean()) for part, errors in zip(rows, wrong, strict=True)]
+    return ErrorScale(slope=weights[0], inside=weights[1], offset=round(float(np.median(offsets)), 3))
 
 
 def _matching_offset(logits: np.ndarray, share: float) -> float:
