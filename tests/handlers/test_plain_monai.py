@@ -183,6 +183,14 @@ def test_scans_of_one_name_keep_apart_and_other_weights_need_overwrite(tmp_path,
     assert list(table(out)) == ["a_t2", "b_t2"]
 
 
+def test_a_scan_that_changed_at_its_path_has_its_earlier_result_set_aside(tmp_path):
+    evaluate([blobs(tmp_path / "a.nii.gz", 0)], out := tmp_path / "out")
+    earlier = volume(out, "a", "seg")
+    evaluate([blobs(tmp_path / "a.nii.gz", 1)], out)
+    (kept,) = (out / "set_aside").rglob("a_seg.nii.gz")
+    assert np.array_equal(nib.load(kept).dataobj, earlier) and not np.array_equal(volume(out, "a", "seg"), earlier)
+
+
 def test_the_folder_is_an_ordinary_run_that_calibrates_and_releases(cli, cohort, tmp_path):
     evaluate(sorted((cohort / "images").iterdir()), tmp_path / "calibration", batch=4)
     assert "at most 5%" in cli("calibrate", tmp_path / "calibration", "--labels", cohort / "labels", "-o", tmp_path)
