@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from monai_unc.quality.locate import region_text
+from monai_unc.quality.policy import Policy
 from monai_unc.records.names import CALIBRATED_MAP
 from monai_unc.review.page.page import write_report
 from monai_unc.review.page.worklist import most_doubtful_first, worst_class
@@ -383,8 +384,13 @@ def test_a_tablet_has_undo_large_targets_and_a_way_back_from_any_zoom(show, fres
     page.evaluate("localStorage.clear()")
 
 
-def test_every_flagged_structure_is_named_in_the_verdict_and_marked_in_the_list(show, stored):
-    page = show(stored, "#case=copy1", TABLET)
-    flagged = [name for name, part in record(stored, "copy1")["classes"].items() if part["review"]]
+def test_every_flagged_structure_is_named_in_the_verdict_and_marked_in_the_list(show, cli, tmp_path):
+    out = shutil.copytree(ROOT / "tests/stored/v0.3.0/nnunet_v2/run", tmp_path / "out")
+    policy = Policy.load(out / "applied_policy.json")
+    strict = policy.risk.model_copy(update={"min_dice": {"outer": 0.99, "inner": 0.99}})
+    policy.model_copy(update={"risk": strict}).save(tmp_path / "strict.json")
+    cli("report", out, "--policy", tmp_path / "strict.json")
+    page = show(out, "#case=scan10", TABLET)
+    flagged = [name for name, part in record(out, "scan10")["classes"].items() if part["review"]]
     assert len(flagged) == 2 == page.locator("#classes .flag").count()
     assert all(name in page.inner_text("#verdict") for name in flagged)
