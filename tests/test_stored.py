@@ -275,3 +275,11 @@ def test_a_stored_plain_policy_expects_no_dice(cli, tmp_path):
     cli("report", out)
     assert (record(out, "scan10")["review"], record(out, "scan10")["classes"]["class_1"]["expected"]) == (True, None)
     assert record(out, "scan11")["classes"]["class_1"]["expected"] is None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stored_review_is_read_without_writing_to_its_run(family):
+    folder = RunFolder(STORED / "v0.4.0" / family / "run")
+    reviews, rows = folder.decisions().by_case(folder.records()), table(folder.path)
+    decided = {case: row["decision"] for case, row in rows.items() if row["decision"] and "corr" not in row["mask"]}
+    assert decided and decided == {case: reviews[case].decision for case in decided}

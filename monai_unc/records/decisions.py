@@ -16,7 +16,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from monai_unc.files import hash_json
 from monai_unc.records.mask_ids import models_mask_id, names_its_voxels, voxels_of
-from monai_unc.records.migration import decisions_as_entries
+from monai_unc.records.migration import migrate_decisions
 from monai_unc.records.results import SEAL, CaseRecord, ClassRecord, Membership, Record
 
 Choice = Literal["accept", "reject", "edit", "undecided"]
@@ -76,7 +76,7 @@ class Entry(BaseModel):
     Attributes:
         mask_id: `CaseRecord.mask_id`, or `corrected_mask_id`.
         reader: empty if the list named nobody.
-        time: None for an entry of version 0.3.0, which is older than any other.
+        time: None if it is not known. Such an entry is older than any other.
         within_seconds: how much later it may have been made, such as a whole day if the list gave only a date.
         list_sha256: the hash of the list, if that gave no time. ``time`` is then when the list was saved.
         list_saved: when the list was saved, if its row named no mask.
@@ -109,7 +109,7 @@ class Entry(BaseModel):
     def is_about_the_scan_of(self, record: CaseRecord) -> bool:
         """Tell whether the entry is about this case, or about another that has the same scan.
 
-        Releases up to 0.4.0 stored no hash of a scan's voxels. A watcher names a copy as the original, with a hash.
+        Without the hashes of their voxels the names tell, as a watcher names a copy as the original, with a hash.
         """
         if self.case != record.case and self.scan_sha256 and record.scan_sha256:
             return self.scan_sha256 == record.scan_sha256
@@ -244,8 +244,8 @@ class Decisions(Record):
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        if stored.get("format_version", 1) == 1:
-            return cls.of(Entry(**entry) for entry in decisions_as_entries(stored))
+        if (entries := migrate_decisions(stored)) is not None:
+            return cls.of(Entry(**entry) for entry in entries)
         return cls.model_validate({SEAL: "", **stored})
 
     def is_as_written(self) -> bool:
@@ -274,7 +274,6 @@ class Decisions(Record):
         present = {voxels_of(each): each for each in (mask_id, record.mask_id)}
         same_voxels = (entry for voxels in present for entry in self._index[1].get(voxels, []))
         of_copies = [entry for entry in same_voxels if entry.case != record.case and entry.is_about_the_scan_of(record)]
-        present[record.former_mask_id] = record.mask_id
         entries = _standing(
             entry.model_copy(update={"mask_id": present.get(voxels_of(entry.mask_id), entry.mask_id)})
             for entry in (*self.of_case(record.case), *of_copies)

@@ -2,7 +2,7 @@
 
 The id of a model's mask holds a hash of its case's name and one of its voxels. A correction's id is that, a hyphen and
 the hash of its own voxels. Each such part begins with ``v``, so Excel keeps an id as text. An id whose last part does
-not is about voxels that nobody knows: it is of a file that could not be read, or of a release up to 0.4.0.
+not is about voxels that nobody knows: their file could not be read, or was gone before they were hashed.
 """
 
 from monai_unc.files import hash_json

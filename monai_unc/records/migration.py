@@ -4,15 +4,22 @@ A field that is merely new needs only a default in its model. What changes shape
 be brought up to date only by writing to a run's folder is in `review.migration`.
 """
 
+import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
 
 from monai_unc.inferers.settings import with_implied_settings
+from monai_unc.metrics.boxes import ClassMasks
+
+if TYPE_CHECKING:  # these open their files through this module
+    from monai_unc.records.decisions import Entry
+    from monai_unc.records.results import CaseRecord
+    from monai_unc.records.saved import SavedMaps
 
 Stored = dict[str, Any]
 
@@ -20,6 +27,8 @@ Stored = dict[str, Any]
 _CODE_HASHES = ("network_sha256", "transforms_sha256")
 #: The findings of the rule that policies of format 2 once followed.
 _RETIRED_FINDINGS = ("low_quality", "unknown_quality", "beyond_rehearsal")
+#: Releases up to 0.4.0 stored sentences that name a folder of masks as it was typed, which may be a patient's name.
+_TYPED_FOLDER = r"(There is no (?:mask for it|label image for case .+?)) in .+(?=; name each)"
 
 
 def migrate(stored: Stored) -> Stored:
@@ -31,6 +40,9 @@ def migrate(stored: Stored) -> Stored:
         content = _with_todays_hashes(content, are_by_source=not re.match(r"0\.[123]\.", str(release)))
     if isinstance(content.get("provenance"), dict):
         content = _with_todays_verdict(content) | {"provenance": migrate(content["provenance"])}
+        for key in ("reasons", "notes"):
+            if isinstance(content.get(key), list) and all(isinstance(text, str) for text in content[key]):
+                content[key] = [re.sub(_TYPED_FOLDER, r"\1 in its folder", text) for text in content[key]]
     return content
 
 
@@ -119,6 +131,53 @@ def migrate_arrays(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return arrays
 
 
+def mask_of_the_plain_pass(record: "CaseRecord", saved: "SavedMaps", shape: tuple[int, ...]) -> np.ndarray:
+    """Stand in for the mask that an ``.npz`` of a release up to 0.3.0 lacks. It has no postprocessing."""
+    labels = list(record.class_labels.values())
+    voxels = [saved.in_scan(saved_class.voxels[saved_class.one_pass_mask], shape) for saved_class in saved.classes]
+    has_joint_labels = any(len(class_labels) > 1 for class_labels in labels)
+    overlap = has_joint_labels or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
+    volumes = np.zeros((len(labels) if overlap else 1, *shape), np.uint16)
+    for number, class_voxels in enumerate(voxels):
+        volumes[number if overlap else 0].ravel()[class_voxels] = 1 if overlap else labels[number][0]
+    return volumes if overlap else volumes[0]
+
+
+def fits_unhashed_record(mask: np.ndarray, record: "CaseRecord", read_saved: Callable[[], "SavedMaps"]) -> bool:
+    """Tell whether nothing speaks against this being the mask of a release up to 0.4.0, which stored no hash of it.
+
+    The record counts each class's voxels, and the ``.npz`` has the mask wherever the model was sure.
+    """
+    masks = ClassMasks(mask, record.class_labels)
+    if [masks.count(name) for name in masks.names] != [class_record.voxels for class_record in record.classes.values()]:
+        return False
+    saved, foreground = read_saved(), masks.any()
+    if np.count_nonzero(foreground[saved.box]) != np.count_nonzero(foreground):
+        return False
+    if saved.mask is not None:
+        return np.array_equal(mask.reshape(-1, *masks.shape)[:, *saved.box].ravel(), saved.mask.ravel())
+    is_sure = saved.maps["one_pass"] < 0.49
+    for name, saved_class in zip(masks.names, saved.classes, strict=True):
+        stored = saved_class.voxels[saved_class.one_pass_mask]
+        if not np.array_equal(np.flatnonzero(masks.within(name, saved.box) & is_sure), stored[is_sure.ravel()[stored]]):
+            return False
+    return True
+
+
+def former_mask_id(record: "CaseRecord") -> str:
+    """Return the id that releases up to 0.4.0 gave a case's mask. It keeps that id until its voxels are hashed."""
+    sizes = [class_record.voxels for class_record in record.classes.values()]
+    return "m" + hashlib.sha256(f"{record.case} {record.mask_origin} {record.status} {sizes}".encode()).hexdigest()[:15]
+
+
+def migrate_entries(entries: Iterable["Entry"], record_of: Callable[[str], "CaseRecord | None"]) -> Iterator["Entry"]:
+    """Give the entries about a model's mask the id that its record has today."""
+    for entry in entries:
+        record = record_of(entry.case) if entry.mask_id.startswith("m") else None
+        is_former = record and entry.mask_id == former_mask_id(record)
+        yield entry.model_copy(update={"mask_id": record.mask_id}) if record and is_former else entry
+
+
 class _DecisionOfFormat1(BaseModel):
     case: str
     decision: Literal["accept", "reject", "edit"] | None
@@ -129,8 +188,13 @@ class _DecisionsOfFormat1(BaseModel):
     masks: dict[str, _DecisionOfFormat1]
 
 
-def decisions_as_entries(stored: dict[str, Any]) -> list[dict[str, Any]]:
-    """Convert version 0.3.0's one decision and note for each mask to entries, which have no reader and no time."""
+def migrate_decisions(stored: Stored) -> list[Stored] | None:
+    """Convert 0.3.0's one decision and note for each mask to entries, which have no reader and no time.
+
+    A log that already has entries gives None.
+    """
+    if stored.get("format_version", 1) != 1:
+        return None
     entries = []
     for mask_id, review in _DecisionsOfFormat1.model_validate(stored).masks.items():
         common = {"case": review.case, "mask_id": mask_id, "reader": "", "time": None}

@@ -12,7 +12,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from monai_unc.errors import UncertaintyError, explain, first_few
 from monai_unc.files import hash_json, printable, read_json, write_text
 from monai_unc.records.mask_ids import mask_id_of
-from monai_unc.records.migration import migrate
+from monai_unc.records.migration import former_mask_id, migrate
 
 FORMAT_VERSION, POLICY_FORMAT = 1, 4
 #: The key under which a policy or recipe carries the hash of its own text.
@@ -363,13 +363,7 @@ class CaseRecord(Record):
         """The id of the model's mask. Empty masks are all alike, so such a mask, or none, is known by its scan."""
         if self.status != "ok":
             return mask_id_of(self.case, hash_json([self.status, self.scan_sha256 or self.input_sha256]))
-        return mask_id_of(self.case, self.mask_sha256) if self.mask_sha256 else self.former_mask_id
-
-    @property
-    def former_mask_id(self) -> str:
-        """The id that releases up to 0.4.0 gave the mask. Their logs, exports and pages hold it."""
-        sizes = [class_record.voxels for class_record in self.classes.values()]
-        return "m" + hashlib.sha256(f"{self.case} {self.mask_origin} {self.status} {sizes}".encode()).hexdigest()[:15]
+        return mask_id_of(self.case, self.mask_sha256) if self.mask_sha256 else former_mask_id(self)
 
 
 def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:

@@ -108,10 +108,10 @@ class DecisionList:
 
     Args:
         reader: the reader of the rows that name none.
-        find_case: takes a row's place, case and mask id, and returns the run's name for that case.
+        find_case: takes a row's place, case and mask id, and returns the last two as the run has them.
     """
 
-    def __init__(self, path: Path, reader: str, find_case: Callable[[str, str, str], str]) -> None:
+    def __init__(self, path: Path, reader: str, find_case: Callable[[str, str, str], tuple[str, str]]) -> None:
         self._path, self._reader, self._find_case = path, _plain(printable(reader)), find_case
         self._sheet = read_sheet(path, _LAYOUT)
         self._saved_at = datetime.fromtimestamp(path.stat().st_mtime, UTC)
@@ -157,8 +157,7 @@ class DecisionList:
         readers = {_plain(from_text(row[column])) for column in _READER_COLUMNS if row.get(column)}
         if len(readers) > 1:
             raise UncertaintyError(f"{where}: the row names the readers {' and '.join(sorted(readers))}; keep one.")
-        mask_id = row.get("mask_id", "").lower()
-        case = self._find_case(where, from_text(row["case"]), mask_id)
+        case, mask_id = self._find_case(where, from_text(row["case"]), row.get("mask_id", "").lower())
         fields: dict[str, Any] = {"case": case, "mask_id": mask_id, "reader": next(iter(readers), self._reader)}
         fields["list_saved"] = None if mask_id else self._saved_at
         if word:

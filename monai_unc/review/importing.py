@@ -15,7 +15,7 @@ from monai_unc.records.names import safe_name
 from monai_unc.records.results import CaseRecord
 from monai_unc.review.corrections import correction_of
 from monai_unc.review.decision_list import DecisionList
-from monai_unc.review.migration import with_todays_ids
+from monai_unc.review.migration import id_renewer
 from monai_unc.runs.folder import RunFolder
 
 
@@ -39,7 +39,6 @@ def with_lists(folder: RunFolder, paths: Sequence[Path], reader: str = "") -> tu
             decision_list = DecisionList(path, reader, masks.case)
             entries += [placed for where, entry in decision_list.entries() for placed in masks.place(where, entry)]
             sentences += decision_list.describe_unread()
-    entries = with_todays_ids(folder, masks.records, entries)
     log = Decisions.of([*earlier.entries, *entries])
     return log, [*sentences, *_describe_unsettled(log, masks.records, entries)]
 
@@ -52,19 +51,19 @@ class _MaskFinder:
         self.records = {record.case: record for record in folder.records()}
         self._case_of = {models_mask_id(entry.mask_id): entry.case for entry in log.entries}
         for case, record in self.records.items():
-            self._case_of |= dict.fromkeys(
-                [record.mask_id, record.former_mask_id, *self._run.masks_before(record)], case
-            )
+            self._case_of |= dict.fromkeys([record.mask_id, *self._run.masks_before(record)], case)
+        self._renewed = id_renewer(folder, self.records.values())
 
-    def case(self, where: str, name: str, mask_id: str) -> str:
-        """Return the case that a row is about, after checking its name against its mask's id.
+    def case(self, where: str, name: str, mask_id: str) -> tuple[str, str]:
+        """Return the case and the mask's id of a row, after checking one against the other.
 
         The id also finds a name that Excel changed, as from 007 to 7.
         """
+        mask_id = self._renewed(mask_id)
         named = safe_name(name) if name and safe_name(name) in self.records else None
         case = self._case_of.get(models_mask_id(mask_id))
         if case and (named in (None, case) or (case.isdigit() and case.lstrip("0") == name)):
-            return case
+            return case, mask_id
         if named is None:
             raise UncertaintyError(f"{where}: the run has no case {name!r}.")
         if mask_id:
@@ -72,14 +71,14 @@ class _MaskFinder:
                 f"{where}: the decision is about another mask than the one that case {name} has in this run; "
                 "review it again, or remove the row."
             )
-        return named
+        return named, mask_id
 
     def place(self, where: str, entry: Entry) -> list[Entry]:
         """Give a row's entry once for each mask that it is about. Refuse one that accepts a failed case."""
         record = self.records.get(entry.case)
         if record is None:
             return [entry]
-        if not entry.mask_id or models_mask_id(entry.mask_id) in (record.mask_id, record.former_mask_id):
+        if not entry.mask_id or models_mask_id(entry.mask_id) == record.mask_id:
             entry = entry.model_copy(update={"scan_sha256": record.scan_sha256})
         entries = [entry] if entry.mask_id else self._place_typed(record, entry)
         if record.status == "failed" and entry.decision == "accept" and record.mask_id in {e.mask_id for e in entries}:
@@ -107,6 +106,7 @@ class _MaskFinder:
 
     def of_this_run(self, path: Path, entries: list[Entry]) -> list[Entry]:
         """Return the entries of another log, or refuse them if none is about a mask of this run."""
+        entries = [entry.model_copy(update={"mask_id": self._renewed(entry.mask_id)}) for entry in entries]
         if not any(models_mask_id(entry.mask_id) in self._case_of for entry in entries):
             raise UncertaintyError(f"{path} holds no decision about a mask of this run.")
         return entries

@@ -5,16 +5,21 @@ behind such an id are still in the folder, the log gets their id in its place. A
 its id, and holds its case back until someone decides again; see `Review.doubts`.
 """
 
+import csv
+import io
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_files
 from monai_unc.io.identity import hash_mask
 from monai_unc.io.read import read_image
 from monai_unc.records.decisions import Correction, Decisions, Entry
-from monai_unc.records.mask_ids import corrected_mask_id, names_its_voxels
+from monai_unc.records.mask_ids import corrected_mask_id, models_mask_id, names_its_voxels
+from monai_unc.records.migration import former_mask_id
 from monai_unc.records.names import RUN_FILE
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.records.saved import read_maps
@@ -28,17 +33,17 @@ def migrate_review(folder: RunFolder, cases: Iterable[str] | None = None) -> Non
     """Migrate all cases of a locked folder, or only these. A folder that is up to date is not changed."""
     if not folder.holds_a_run():
         return
-    log = folder.decisions()
+    logged = folder.stored_entries()
     run = RunRecord.load_if_whole(folder.path / RUN_FILE)
     if run and not (run.time or run.id):  # nothing would tell it from another run of the same model
         folder.save(folder.path / RUN_FILE, run.model_copy(update={"id": secrets.token_hex(32)}))
     names = folder.case_names() if cases is None else cases
-    loaded = (CaseRecord.load_if_whole(folder.record_file(name)) for name in names)
-    records = {record.case: _with_its_hash(folder, record) for record in loaded if record}
+    records = {record.case: _with_its_hash(folder, record) for record in map(folder.stored_record, names) if record}
     corrections = {case: found for case, record in records.items() if (found := _old_correction(folder, record))}
-    entries = with_todays_ids(folder, records, log.entries)
+    renewed = id_renewer(folder, records.values())
+    entries = [entry.model_copy(update={"mask_id": renewed(entry.mask_id)}) for entry in logged]
     doubts = [doubt for case, found in corrections.items() for doubt in _unclear_entries(entries, records[case], found)]
-    if entries != log.entries or doubts:
+    if entries != logged or doubts:
         folder.save_decisions(Decisions.of([*entries, *doubts]))
     for case, correction in corrections.items():  # last, because the earlier file holds the earlier id
         if correction.differs:
@@ -78,30 +83,37 @@ def _old_correction(folder: RunFolder, record: CaseRecord) -> Correction | None:
 
 def former_ids(folder: RunFolder, record: CaseRecord) -> dict[str, str]:
     """Map the ids that 0.4.0 would give a case's masks, or did give them, to today's."""
-    ids = {record.former_mask_id: record.mask_id}
+    ids = {former_mask_id(record): record.mask_id}
     if changed := folder.corrected_masks(record.case):
         present = correction_of(folder, record)
         if not (present and present.problem):
-            ids[f"{record.former_mask_id}-{hash_files(changed)!s:.8}"] = (present or record).mask_id
+            ids[f"{former_mask_id(record)}-{hash_files(changed)!s:.8}"] = (present or record).mask_id
     if measured := _old_correction(folder, record):
         ids[measured.files_id] = measured.mask_id
     return ids
 
 
-def with_todays_ids(folder: RunFolder, records: Mapping[str, CaseRecord], entries: Iterable[Entry]) -> list[Entry]:
-    """Give each entry today's id of its mask. Of a correction that is gone, only the model's part can be renewed."""
-    ids: dict[str, dict[str, str]] = {}
-    renewed = []
-    for entry in entries:
-        models_id, hyphen, rest = entry.mask_id.partition("-")
-        if models_id.startswith("m") and entry.case in records:
-            if entry.case not in ids:
-                ids[entry.case] = former_ids(folder, records[entry.case])
-            known = ids[entry.case]
-            mask_id = known.get(entry.mask_id) or known.get(models_id, models_id) + hyphen + rest
-            entry = entry.model_copy(update={"mask_id": mask_id})
-        renewed.append(entry)
+def id_renewer(folder: RunFolder, records: Iterable[CaseRecord]) -> Callable[[str], str]:
+    """Make a function from any id of a mask to today's. Of a correction that is gone, it renews the model's part."""
+    by_former_id = {former_mask_id(record): record for record in records}
+
+    @cache
+    def renewed(mask_id: str) -> str:
+        models_id, hyphen, rest = mask_id.partition("-")
+        if (record := by_former_id.get(models_id)) is None:
+            return mask_id
+        return (hyphen and former_ids(folder, record).get(mask_id)) or record.mask_id + hyphen + rest
+
     return renewed
+
+
+def is_former_release(table: Path, identity: str | None, run: RunRecord, records: Iterable[CaseRecord]) -> bool:
+    """Tell whether 0.4.0 made a release of this run. It knew a run without a time only by its weights."""
+    if identity != run.model_copy(update={"id": None, "time": None}).identity or not table.is_file():
+        return False
+    rows = csv.DictReader(io.StringIO(table.read_text("utf-8-sig", "replace")))
+    released = {models_mask_id(row["mask_id"]) for row in rows if row.get("mask_id")}
+    return bool(released) and released <= set(map(former_mask_id, records))
 
 
 def _unclear_entries(entries: Iterable[Entry], record: CaseRecord, correction: Correction) -> Iterator[Entry]:

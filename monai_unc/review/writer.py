@@ -101,7 +101,7 @@ class RunWriter:
             may_rename: if the scan of another file has the case's name, add a hash to it instead of refusing.
         """
         with self.folder.locked(PATIENCE_SECONDS):
-            stored = CaseRecord.load_if_whole(self.folder.record_file(result.case.name))
+            stored = self.folder.stored_record(result.case.name)
             if may_rename and stored and stored.source != result.record.source:
                 case = with_digest(result.case, ())
                 result = replace(result, case=case, record=result.record.model_copy(update={"case": case.name}))

@@ -19,7 +19,8 @@ from monai_unc.io.read import is_mask, read_image
 from monai_unc.io.scan import Geometry
 from monai_unc.io.write import write_volume
 from monai_unc.machine import parallel_map
-from monai_unc.records.decisions import Correction, Decisions
+from monai_unc.records.decisions import Correction, Decisions, Entry
+from monai_unc.records.migration import migrate_entries
 from monai_unc.records.names import (
     CORRECTIONS_FOLDER,
     DECISIONS_FILE,
@@ -58,15 +59,15 @@ class RunFolder(RunLayout):
         #: For each table that could not be written, why, and what to do about it.
         self._outdated_tables: dict[str, str] = {}
         #: The log as it was last read, with its file's hash. Exporting asks for it once for each case.
-        self._cached_decisions: tuple[str, Decisions] | None = None
+        self._cached_decisions: tuple[str | None, Decisions] | None = None
 
     def holds_a_run(self) -> bool:
-        """Tell whether the folder holds a run of any version, even if its ``run.json`` is damaged or gone."""
+        """Tell whether the folder holds a run, even if its ``run.json`` is damaged or gone."""
         run = self.path / RUN_FILE
         try:
             if read_entries(self.path) or (run.is_file() and b'"weights_sha256"' in run.read_bytes()):
                 return True
-            return any(CaseRecord.load_if_whole(self.record_file(name)) for name in self.subfolders())
+            return any(map(self.stored_record, self.subfolders()))
         except OSError:
             return False
 
@@ -296,21 +297,23 @@ class RunFolder(RunLayout):
         return None if self.owner(path) is Owner.USER else Evaluation.load_if_whole(path)
 
     def decisions(self) -> Decisions:
-        """Read the review's log. A damaged or edited one is refused, since going on without it would lose it."""
-        path = self.path / DECISIONS_FILE
-        if not os.path.lexists(path):
-            return Decisions.of([])
-        digest = hash_files([path]) or ""
-        if self._cached_decisions is None or self._cached_decisions[0] != digest:
-            advice = "Restore it, or move it out of the folder and pass it or the readers' files to --decisions."
-            try:
-                log = Decisions.load(path)
-            except DamagedRecord as error:
-                raise UncertaintyError(f"{error} {advice}") from None
-            if not log.is_as_written():
-                raise UncertaintyError(f"{path} was changed by hand. {advice}")
-            self._cached_decisions = digest, log
+        """Read the review's log, with today's ids of the masks."""
+        digest = hash_files([self.path / DECISIONS_FILE])
+        if digest is None or self._cached_decisions is None or self._cached_decisions[0] != digest:
+            self._cached_decisions = digest, Decisions.of(migrate_entries(self.stored_entries(), self.stored_record))
         return self._cached_decisions[1]
+
+    def stored_entries(self) -> list[Entry]:
+        """Read the log's entries. A damaged or edited log is refused, since going on without it would lose it."""
+        path = self.path / DECISIONS_FILE
+        advice = "Restore it, or move it out of the folder and pass it or the readers' files to --decisions."
+        try:
+            log = Decisions.load(path) if os.path.lexists(path) else Decisions.of([])
+        except DamagedRecord as error:
+            raise UncertaintyError(f"{error} {advice}") from None
+        if not log.is_as_written():
+            raise UncertaintyError(f"{path} was changed by hand. {advice}")
+        return log.entries
 
     def save_decisions(self, log: Decisions) -> None:
         """Save a log that holds all entries of the earlier one. One that was copied in from elsewhere is set aside."""

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from monai_unc.records.names import CORRECTIONS_FOLDER
+from monai_unc.records.results import CaseRecord
 
 
 class RunLayout:
-    """The paths of each case's files in a run folder. It does not touch the disk."""
+    """The paths of each case's files in a run folder. It writes nothing."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,6 +46,10 @@ class RunLayout:
 
     def record_file(self, case: str) -> Path:
         return self.path / case / f"{case}.json"
+
+    def stored_record(self, case: str) -> CaseRecord | None:
+        """Read a case's record. Return None if it is missing or damaged."""
+        return CaseRecord.load_if_whole(self.record_file(case))
 
     def saved_file(self, case: str) -> Path:
         return self.path / case / f"{case}.npz"

@@ -18,7 +18,7 @@ from monai_unc.files import WriteError, hash_files, partial_path, writing
 from monai_unc.io.identity import hash_mask
 from monai_unc.io.read import read_geometry, read_image
 from monai_unc.io.scan import Geometry
-from monai_unc.metrics.boxes import ClassMasks
+from monai_unc.records.migration import fits_unhashed_record
 from monai_unc.records.names import (
     CALIBRATED_MAP,
     DEFAULT_MAPS,
@@ -218,7 +218,7 @@ def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list
     The case's record accounts for them. Without a record, and only in a run without ledgers, the map that is written
     first shows that the folder is a case's.
     """
-    record = CaseRecord.load_if_whole(folder.record_file(case))
+    record = folder.stored_record(case)
     if record and record.case == case and record.status == "failed":
         return [folder.record_file(case).name]
     if (record and record.case == case) or (in_unrecorded_run and folder.volume_file(case, DEFAULT_MAPS[0]).is_file()):
@@ -234,7 +234,7 @@ def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list
 def case_entries(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> Entries:
     """Infer the entries of a case's folder that has no ledger. The hashes of its files are unknown."""
     files: dict[str, list[str]] = {name: [] for name in case_names(folder, case, in_unrecorded_run=in_unrecorded_run)}
-    record = CaseRecord.load_if_whole(folder.record_file(case))
+    record = folder.stored_record(case)
     mask = folder.mask_file(case)
     if record is None or mask.name not in files:
         return Entries(case=case, files=files)
@@ -253,24 +253,7 @@ def _holds_the_models_mask(folder: RunLayout, record: CaseRecord) -> bool:
 
 
 def is_the_models_mask(folder: RunLayout, record: CaseRecord, mask: np.ndarray, geometry: Geometry) -> bool:
-    """Tell whether these voxels are the mask that the record describes.
-
-    If the record has no hash of them, they are taken to be wherever nothing speaks against it: the record counts each
-    class's voxels, and the ``.npz`` has the mask wherever the model was sure.
-    """
+    """Tell whether these voxels are the mask that the record describes."""
     if record.mask_sha256:
         return hash_mask(mask, geometry) == record.mask_sha256
-    masks = ClassMasks(mask, record.class_labels)
-    if [masks.count(name) for name in masks.names] != [class_record.voxels for class_record in record.classes.values()]:
-        return False
-    saved, foreground = read_maps(folder.saved_file(record.case)), masks.any()
-    if np.count_nonzero(foreground[saved.box]) != np.count_nonzero(foreground):
-        return False
-    if saved.mask is not None:
-        return np.array_equal(mask.reshape(-1, *masks.shape)[:, *saved.box].ravel(), saved.mask.ravel())
-    is_sure = saved.maps["one_pass"] < 0.49
-    for name, saved_class in zip(masks.names, saved.classes, strict=True):
-        stored = saved_class.voxels[saved_class.one_pass_mask]
-        if not np.array_equal(np.flatnonzero(masks.within(name, saved.box) & is_sure), stored[is_sure.ravel()[stored]]):
-            return False
-    return True
+    return fits_unhashed_record(mask, record, lambda: read_maps(folder.saved_file(record.case)))

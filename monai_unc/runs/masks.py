@@ -13,6 +13,7 @@ from monai_unc.io.labels import Labels
 from monai_unc.io.read import UnreadableScan, read_geometry, read_image
 from monai_unc.io.scan import Geometry
 from monai_unc.quality.truth import Truth
+from monai_unc.records.migration import mask_of_the_plain_pass
 from monai_unc.records.names import DEFAULT_MAPS, RUN_FILE
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.records.saved import read_maps
@@ -80,8 +81,7 @@ def has_lost_its_mask(folder: RunFolder, record: CaseRecord) -> bool:
 def models_mask(folder: RunFolder, record: CaseRecord, *, from_saved: bool = False) -> tuple[np.ndarray, Geometry]:
     """Read the mask that the model gave a saved case, as labels ``(i, j, k)`` or as a channel for each class.
 
-    Where someone has corrected its file, or with ``from_saved``, it comes from the ``.npz``. If that holds no
-    mask, the unperturbed pass without postprocessing stands in for it.
+    Where someone has corrected its file, or with ``from_saved``, it comes from the ``.npz``.
     """
     path = folder.mask_file(record.case)
     is_replaced = folder.is_corrected(path) if path.exists() else bool(folder.corrected_masks(record.case))
@@ -93,19 +93,7 @@ def models_mask(folder: RunFolder, record: CaseRecord, *, from_saved: bool = Fal
     except UnreadableScan as error:
         raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None
     saved = read_maps(folder.saved_file(record.case))
-    if saved.mask is not None:
-        margins = [(side.start, size - side.stop) for side, size in zip(saved.box, geometry.shape, strict=True)]
-        return np.pad(saved.mask.astype(np.uint16), [(0, 0), *margins][-saved.mask.ndim :]), geometry
-    labels = list(record.class_labels.values())
-    voxels = [
-        saved.in_scan(saved_class.voxels[saved_class.one_pass_mask], geometry.shape) for saved_class in saved.classes
-    ]
-    has_joint_labels = any(len(class_labels) > 1 for class_labels in labels)
-    overlap = has_joint_labels or len(np.unique(np.concatenate(voxels))) < sum(map(len, voxels))
-    volumes = np.zeros((len(labels) if overlap else 1, *geometry.shape), np.uint16)
-    for number, class_voxels in enumerate(voxels):
-        if overlap:
-            volumes[number].ravel()[class_voxels] = 1
-        else:
-            volumes[0].ravel()[class_voxels] = labels[number][0]
-    return volumes if overlap else volumes[0], geometry
+    if saved.mask is None:
+        return mask_of_the_plain_pass(record, saved, geometry.shape), geometry
+    margins = [(side.start, size - side.stop) for side, size in zip(saved.box, geometry.shape, strict=True)]
+    return np.pad(saved.mask.astype(np.uint16), [(0, 0), *margins][-saved.mask.ndim :]), geometry

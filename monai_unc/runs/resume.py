@@ -164,7 +164,7 @@ def begin(
     Returns:
         The run's record as it was saved, and the plan.
     """
-    loaded = {name: CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()}
+    loaded = {name: folder.stored_record(name) for name in folder.case_names()}
     records = {name: record for name, record in loaded.items() if record}
     earlier = earlier_run(folder)
     if watching and overwrite:
@@ -271,7 +271,7 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
         The run's new record, and what was set aside of an earlier result of the case.
     """
     earlier = still_the_run(folder, run)
-    stored = CaseRecord.load_if_whole(folder.record_file(case.name))
+    stored = folder.stored_record(case.name)
     is_same_file = stored and stored.files and stored.files == record.files
     if stored and stored.status != "failed" and stored.input_sha256 != record.input_sha256 and not is_same_file:
         raise UncertaintyError(f"{folder.path} holds case {case.name} from another scan; give this one another name.")
@@ -386,5 +386,5 @@ def recipe_of_run(output: Path) -> dict[str, Any] | None:
     folder = RunFolder(output)
     if folder.holds_a_run() and (run := RunRecord.load_if_whole(folder.path / RUN_FILE)):
         return run.recipe
-    records = (CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names())
+    records = map(folder.stored_record, folder.case_names())
     return next((record.provenance.recipe for record in records if record), None)

@@ -19,8 +19,6 @@ _FOLDER = r"""[^\s\\/]+(?:(?<![:;.'")]) [^\s\\/]+)*[\\/]"""
 _FOLDERS = re.compile(rf"(?:{_ROOT}|\\\\)(?:{_FOLDER})+(?=\S)")
 _FILE = r"[^\s\\/]+\.[A-Za-z]"
 _FOLDERS_OF_A_RELATIVE_FILE = re.compile(rf"""(?:[^\s\\/'"(]+[\\/])+(?={_FILE})""")
-#: Versions up to 0.4.0 stored sentences that name a folder of masks as it was typed.
-_TYPED_FOLDER = re.compile(r"(There is no (?:mask for it|label image for case .+?)) in .+(?=; name each)")
 _IMAGE_NAME = re.compile(rf"(?<=[\\/])[^\\/]+?(?:{'|'.join(map(re.escape, formats.ENDINGS))})(?![\w\\/]|\.\w)")
 
 
@@ -78,7 +76,7 @@ def for_sharing(folder: RunLayout, run: RunRecord, record: CaseRecord) -> CaseRe
 
     def shared(text: str) -> str:
         private = _private_file_names(text, record)
-        text = without_folders(_TYPED_FOLDER.sub(r"\1 in its folder", text), files)
+        text = without_folders(text, files)
         for name in sorted(private, key=len, reverse=True):
             text = text.replace(name, "its file")
         return text

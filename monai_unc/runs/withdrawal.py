@@ -9,7 +9,6 @@ from pathlib import Path
 
 from monai_unc.files import copy_file, printable, writing
 from monai_unc.records.names import DICOM_FOLDER, EVALUATION_FILE
-from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.ledger import Owner, set_aside_together
 
@@ -68,7 +67,7 @@ def make_room(folder: RunFolder, case: str, origin: str | None) -> Withdrawal | 
     Args:
         origin: the `mask_origin` of the result that is about to be made, or None if none is.
     """
-    record = CaseRecord.load_if_whole(folder.record_file(case))
+    record = folder.stored_record(case)
     has_failed = record is not None and record.status == "failed"
     is_another_mask = not has_failed and folder.ledger(case).entries.mask_of not in (None, origin)
     restore_correction(folder, case, is_same_scan=not is_another_mask)

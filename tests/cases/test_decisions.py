@@ -16,6 +16,7 @@ import pytest
 
 from monai_unc import UncertaintyError
 from monai_unc.apps.batch import remake
+from monai_unc.records.migration import former_mask_id
 from monai_unc.records.results import Record
 from monai_unc.review.importing import with_lists
 from monai_unc.runs.folder import RunFolder
@@ -190,7 +191,7 @@ def test_any_lists_in_any_order_or_twice_give_the_same_log(out, typed, seed):
 
 def test_the_file_and_the_exports_of_0_3_0_open_whole_and_that_version_refuses_ours(decide, out):
     folder = RunFolder(out)
-    ids = {each.case: each.former_mask_id for each in folder.records()}
+    ids = {each.case: former_mask_id(each) for each in folder.records()}
     masks = {
         ids["b"]: {"case": "b", "decision": "reject", "note": "leaks"},
         ids["7"]: {"case": "7", "decision": None, "note": "ask"},

@@ -15,6 +15,7 @@ from monai_unc.io.labels import Labels
 from monai_unc.io.naming import name_cases
 from monai_unc.io.patients import find_patients
 from monai_unc.models.medsam.boxes import ListedBoxes
+from monai_unc.records.results import CaseRecord
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.search import find_cases, search_folder
 from monai_unc.runs.sharing import for_sharing
@@ -176,5 +177,6 @@ def test_no_folder_of_masks_and_no_file_that_names_the_patient_is_in_a_page_or_t
     assert not [word for word in (*PRIVATE_WORDS, "Vendor", "Doe,", "(ltd)") if word in text]
 
     run, records = (folder := RunFolder(tmp_path / "out")).finished()
-    stored = records[0].model_copy(update={"reasons": ["There is no mask for it in Vendor Doe; name each mask."]})
+    reasons = ["There is no mask for it in Vendor Doe; name each mask."]
+    stored = CaseRecord.from_stored(records[0].model_dump(mode="json") | {"reasons": reasons})
     assert for_sharing(folder, run, stored).reasons == ["There is no mask for it in its folder; name each mask."]

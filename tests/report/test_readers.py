@@ -10,6 +10,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from monai_unc.records.migration import former_mask_id
 from monai_unc.runs.folder import RunFolder
 from tests.cohorts import RECIPE, write_cohort
 from tests.report.reading import as_reader, exported, look, press, rows_of
@@ -179,7 +180,7 @@ def test_no_key_or_click_decides_a_case_that_was_not_seen(opened, out):
 
 
 def test_what_0_3_0_left_in_the_browser_is_shown_and_exported_once_it_is_claimed(opened, out, tmp_path):
-    page, mask = opened(out), next(RunFolder(out).records()).former_mask_id
+    page, mask = opened(out), former_mask_id(next(RunFolder(out).records()))
     left = {"decision": "reject", "note": "leaks", "follows": ['[null,""]']}
     page.evaluate("([key, text]) => localStorage.setItem(key, text)", [f"monai-unc {mask}", json.dumps(left)])
     page = as_reader(opened(out), "Anna")
@@ -191,7 +192,7 @@ def test_what_0_3_0_left_in_the_browser_is_shown_and_exported_once_it_is_claimed
 
 
 def test_what_0_4_0_left_in_the_browser_is_shown_and_exported_under_todays_id(opened, cli, out, tmp_path):
-    page, mask = opened(out), next(RunFolder(out).records()).former_mask_id
+    page, mask = opened(out), former_mask_id(next(RunFolder(out).records()))
     left = [{"mask": mask, "reader": "Anna", "kind": "decision", "value": "reject", "time": 1_790_000_000_000}]
     page.evaluate("([key, text]) => localStorage.setItem(key, text)", [f"monai-unc entries {mask}", json.dumps(left)])
     page = opened(out)

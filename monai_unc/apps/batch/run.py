@@ -64,7 +64,7 @@ def run_demo(output: Path) -> list[CaseRecord]:
     """Run the demo's scans and return their records. It replaces an earlier demo's results, and nobody else's."""
     folder = RunFolder(output)
     names = {case.name for case in find_cases(DEMO_SCANS)}
-    earlier = filter(None, (CaseRecord.load_if_whole(folder.record_file(name)) for name in folder.case_names()))
+    earlier = filter(None, map(folder.stored_record, folder.case_names()))
     if any(record.case not in names or Path(record.source).parent.name != DEMO_SCANS.name for record in earlier):
         raise UncertaintyError(f"{output} holds results that are not the demo's; choose another folder.")
     policy = BUNDLES / "hippocampus" / "policy.json"

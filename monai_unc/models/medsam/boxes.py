@@ -44,10 +44,10 @@ _SYNONYMS = {
     "label": "class",
     "z": "slice",
 }
-#: Enters the hash of a DICOM case's prompts wherever version 0.3.0 put them elsewhere, so that the case is run again.
+#: The hash of a case's prompts names the axes in which they are read, where those may not be the scan's own.
 _IN_ITKS_AXES = "in ITK's axes"
-#: The text of a box that stored runs hold a hash of.
-_STORED_TEXT = "Box(kind={!r}, k={!r}, x0={!r}, y0={!r}, x1={!r}, y1={!r})"
+#: How a box enters that hash. Changing this would make every stored case look outdated.
+_HASHED_TEXT = "Box(kind={!r}, k={!r}, x0={!r}, y0={!r}, x1={!r}, y1={!r})"
 #: A number such as ``1.020``, whose point may be a decimal point or a thousands separator.
 _GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d?\.\d{3}")
 
@@ -251,7 +251,7 @@ class ListedBoxes:
 
     def digest(self, case: Case) -> str | None:
         """Hash the case's boxes, regardless of their order."""
-        boxes = sorted(_STORED_TEXT.format(*box) for box in self._boxes.get(self._listed_name(case), []))
+        boxes = sorted(_HASHED_TEXT.format(*box) for box in self._boxes.get(self._listed_name(case), []))
         return hash_json([boxes, _IN_ITKS_AXES] if case.series else boxes)
 
 

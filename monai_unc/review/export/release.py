@@ -3,8 +3,6 @@
 The table is taken away before the first mask changes and put back after the last, so it is never wrong.
 """
 
-import csv
-import io
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +14,6 @@ from typing import Any, get_args
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import WriteError, copy_file, hash_files, printable, write_text, writing
 from monai_unc.quality.policy import min_dice_under
-from monai_unc.records.mask_ids import models_mask_id
 from monai_unc.records.names import RELEASE_LEDGER_FILE, SET_ASIDE, VOLUME_ENDINGS
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.review.audit import Audit
@@ -26,6 +23,7 @@ from monai_unc.review.export.cases import cause_of
 from monai_unc.review.export.dicom import has_uid, segmentation_uid, write_segmentation
 from monai_unc.review.export.inputs import RunInputs
 from monai_unc.review.export.segments import ExportedMask, unreadable_result
+from monai_unc.review.migration import is_former_release
 from monai_unc.review.outcomes import CaseOutcome, ReviewedCase, reviewed_cases
 from monai_unc.runs.folder import RunFolder, is_whole_volume
 from monai_unc.runs.judging import applied_policy
@@ -98,19 +96,10 @@ def release(
 def _open_ledger(destination: Path, run: RunRecord, records: Sequence[CaseRecord], set_aside: list[Path]) -> Ledger:
     """Open the ledger of a release. Refuse that of another run, whose masks this one would replace or remove."""
     entries = read_entries(destination, name=RELEASE_LEDGER_FILE) or Entries(files={})
-    if entries.mask_of not in (None, run.identity):
-        # Version 0.4.0 knew a run without a time only by its weights, so the ids in the table must tell.
-        released = {models_mask_id(row["mask_id"]) for row in _rows(destination) if row.get("mask_id")}
-        is_unnamed = entries.mask_of == run.model_copy(update={"id": None, "time": None}).identity
-        if not (is_unnamed and released and released <= {record.former_mask_id for record in records}):
-            raise UncertaintyError(f"{destination} holds the release of another run; choose another folder.")
+    is_ours = entries.mask_of in (None, run.identity)
+    if not (is_ours or is_former_release(destination / RELEASE_TABLE, entries.mask_of, run, records)):
+        raise UncertaintyError(f"{destination} holds the release of another run; choose another folder.")
     return Ledger(destination, entries, destination, set_aside, RELEASE_LEDGER_FILE)
-
-
-def _rows(destination: Path) -> list[dict[str, str]]:
-    """Read the table of an earlier release, if there is one."""
-    table = destination / RELEASE_TABLE
-    return list(csv.DictReader(io.StringIO(table.read_text("utf-8-sig", "replace")))) if table.is_file() else []
 
 
 def _keep_last_copies(folder: RunFolder, ledger: Ledger, leaving: Iterable[Path]) -> list[str]:

@@ -89,7 +89,7 @@ class Slice(BaseModel):
         small: the layers at a lower resolution, for a crowded page.
         outlines, reference: the outlines of the mask, and those of the labels.
         original: the outlines of the model's mask, where ``outlines`` are those of a corrected one.
-        doubt: the box of the slice's strongest doubt. Releases up to 0.4.0 stored none.
+        doubt: the box of the slice's strongest doubt.
     """
 
     number: int
@@ -119,10 +119,9 @@ class Plane(BaseModel):
         box: the bounding box of the whole mask.
         slices: the one to open on first, and then in the order in which they are worth showing.
         with_mask: how many of all ``count`` slices hold the mask.
-        backwards: the slices' numbers rise towards the left or the top of the other planes. Earlier releases did not
-            store it.
+        backwards: the slices' numbers rise towards the left or the top of the other planes.
         axes, steps: the file's axes for the slices, rows and columns, and whether the last two run along them (1) or
-            against them (-1). Earlier releases did not store these either.
+            against them (-1).
     """
 
     name: str
@@ -142,8 +141,8 @@ class Plane(BaseModel):
 class SliceImages(Record):
     """The slices of a case in all planes, as they are saved.
 
-    ``window`` names the window in which the case opens, and is None where the scan could not be shown. Slices of
-    earlier releases have no ``greys``, as they hold that window alone. The hashes say which policy and labels are
+    ``window`` names the window in which the case opens, and is None where the scan could not be shown. Without
+    ``greys``, the slices hold that window alone. The hashes say which policy and labels are
     drawn, and ``correction`` is the id of the corrected mask if the outlines are not the model's.
     """
 

@@ -32,15 +32,10 @@ def lesion_facts(record: CaseRecord, numbers: Mapping[str, int]) -> dict[str, An
 
 
 def _count(record: CaseRecord, name: str) -> str:
-    """Say how many pieces the mask has of a class.
-
-    Releases up to 0.4.0 stored no count. If their pieces do not add up to the class, there are more.
-    """
-    class_record = record.classes[name]
-    sizes = [lesion.voxels for lesion in record.lesions if lesion.in_mask and lesion.class_name == name]
-    count, lead = class_record.lesion_count, ""
+    """Say how many pieces the mask has of a class. If the record has no count, it has at least those listed."""
+    count, lead = record.classes[name].lesion_count, ""
     if count is None:
-        count, lead = len(sizes), "more than " if sum(sizes) < class_record.voxels else ""
+        count, lead = sum(lesion.in_mask and lesion.class_name == name for lesion in record.lesions), "at least "
     return f"The mask has {lead}{count:,} piece{'' if count == 1 else 's'} of {name}."
 
 

@@ -193,14 +193,8 @@ def true_dice(figures: Mapping[str, float | None], name: str | None) -> float | 
 
 
 def _reference_volume(record: CaseRecord, figures: Mapping[str, float | None], name: str) -> str | None:
-    """Word a class's volume in the reference labels, if the evaluation has measured it.
-
-    Evaluations of releases up to 0.4.0 hold only the mask's bias against it, within the annotated voxels.
-    """
-    voxels, bias = figures.get(f"true_voxels/{name}"), figures.get(f"volume_bias/{name}")
-    if voxels is None and bias is not None and bias > -1 and record.provenance.ignore_label is None:
-        voxels = record.classes[name].voxels / (1 + bias)
-    if voxels is None:
+    """Word a class's volume in the reference labels, if the evaluation has measured it."""
+    if (voxels := figures.get(f"true_voxels/{name}")) is None:
         return None
     return f"{round(voxels)} px" if record.voxel_ml is None else f"{millilitres(voxels * record.voxel_ml)} mL"
 
