@@ -10,7 +10,7 @@ from monai.networks.nets import UNet
 
 from monai_unc import load, load_bundle
 from monai_unc.files import hash_json
-from monai_unc.models.bundle.description import syntax
+from monai_unc.models.bundle.sources import syntax
 from monai_unc.records.migration import differences
 from monai_unc.records.results import RunRecord
 from tests.models.hosts import host, step

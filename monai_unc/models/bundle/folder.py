@@ -56,11 +56,6 @@ def read_config(path: Path) -> dict[str, Any]:
     return content
 
 
-def _check_parts(config: Mapping[str, Any], path: Path) -> None:
-    if missing := [name for name in _PARTS if name not in config]:
-        raise UncertaintyError(f"{path} has no `{missing[0]}`; give it the ids {', '.join(_PARTS)}.")
-
-
 def open_bundle(
     folder: Path,
     *,
@@ -128,7 +123,8 @@ def _parser(folder: Path, device: torch.device) -> ConfigParser:
     if (path := inference_config(folder)) is None:
         raise UncertaintyError(f"{folder} has no configs/inference.json or .yaml; give the folder of a MONAI bundle.")
     config = read_config(path)
-    _check_parts(config, path)
+    if missing := [name for name in _PARTS if name not in config]:
+        raise UncertaintyError(f"{path} has no `{missing[0]}`; give it the ids {', '.join(_PARTS)}.")
     _disable_reporting(config)
     own = config["evaluator"] if isinstance(config.get("evaluator"), dict) else {}
     evaluator = _STAND_IN_EVALUATOR | {name: own.get(name, default) for name, default in _AMP.items()}

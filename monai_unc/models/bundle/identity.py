@@ -2,6 +2,10 @@
 
 A hash of the bundle's files will not do: it would change with a comment, and miss a setting that was overridden. So
 this follows the live objects, through their functions' globals and closures, to the code and values that they use.
+
+A bundle's parts are arbitrary objects that cannot list their own settings, so these are read from their attributes and
+their constructors' signatures. For MONAI's and torch's classes, only arguments that differ from their defaults count. A
+new version of either, with more arguments or other internals, therefore leaves a hash as it was.
 """
 
 import importlib
@@ -11,21 +15,35 @@ import site
 import sys
 import sysconfig
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from enum import Enum
+from functools import cached_property, partial
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from monai import transforms
 from monai.bundle import ReferenceResolver
 from torch import nn
 
 from monai_unc.files import hash_json
-from monai_unc.models.bundle import description
-from monai_unc.models.bundle.description import DEPTH, HARMLESS, LIBRARIES, Description, is_plain, package_of
+from monai_unc.models.bundle import sources
 
+#: Arguments that decide where and how fast something is computed, but not what.
+_HARMLESS = {
+    *("sw_batch_size", "sw_device", "device", "progress", "cpu_thresh", "buffer_steps", "buffer_dim"),
+    *("cache_roi_weight_map", "inplace", "use_checkpoint", "save_attn", "use_flash_attention", "training"),
+    *("allow_missing_keys", "meta_keys", "meta_key_postfix", "orig_meta_keys", "track_meta", "log_stats"),
+}
+#: MONAI's crops keep their arguments only in this form.
+_DERIVED = {"slices"}
+#: Packages beside Python's own whose functions and classes count by their names, not by their code.
+_LIBRARIES = ("monai", "torch", "numpy")
+#: How many levels of objects within objects are described.
+_DEPTH = 6
 #: The folders of Python itself, of installed packages and of this package.
 _INSTALLED = [Path(folder) for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())]
 _INSTALLED += [Path(site.getusersitepackages()), Path(__file__).parents[2]]
@@ -44,51 +62,113 @@ def identity(
         pipelines: the steps before the network, the inferer, and the steps after.
         expressions: those of the bundle's config, which hold the source of its lambdas.
     """
-    describer = _BySource(expressions)
+    describer = _Describer(expressions)
     return {
         "network_sha256": hash_json(describer.network(network)),
         "transforms_sha256": hash_json([upright, *map(describer.steps, pipelines)]),
     }
 
 
-class _BySource(Description):
-    """Describes code by its source, and follows the names in it to the bundle's other code and values.
+class _Describer:
+    """Describes objects by their settings, and code by its source, whose names lead on to other code and values.
 
     What the code calls from installed packages counts by its name, so that upgrading them changes nothing.
     """
 
     def __init__(self, expressions: Iterable[str]) -> None:
-        self._sources = description.Sources(expressions)
+        self._sources = sources.Sources(expressions)
         #: The hash of each function and class, or only its name while it is being described, as it may use itself.
         self._hashes: dict[Any, str] = {}
 
-    def is_library(self, thing: Any) -> bool:
-        if isinstance(thing, FunctionType | MethodType) and thing.__module__ is None:  # a config's lambda
-            return False
-        return super().is_library(thing) or package_of(thing) in {*sys.stdlib_module_names, "monai_unc"}
+    def steps(self, steps: Iterable[Any]) -> list[Any]:
+        """Describe transforms or an inferer."""
+        return [
+            ["Invertd", step.nearest_interp] if isinstance(step, transforms.Invertd) else self.value(step, _DEPTH)
+            for step in steps
+            if not isinstance(step, transforms.ToDeviced)
+        ]
 
     def network(self, network: nn.Module) -> list[Any]:
+        """Describe each layer in order. The weights' names and shapes already show how the layers are nested."""
         if isinstance(network, torch.jit.ScriptModule):
             return list(_operations(network.inlined_graph, {}))
-        return super().network(network)
+        described = []
+        for module in network.modules():
+            is_container = any(module.children()) or isinstance(module, nn.Identity | nn.Sequential | nn.ModuleList)
+            settings = self._settings(module, _DEPTH, set())
+            if settings or not is_container or not _is_library(type(module)):
+                described.append([type(module).__name__, settings])
+        return described
 
     def value(self, value: Any, depth: int) -> Any:
+        """Describe any value. Objects that lie more than ``depth`` levels within it count only by their names."""
         if isinstance(value, SimpleNamespace | Namespace):
             value = vars(value)
-        elif isinstance(value, MethodType) and depth and not self.is_library(value):
-            value = [value.__func__, value.__self__]
-            depth -= 1
+        elif isinstance(value, MethodType) and depth and not _is_library(value):
+            value, depth = [value.__func__, value.__self__], depth - 1
         elif callable(value) and not isinstance(value, type) and not _is_own_function(value):
             value = inspect.unwrap(value, stop=_is_own_function)  # from under a decorator such as `torch.no_grad`
-        return super().value(value, depth)
+        if isinstance(value, Enum):
+            value = value.value
+        if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+            value = value.tolist()
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, slice | np.dtype | torch.dtype):
+            return str(value)
+        if isinstance(value, set | frozenset):
+            return sorted((self.value(item, depth) for item in value), key=repr)
+        if isinstance(value, list | tuple | range):
+            items = [self.value(item, depth) for item in value]
+            is_repeated = items and all(item == items[0] for item in items)  # as MONAI does for each key or axis
+            return items[0] if is_repeated else items
+        if not depth or inspect.ismodule(value) or (_is_library(value) and hasattr(value, "__name__")):
+            return getattr(value, "__name__", type(value).__name__)
+        if isinstance(value, Mapping):
+            return {str(key): self.value(item, depth - 1) for key, item in value.items()}
+        if isinstance(value, partial):
+            return [self.value(part, depth - 1) for part in (value.func, value.args, value.keywords)]
+        if isinstance(value, FunctionType | MethodType | type):
+            return self._code(value)
+        return [type(value).__name__, self._settings(value, depth - 1, set())]
 
-    def code(self, value: FunctionType | MethodType | type, depth: int) -> Any:
+    def _settings(self, thing: Any, depth: int, outer: set[str]) -> dict[str, Any]:
+        """Describe the attributes of an object that are settings and differ from their defaults.
+
+        ``outer`` names the arguments of the objects that hold this one, which MONAI often only hands on.
+        """
+        own_classes = [kind for kind in type(thing).__mro__ if not _is_library(kind)]
+        defaults: dict[str, Any] = {}
+        for kind in reversed(type(thing).__mro__):
+            if inspect.isfunction(constructor := vars(kind).get("__init__")):
+                parameters = inspect.signature(constructor).parameters
+                defaults |= {name: parameter.default for name, parameter in parameters.items()}
+        named = outer | defaults.keys() | _DERIVED
+        settings: dict[str, Any] = {}
+        for name, value in getattr(thing, "__dict__", {}).items():
+            if name in _HARMLESS or (isinstance(thing, nn.Module) and (name.startswith("_") or not _is_plain(value))):
+                continue
+            if isinstance(value, transforms.Transform) and name.lstrip("_") not in named:
+                if depth > 0 and (inner := self._settings(value, depth - 1, named)):
+                    settings[type(value).__name__] = inner
+            elif name.lstrip("_") in named or (own_classes and not name.startswith("_")):
+                default = defaults.get(name.lstrip("_"), inspect.Parameter.empty)
+                if isinstance(thing, nn.Module) and not own_classes and default is inspect.Parameter.empty:
+                    continue  # a size, which the weights show
+                if (described := self.value(value, max(depth, 0))) != self.value(default, 1):
+                    settings[name.lstrip("_")] = described
+        return settings | self._own_parts(thing, own_classes, max(depth, 0))
+
+    def _code(self, value: FunctionType | MethodType | type) -> str:
+        """Hash a function or a class that is not a library's."""
         if value not in self._hashes:
             self._hashes[value] = value.__name__
             self._hashes[value] = hash_json(self._class(value) if isinstance(value, type) else self._function(value))
         return self._hashes[value]
 
-    def own_parts(self, thing: Any, own_classes: list[type], depth: int) -> dict[str, Any]:
+    def _own_parts(self, thing: Any, own_classes: list[type], depth: int) -> dict[str, Any]:
         """Describe the object's own classes, and the attributes, private or not, that only their constructors write."""
         attributes = getattr(thing, "__dict__", {})
         constructed, changed = self._written_by(own_classes)
@@ -100,9 +180,9 @@ class _BySource(Description):
         parts = {
             f"self.{name}": self.value(_rounded(value), depth)
             for name, value in fixed.items()
-            if f".{name}" not in changed and name.lstrip("_") not in HARMLESS
+            if f".{name}" not in changed and name.lstrip("_") not in _HARMLESS
         }
-        return parts | {f"class {kind.__name__}": self.code(kind, depth) for kind in own_classes}
+        return parts | {f"class {kind.__name__}": self._code(kind) for kind in own_classes}
 
     def _written_by(self, classes: list[type]) -> tuple[set[str], set[str]]:
         """Return the names that constructors write, and those that other methods write: the state between calls."""
@@ -112,7 +192,7 @@ class _BySource(Description):
             for name, method in _methods(kind).items():
                 if definition := self._sources.definition(inspect.unwrap(method).__code__):
                     written = constructed if name in ("__init__", "__post_init__") else changed
-                    written |= description.written_names(definition)
+                    written |= sources.written_names(definition)
         return constructed, changed
 
     def _class(self, kind: type) -> list[Any]:
@@ -120,14 +200,14 @@ class _BySource(Description):
         methods = _methods(kind)
         _, changed = self._written_by([kind])
         described = {
-            name: self.value(method, DEPTH)
+            name: self.value(method, _DEPTH)
             for name, method in methods.items()
             if name == "__call__" or not name.startswith("__") or self._has_source(method)
         }
         for name, value in vars(kind).items():
-            is_state = name.endswith("_") or name in HARMLESS or f".{name}" in changed
+            is_state = name.endswith("_") or name in _HARMLESS or f".{name}" in changed
             if name not in methods and not is_state and _is_constant(value):
-                described[name] = self.value(value, DEPTH)
+                described[name] = self.value(value, _DEPTH)
         return [kind.__name__, described, [self._referenced(base, ()) for base in kind.__bases__]]
 
     def _has_source(self, method: Any) -> bool:
@@ -138,11 +218,11 @@ class _BySource(Description):
         """Describe a function by its syntax, its defaults, and the values and modules that it takes from outside."""
         code = function.__code__
         definition = self._sources.definition(code)
-        codes = list(description.nested_code(code))
+        codes = list(sources.nested_code(code))
         attributes = {name for part in codes for name in part.co_names}
         outside = {
             name: function.__globals__[name]
-            for name in description.global_names(code)
+            for name in sources.global_names(code)
             if name in function.__globals__ and not name.endswith("__")
         }
         if _REFERENCES in outside:
@@ -153,13 +233,13 @@ class _BySource(Description):
                 outside[name] = cell.cell_contents
         outside.pop("__class__", None)  # for `super()`
         if definition:
-            state = description.written_names(definition)  # such as a cache or a counter
+            state = sources.written_names(definition)  # such as a cache or a counter
             outside = {name: value for name, value in outside.items() if name not in state}
             outside |= _own_imports(definition, function.__globals__.get("__package__"))
         return [
-            description.syntax(definition) if definition else description.instructions(code),
+            sources.syntax(definition) if definition else sources.instructions(code),
             [self._referenced(default, attributes) for default in function.__defaults__ or ()],
-            self.value(function.__kwdefaults__, DEPTH),
+            self.value(function.__kwdefaults__, _DEPTH),
             {name: self._referenced(value, attributes, function.__module__) for name, value in outside.items()},
         ]
 
@@ -174,7 +254,21 @@ class _BySource(Description):
         is_code = inspect.isroutine(value) or isinstance(value, type)
         if is_code and _is_installed(value) and getattr(value, "__module__", None) != home:
             return getattr(value, "__name__", None)
-        return self.value(value, DEPTH)
+        return self.value(value, _DEPTH)
+
+
+def _is_library(thing: Any) -> bool:
+    if isinstance(thing, FunctionType | MethodType) and thing.__module__ is None:  # a config's lambda
+        return False
+    package = str(getattr(thing, "__module__", None) or "builtins").partition(".")[0]
+    return package in (*_LIBRARIES, "monai_unc") or package in sys.stdlib_module_names
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a module's attribute is a setting. The others are what it keeps from one pass for the next."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, str | int | float | partial) or inspect.isroutine(value)
 
 
 def _is_installed(thing: Any) -> bool:
@@ -186,7 +280,7 @@ def _is_installed(thing: Any) -> bool:
 
 
 def _lies_among_packages(name: str, file: str | None) -> bool:
-    if name.partition(".")[0] in {*sys.stdlib_module_names, *LIBRARIES}:
+    if name.partition(".")[0] in {*sys.stdlib_module_names, *_LIBRARIES}:
         return True
     return file is not None and any(map(Path(file).is_relative_to, _INSTALLED))
 
@@ -199,10 +293,10 @@ def _is_own_function(value: Any) -> bool:
     return isinstance(value, FunctionType) and not any(map(Path(value.__code__.co_filename).is_relative_to, _INSTALLED))
 
 
-def _own_imports(definition: description.Definition, package: str | None) -> dict[str, Any]:
+def _own_imports(definition: sources.Definition, package: str | None) -> dict[str, Any]:
     """Import what the function would take from the bundle's other modules as it runs."""
     imported: dict[str, Any] = {}
-    for name, members in description.imports(definition):
+    for name, members in sources.imports(definition):
         with suppress(Exception):  # the line may never run; if it does, the case fails with the cause
             full_name = importlib.util.resolve_name(name, package)
             top = importlib.util.find_spec(full_name.partition(".")[0])
@@ -231,7 +325,7 @@ def _methods(kind: type) -> dict[str, Any]:
 def _is_constant(value: Any) -> bool:
     """Whether a class attribute is of a kind that can hold a setting."""
     return (
-        is_plain(value) or isinstance(value, dict | list | tuple | set) or hasattr(value, "tolist") or callable(value)
+        _is_plain(value) or isinstance(value, dict | list | tuple | set) or hasattr(value, "tolist") or callable(value)
     )
 
 
