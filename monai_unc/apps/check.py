@@ -1,7 +1,6 @@
 """A trial of a model and recipe on one scan, which writes nothing."""
 
 import time
-from dataclasses import dataclass
 from functools import partial
 
 import nibabel as nib
@@ -9,9 +8,9 @@ import numpy as np
 import torch
 from scipy import stats
 
-from monai_unc.errors import UncertaintyError
+from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.inferers.prediction import Prediction
-from monai_unc.inferers.recipe import Recipe, check_varied, dropout_wrapper, fft_axes, sample_count
+from monai_unc.inferers.recipe import check_varied, dropout_wrapper, fft_axes, sample_count
 from monai_unc.inferers.sampler import Sampler
 from monai_unc.io.case import Case, read_case
 from monai_unc.io.scan import Scan
@@ -24,39 +23,8 @@ from monai_unc.models.segmenter import Prepared
 _TRIAL_SAMPLES = 4
 
 
-@dataclass(frozen=True)
-class CheckReport:
-    """What a trial on one scan shows about a model and its recipe.
-
-    Attributes:
-        sites: each site that fired, with its channels and spatial size.
-        fft_axes: the directions that frequency dropout transforms.
-        image_correlation: Spearman's, between the scan and the network's input brought back by geometry.
-        mask_dice: between the delivered mask and the network's own brought back by geometry; None if both are empty.
-        found_sites: the network is not known by name, so its sites were found by watching a pass.
-        rate: the dropout rate that was used.
-        drift: for each predicted class, the samples' mean volume against the unperturbed one, as a fraction.
-        is_random: the network's plain passes differ.
-        seconds: estimated for one such case under the full recipe.
-    """
-
-    recipe: Recipe
-    samples: int
-    shape: tuple[int, ...]
-    spacing: tuple[float, ...]
-    sites: dict[str, tuple[int, ...]]
-    found_sites: bool
-    rate: float
-    fft_axes: list[str]
-    image_correlation: float
-    mask_dice: float | None
-    drift: dict[str, float]
-    is_random: bool
-    seconds: float
-
-
-def check(model: Model, case: Case) -> CheckReport:
-    """Run the model on one case with a few samples."""
+def check(model: Model, case: Case) -> list[str]:
+    """Run the model on one case with a few samples, and return the lines that tell what that shows."""
     model.segmenter.check_batch([case])
     start = time.perf_counter()
     try:
@@ -68,7 +36,7 @@ def check(model: Model, case: Case) -> CheckReport:
         raise UncertaintyError(failure_sentence(case, error)) from error
 
 
-def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: Sampler) -> CheckReport:
+def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: Sampler) -> list[str]:
     recipe, predictor = model.recipe, prepared.predictor
     prediction = sampler.sample(recipe.with_samples(_TRIAL_SAMPLES))
     check_varied(predictor, recipe, prediction)
@@ -77,21 +45,32 @@ def _trial(model: Model, scan: Scan, prepared: Prepared, start: float, sampler: 
     seconds = time.perf_counter() - start + remaining * prediction.seconds_per_sample
     on_scan = PredictionOnScan(prepared, prediction, scan.geometry)
     axes = fft_axes(predictor, recipe, predictor.grid(prepared.image, prepared.affine))
-    return CheckReport(
-        recipe=recipe,
-        samples=prediction.samples,
-        shape=tuple(prepared.image.shape[1:]),
-        spacing=prediction.spacing,
-        sites={name: shape[1:] for name, shape in prediction.sites.items()},
-        found_sites=dropout_wrapper(predictor.networks[0], recipe, None).needs_watching,
-        rate=prediction.rate,
-        fft_axes=[_direction(prepared, scan, axis) for axis in axes] if recipe.dropout == "frequency" else [],
-        image_correlation=_image_correlation(prepared, scan),
-        mask_dice=_mask_dice(prediction, on_scan),
-        drift=_drift(prediction, on_scan),
-        is_random=model.is_random(prepared),
-        seconds=seconds,
-    )
+    directions = [_direction(prepared, scan, axis) for axis in axes] if recipe.dropout == "frequency" else []
+    spacing = " x ".join(f"{step:.3g}" for step in prediction.spacing)
+    sites = [f"{name} ({dimensions(shape[1:])})" for name, shape in prediction.sites.items()]
+    if dropout_wrapper(predictor.networks[0], recipe, None).needs_watching:
+        sites.append("These were found by watching one pass.")
+    rate = f"{prediction.rate:.2g}"
+    if prediction.rate != recipe.rate:
+        rate += f", as {recipe.rate:g} is too {'strong' if prediction.rate < recipe.rate else 'weak'} for this network"
+    dice, drift = _mask_dice(prediction, on_scan), _drift(prediction, on_scan)
+    masks = "no mask to compare" if dice is None else f"mask Dice {dice:.3f}"
+    changes = ", ".join(f"{name} {change:+.1%}" for name, change in drift.items())
+    rows = {
+        "Network grid": [f"{dimensions(prepared.image.shape[1:])} voxels of {spacing} mm"],
+        "Sites that fired": sites or ["none"],
+        **({"Dropout rate": [rate]} if recipe.dropout in ("frequency", "signal") else {}),
+        "FFT axes": [", ".join(directions) or "none"],
+        "Round trip": [f"image correlation {_image_correlation(prepared, scan):.3f}, {masks} (1 is a perfect overlay)"],
+        "Volume drift": [f"{changes} over {prediction.samples} samples" if drift else "the mask is empty"],
+        "Time per case": [f"about {seconds:.0f} s"],
+    }
+    lines = [f"{title:18}" + f"\n{'':18}".join(cells) for title, cells in rows.items()]
+    if model.is_random(prepared):
+        lines.append("The network is random: two plain passes over the same input differ.")
+    if any(abs(change) > 0.1 for change in drift.values()):
+        lines.append("Sampling changes a volume by over 10%. The mask is unaffected; a lower --rate gives truer maps.")
+    return lines
 
 
 def _direction(prepared: Prepared, scan: Scan, axis: int) -> str:
@@ -112,6 +91,7 @@ def _image_correlation(prepared: Prepared, scan: Scan) -> float:
 
 
 def _mask_dice(prediction: Prediction, on_scan: PredictionOnScan) -> float | None:
+    """Compare the delivered mask with the network's own, brought back by geometry. None if both are empty."""
     overlap = total = 0.0
     for channel in on_scan.foreground:
         predicted = on_scan.of_class(channel, prediction.classes[channel].predicted.float()) > 0.5
@@ -122,6 +102,7 @@ def _mask_dice(prediction: Prediction, on_scan: PredictionOnScan) -> float | Non
 
 
 def _drift(prediction: Prediction, on_scan: PredictionOnScan) -> dict[str, float]:
+    """Give for each predicted class the samples' mean volume against the unperturbed one, as a fraction."""
     drift = {}
     for channel in on_scan.foreground:
         statistics = prediction.classes[channel]

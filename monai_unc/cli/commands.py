@@ -6,22 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from monai_unc.cli.options import (
-    Export,
-    Model,
-    PlainCommand,
-    PlainGroup,
-    Scans,
-    Series,
-    with_settings,
-)
-from monai_unc.cli.output import (
-    one_sentence,
-    print_check,
-    print_evaluation,
-    print_tuning,
-    print_verdicts,
-)
+from monai_unc.cli.options import Export, Model, PlainCommand, PlainGroup, Scans, Series, with_settings
+from monai_unc.cli.output import print_evaluation, print_tuning, print_verdicts
 from monai_unc.cli.process import importing
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import BUNDLES
@@ -79,8 +65,7 @@ def demo(
     with importing():
         from monai_unc.apps.batch.run import run_demo
 
-    with one_sentence():
-        print_verdicts(run_demo(output))
+    print_verdicts(run_demo(output))
     typer.echo("\nAll four images are unfamiliar, as they average many brains. Only doubtful masks need review.")
     typer.echo(f"Open {output.resolve() / 'report.html'}; the masks and maps lie beside it.")
 
@@ -132,8 +117,7 @@ def run(
 
     flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry, "export": export}
     flags |= {"series": series or (), "columns": columns, "watch": settle if watch else None}
-    with one_sentence():
-        run_batch(model, scans, output, policy=policy, maps=maps, masks=masks, **flags, **settings)
+    run_batch(model, scans, output, policy=policy, maps=maps, masks=masks, **flags, **settings)
 
 
 @app.command(cls=PlainCommand)
@@ -149,9 +133,8 @@ def check(
     from monai_unc.model import load
     from monai_unc.runs.search import find_cases
 
-    with one_sentence():
-        case = find_cases(scan, series=series or ())[0]
-        print_check(check(load(model, **settings), case))
+    case = find_cases(scan, series=series or ())[0]
+    typer.echo("\n".join(check(load(model, **settings), case)))
 
 
 @app.command(cls=PlainCommand)
@@ -182,12 +165,11 @@ def tune(
     from monai_unc.runs.sealed import OutputFile
     from monai_unc.runs.search import find_cases
 
-    with one_sentence():
-        file = OutputFile.at(output, "recipe", "tuning")
-        file.check(overwrite=overwrite, continuing=journal_of(file.path).exists())
-        search = Search(objective, max_drift, minutes, frozenset(settings))
-        cases = find_cases(scans, series=series or ())
-        content = tune(load(model, **settings), cases, labels, file, search, _warn)
+    file = OutputFile.at(output, "recipe", "tuning")
+    file.check(overwrite=overwrite, continuing=journal_of(file.path).exists())
+    search = Search(objective, max_drift, minutes, frozenset(settings))
+    cases = find_cases(scans, series=series or ())
+    content = tune(load(model, **settings), cases, labels, file, search, _warn)
     print_tuning(content["tuning"])
     typer.echo(f"The first row is now in {file.path}; pass it to `run` with --recipe.")
 
@@ -228,17 +210,16 @@ def calibrate(
     from monai_unc.apps.calibration.calibrate import Goals, calibrate
     from monai_unc.runs.sealed import OutputFile
 
-    with one_sentence():
-        file = OutputFile.at(output, "policy", "false_alarm")
-        file.check(overwrite=overwrite)
-        policy, notes = calibrate(
-            *runs,
-            goals=Goals(min_dice, miss_rate, false_alarm),
-            patients=patients,
-            scores=None if scores is None else scores.replace(",", " ").split(),
-            labels=labels,
-        )
-        notes += file.write(policy.as_text())
+    file = OutputFile.at(output, "policy", "false_alarm")
+    file.check(overwrite=overwrite)
+    policy, notes = calibrate(
+        *runs,
+        goals=Goals(min_dice, miss_rate, false_alarm),
+        patients=patients,
+        scores=None if scores is None else scores.replace(",", " ").split(),
+        labels=labels,
+    )
+    notes += file.write(policy.as_text())
     typer.echo("\n".join([*notes, f"The policy is in {file.path}; pass it to `run` or `report` with --policy."]))
 
 
@@ -273,20 +254,19 @@ def evaluate(
     from monai_unc.records.names import EVALUATION_FILE, REPORT_FILE
     from monai_unc.runs.folder import RunFolder
 
-    with one_sentence():
-        if more_ood and (compare or not ood):
-            raise UncertaintyError(f"It is unclear what {more_ood[0]} is; put --ood or --compare before each folder.")
-        evaluation = evaluate(
-            run,
-            labels=labels,
-            ood=[*(ood or []), *(more_ood or [])],
-            compare=compare or [],
-            policy=Policy.load(policy) if policy else None,
-            pass_rate=pass_rate,
-            min_dice=min_dice,
-            patient_pattern=patients,
-        )
-        sentences = remake_report(RunFolder(run), evaluation=evaluation, on_wait=_warn)
+    if more_ood and (compare or not ood):
+        raise UncertaintyError(f"It is unclear what {more_ood[0]} is; put --ood or --compare before each folder.")
+    evaluation = evaluate(
+        run,
+        labels=labels,
+        ood=[*(ood or []), *(more_ood or [])],
+        compare=compare or [],
+        policy=Policy.load(policy) if policy else None,
+        pass_rate=pass_rate,
+        min_dice=min_dice,
+        patient_pattern=patients,
+    )
+    sentences = remake_report(RunFolder(run), evaluation=evaluation, on_wait=_warn)
     print_evaluation(evaluation)
     for sentence in sentences:
         typer.echo(sentence)
@@ -329,35 +309,34 @@ def report(
     from monai_unc.review.page.overview import check_overview_path, write_overview
     from monai_unc.runs.folder import RunFolder
 
-    with one_sentence():
-        if reader and not decisions:
-            raise UncertaintyError("--reader names the reader of a file of decisions; pass --decisions too.")
-        if reader and len(set(reader)) > 1:
-            raise UncertaintyError("--reader applies to all the files; run the command once for each reader.")
-        folders = list({run.resolve(): RunFolder(run) for run in runs}.values())
-        if decisions and (files := [run for run in runs if run.is_file()]):
-            raise UncertaintyError(f"{files[0]} is a file and no run; put --decisions before each file of decisions.")
-        if decisions and len(folders) > 1:
-            raise UncertaintyError("Decisions belong to one run; give --decisions with that run alone.")
-        if overview := output or (Path("overview.html") if len(folders) > 1 else None):
-            check_overview_path(overview)
-        for folder in folders:
-            folder.require_a_run()
-        for folder in folders:
-            sentences = remake_report(
-                folder,
-                Policy.load(policy) if policy else None,
-                decisions=decisions or (),
-                reader=reader[0] if reader else "",
-                exports=choose_exports(export),
-                columns=columns,
-                audit=audit,
-                on_wait=_warn,
-            )
-            typer.echo("\n".join([*sentences, f"The report is in {folder.path / REPORT_FILE}"]))
-        if overview:
-            write_overview(folders, overview)
-            typer.echo(f"The overview is in {overview}")
+    if reader and not decisions:
+        raise UncertaintyError("--reader names the reader of a file of decisions; pass --decisions too.")
+    if reader and len(set(reader)) > 1:
+        raise UncertaintyError("--reader applies to all the files; run the command once for each reader.")
+    folders = list({run.resolve(): RunFolder(run) for run in runs}.values())
+    if decisions and (files := [run for run in runs if run.is_file()]):
+        raise UncertaintyError(f"{files[0]} is a file and no run; put --decisions before each file of decisions.")
+    if decisions and len(folders) > 1:
+        raise UncertaintyError("Decisions belong to one run; give --decisions with that run alone.")
+    if overview := output or (Path("overview.html") if len(folders) > 1 else None):
+        check_overview_path(overview)
+    for folder in folders:
+        folder.require_a_run()
+    for folder in folders:
+        sentences = remake_report(
+            folder,
+            Policy.load(policy) if policy else None,
+            decisions=decisions or (),
+            reader=reader[0] if reader else "",
+            exports=choose_exports(export),
+            columns=columns,
+            audit=audit,
+            on_wait=_warn,
+        )
+        typer.echo("\n".join([*sentences, f"The report is in {folder.path / REPORT_FILE}"]))
+    if overview:
+        write_overview(folders, overview)
+        typer.echo(f"The overview is in {overview}")
 
 
 @app.command(cls=PlainCommand)
@@ -379,9 +358,8 @@ def release(
     from monai_unc.review.export.cases import choose_exports
     from monai_unc.runs.folder import RunFolder
 
-    with one_sentence():
-        exports = choose_exports(export)
-        sentences = release_run(RunFolder(run), output, exports, _warn, include_unchecked=include_unchecked)
+    exports = choose_exports(export)
+    sentences = release_run(RunFolder(run), output, exports, _warn, include_unchecked=include_unchecked)
     typer.echo("\n".join(sentences))
 
 
@@ -391,9 +369,8 @@ def bundles(
 ) -> None:
     """Print the folder of the packaged bundles, or of one, for `python -m monai.bundle run`."""
     names = sorted(folder.name for folder in BUNDLES.iterdir() if folder.is_dir())
-    with one_sentence():
-        if name not in (None, *names):
-            raise UncertaintyError(f"There is no bundle named {name!r}; the names are {', '.join(names)}.")
+    if name not in (None, *names):
+        raise UncertaintyError(f"There is no bundle named {name!r}; the names are {', '.join(names)}.")
     typer.echo(BUNDLES / (name or ""))
 
 
@@ -404,9 +381,8 @@ def download(
     """Fetch a public data set or weight file into the cache, and print its folder."""
     from monai_unc.io.downloads import download, manifest, manifest_names
 
-    with one_sentence():
-        if name is None:
-            for available in manifest_names():
-                typer.echo(f"{available:22}{manifest(available).title}")
-        else:
-            typer.echo(download(name))
+    if name is None:
+        for available in manifest_names():
+            typer.echo(f"{available:22}{manifest(available).title}")
+    else:
+        typer.echo(download(name))

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from monai_unc.errors import UncertaintyError
 from monai_unc.inferers.settings import RecipeSettings
 
 Model = Annotated[
@@ -161,6 +162,14 @@ class PlainGroup(TyperGroup):
 
 
 class PlainCommand(TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        """End the command on an `UncertaintyError` with its message and exit code, instead of a traceback."""
+        try:
+            return super().invoke(ctx)
+        except UncertaintyError as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(error.exit_code) from None
+
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types(super().get_params(ctx))
 

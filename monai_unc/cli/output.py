@@ -1,7 +1,6 @@
 """What the commands print."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -9,21 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from monai_unc.errors import UncertaintyError, dimensions
-
 if TYPE_CHECKING:
-    from monai_unc.apps.check import CheckReport
     from monai_unc.records.results import CaseRecord, Estimate, Evaluation
-
-
-@contextmanager
-def one_sentence() -> Iterator[None]:
-    """End the command on an `UncertaintyError` with its message and exit code, instead of a traceback."""
-    try:
-        yield
-    except UncertaintyError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(error.exit_code) from None
 
 
 def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -84,31 +70,3 @@ def print_tuning(tuning: dict[str, Any]) -> None:
     _print_table(["dropout", "placement", "rate", "tta", "cases", *figures], rows)
     if not tuning["finished"]:
         typer.echo("The time ran out; run the same command again to go on from here.")
-
-
-def print_check(check: "CheckReport") -> None:
-    spacing = " x ".join(f"{step:.3g}" for step in check.spacing)
-    sites = [f"{name} ({dimensions(shape)})" for name, shape in check.sites.items()]
-    if check.found_sites:
-        sites.append("These were found by watching one pass.")
-    masks = "no mask to compare" if check.mask_dice is None else f"mask Dice {check.mask_dice:.3f}"
-    drift = [f"{name} {change:+.1%}" for name, change in check.drift.items()]
-    rate = f"{check.rate:.2g}"
-    if check.rate != check.recipe.rate:
-        fault = "strong" if check.rate < check.recipe.rate else "weak"
-        rate += f", as {check.recipe.rate:g} is too {fault} for this network"
-    rows = {
-        "Network grid": [f"{dimensions(check.shape)} voxels of {spacing} mm"],
-        "Sites that fired": sites or ["none"],
-        **({"Dropout rate": [rate]} if check.recipe.dropout in ("frequency", "signal") else {}),
-        "FFT axes": [", ".join(check.fft_axes) or "none"],
-        "Round trip": [f"image correlation {check.image_correlation:.3f}, {masks} (1 is a perfect overlay)"],
-        "Volume drift": [f"{', '.join(drift)} over {check.samples} samples" if drift else "the mask is empty"],
-        "Time per case": [f"about {check.seconds:.0f} s"],
-    }
-    for title, lines in rows.items():
-        typer.echo(f"{title:18}" + f"\n{'':18}".join(lines))
-    if check.is_random:
-        typer.echo("The network is random: two plain passes over the same input differ.")
-    if any(abs(change) > 0.1 for change in check.drift.values()):
-        typer.echo("Sampling changes a volume by over 10%. The mask is unaffected; a lower --rate gives truer maps.")
