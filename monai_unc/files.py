@@ -13,17 +13,18 @@ import sys
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from monai_unc.errors import UncertaintyError, first_line
 
 if TYPE_CHECKING:
     from PIL.ImageFont import FreeTypeFont
 
+_T = TypeVar("_T")
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds these folders inside the package; a checkout holds them beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent
@@ -70,10 +71,10 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
+def write_text(path: Path, text: str) -> None:
     """Write text atomically, as `whole_file` does."""
     with whole_file(path) as stream:
-        stream.write(text.encode(encoding))
+        stream.write(text.encode())
 
 
 def copy_file(source: Path, path: Path) -> None:
@@ -190,6 +191,21 @@ def hash_files(paths: Iterable[Path]) -> str | None:
     except (OSError, ValueError):
         return None
     return digest.hexdigest()
+
+
+def cached_until_changed(read: Callable[[Path], _T]) -> Callable[[Path], _T]:
+    """Cache what a function reads from a file or folder, which a watcher may ask for again and again."""
+    cached = lru_cache(maxsize=2**16)(lambda path, *_stamp: read(path))
+
+    @wraps(read)
+    def read_if_changed(path: Path) -> _T:
+        try:
+            status = path.stat()
+        except OSError:
+            return read(path)
+        return cached(path, status.st_size, status.st_ctime_ns)
+
+    return read_if_changed
 
 
 @cache

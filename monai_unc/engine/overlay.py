@@ -2,7 +2,7 @@
 
 The watching must begin before the host's ``initialize``. A config cannot wrap another's ids or put a step in front of
 them, and the only thing that MONAI evaluates earlier is an import. So ``from monai_unc.engine.overlay import loading``
-calls `begin_loading`. Importing this module alone begins nothing.
+begins it. Importing this module alone begins nothing.
 """
 
 import os
@@ -23,17 +23,13 @@ from monai_unc.models.bundle.loading import Loading, nearest_caller
 from monai_unc.runs.search import find_cases
 
 
-def begin_loading() -> Loading:
+def __getattr__(name: str) -> Loading:
     """Begin the `Loading` that the overlay hands to its segmenter, which closes it."""
+    if name != "loading":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with suppress(UncertaintyError):  # MONAI hides the errors of imports; the evaluator raises this one again
         launch.start()
     return Loading()
-
-
-def __getattr__(name: str) -> Loading:
-    if name != "loading":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return begin_loading()
 
 
 def evaluator(

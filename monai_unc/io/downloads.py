@@ -95,17 +95,12 @@ def _is_transient(error: Exception) -> bool:
     return not isinstance(reason, str | FileNotFoundError | PermissionError | IsADirectoryError)
 
 
-def _fetch(url: str, path: Path) -> None:
-    """Download a URL to ``path``, which may hold the start of the file from an earlier try or command."""
-    _with_retries(lambda: _fetch_rest(url, path), lambda: _size(path))
-
-
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
 def _fetch_rest(url: str, path: Path) -> None:
-    """Try once to download the bytes that ``path`` still lacks.
+    """Try once to download the bytes that ``path`` still lacks after an earlier try or command.
 
     A ``.stamp`` file beside it keeps the ETag or date for ``If-Range``, so that a server whose file has changed since
     sends the new one whole.
@@ -305,11 +300,13 @@ def _receive(source: RemoteFile, path: Path) -> None:
     """
     mirror = os.environ.get("MONAI_UNC_MIRROR")
     url = f"{mirror.rstrip('/')}/{source.name}" if mirror else source.url
+    checksum, record = source.checksum, _zenodo_record_url(source.url)
     try:
-        checksum = source.checksum or (None if mirror else _zenodo_checksum(source))
+        if checksum is None and record and not mirror:
+            checksum = Checksum(algorithm="md5", value=_zenodo_md5(record, source.name))
         if checksum and path.is_file() and checksum.matches(path):
             return
-        _fetch(url, path)
+        _with_retries(lambda: _fetch_rest(url, path), lambda: _size(path))
     except UncertaintyError:
         raise
     except (*_NETWORK_ERRORS, ValueError) as error:
@@ -318,22 +315,13 @@ def _receive(source: RemoteFile, path: Path) -> None:
             f"machine as FOLDER/{source.name} and set MONAI_UNC_MIRROR=file:///FOLDER."
         ) from None
     if checksum is None:
-        reason = (
-            "Zenodo is not asked for the checksum of a mirror's"
-            if _zenodo_record_url(source.url)
-            else "No checksum is published for"
-        )
+        reason = "Zenodo is not asked for the checksum of a mirror's" if record else "No checksum is published for"
         print(f"{reason} {source.name}, so it is not verified.", file=sys.stderr)
     elif checksum.matches(path):
         print(f"{source.name} has the published {checksum.algorithm} checksum.", file=sys.stderr)
     else:
         path.unlink()
         raise UncertaintyError(f"{url} does not have the published {checksum.algorithm} checksum; try again.")
-
-
-def _zenodo_checksum(source: RemoteFile) -> Checksum | None:
-    record = _zenodo_record_url(source.url)
-    return Checksum(algorithm="md5", value=_zenodo_md5(record, source.name)) if record else None
 
 
 def _install(path: Path, folder: Path) -> None:

@@ -9,10 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.files import cached_until_changed
 from monai_unc.io.case import Case, Series
 from monai_unc.io.dicom.header import DAMAGED, Header, is_dicom, quietly, read_header
 from monai_unc.io.dicom.read import is_stated_whole, open_stack
@@ -295,19 +295,9 @@ def _visible(folder: Path, names: Iterable[str]) -> list[Path]:
     return [folder / name for name in sorted(names) if not name.startswith(".")]
 
 
+@cached_until_changed
 def _studies_in(folder: Path) -> frozenset[str]:
-    """Return the studies of a folder's first and last DICOM files.
-
-    The answer is cached, as a list of cases may ask this of each folder for each of its rows.
-    """
-    try:
-        return _cached_studies(folder, folder.stat().st_ctime_ns)
-    except OSError:
-        return frozenset()
-
-
-@lru_cache(maxsize=2**16)
-def _cached_studies(folder: Path, _stamp: int) -> frozenset[str]:
+    """Return the studies of a folder's first and last DICOM files. A list of cases may ask for each of its rows."""
     files = _listing(folder)[1]
     ends = (next(filter(is_dicom, probed), None) for probed in (files[:_PROBED_FILES], files[::-1][:_PROBED_FILES]))
     return frozenset(read_header(path).study for path in ends if path)

@@ -31,7 +31,7 @@ class DamagedRecord(UncertaintyError):
 class _Part(BaseModel):
     """The base of records and their parts, which are immutable and hold only finite numbers."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, serialize_by_alias=True, validate_by_name=True)
 
 
 class Record(_Part):
@@ -235,8 +235,6 @@ class Finding(_Part):
         usual: the range of the calibration cases, or the values that they had.
     """
 
-    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
-
     kind: str
     class_name: str | None = Field(default=None, validation_alias="class", serialization_alias="class")
     measure: str | None = None
@@ -256,8 +254,6 @@ class RegionRecord(_Part):
         centre_mm: the same in RAS coordinates. Like the volume, it is None for a 2D image or without a voxel size.
         box: its start and stop on each axis.
     """
-
-    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
 
     kind: RegionKind
     class_name: str = Field(validation_alias="class", serialization_alias="class")
@@ -282,8 +278,6 @@ class LesionRecord(_Part):
         confidence: the chance that it is a real lesion.
         in_mask: False for a candidate, which the mask lacks but some samples found.
     """
-
-    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
 
     class_name: str = Field(validation_alias="class", serialization_alias="class")
     voxels: int

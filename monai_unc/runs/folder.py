@@ -80,7 +80,7 @@ class RunFolder(RunLayout):
         """List the names of the files that we wrote for a case, whatever has become of them."""
         if entries := read_entries(self.path, case):
             return list(entries.files)
-        return case_names(self, case, in_unrecorded_run=self._is_unrecorded())
+        return case_names(self, case)
 
     def written_files(self) -> list[Path]:
         """List all that we wrote here: the run's and the cases' files, the DICOM folders, the ledgers and the lock."""
@@ -125,10 +125,6 @@ class RunFolder(RunLayout):
             raise UncertaintyError(f"The run in {self.path} has not finished; run it again with --resume.")
         return run, records
 
-    def _is_unrecorded(self) -> bool:
-        """Tell whether the folder has a ``run.json`` but no ledger."""
-        return not (self.path / LEDGER_FILE).is_file() and (self.path / RUN_FILE).is_file()
-
     def ledger(self, case: str | None = None) -> Ledger:
         """Open the ledger of a case's folder or of one within it, or by default that of the run's own files.
 
@@ -137,7 +133,7 @@ class RunFolder(RunLayout):
         folder = self.path if case is None else self.path / case
         entries = read_entries(self.path, case)
         if entries is None and case is not None:
-            entries = case_entries(self, case, in_unrecorded_run=self._is_unrecorded())
+            entries = case_entries(self, case)
         elif entries is None:
             entries = run_entries(self) if self.holds_a_run() else Entries(files={})
         return Ledger(folder, entries, self.path, self.set_aside)
@@ -378,11 +374,15 @@ class RunFolder(RunLayout):
         """Remove the tables and the page, which stand only while they cover every case as it is."""
         self.remove(TABLE_FILE, LESIONS_FILE, REPORT_FILE)
 
-    def clear(self, case: str) -> None:
-        """Remove what we wrote for a case, its record first. A corrected mask and other people's files stay."""
+    def remove_dicom(self, case: str) -> None:
+        """Remove all of a case's exported DICOM objects. One that someone has changed is set aside."""
         if (exported := self.ledger(f"{case}/{DICOM_FOLDER}")).entries.files:
             exported.remove(*(exported.folder / name for name in exported.entries.files))
             exported.close_if_empty()
+
+    def clear(self, case: str) -> None:
+        """Remove what we wrote for a case, its record first. A corrected mask and other people's files stay."""
+        self.remove_dicom(case)
         ledger = self.ledger(case)
         paths = dict.fromkeys([*self.case_files(case, ()), *(ledger.folder / name for name in ledger.entries.files)])
         for mask in self.corrected_masks(case):

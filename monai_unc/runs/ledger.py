@@ -212,7 +212,7 @@ def run_entries(folder: RunLayout) -> Entries:
     return Entries(files={name: [] for name in names if (folder.path / name).exists()})
 
 
-def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list[str]:
+def case_names(folder: RunLayout, case: str) -> list[str]:
     """List the names of the files that we wrote into a case's folder that has no ledger.
 
     The case's record accounts for them. Without a record, and only in a run without ledgers, the map that is written
@@ -221,6 +221,7 @@ def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list
     record = folder.stored_record(case)
     if record and record.case == case and record.status == "failed":
         return [folder.record_file(case).name]
+    in_unrecorded_run = not (folder.path / LEDGER_FILE).is_file() and (folder.path / RUN_FILE).is_file()
     if (record and record.case == case) or (in_unrecorded_run and folder.volume_file(case, DEFAULT_MAPS[0]).is_file()):
         maps = (*DEFAULT_MAPS, *OPTIONAL_MAPS, CALIBRATED_MAP)
         copies = folder.nrrd_copies(case, maps) if folder.volume_file(case, maps[0], ".nrrd").exists() else []
@@ -231,9 +232,9 @@ def case_names(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> list
     return []
 
 
-def case_entries(folder: RunLayout, case: str, *, in_unrecorded_run: bool) -> Entries:
+def case_entries(folder: RunLayout, case: str) -> Entries:
     """Infer the entries of a case's folder that has no ledger. The hashes of its files are unknown."""
-    files: dict[str, list[str]] = {name: [] for name in case_names(folder, case, in_unrecorded_run=in_unrecorded_run)}
+    files: dict[str, list[str]] = {name: [] for name in case_names(folder, case)}
     record = folder.stored_record(case)
     mask = folder.mask_file(case)
     if record is None or mask.name not in files:

@@ -1,12 +1,12 @@
 """Reading back the model's mask of a saved case, and comparing it with the case's labels."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.files import cached_until_changed
 from monai_unc.io.case import Case, Series
 from monai_unc.io.label_matching import NAMES_FILE, LabelScheme
 from monai_unc.io.labels import Labels
@@ -43,13 +43,11 @@ def labelled_records(
 
 def scheme_of(folder: RunFolder, record: CaseRecord, mask: np.ndarray) -> LabelScheme:
     """Describe the classes of a finished case, whose ``mask`` holds labels or a channel for each class."""
-    run_file = folder.path.resolve() / RUN_FILE
-    ignore_label = _ignore_label(run_file, run_file.stat().st_ctime_ns, run_file.stat().st_size)
-    return LabelScheme(record.class_labels, ignore_label, channelled=mask.ndim == 4)
+    return LabelScheme(record.class_labels, _ignore_label(folder.path.resolve() / RUN_FILE), channelled=mask.ndim == 4)
 
 
-@lru_cache(maxsize=8)
-def _ignore_label(run_file: Path, *_stamps: int) -> int | None:
+@cached_until_changed
+def _ignore_label(run_file: Path) -> int | None:
     """Read the run's ignore label. A case's record may lack it, but resuming puts it into the run's."""
     return RunRecord.load(run_file).ignore_label
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, lru_cache
+from functools import cached_property
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.files import require
+from monai_unc.files import cached_until_changed, require
 from monai_unc.io.dicom.person import Person
 from monai_unc.per_thread import ignoring_warnings
 
@@ -150,27 +150,11 @@ def read_dataset(path: Path, **options: Any) -> Any:
     return dataset
 
 
+@cached_until_changed
 def read_header(path: Path) -> Header:
-    """Read the fields that sort a file into its series. For an unusable file, ``left_out`` gives the reason.
-
-    A watched folder is listed again and again, so the headers of unchanged files are cached.
-    """
-    if not _has_pydicom():  # other scans beside it still run
+    """Read the fields that sort a file into its series. For an unusable file, ``left_out`` gives the reason."""
+    if find_spec("pydicom") is None:  # other scans beside it still run
         return Header('DICOM files, which need the dicom extra: pip install ".[dicom]"')
-    try:
-        status = path.stat()
-    except OSError:
-        return Header(DAMAGED)
-    return _cached_header(path, status.st_size, status.st_ctime_ns)
-
-
-@cache
-def _has_pydicom() -> bool:
-    return find_spec("pydicom") is not None
-
-
-@lru_cache(maxsize=2**16)
-def _cached_header(path: Path, *_stamp: int) -> Header:
     with quietly():
         try:
             return _header_of(read_dataset(path, stop_before_pixels=True, specific_tags=_FIELDS))

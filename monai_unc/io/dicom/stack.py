@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import nibabel as nib
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.files import cached_until_changed
 from monai_unc.io.dicom.header import (
     Header,
     Rescaling,
@@ -137,17 +137,9 @@ def _repeats(images: _Images) -> list[Path]:
     return repeats
 
 
+@cached_until_changed
 def _image_digest(path: Path) -> str | None:
     """Hash the file's pixels and their rescaling, or return None if they cannot be decoded."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return _cached_digest(path, status.st_size, status.st_ctime_ns)
-
-
-@lru_cache(maxsize=2**16)
-def _cached_digest(path: Path, *_stamp: int) -> str | None:
     with quietly():
         try:
             dataset = read_dataset(path)

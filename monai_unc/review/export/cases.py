@@ -19,7 +19,7 @@ from monai_unc.io.write import write_nrrd
 from monai_unc.quality.locate import region_text
 from monai_unc.records.results import CaseRecord
 from monai_unc.review.corrections import update_corrections
-from monai_unc.review.export.dicom import export_dicom, withdraw_dicom
+from monai_unc.review.export.dicom import export_dicom
 from monai_unc.review.export.segments import ExportedMask, colour, label_names, unreadable_result
 from monai_unc.review.outcomes import ReviewedCase
 from monai_unc.runs.folder import RunFolder
@@ -50,10 +50,10 @@ def _export_slicer(folder: RunFolder, mask: ExportedMask) -> None:
                 write_text(staged, text)
 
 
-def _withdraw_slicer(folder: RunFolder, record: CaseRecord) -> None:
+def _withdraw_slicer(folder: RunFolder, case: str) -> None:
     """Remove the files that show the model's mask and its regions, unless someone has changed them in a viewer."""
-    segmentation, markups, _ = _slicer_files(folder, record.case)
-    folder.ledger(record.case).remove(*(path for path in (segmentation, markups) if folder.owner(path) is Owner.US))
+    segmentation, markups, _ = _slicer_files(folder, case)
+    folder.ledger(case).remove(*(path for path in (segmentation, markups) if folder.owner(path) is Owner.US))
 
 
 def _slicer_files(folder: RunFolder, case: str) -> list[Path]:
@@ -142,12 +142,12 @@ class Export(NamedTuple):
 
     title: str
     make: Callable[[RunFolder, ExportedMask], None]
-    withdraw: Callable[[RunFolder, CaseRecord], None]
+    withdraw: Callable[[RunFolder, str], None]
     copies: str
 
 
 _EXPORTS = {
-    "dicom": Export("DICOM", export_dicom, withdraw_dicom, "Any copies already sent to a PACS"),
+    "dicom": Export("DICOM", export_dicom, RunFolder.remove_dicom, "Any copies already sent to a PACS"),
     "slicer": Export("Slicer", _export_slicer, _withdraw_slicer, "Any copies already passed on"),
 }
 
@@ -188,7 +188,7 @@ def _update(export: Export, folder: RunFolder, mask: ExportedMask) -> str | None
     """Make, renew or withdraw one export, and return what the user must know about it."""
     subject, status = f"The {export.title} export", mask.status
     if status.is_withdrawn:
-        export.withdraw(folder, mask.record)
+        export.withdraw(folder, mask.record.case)
         return f"{subject} is withdrawn, because {status.meaning}. {export.copies} are outdated."
     try:
         export.make(folder, mask)

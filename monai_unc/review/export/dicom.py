@@ -14,7 +14,7 @@ from monai_unc.records.results import CaseRecord
 from monai_unc.review.export.dicom_source import SourceSeries, fit_character_set, uid_of
 from monai_unc.review.export.segments import ExportedMask, MaskStatus, filled_classes, read_result, unreadable_result
 from monai_unc.runs.folder import RunFolder
-from monai_unc.runs.ledger import Ledger, Owner
+from monai_unc.runs.ledger import Owner
 
 #: Part of every UID. Raise it when the same results come to be encoded differently, and stored runs are renewed.
 _ENCODING = 2
@@ -80,18 +80,6 @@ def _write(path: Path, name: str, source: SourceSeries, encode: Callable[[], Any
         raise UncertaintyError(f"{name}.dcm cannot be encoded: {cause}.") from None
 
 
-def withdraw_dicom(folder: RunFolder, record: CaseRecord) -> None:
-    """Remove all of a case's objects. One that someone has changed is set aside."""
-    ledger = _ledger(folder, record)
-    if ledger.entries.files:
-        ledger.remove(*(ledger.folder / name for name in ledger.entries.files))
-        ledger.close_if_empty()
-
-
-def _ledger(folder: RunFolder, record: CaseRecord) -> Ledger:
-    return folder.ledger(f"{record.case}/{DICOM_FOLDER}")
-
-
 class _CaseObjects:
     """A case's DICOM objects, each known by the stem of its file's name.
 
@@ -101,7 +89,7 @@ class _CaseObjects:
     def __init__(self, folder: RunFolder, mask: ExportedMask) -> None:
         record = mask.record
         self._mask, self._record, self._status = mask, record, mask.status
-        self._ledger = _ledger(folder, record)
+        self._ledger = folder.ledger(f"{record.case}/{DICOM_FOLDER}")
         self._reasons: list[str] = []
         self._maps: list[str] = []
         if not mask.is_corrected:

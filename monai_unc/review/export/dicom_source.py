@@ -3,7 +3,6 @@
 Its headers may break the standard, so each field that our objects copy from them is first mended, or else emptied.
 """
 
-import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,11 +17,13 @@ import numpy as np
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
 from monai_unc.io.case import hash_input
+from monai_unc.io.dicom.header import frame_value
 from monai_unc.io.dicom.read import open_stack
 from monai_unc.io.dicom.stack import Frame, Stack
 from monai_unc.io.read import UnreadableScan
 from monai_unc.records.results import CaseRecord
 from monai_unc.runs.masks import case_of
+from monai_unc.runs.sharing import without_folders
 
 MAKER = "monai_unc"
 
@@ -171,9 +172,7 @@ def _orientation(header: Any, frame: Frame) -> np.ndarray:
     """
     per_frame = (header.get("PerFrameFunctionalGroupsSequence") or [])[frame.number : frame.number + 1]
     groups = [*per_frame, *(header.get("SharedFunctionalGroupsSequence") or [])]
-    holders = [item for group in groups for item in group.get("PlaneOrientationSequence") or []]
-    holders.append(header)
-    stated = next(value for holder in holders if (value := holder.get("ImageOrientationPatient")))
+    stated = frame_value(header, groups, "PlaneOrientationSequence", "ImageOrientationPatient")
     cosines = np.array(stated, float).reshape(2, 3)
     errors = [*(np.linalg.norm(cosines, axis=1) - 1), cosines[0] @ cosines[1]]
     if np.abs(errors).max() < _COSINE_TOLERANCE:
@@ -211,10 +210,7 @@ class SourceSeries:
         try:
             stack = open_stack(files)
         except UnreadableScan as error:
-            cause = str(error)
-            for folder in sorted({f"{path.parent}{os.sep}" for path in files}, key=len, reverse=True):
-                cause = cause.replace(folder, "")
-            raise UncertaintyError(cause) from None
+            raise UncertaintyError(without_folders(str(error), files)) from None
         headers = [stack.datasets[frame.file] for frame in stack.frames]
         uids = {name: next((header.get(name) for header in headers if header.get(name)), "") for name in _SERIES_UIDS}
         lacking = [name for name in _IMAGE_UIDS if not all(_image_uid(header, name) for header in headers)]
