@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_files
 from monai_unc.io.identity import hash_mask
-from monai_unc.io.read import read_image
+from monai_unc.io.read import read_geometry, read_image
 from monai_unc.records.decisions import Correction, Decisions, Entry
 from monai_unc.records.mask_ids import corrected_mask_id, models_mask_id, names_its_voxels
 from monai_unc.records.migration import former_mask_id
@@ -27,6 +28,9 @@ from monai_unc.review.corrections import correction_of, keep_correction
 from monai_unc.runs.folder import RunFolder, is_whole_volume
 from monai_unc.runs.ledger import is_the_models_mask
 from monai_unc.runs.masks import models_mask
+
+if TYPE_CHECKING:  # the page opens its files through this module
+    from monai_unc.review.page.images import SliceImages
 
 
 def migrate_review(folder: RunFolder, cases: Iterable[str] | None = None) -> None:
@@ -125,3 +129,13 @@ def _unclear_entries(entries: Iterable[Entry], record: CaseRecord, correction: C
         is_meanwhile = entry.earliest <= correction.time.timestamp() <= entry.latest
         if entry.objects and entry.mask_id == record.mask_id != correction.mask_id and is_meanwhile:
             yield entry.model_copy(update={"mask_id": correction.mask_id, "is_unclear": True})
+
+
+def with_directions(folder: RunFolder, case: str, views: "SliceImages") -> "SliceImages":
+    """Give planes that lack it the way in which their numbers run, by which the page links them. A map's grid tells."""
+    if len(views.planes) > 1 and views.planes[0].backwards is None:
+        with suppress(UncertaintyError):
+            towards = read_geometry(folder.volume_file(case, "uncertainty")).orientation or ""
+            for plane in views.planes:
+                plane.backwards = {"Axial": "S", "Coronal": "A", "Sagittal": "R"}[plane.name] in towards
+    return views

@@ -12,16 +12,17 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import WriteError, font, whole_file, write_text
 from monai_unc.io.case import Case, hash_input, read_first_channel
 from monai_unc.io.labels import Labels
-from monai_unc.io.read import UnreadableScan, read_geometry, read_image
+from monai_unc.io.read import UnreadableScan, read_image
 from monai_unc.io.scan import Geometry, Scan
 from monai_unc.quality.locate import REGION_KINDS, region_text
 from monai_unc.records.names import CALIBRATED_MAP
 from monai_unc.records.results import CaseRecord
+from monai_unc.review.migration import with_directions
 from monai_unc.review.page import images
 from monai_unc.review.page.greys import Greys
 from monai_unc.review.page.images import Plane, SliceImages, decode, most_for_one_of
 from monai_unc.review.page.lesions import listed_lesions
-from monai_unc.review.page.slices import cut_slices, with_directions
+from monai_unc.review.page.slices import cut_slices
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.masks import case_of, models_mask, scheme_of
 from monai_unc.runs.resume import MOST_ATTEMPTS, attempt, crash_count
@@ -235,14 +236,6 @@ def _original_mask(folder: RunFolder, record: CaseRecord, geometry: Geometry) ->
     return None
 
 
-def _linkable(folder: RunFolder, record: CaseRecord, views: SliceImages) -> SliceImages:
-    """Give an earlier release's planes their directions, from the header of a map, if that can still be read."""
-    if len(views.planes) > 1 and views.planes[0].backwards is None:
-        with suppress(UnreadableScan, OSError):
-            return with_directions(views, read_geometry(folder.volume_file(record.case, "uncertainty")))
-    return views
-
-
 def slices_of(
     folder: RunFolder, record: CaseRecord, cases: int, labels: Labels | None, correction: str | None
 ) -> SliceImages:
@@ -257,7 +250,7 @@ def slices_of(
         and labels_sha256 in (None, views.labels_sha256)
         and not (correction and any(plane.slices[0].original is None for plane in views.planes))
     ):
-        return _linkable(folder, record, views)
+        return with_directions(folder, record.case, views)
     if crash_count(folder, record.case, record.mask_origin) >= MOST_ATTEMPTS:
         raise UncertaintyError("the process was killed while it drew them")
     with attempt(folder, record.case, record.mask_origin):

@@ -81,13 +81,6 @@ def _orientations(geometry: Geometry) -> Iterator[_PlaneOrientation]:
                 yield _PlaneOrientation("Image", "", axes, steps, backwards)
 
 
-def with_directions(views: SliceImages, geometry: Geometry) -> SliceImages:
-    """Add to the slices of an earlier release which way each plane's numbers run, so that the page can link them."""
-    backwards = {orient.name: orient.backwards for orient in _orientations(geometry)}
-    planes = [plane.model_copy(update={"backwards": backwards.get(plane.name)}) for plane in views.planes]
-    return views.model_copy(update={"planes": planes})
-
-
 def slices_that_matter(uncertainty: np.ndarray, has_mask: np.ndarray, first: Sequence[int] = ()) -> list[int]:
     """Return the indices of a plane's slices in the order in which they are worth showing.
 
