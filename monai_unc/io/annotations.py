@@ -12,6 +12,7 @@ from monai_unc.io import formats, picture
 from monai_unc.io.legends import VOID, Colour, Segment
 from monai_unc.io.read import read_image, read_segments
 from monai_unc.io.scan import Geometry, Scan
+from monai_unc.metrics.boxes import reoriented
 
 _BLACK = (0, 0, 0)
 _VOID_COLOUR = (224, 224, 192)
@@ -143,7 +144,7 @@ def _on_grid(path: Path, layers: np.ndarray, grid: Geometry, scan: Geometry, *, 
     if grid.matches(scan):
         return layers
     reorientation = nib.orientations.ornt_transform(nib.io_orientation(grid.affine), nib.io_orientation(scan.affine))
-    layers = np.stack([nib.apply_orientation(layer, reorientation) for layer in layers])
+    layers = np.ascontiguousarray(reoriented(layers, reorientation))
     turned = Geometry.from_affine(
         layers.shape[1:], grid.affine @ nib.orientations.inv_ornt_aff(reorientation, grid.shape)
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
+import nibabel as nib
 import numpy as np
 import torch
 from scipy import ndimage
@@ -84,6 +85,19 @@ def moved_index(index: _Index, box: Box, new_box: Box) -> _Index:
 def whole_grid(shape: Sequence[int]) -> Box:
     """Return the box that covers a grid of this shape."""
     return tuple(slice(0, size) for size in shape)
+
+
+def reoriented(voxels: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Apply one of nibabel's orientation arrays to the last axes of an array, so that channels may lead."""
+    leading = voxels.ndim - len(change)
+    unchanged = np.column_stack([np.arange(leading), np.ones(leading)])
+    return nib.apply_orientation(voxels, np.vstack([unchanged, change + np.array([leading, 0])]))
+
+
+def opposite(change: np.ndarray) -> np.ndarray:
+    """Return the orientation array that undoes this one."""
+    order = np.argsort(change[:, 0])
+    return np.column_stack([order, change[order, 1]])
 
 
 def tiles(shape: Sequence[int], most_voxels: int) -> list[Box]:

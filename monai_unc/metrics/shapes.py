@@ -13,6 +13,8 @@ import numpy as np
 from pydantic import BaseModel
 from scipy import ndimage
 
+from monai_unc.metrics.boxes import ClassMasks, reoriented
+
 #: How many points of one shape are looked up in another.
 _POINTS = 600
 #: A part with less than this share of its class is a speck, not a piece.
@@ -130,41 +132,28 @@ def measure_mask(
     """
     orientation = nib.io_orientation(affine)
     spacing = nib.affines.voxel_sizes(affine)[np.argsort(orientation[:, 0])]
-    channels = [nib.apply_orientation(volume, orientation) for volume in mask.reshape(-1, *mask.shape[-3:])]
-    boxes = [ndimage.find_objects(volume.astype(np.uint16, copy=False)) for volume in channels]
-    measured: dict[str, ClassMeasures | None] = {}
-    for number, (name, labels) in enumerate(classes.items()):
-        channel, labels = (number, [1]) if mask.ndim == 4 else (0, labels)
-        label_boxes = [box for label, box in enumerate(boxes[channel], 1) if box and label in labels]
-        if label_boxes:
-            measured[name] = _measure_class(channels[channel], labels, label_boxes, spacing, voxel_ml, shape_side)
-        else:
-            measured[name] = None
+    masks = ClassMasks(reoriented(mask, orientation), classes)
     return MaskMeasures(
         voxel_size=spacing.round(5).tolist(),
-        field_of_view=(spacing * channels[0].shape).round(3).tolist(),
-        classes=measured,
+        field_of_view=(spacing * masks.shape).round(3).tolist(),
+        classes={name: _measure_class(masks, name, spacing, voxel_ml, shape_side) for name in classes},
     )
 
 
 def _measure_class(
-    volume: np.ndarray,
-    labels: Sequence[int],
-    boxes: Sequence[tuple[slice, ...]],
-    spacing: np.ndarray,
-    voxel_ml: float | None,
-    shape_side: int,
-) -> ClassMeasures:
-    box = tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))
-    inside = np.isin(volume[box], labels)
+    masks: ClassMasks[str], name: str, spacing: np.ndarray, voxel_ml: float | None, shape_side: int
+) -> ClassMeasures | None:
+    if (box := masks.box(name)) is None:
+        return None
+    inside = masks.within(name, box)
     profiles = [inside.sum(axis=tuple({0, 1, 2} - {axis})) for axis in range(3)]
     voxels = int(profiles[0].sum())
     centre = np.array([profile @ np.arange(len(profile)) / voxels for profile in profiles])
     shares = np.bincount(ndimage.label(inside, np.ones((3, 3, 3)))[0][inside]) / voxels
-    axes = [axis for axis in range(3) if volume.shape[axis] > 1]
+    axes = [axis for axis in range(3) if masks.shape[axis] > 1]
     cell = np.prod(spacing[axes])
     on_edge = sum(
-        (profiles[axis][0] * (box[axis].start == 0) + profiles[axis][-1] * (box[axis].stop == volume.shape[axis]))
+        (profiles[axis][0] * (box[axis].start == 0) + profiles[axis][-1] * (box[axis].stop == masks.shape[axis]))
         * (cell / spacing[axis])
         for axis in axes
     )

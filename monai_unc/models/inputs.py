@@ -21,6 +21,7 @@ from monai_unc.io.naming import name_cases
 from monai_unc.io.read import fit_scan
 from monai_unc.io.scan import InputRequirements, Scan
 from monai_unc.io.series import named_case, names_dicom
+from monai_unc.metrics.boxes import opposite, reoriented
 from monai_unc.models.segmenter import Prepared
 from monai_unc.records.names import safe_name
 
@@ -105,21 +106,14 @@ def prepared_as(order: str, scan: Scan, prepare: Callable[[Scan], Prepared]) -> 
     stored = nib.io_orientation(scan.geometry.affine)
     wanted = nib.orientations.axcodes2ornt(tuple(order))
     there = nib.orientations.ornt_transform(stored, wanted)
-    back = nib.orientations.ornt_transform(wanted, stored)
+    back = opposite(there)
     to_stored = nib.orientations.inv_ornt_aff(there, scan.geometry.shape)
-    data = _reoriented(scan.data, there)
+    data = reoriented(scan.data, there)
     spacing = tuple(np.take(scan.geometry.spacing, back[:, 0].astype(int)).tolist())
     geometry = replace(scan.geometry, shape=data.shape[1:], affine=scan.geometry.affine @ to_stored, spacing=spacing)
     prepared = prepare(Scan(np.ascontiguousarray(data), geometry, scan.notes))
 
     def deliver(output: Any) -> np.ndarray:
-        return _reoriented(prepared.deliver(output), back)
+        return reoriented(prepared.deliver(output), back)
 
     return replace(prepared, from_scan=prepared.from_scan @ np.linalg.inv(to_stored), deliver=deliver)
-
-
-def _reoriented(voxels: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """Apply one of nibabel's orientation transforms to ``(i, j, k)`` or ``(C, i, j, k)``."""
-    if voxels.ndim == 3:
-        return nib.apply_orientation(voxels, change)
-    return np.moveaxis(nib.apply_orientation(np.moveaxis(voxels, 0, -1), change), -1, 0)

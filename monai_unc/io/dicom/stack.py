@@ -28,6 +28,7 @@ from monai_unc.io.dicom.header import (
     whole_number,
 )
 from monai_unc.io.scan import LPS_TO_RAS, Geometry, ItkGrid, check_voxels
+from monai_unc.metrics.boxes import opposite
 
 _REPEATS = "copies of a DICOM image"
 _OTHER_LAYOUT = "DICOM images in another plane or size than their series"
@@ -197,13 +198,7 @@ class Stack:
     def as_frames(self, volume: np.ndarray) -> np.ndarray:
         """Turn ``(i, j, k, ...)`` into ``(frames, rows, columns, ...)``, with the frames in their files' order."""
         order = np.lexsort(([frame.number for frame in self.frames], [frame.file for frame in self.frames]))
-        return nib.apply_orientation(volume, _inverse(self.turn)).swapaxes(0, 2)[order]
-
-
-def _inverse(turn: np.ndarray) -> np.ndarray:
-    """Invert one of nibabel's orientation arrays."""
-    order = np.argsort(turn[:, 0])
-    return np.column_stack([order, turn[order, 1]])
+        return nib.apply_orientation(volume, opposite(self.turn)).swapaxes(0, 2)[order]
 
 
 def read_stack(files: Sequence[Path]) -> Stack:

@@ -20,6 +20,7 @@ from PIL import Image
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_json
 from monai_unc.io.scan import LPS_TO_RAS, Scan
+from monai_unc.metrics.boxes import opposite, reoriented
 
 _NIBABEL_ENDINGS = (".nii", ".nii.gz", ".hdr", ".mgz")
 _NRRD_ENDINGS = (".nrrd", ".nhdr")
@@ -68,8 +69,7 @@ class ArrayLayout:
 
     def restore(self, voxels: np.ndarray) -> np.ndarray:
         """Bring an array whose last axes are the reader's back into the scan's axis order."""
-        order = np.argsort(self.axes[:, 0])
-        return _reorder(voxels, np.column_stack([order, self.axes[order, 1]]))
+        return reoriented(voxels, opposite(self.axes))
 
 
 class Reader:
@@ -155,7 +155,7 @@ class Reader:
         else:
             reader = self._for_volume(name)
         _check_options(reader, dims)
-        axes = _unchanged(3)
+        axes = nib.io_orientation(np.eye(4))
         if _reverses(reader):
             axes[:dims] = axes[:dims][::-1].copy()
         elif getattr(reader, "as_closest_canonical", False):
@@ -170,7 +170,7 @@ class Reader:
         layout = ArrayLayout(axes[:dims], affine, np.linalg.inv(to_scan), _is_lps(reader), _reverses(reader))
         for dtype in (getattr(reader, "dtype", None), self._dtype):
             voxels = _cast(voxels, dtype)
-        return np.ascontiguousarray(_reorder(voxels, layout.axes)), layout
+        return np.ascontiguousarray(reoriented(voxels, layout.axes)), layout
 
 
 def _reverses(reader: Any) -> bool:
@@ -221,14 +221,3 @@ def _cast(voxels: np.ndarray, dtype: Any) -> np.ndarray:
     wanted = np.dtype(get_equivalent_dtype(dtype, np.ndarray))
     # Through int64, values out of range wrap around as they do from a file of whole numbers.
     return (voxels.astype(np.int64) if wanted.kind in "iu" else voxels).astype(wanted, copy=False)
-
-
-def _unchanged(dims: int) -> np.ndarray:
-    """Return the orientation, as in nibabel, that leaves ``dims`` axes as they are."""
-    return np.column_stack([np.arange(dims), np.ones(dims)])
-
-
-def _reorder(voxels: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    """Apply nibabel's ``apply_orientation`` to the last axes of an array."""
-    leading = voxels.ndim - len(axes)
-    return nib.apply_orientation(voxels, np.vstack([_unchanged(leading), axes + np.array([leading, 0])]))
