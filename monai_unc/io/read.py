@@ -64,6 +64,12 @@ def read_image(path: Path) -> Scan:
         return reader.read(path)
 
 
+def read_mask(path: Path) -> tuple[np.ndarray, Geometry]:
+    """Read a mask in a model's form, as labels ``(i, j, k)`` or a channel for each class, with its grid."""
+    mask = read_image(path)
+    return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+
+
 def read_segments(path: Path) -> list[Segment]:
     """List the segments that a label image's header names."""
     with _reader(path) as reader:

@@ -1,6 +1,7 @@
 """The parts of a policy, as plain data: what it keeps of each calibration case, and the risk and error models."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Annotated, Self
 
 import numpy as np
@@ -154,9 +155,19 @@ class Reference(BaseModel):
         return bool(np.allclose(pairs[:, 0], pairs[:, 1], rtol=1e-6, atol=0, equal_nan=True))
 
 
+def patients_of(cases: Sequence[Reference]) -> list[Hashable]:
+    """Name each case's patient. A case that has none is a patient of its own."""
+    return [object() if case.patient is None else case.patient for case in cases]
+
+
 def count_patients(cases: Sequence[Reference]) -> int:
-    numbers = [case.patient for case in cases]
-    return numbers.count(None) + len(set(numbers) - {None})
+    return len(set(patients_of(cases)))
+
+
+def patient_shares(patients: Sequence[Hashable]) -> np.ndarray:
+    """Weigh scans so that each patient counts once."""
+    counts = Counter(patients)
+    return np.array([1 / counts[patient] for patient in patients])
 
 
 def mostly(part: float, whole: float) -> bool:
@@ -165,11 +176,9 @@ def mostly(part: float, whole: float) -> bool:
 
 def fails_mostly(cases: Sequence[Reference], min_dice_of: Callable[[str], float]) -> bool:
     """Tell whether most labelled masks were bad. A patient's scans together count as one."""
-    answers: dict[object, list[bool]] = {}
-    for case in cases:
-        if (is_bad := case.is_bad(min_dice_of)) is not None:
-            answers.setdefault(object() if case.patient is None else case.patient, []).append(is_bad)
-    return mostly(sum(sum(of_patient) / len(of_patient) for of_patient in answers.values()), len(answers))
+    labelled = [case for case in cases if case.is_labelled]
+    shares = patient_shares(patients_of(labelled))
+    return mostly(float(shares @ [case.is_bad(min_dice_of) for case in labelled]), shares.sum())
 
 
 class RiskModel(BaseModel):

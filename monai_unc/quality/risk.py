@@ -6,7 +6,6 @@ its estimate lies on the bad side of the lowest acceptable Dice, and its risk ri
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -18,7 +17,7 @@ from scipy.special import logit
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.quality.built_in import Weights, log_odds, log_score
 from monai_unc.quality.checks import Check, usually_present
-from monai_unc.quality.evidence import MIN_DICE, Evidence
+from monai_unc.quality.evidence import MIN_DICE, Evidence, patient_shares
 
 #: A model seldom brings a class to `MIN_DICE` if it does so for a smaller share of the masks.
 _SELDOM = 1 / 3
@@ -255,12 +254,6 @@ class Regression:
         bad = np.flatnonzero(self.bad).tolist()
         margins = [self.margins(member, self.estimate(member, beside=new)).max() for member in bad]
         return miss_threshold(margins, self.shares[self.bad], allowed_misses(miss_rate, self.shares.sum()))
-
-
-def patient_shares(patients: Sequence[Hashable]) -> np.ndarray:
-    """Weigh scans so that each patient counts once."""
-    counts = Counter(patients)
-    return np.array([1 / counts[patient] for patient in patients])
 
 
 def allowed_misses(miss_rate: float, patients: float) -> float:

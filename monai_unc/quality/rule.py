@@ -12,8 +12,8 @@ from scipy.special import expit, logit
 
 from monai_unc.quality.built_in import BUILT_IN, FOR_GIVEN_MASKS, as_dice, log_odds, log_score
 from monai_unc.quality.checks import IMAGE_KINDS, Check, as_finding, feature_distance, run_checks, worth_naming
-from monai_unc.quality.evidence import FEATURES, MIN_DICE, Evidence, Reference, RiskModel
-from monai_unc.quality.risk import DiceEstimate, Pool, Regression, patient_shares
+from monai_unc.quality.evidence import FEATURES, MIN_DICE, Evidence, Reference, RiskModel, patient_shares, patients_of
+from monai_unc.quality.risk import DiceEstimate, Pool, Regression
 from monai_unc.records.results import CaseRecord, ClassRecord, Expected, Finding
 
 if TYPE_CHECKING:  # a policy is fitted with this module
@@ -150,11 +150,6 @@ def _is_lost_in_samples(class_record: ClassRecord) -> bool:
     """
     scores = class_record.model_extra or {}
     return None in scores.values() or scores.get("cv", 0) >= 1
-
-
-def patients_of(cases: Sequence[Reference]) -> list[Hashable]:
-    """Name each case's patient. A case that has none is a patient of its own."""
-    return [object() if case.patient is None else case.patient for case in cases]
 
 
 def regression_of(model: RiskModel, pool: Pool, cases: Sequence[Reference]) -> Regression:

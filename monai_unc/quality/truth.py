@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,11 +16,6 @@ if TYPE_CHECKING:
 
 #: With a Dice under this for every class, labels and masks have nothing to do with each other.
 _UNRELATED_DICE = 0.05
-
-
-def _are_swapped(dice: Callable[[str, str], float], name: str, other: str) -> bool:
-    """Whether one class of the mask lies on another of the labels. ``dice`` takes a predicted and a true class."""
-    return dice(name, other) > 0.4 and max(dice(name, name), dice(other, other)) < 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,18 +34,6 @@ class Truth:
         """Compare a mask of labels ``(i, j, k)``, or of a channel for each class, with the true one."""
         counted = mask if true.ignored is None else mask * ~true.ignored
         return cls(ClassMasks(counted, classes), ClassMasks(true.voxels, classes), true.ignored)
-
-    def swapped_classes(self) -> tuple[str, str] | None:
-        """Find a predicted class that lies on another true class, and return the two names."""
-        names = self.predicted.names
-        overlaps = {name: self.true.counts_at(self.predicted.voxels(name)) for name in names}
-        predicted = {name: self.predicted.count(name) for name in names}
-        true = {name: self.true.count(name) for name in names}
-
-        def dice(name: str, other: str) -> float:
-            return 2 * overlaps[name][other] / max(predicted[name] + true[other], 1)
-
-        return next((pair for pair in itertools.permutations(names, 2) if _are_swapped(dice, *pair)), None)
 
     def annotated(self, voxels: np.ndarray) -> np.ndarray:
         """Whether each of these flat positions was annotated."""
@@ -100,6 +82,13 @@ class LabelTally:
     def _dice(self, predicted: str, true: str) -> float:
         return 2 * self._overlap[predicted, true] / max(self._predicted[predicted] + self._true[true], 1)
 
+    def swapped_classes(self) -> tuple[str, str] | None:
+        """Find a predicted class that lies on another true class, and return the two names."""
+        for name, other in itertools.permutations(self._predicted, 2):
+            if self._dice(name, other) > 0.4 and max(self._dice(name, name), self._dice(other, other)) < 0.1:
+                return name, other
+        return None
+
     def refuse_copies(self) -> None:
         """Refuse labels that equal the model's masks in every case, unless all of those are empty."""
         if self._copies == self._cases and self._predicted.total():
@@ -116,12 +105,11 @@ class LabelTally:
         names = list(self._predicted)
         if not self._true.total():
             raise UncertaintyError(f"Every label image in {source} is all zero; were they exported empty?")
-        for name, other in itertools.permutations(names, 2):
-            if _are_swapped(self._dice, name, other):
-                raise UncertaintyError(
-                    f"The model's {name} lies where the labels in {source} have {other}; "
-                    "number their classes as the model does."
-                )
+        if swapped := self.swapped_classes():
+            raise UncertaintyError(
+                f"The model's {swapped[0]} lies where the labels in {source} have {swapped[1]}; "
+                "number their classes as the model does."
+            )
         for name in names:
             if not self._true[name] and 2 * self._found_in[name] > self._cases:
                 raise UncertaintyError(

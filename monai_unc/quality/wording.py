@@ -1,10 +1,10 @@
-"""Findings as sentences that a clinician can act on."""
+"""Findings as sentences that a clinician can act on, and risks and volumes as text."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from monai_unc.errors import first_few
-from monai_unc.records.results import Finding
+from monai_unc.records.results import ClassRecord, Finding, LesionRecord
 
 _ASPECTS = {
     "encoder": "the way the network responds to it",
@@ -153,3 +153,14 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
         "and the model does not reorient its input."
     ),
 }
+
+
+def volume(part: ClassRecord | LesionRecord) -> tuple[float, str]:
+    """Return a class's or a lesion's volume as a number to sort by and as text: in mL, or else in pixels."""
+    if part.volume_ml is None:
+        return part.voxels, f"{part.voxels} px"
+    return part.volume_ml, f"{millilitres(part.volume_ml)} mL"
+
+
+def millilitres(value: float) -> str:
+    return f"{value:.1g}" if 0 < value < 0.01 else f"{value:.{2 if value < 10 else 1}f}"

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import hash_files
 from monai_unc.io.identity import hash_mask
-from monai_unc.io.read import read_geometry, read_image
+from monai_unc.io.read import read_geometry, read_mask
 from monai_unc.records.decisions import Correction, Decisions, Entry
 from monai_unc.records.mask_ids import corrected_mask_id, models_mask_id, names_its_voxels
 from monai_unc.records.migration import former_mask_id
@@ -40,7 +40,7 @@ def migrate_review(folder: RunFolder, cases: Iterable[str] | None = None) -> Non
     logged = folder.stored_entries()
     run = RunRecord.load_if_whole(folder.path / RUN_FILE)
     if run and not (run.time or run.id):  # nothing would tell it from another run of the same model
-        folder.save(folder.path / RUN_FILE, run.model_copy(update={"id": secrets.token_hex(32)}))
+        folder.save_run(run, id=secrets.token_hex(32))
     names = folder.case_names() if cases is None else cases
     records = {record.case: _with_its_hash(folder, record) for record in map(folder.stored_record, names) if record}
     corrections = {case: found for case, record in records.items() if (found := _old_correction(folder, record))}
@@ -75,13 +75,12 @@ def _old_correction(folder: RunFolder, record: CaseRecord) -> Correction | None:
     if stored is None or stored.files_id or stored.problem or names_its_voxels(stored.mask_id):
         return None
     try:
-        copy = read_image(folder.corrected_copy(record.case))
+        voxels, grid = read_mask(folder.corrected_copy(record.case))
     except UncertaintyError:
         return None
-    voxels = copy.data[0] if len(copy.data) == 1 else copy.data
-    if is_the_models_mask(folder, record, voxels, copy.geometry):
+    if is_the_models_mask(folder, record, voxels, grid):
         return stored.model_copy(update={"mask_id": record.mask_id, "files_id": stored.mask_id})
-    mask_id = corrected_mask_id(record.mask_id, hash_mask(voxels, copy.geometry))
+    mask_id = corrected_mask_id(record.mask_id, hash_mask(voxels, grid))
     return stored.model_copy(update={"mask_id": mask_id, "files_id": stored.mask_id, "last_good": mask_id})
 
 

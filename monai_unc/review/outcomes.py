@@ -24,10 +24,6 @@ class ReviewedCase:
     review: Review
     correction: Correction | None
 
-    @classmethod
-    def of(cls, folder: RunFolder, record: CaseRecord) -> "ReviewedCase":
-        return reviewed_cases(folder, [record])[0]
-
     @property
     def decision(self) -> str | None:
         """The decision about the final mask. A correction supersedes the decisions that were made before it."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from monai_unc.errors import UncertaintyError
 from monai_unc.io.naming import with_digest
 from monai_unc.quality.case_data import CaseData
-from monai_unc.records.names import CALIBRATED_MAP, RUN_FILE
+from monai_unc.records.names import CALIBRATED_MAP
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.review.corrections import update_corrections
 from monai_unc.review.export.cases import choose_exports, export_case
@@ -56,7 +56,7 @@ class RunWriter:
 
     def share_folder(self) -> None:
         """Let other commands, such as ``report``, use the folder between the writes of a watcher, which never ends."""
-        self.folder.save(self.folder.path / RUN_FILE, self.folder.run_record().model_copy(update={"seconds": 0}))
+        self.folder.save_run(self.folder.run_record(), seconds=0)
         self._is_shared = True
 
     @contextmanager
@@ -147,7 +147,7 @@ class RunWriter:
         statuses: dict[str, str] = {record.case: record.status for record in records}
         earlier = {record.case: masks for record in records if (masks := self.run.masks_before(record))}
         ended = {"seconds": round(time.perf_counter() - self._start, 2), "cases": statuses, "earlier_masks": earlier}
-        self.folder.save(self.folder.path / RUN_FILE, self.run.model_copy(update=ended))
+        self.folder.save_run(self.run, **ended)
         if "table" in self.outputs:
             self.folder.write_table()
         if "page" in self.outputs:

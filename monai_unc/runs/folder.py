@@ -243,6 +243,10 @@ class RunFolder(RunLayout):
         with self.writing(path) as staged:
             record.save(staged)
 
+    def save_run(self, run: RunRecord, **changes: object) -> None:
+        """Write ``run.json`` with these fields changed. Nothing else writes that file."""
+        self.save(self.path / RUN_FILE, run.model_copy(update=changes))
+
     def add(
         self,
         record: CaseRecord,

@@ -15,7 +15,7 @@ from monai_unc.quality.evidence import count_patients
 from monai_unc.quality.judge import flagged, judge
 from monai_unc.quality.locate import Located
 from monai_unc.quality.policy import Policy, check_policy_fits
-from monai_unc.records.names import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE, RUN_FILE
+from monai_unc.records.names import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE
 from monai_unc.records.results import CaseRecord
 from monai_unc.records.saved import read_features, read_maps
 from monai_unc.runs.folder import RunFolder, is_whole_volume
@@ -86,7 +86,7 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
     # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
     folder.remove_summaries()
     keep_copy(policy, folder)
-    folder.save(folder.path / RUN_FILE, run.model_copy(update={"policy_sha256": policy.sha256}))
+    folder.save_run(run, policy_sha256=policy.sha256)
     for record in judged:
         folder.save(folder.record_file(record.case), _with_new_map(policy, folder, record))
 

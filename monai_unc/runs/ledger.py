@@ -16,7 +16,7 @@ import numpy as np
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import WriteError, hash_files, partial_path, writing
 from monai_unc.io.identity import hash_mask
-from monai_unc.io.read import read_geometry, read_image
+from monai_unc.io.read import read_geometry, read_mask
 from monai_unc.io.scan import Geometry
 from monai_unc.records.migration import fits_unhashed_record
 from monai_unc.records.names import (
@@ -245,10 +245,9 @@ def case_entries(folder: RunLayout, case: str) -> Entries:
 
 def _holds_the_models_mask(folder: RunLayout, record: CaseRecord) -> bool:
     try:
-        mask = read_image(folder.mask_file(record.case))
+        voxels, grid = read_mask(folder.mask_file(record.case))
         geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
-        voxels = mask.data[0] if len(mask.data) == 1 else mask.data
-        return mask.geometry.matches(geometry) and is_the_models_mask(folder, record, voxels, geometry)
+        return grid.matches(geometry) and is_the_models_mask(folder, record, voxels, geometry)
     except UncertaintyError:
         return False
 

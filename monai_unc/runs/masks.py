@@ -10,9 +10,9 @@ from monai_unc.files import cached_until_changed
 from monai_unc.io.case import Case, Series
 from monai_unc.io.label_matching import NAMES_FILE, LabelScheme
 from monai_unc.io.labels import Labels
-from monai_unc.io.read import UnreadableScan, read_geometry, read_image
+from monai_unc.io.read import UnreadableScan, read_geometry, read_mask
 from monai_unc.io.scan import Geometry
-from monai_unc.quality.truth import Truth
+from monai_unc.quality.truth import LabelTally, Truth
 from monai_unc.records.migration import mask_of_the_plain_pass
 from monai_unc.records.names import DEFAULT_MAPS, RUN_FILE
 from monai_unc.records.results import CaseRecord, RunRecord
@@ -56,7 +56,10 @@ def compare_with_labels(case: Case, mask: np.ndarray, geometry: Geometry, labels
     """Compare a case's mask with its label image."""
     true = labels.true_mask(case, geometry, scheme)
     truth = Truth.against(mask, true, scheme.classes)
-    if true.by_number and (swapped := truth.swapped_classes()):
+    tally = LabelTally(labels.source)
+    if true.by_number:
+        tally.add(truth)
+    if swapped := tally.swapped_classes():
         raise UncertaintyError(
             f"The segments of {labels.file(case)} are not named as the model's classes, and by their numbers the "
             f"model's {swapped[0]} lies where they have {swapped[1]}; name them, or match them in {NAMES_FILE}."
@@ -85,8 +88,7 @@ def models_mask(folder: RunFolder, record: CaseRecord, *, from_saved: bool = Fal
     is_replaced = folder.is_corrected(path) if path.exists() else bool(folder.corrected_masks(record.case))
     try:
         if not (is_replaced or from_saved):
-            mask = read_image(path)
-            return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+            return read_mask(path)
         geometry = read_geometry(folder.volume_file(record.case, DEFAULT_MAPS[0]))
     except UnreadableScan as error:
         raise UncertaintyError(f"{str(error).rstrip('.')}; run the batch again with --resume.") from None

@@ -226,7 +226,7 @@ def begin(
     if not resume:  # an earlier model's results must be gone before the record names this one
         clear_outdated()
         folder.remove(EVALUATION_FILE)
-    folder.save(folder.path / RUN_FILE, run)
+    folder.save_run(run)
     if not run.policy_sha256:
         folder.remove(POLICY_FILE)
     if resume:
@@ -284,7 +284,7 @@ def admit(folder: RunFolder, run: RunRecord, case: Case, record: CaseRecord) -> 
         "exports": sorted({*before.exports, *run.exports}),
     }
     run = before.remembering([stored] if stored else []).model_copy(update=totals)
-    folder.save(folder.path / RUN_FILE, run)
+    folder.save_run(run)
     return run, make_room(folder, case.name, record.mask_origin)
 
 
@@ -384,7 +384,7 @@ def refuse_users_files(folder: RunFolder, run: RunRecord, cases: Sequence[Case])
 def recipe_of_run(output: Path) -> dict[str, Any] | None:
     """Return the recipe of the run in a folder, or None. Where ``run.json`` is damaged, a case's record tells."""
     folder = RunFolder(output)
-    if folder.holds_a_run() and (run := RunRecord.load_if_whole(folder.path / RUN_FILE)):
+    if run := earlier_run(folder):
         return run.recipe
     records = map(folder.stored_record, folder.case_names())
     return next((record.provenance.recipe for record in records if record), None)

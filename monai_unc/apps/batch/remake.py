@@ -5,7 +5,7 @@ from pathlib import Path
 
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.quality.policy import Policy, min_dice_under
-from monai_unc.records.names import EVALUATION_FILE, RUN_FILE
+from monai_unc.records.names import EVALUATION_FILE
 from monai_unc.records.results import CaseRecord, Evaluation
 from monai_unc.review.audit import Audit, with_audit
 from monai_unc.review.corrections import update_corrections
@@ -54,13 +54,13 @@ def remake_report(
         update_corrections(folder, records)
         log, sentences = with_lists(folder, decisions, reader) if decisions else (folder.decisions(), [])
         if columns is not None:
-            folder.save(folder.path / RUN_FILE, with_columns(run, [], split_columns(columns)))
+            folder.save_run(with_columns(run, [], split_columns(columns)))
         if policy:
             flag_folder(policy, folder)
         else:
             add_missing_risks(folder)
         if audit is not None:
-            folder.save(folder.path / RUN_FILE, with_audit(*folder.finished(), audit))
+            folder.save_run(with_audit(*folder.finished(), audit))
         if decisions:
             folder.save_decisions(log)
         if evaluation:
@@ -100,7 +100,7 @@ def _export(folder: RunFolder, added: Sequence[str]) -> list[CaseRecord]:
     run = folder.run_record()
     kinds = sorted({*added, *run.exports})
     if kinds != run.exports:
-        folder.save(folder.path / RUN_FILE, run.model_copy(update={"exports": kinds}))
+        folder.save_run(run, exports=kinds)
     return [export_case(folder, record, kinds) if kinds else record for record in folder.records()]
 
 

@@ -19,7 +19,6 @@ from monai_unc.io.naming import name_cases
 from monai_unc.machine import release_freed_memory
 from monai_unc.model import Model
 from monai_unc.models.inputs import ScanSource
-from monai_unc.records.names import RUN_FILE
 from monai_unc.records.results import CaseRecord, LeftOut
 from monai_unc.result import Result
 from monai_unc.runs.masks import case_of
@@ -231,7 +230,7 @@ class Watch(Batch):
         """Take back a case's result, if it has one. ``successor`` is the scan that will replace it."""
         if record := self._records.pop(name, None):
             with self.writer.holding_the_folder():
-                self.folder.save(self.folder.path / RUN_FILE, self.writer.run.remembering([record]))
+                self.folder.save_run(self.writer.run.remembering([record]))
                 self._make_room(name, self.model.mask_origin(ScanSource.of_case(successor)) if successor else None)
             self._mark_stale()
 
@@ -303,5 +302,5 @@ class Watch(Batch):
                 self.progress.tell_left_out(self.left_out)
             else:
                 self.folder.remove_summaries()
-                self.folder.save(self.folder.path / RUN_FILE, self.writer.run.model_copy(update={"cases": {}}))
+                self.folder.save_run(self.writer.run, cases={})
         self._stale_since = None

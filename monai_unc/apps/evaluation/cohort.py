@@ -130,12 +130,10 @@ class Cohort:
             truth = read_truth(self.folder, record, labels)
             tally.add(truth)
             calibrated = judged_from_disk(self.policy, self.folder, record).calibrated_error if self.policy else None
-            saved, lesion_classes = (
-                read_maps(self.folder.saved_file(record.case)),
-                list(lesion_weights(list(record.classes), self.policy.lesion_weights if self.policy else {})),
-            )
+            saved = read_maps(self.folder.saved_file(record.case))
+            lesion_classes = lesion_weights(list(record.classes), self.policy.lesion_weights if self.policy else {})
             cases.append(case_figures(truth, saved, calibrated))
-            cases[-1].figures.update(clinical_figures(record, truth, saved, lesion_classes))
+            cases[-1].figures.update(clinical_figures(record, truth, saved, list(lesion_classes)))
         tally.refuse_copies()
         rows = [case.figures for case in cases]
         bins = [case.bins for case in cases if case.bins]

@@ -163,15 +163,9 @@ def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | 
     The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan.
     """
     names, shape = truth.true.names, truth.true.shape
-    box, maps = saved.box, saved.maps
     errors = np.zeros(shape, bool)
     annotated = np.ones(shape, bool) if truth.ignored is None else ~truth.ignored
     size = int(np.count_nonzero(annotated))
-
-    def whole(cropped: np.ndarray) -> np.ndarray:
-        full = np.zeros(shape, cropped.dtype)
-        full[box] = cropped
-        return full
 
     def uce_whole(values: np.ndarray, wrong: np.ndarray, all_wrong: int) -> float:
         """Return the `uce` of the whole scan, whose voxels other than these have an uncertainty of 0."""
@@ -197,17 +191,13 @@ def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | 
     near = ndimage.binary_dilation(truth.predicted.any() | truth.true.any(), iterations=MARGIN) & annotated
     bins = {}
     for name in MAPS:
-        if name != CALIBRATED_MAP:
-            cropped = np.zeros_like(maps["one_pass"]) if name == "all_zero" else maps[name]
-            values = whole(cropped)[near].astype(np.float32)
-            held = annotated[box]
-            figures[f"uce/{name}"] = uce_whole(cropped[held], errors[box][held], int(np.count_nonzero(errors)))
-        elif calibrated_error is not None:
-            values = calibrated_error[near]
-            held = (calibrated_error > 0) & annotated
-            figures[f"uce/{name}"] = uce_whole(calibrated_error[held], errors[held], int(np.count_nonzero(errors)))
-        else:
+        whole = calibrated_error if name == CALIBRATED_MAP else np.zeros(shape, np.float32)
+        if whole is None:
             continue
+        if name in saved.maps:
+            whole[saved.box] = saved.maps[name]
+        values, held = whole[near], (whole > 0) & annotated
+        figures[f"uce/{name}"] = uce_whole(whole[held], errors[held], int(np.count_nonzero(errors)))
         figures[f"uce_near/{name}"] = uce(values, errors[near])
         figures[f"average_precision_near/{name}"] = average_precision(values, errors[near])
         bins[name] = binned(values, errors[near])

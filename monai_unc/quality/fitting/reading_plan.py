@@ -12,9 +12,9 @@ from scipy.special import betaincinv, expit, log_expit
 
 from monai_unc.quality.built_in import BUILT_IN, Weights, holds_for
 from monai_unc.quality.checks import run_checks
-from monai_unc.quality.evidence import MIN_DICE, Reference, RiskModel, count_patients
+from monai_unc.quality.evidence import MIN_DICE, Reference, RiskModel, count_patients, patients_of
 from monai_unc.quality.risk import DiceEstimate, Pool, Regression, allowed_misses, miss_threshold
-from monai_unc.quality.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, patients_of, regression_of, volume_scale
+from monai_unc.quality.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, regression_of, volume_scale
 from monai_unc.quality.wording import percent
 
 #: The mean size of a logistic error, in units of its scale.

@@ -21,7 +21,7 @@ from monai_unc.records.results import CaseRecord
 from monai_unc.review.corrections import update_corrections
 from monai_unc.review.export.dicom import export_dicom
 from monai_unc.review.export.segments import ExportedMask, colour, label_names, unreadable_result
-from monai_unc.review.outcomes import ReviewedCase
+from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.ledger import Owner
 
@@ -168,7 +168,7 @@ def export_case(folder: RunFolder, record: CaseRecord, kinds: Sequence[str]) -> 
     notes = {}
     if kinds and record.status != "failed":
         update_corrections(folder, [record])
-        mask = ExportedMask.of(folder, ReviewedCase.of(folder, record))
+        mask = ExportedMask.of(folder, reviewed_cases(folder, [record])[0])
         for kind in kinds:
             if note := _update(_EXPORTS[kind], folder, mask):
                 notes[kind] = note

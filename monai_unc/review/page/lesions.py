@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from monai_unc.quality.wording import percent
+from monai_unc.quality.wording import percent, volume
 from monai_unc.records.results import CaseRecord, LesionRecord
-from monai_unc.review.page.volumes import volume
 
 _MOST_LESIONS, _MOST_CANDIDATES = 30, 10
 

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from monai_unc.files import printable, whole_file
 from monai_unc.quality.plain_rule import scales_of
 from monai_unc.quality.policy import Policy, min_dice_under
+from monai_unc.quality.wording import volume
 from monai_unc.records.names import REPORT_FILE
 from monai_unc.records.results import CaseRecord, Evaluation, RunRecord
 from monai_unc.review.audit import Audit
@@ -21,7 +22,6 @@ from monai_unc.review.page.greys import CT_WINDOWS
 from monai_unc.review.page.groups import groupings
 from monai_unc.review.page.images import CASES_BUDGET, FLAGGED_SHARE, fitted
 from monai_unc.review.page.pictures import NoPictures, drawing, slices_of
-from monai_unc.review.page.volumes import volume
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.judging import applied_policy, drift_warning
 from monai_unc.runs.reference_labels import ReferenceLabels

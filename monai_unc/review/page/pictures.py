@@ -12,7 +12,7 @@ from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import WriteError, font, whole_file, write_text
 from monai_unc.io.case import Case, hash_input, read_first_channel
 from monai_unc.io.labels import Labels
-from monai_unc.io.read import UnreadableScan, read_image
+from monai_unc.io.read import UnreadableScan, read_image, read_mask
 from monai_unc.io.scan import Geometry, Scan
 from monai_unc.quality.locate import REGION_KINDS, region_text
 from monai_unc.records.names import CALIBRATED_MAP
@@ -223,8 +223,7 @@ def _corrected_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, 
     """Read the mask as someone has corrected it."""
     if (correction := folder.stored_correction(record.case)) and correction.problem:
         raise UncertaintyError(correction.problem)
-    mask = read_image(folder.final_mask_file(record.case))
-    return (mask.data[0] if len(mask.data) == 1 else mask.data).astype(np.uint16), mask.geometry
+    return read_mask(folder.final_mask_file(record.case))
 
 
 def _original_mask(folder: RunFolder, record: CaseRecord, geometry: Geometry) -> np.ndarray | None:

@@ -7,13 +7,12 @@ from typing import Any
 from monai_unc.errors import first_few
 from monai_unc.metrics import scores
 from monai_unc.quality.locate import region_text
-from monai_unc.quality.wording import percent, sentence_per_finding
+from monai_unc.quality.wording import millilitres, percent, sentence_per_finding, volume
 from monai_unc.records.decisions import Correction, Entry
 from monai_unc.records.results import CaseRecord, Expected, Finding, RunRecord
 from monai_unc.review.outcomes import ReviewedCase
 from monai_unc.review.page import images
 from monai_unc.review.page.lesions import lesion_facts
-from monai_unc.review.page.volumes import millilitres, volume
 from monai_unc.runs.table import NOT_KNOWN
 
 _MEASURED = [
