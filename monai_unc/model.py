@@ -19,10 +19,10 @@ from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.files import hash_json, printable
 from monai_unc.inferers.compiler import Compiler
 from monai_unc.inferers.prediction import Prediction
-from monai_unc.inferers.randomness import RandomnessCheck
 from monai_unc.inferers.recipe import Recipe, check_recipe, check_variation, check_varied, sample_count
 from monai_unc.inferers.sampler import Progress, Sampler
 from monai_unc.inferers.statistics import SMALL_VOXELS
+from monai_unc.inferers.trials import RandomnessCheck
 from monai_unc.io.case import Case
 from monai_unc.io.given_masks import GivenMasks, MaskFiles, open_masks
 from monai_unc.io.identity import hash_mask, hash_scan
@@ -171,7 +171,7 @@ class Model:
         measured, is_compiled = self.measure(prepared, geometry, given, progress)
         lasting = {"random_network": self.is_random(prepared), "not_checked": measured.is_given_the_models}
         findings = [Finding(kind=kind) for kind, applies in lasting.items() if applies]
-        notes = [*sentences(findings), *notes]
+        notes = [*sentences(findings), *notes, *measured.notes]
         _make_room(geometry)
         is_empty = not measured.volumes["seg"].any()
         if is_empty:
@@ -186,9 +186,8 @@ class Model:
             scores=measured.scores,
             classes=measured.classes,
             samples=measured.samples,
-            probed_only=measured.probed_only,
             adapted_rate=measured.rate if measured.rate != self.recipe.rate else None,
-            compiled=is_compiled,
+            compiled=is_compiled or measured.is_converted,
             given_mask=given_mask,
             scan_sha256=scan_sha256,
             mask_sha256=hash_mask(measured.volumes["seg"], geometry),

@@ -1,7 +1,7 @@
 """The model's own prediction: the mean of its unperturbed passes, from which the mask comes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from monai_unc.inferers.predictor import Member, not_finite
 from monai_unc.inferers.statistics import Probabilities
-from monai_unc.inferers.window_runner import Listener, NetworkPass, WindowRunner, plain_pass, zeros_like
-from monai_unc.networks.discovery import BlockFinder
+from monai_unc.inferers.window_runner import PLAIN, Pass, WindowRunner, zeros_like
 from monai_unc.networks.fast.replay import Replays
 from monai_unc.networks.sites import Site, known_blocks
 
@@ -26,40 +25,29 @@ _CHANNELS = 96
 Deliver = Callable[[Iterator[Tensor]], Any]
 
 
+def pooled_stages(network: nn.Module) -> list[Site]:
+    """Choose up to four encoder stages whose features are pooled. An unknown network is judged by its images alone."""
+    stages = blocks.encoder if (blocks := known_blocks(network)) else ()
+    chosen = {round(position) for position in np.linspace(0, len(stages) - 1, min(len(stages), _STAGES))}
+    return [stages[index] for index in sorted(chosen)]
+
+
 class _EncoderPool:
-    """Pools each channel's mean and deviation over space at up to four encoder stages, averaged over windows."""
+    """Pools each channel's mean and deviation over space at some encoder stages, averaged over windows."""
 
-    def __init__(self, network: nn.Module) -> None:
-        self._network = network
-        blocks = known_blocks(network)
-        stages = blocks.encoder if blocks else ()  # an unknown network is judged by its images alone
-        chosen = sorted({round(position) for position in np.linspace(0, len(stages) - 1, min(len(stages), _STAGES))})
-        self._pooled: dict[Site, list[Tensor]] = {stages[index]: [] for index in chosen}
+    def __init__(self) -> None:
+        self._pooled: dict[int, list[Tensor]] = defaultdict(list)
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Pool the features of the passes in this context."""
-        with ExitStack() as stack:
-            for site in self._pooled:
-                stack.enter_context(
-                    self._network.get_submodule(site.module).register_forward_hook(partial(self._hook, site))
-                )
-            yield
-
-    def _hook(self, site: Site, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        def pool(features: Tensor) -> Tensor:
-            kept = features[:, :_CHANNELS].float()
-            space = tuple(range(2, features.ndim))
-            mean = kept.mean(space)
-            deviation = (kept.square().mean(space) - mean**2).clamp_min(0).sqrt()
-            self._pooled[site].extend(torch.stack([mean, deviation], dim=1))
-            return features
-
-        site.perturb(output, pool)
+    def add(self, stage: int, features: Tensor) -> Tensor:
+        kept, space = features[:, :_CHANNELS].float(), tuple(range(2, features.ndim))
+        mean = kept.mean(space)
+        deviation = (kept.square().mean(space) - mean**2).clamp_min(0).sqrt()
+        self._pooled[stage].extend(torch.stack([mean, deviation], dim=1))
+        return features
 
     def features(self) -> dict[str, np.ndarray]:
         """Return all pooled features as one vector named ``encoder``, or nothing if no stage was seen."""
-        stages = [torch.stack(windows).mean(dim=0).flatten() for windows in self._pooled.values() if windows]
+        stages = [torch.stack(windows).mean(dim=0).flatten() for _, windows in sorted(self._pooled.items())]
         return {"encoder": torch.cat(stages).cpu().numpy()} if stages else {}
 
 
@@ -72,7 +60,7 @@ class EarlySamples:
         replays: lets them skip the layers upstream of the first dropout site.
     """
 
-    passes: Sequence[NetworkPass] | None
+    passes: Sequence[Pass] | None
     replays: Replays | None = None
 
 
@@ -93,37 +81,30 @@ class Baseline:
 
 
 def predict(
-    runner: WindowRunner,
-    image: Tensor,
-    deliver: Deliver,
-    *,
-    early: Mapping[Member, EarlySamples] | None = None,
-    watcher: BlockFinder | None = None,
-    probing: bool = False,
+    runner: WindowRunner, image: Tensor, deliver: Deliver, early: Mapping[Member, EarlySamples] | None = None
 ) -> Baseline:
     """Predict ``(C, *spatial)`` without perturbation, as the mean over the model's folds and mirrors.
 
     Args:
         early: samples to draw alongside, if the output may be held whole. They change nothing of the baseline.
-        watcher: sees the first pass.
-        probing: as for `Probabilities`.
     """
     predictor, early = runner.predictor, early or {}
-    new_probabilities = partial(Probabilities, predictor, image.shape[1:], probing=probing)
-    pool = _EncoderPool(predictor.networks[0])
+    new_probabilities = partial(Probabilities, predictor, image.shape[1:])
+    pool = _EncoderPool()
     probabilities = new_probabilities()
     members = predictor.members()
-    listeners: list[Listener] = [pool.listening, watcher.listening] if watcher else [pool.listening]
-    plain = {member: partial(plain_pass, listeners=listeners if member == members[0] else ()) for member in members}
+    plain = dict.fromkeys(members, PLAIN) | {
+        members[0]: Pass(taps=pooled_stages(predictor.networks[0]), listen=pool.add)
+    }
     samples: dict[Member, list[Probabilities]] = {}
 
     def of_member(member: Member) -> Iterator[Tensor]:
         """Yield a member's unperturbed slabs, and collect its early samples meanwhile."""
         extra = early.get(member, EarlySamples(()))
-        passes: list[NetworkPass] = [plain[member], *(extra.passes or ())]
+        passes = [plain[member], *(extra.passes or ())]
         samples[member] = [new_probabilities() for _ in (passes if extra.passes is None else extra.passes)]
         outputs = runner.passes(member, passes, extra.replays)
-        for slab in runner.slabs(image, outputs, len(passes), batched=not extra.passes):
+        for slab in runner.slabs(image, outputs, len(passes)):
             for sample, output in zip(samples[member], slab if extra.passes is None else slab[1:], strict=True):
                 sample.append(output)
             yield slab[0]

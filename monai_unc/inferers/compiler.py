@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monai_unc.inferers.predictor import Predictor, logits_of
+from monai_unc.inferers.predictor import Predictor
 from monai_unc.inferers.recipe import Recipe, dropout_wrapper
 from monai_unc.inferers.window_runner import without_gradients
 from monai_unc.networks.fast.compiling import (
@@ -19,6 +19,7 @@ from monai_unc.networks.fast.compiling import (
     with_compiled_stages,
     without_a_progress_thread,
 )
+from monai_unc.networks.sites import logits_of
 from monai_unc.per_thread import ignoring_warnings
 
 #: Passes times a window's voxels times the network's first width. So much takes an H100 about 15 s uncompiled, of which

@@ -31,7 +31,8 @@ class Prediction:
         spacing: voxel size in mm.
         is_sparse: the image is large, so tiny probabilities were taken for 0.
         features: pooled from the encoder, if its stages are known.
-        probed_only: the share of voxels that were judged by the probing samples alone.
+        is_converted: the networks ran in OpenVINO.
+        notes: for the user, on how the networks ran.
         sites: the shape of the features at each site that fired.
         rate: the dropout rate that was used.
         seconds_per_sample: not counting the unperturbed passes.
@@ -43,7 +44,8 @@ class Prediction:
     spacing: tuple[float, ...]
     is_sparse: bool
     features: dict[str, np.ndarray]
-    probed_only: float = 0.0
+    is_converted: bool = False
+    notes: list[str] = field(default_factory=list)
     sites: dict[str, tuple[int, ...]] = field(default_factory=dict)
     rate: float = 0.0
     seconds_per_sample: float = 0.0

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.metrics.statistics import Activation, activated
-from monai_unc.networks.fast.cpu_kernels import kernels_apply_to
 from monai_unc.transforms.views import Grid
 
 
@@ -42,7 +41,8 @@ class Predictor:
         slice_axis: the axis along which ``windows`` feeds a volume to a 2D network.
         image_channels: how many leading input channels are intensities, if the rest are prompts.
         autocast: run the networks in half precision on CUDA.
-        cpu_kernels: allow `CpuKernels`, which change the output, and so the mask, by rounding.
+        cpu_kernels: allow OpenVINO on a CPU, which changes the output, and so the mask, by rounding.
+        converts_at_once: convert the networks to OpenVINO even if that does not pay.
         is_compiled: the networks come from `compiled_and_proved`.
     """
 
@@ -57,12 +57,13 @@ class Predictor:
     image_channels: int | None = None
     autocast: bool = False
     cpu_kernels: bool = True
+    converts_at_once: bool = False
     is_compiled: bool = False
 
     @property
     def uses_cpu_kernels(self) -> bool:
-        """Whether `CpuKernels` are allowed, and really apply to these networks on their present device."""
-        return self.cpu_kernels and all(kernels_apply_to(network) for network in self.networks)
+        """Whether the networks are on a CPU, and may be converted to OpenVINO."""
+        return self.cpu_kernels and self.device.type == "cpu"
 
     @property
     def device(self) -> torch.device:
@@ -102,12 +103,3 @@ class Predictor:
 def not_finite() -> UncertaintyError:
     """Return the error for an output that holds NaN or infinity."""
     return UncertaintyError("The network's output is not finite (NaN or infinity).")
-
-
-def logits_of(output: Any) -> Tensor:
-    """Return the logits in a network's output. With deep supervision it returns several, the finest first."""
-    if isinstance(output, list | tuple) and output:
-        output = output[0]
-    if not isinstance(output, Tensor):
-        raise UncertaintyError(f"The network returns a {type(output).__name__}, not a tensor of class logits.")
-    return output

@@ -149,7 +149,7 @@ def schedule(predictor: Predictor, recipe: Recipe, grid: Grid) -> Iterator[tuple
             if number % 2:  # a change of values, or a foreign transform, has no opposite and is drawn anew
                 view = view.inverse() if isinstance(view, View) and not view.edits else drawn(MAX_SAMPLES + number)
             views.append((view, share))
-        yield from reversed(views) if recipe.probe else views  # moved views find more doubt, so they do the probing
+        yield from views
     else:
         draws = [Draw(n, Member(n % folds)) for n in range(recipe.samples)]
         for number, share in enumerate(_shares(draws, recipe.views if transforms else 1)):

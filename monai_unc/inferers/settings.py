@@ -52,17 +52,11 @@ class RecipeSettings(BaseModel):
         description="Test-time augmentation: light, full, flip or none. Default: light; for MedSAM none.",
     )
     seed: int = Field(default=0, ge=0, description="Decides every random draw. Default: 0.")
-    probe: int = Field(
-        default=0, ge=0, description="After this many samples, skip windows of certain background. Default: 0, never."
-    )
     sites: list[str | dict[str, Any]] | None = Field(
         default=None, description="The names of the modules after which dropout acts, in the place of --placement."
     )
     fft_axes: Literal["auto", "all", "in_plane"] = Field(
         default="auto", description="The axes of frequency dropout: auto (default), all or in_plane."
-    )
-    precision: Literal["float32", "bfloat16"] = Field(
-        default="float32", description="float32 (default), or bfloat16 for faster samples on a CPU that has it."
     )
     preserve_dc: bool = True
     preserve_energy: bool = False

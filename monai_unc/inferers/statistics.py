@@ -38,10 +38,6 @@ class Probabilities:
 
     A small image's are kept whole. Of a large image's, only those are kept that differ from certain background.
 
-    Args:
-        probing: treat even a small image as large, because probing must know where the background is certain.
-        within: boolean ``(*shape)``. The output counts only there, and all else is taken for background.
-
     Attributes:
         rest: ``(C,)``, each channel's probability in certain background.
         mass: ``(C,)``, each channel's sum over the image.
@@ -49,13 +45,11 @@ class Probabilities:
 
     rest: Tensor
     mass: Tensor
+    is_sparse: bool
 
-    def __init__(
-        self, predictor: Predictor, shape: Sequence[int], *, probing: bool = False, within: Tensor | None = None
-    ) -> None:
+    def __init__(self, predictor: Predictor, shape: Sequence[int]) -> None:
         self.shape, self.activation = tuple(shape), predictor.activation
-        self.is_sparse = probing
-        self._predictor, self._within = predictor, within
+        self._predictor = predictor
         self._rows = self._entries = 0
         self._free_bytes = math.inf
         #: Slabs of a small image. For a large one, the kept values with their keys, ``voxel * C + channel``, in order.
@@ -86,7 +80,7 @@ class Probabilities:
             release_freed_memory()
 
     def _begin(self, channels: int, device: torch.device) -> None:
-        self.is_sparse |= math.prod(self.shape) > min(SMALL_VOXELS, SMALL_VALUES // channels)
+        self.is_sparse = math.prod(self.shape) > min(SMALL_VOXELS, SMALL_VALUES // channels)
         self.rest = ((torch.arange(channels, device=device) == 0) & (self.activation == "softmax")).float()
         self.mass = torch.zeros(channels, dtype=torch.double, device=device)
         self._key_type = torch.int32 if channels * math.prod(self.shape) < 2**31 else torch.int64
@@ -102,8 +96,6 @@ class Probabilities:
 
     def _keep_possible(self, probabilities: Tensor) -> None:
         possible = self.possible(probabilities).movedim(0, -1).contiguous()
-        if self._within is not None:
-            possible &= self._within[self._rows : self._rows + len(possible), ..., None]
         kept = possible.flatten().nonzero()[:, 0]
         self._values.append(probabilities.movedim(0, -1).take(kept))
         self._keys.append(kept.add_(self._rows * possible[0].numel()).to(self._key_type))
@@ -180,13 +172,6 @@ class Statistics:
             return found
         found = sample.background(box) if found is None else found
         return torch.where(placed.in_view(found.device), found, self._baseline.dense(box))
-
-    def in_doubt(self) -> Tensor:
-        """Boolean ``(*spatial)``: the voxels that some pass has not found to be certain background."""
-        result = torch.zeros(math.prod(self._shape), dtype=torch.bool, device=self._mass.device)
-        for tile in self._tiles:
-            result[tile.voxels()] = True
-        return result.view(self._shape)
 
     def classes(self) -> list[ClassStatistics]:
         """Return the statistics of each output channel. This uses the tiles up, so no update may follow."""

@@ -1,32 +1,55 @@
 """Running the networks over all windows of an image, and blending one or more outputs. One such run is a sweep."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError, dimensions
-from monai_unc.inferers.predictor import Member, Predictor, logits_of
+from monai_unc.inferers.predictor import Member, Predictor
 from monai_unc.metrics.interpolation import MANY_CHANNELS
 from monai_unc.metrics.statistics import activated
-from monai_unc.networks.fast.cpu_kernels import CpuKernels
+from monai_unc.networks.dropout import DropoutWrapper
+from monai_unc.networks.fast.pieces import CutNetwork
 from monai_unc.networks.fast.replay import Replays
 from monai_unc.networks.private_copy import evaluation_copy, private_copy
+from monai_unc.networks.sites import Change, Site, intercepting, logits_of
 
 #: Gives the outputs ``(B, C, *spatial)`` for one window or a batch of them, which comes with the number of the first.
 WindowPasses = Callable[[Tensor, int], list[Tensor]]
-#: Gives a network's logits for a window and its number, and leaves the window as it is.
-NetworkPass = Callable[[int, nn.Module, Tensor], Tensor]
-#: Installs hooks on the network for one pass.
-Listener = Callable[[], AbstractContextManager[object]]
 
 #: An output of up to so many bytes may be held whole.
 WHOLE_OUTPUT_BYTES = 2**31
+
+
+class Pass(NamedTuple):
+    """One run of a network on every window: the model's own, or with the dropout of a ``wrapper`` that of a sample.
+
+    Attributes:
+        listen: sees the features at ``taps``.
+    """
+
+    wrapper: DropoutWrapper | None = None
+    sample: int = 0
+    taps: Sequence[Site] = ()
+    listen: Change | None = None
+
+    def in_torch(self, number: int, network: nn.Module, windows: Tensor) -> Tensor:
+        """Return the logits for windows that are numbered from ``number``. They are copied, as a network may change them."""
+        hooks: Any = intercepting(network, self.taps, self.listen) if self.listen else nullcontext()
+        if self.wrapper:
+            hooks = self.wrapper.intercepting(network, self.wrapper.drawing(self.sample, number, len(windows)))
+        with hooks:
+            return logits_of(network(windows.clone()))
+
+
+PLAIN = Pass()
 
 
 def join_slabs(slabs: Iterable[Tensor], rows: int, dim: int = 1) -> Tensor:
@@ -65,19 +88,13 @@ def unpinned(inferer: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
-def plain_pass(_number: int, network: nn.Module, window: Tensor, listeners: Sequence[Listener] = ()) -> Tensor:
-    """Return the network's logits without dropout. The window is copied, because a network may change its input."""
-    with ExitStack() as stack:
-        for listener in listeners:
-            stack.enter_context(listener())
-        return logits_of(network(window.clone()))
-
-
 class WindowRunner:
     """Runs a predictor's networks over the windows of one case. Use it within `without_gradients`.
 
     Attributes:
         predictor: has private copies of the networks in eval mode, so that the ``originals`` are never touched.
+        converted: the networks in OpenVINO, one for each fold; or none.
+        sample_seconds: spent in passes with dropout so far.
     """
 
     @without_gradients()
@@ -85,36 +102,56 @@ class WindowRunner:
         self.originals = predictor.networks
         networks = tuple(evaluation_copy(network) for network in predictor.networks)
         self.predictor = replace(predictor, networks=networks, windows=unpinned(predictor.windows))
-        self._kernels = CpuKernels(networks) if self.predictor.uses_cpu_kernels else None
+        self.converted: Sequence[CutNetwork] = ()
+        self.sample_seconds = 0.0
+        self._working: CutNetwork | None = None
 
-    def passes(self, member: Member, runs: Sequence[NetworkPass], replays: Replays | None = None) -> WindowPasses:
+    def passes(self, member: Member, runs: Sequence[Pass], replays: Replays | None = None) -> WindowPasses:
         """Return a function that does each of ``runs`` on a window, with this member's fold and mirror.
 
         Its outputs are logits or probabilities, whichever the predictor blends. Windows are mirrored one by one, as in
         nnU-Net.
         """
-        network, dims = self.predictor.networks[member.fold], [axis + 2 for axis in member.mirror]
-        weight = next(network.parameters(), None)
+        dims, device = [axis + 2 for axis in member.mirror], self.predictor.device
 
         def outputs(window: Tensor, number: int) -> list[Tensor]:
-            shown = window.flip(dims) if dims else window
-            shown = shown if weight is None else shown.to(weight.device)
-            calls = [partial(run, number) for run in runs]
-            calls[:-1] = [partial(_copied, call) for call in calls[:-1]]  # a network may reuse its output's buffer
-            with self._computing(shown, share_skips=len(calls) > 1):
-                if replays and len(shown) == 1:
-                    results = replays.run(calls, shown, number)
-                else:
-                    results = [call(network, shown) for call in calls]
-            blends_logits = self.predictor.blend == "logits"
-            for index, logits in enumerate(results):
-                logits = (logits.flip(dims) if dims else logits).float()
-                results[index] = logits if blends_logits else activated(logits[0], self.predictor.activation)[None]
+            shown, results = (window.flip(dims) if dims else window).to(device), []
+            with torch.autocast("cuda") if self.predictor.autocast and shown.is_cuda else nullcontext():
+                start = time.perf_counter()
+                for run, logits in zip(runs, self._logits(member.fold, runs, replays, shown, number), strict=True):
+                    logits = (logits.flip(dims) if dims else logits).float()
+                    if self.predictor.blend == "probabilities":
+                        logits = activated(logits.transpose(0, 1), self.predictor.activation).transpose(0, 1)
+                    results.append(logits)
+                    start, before = time.perf_counter(), start
+                    self.sample_seconds += start - before if run.wrapper else 0
             return results
 
         return outputs
 
-    def mean_of(self, members: Mapping[Member, NetworkPass]) -> WindowPasses:
+    def _logits(
+        self, fold: int, runs: Sequence[Pass], replays: Replays | None, windows: Tensor, number: int
+    ) -> Iterator[Tensor]:
+        """Yield each pass's logits: from the converted network if it was made for such windows, or else from torch."""
+        if self.converted and windows.shape[1:] == self.converted[fold].shape[1:]:
+            if self._working is not self.converted[fold]:
+                self.rest()
+                self._working = self.converted[fold]
+            changes = [run.wrapper and run.wrapper.drawing(run.sample, number, len(windows)) for run in runs]
+            yield from self.converted[fold].run(windows, changes, runs[0].listen)
+            return
+        calls, network = [partial(run.in_torch, number) for run in runs], self.predictor.networks[fold]
+        results = replays.run(calls, windows, number) if replays else (call(network, windows) for call in calls)
+        for index, logits in enumerate(results, 1):
+            yield logits.clone() if index < len(calls) else logits  # a network may reuse its output's buffer
+
+    def rest(self) -> None:
+        """Free the working memory of the converted network that ran last, so that only one fold ever holds any."""
+        if self._working:
+            self._working.release()
+        self._working = None
+
+    def mean_of(self, members: Mapping[Member, Pass]) -> WindowPasses:
         """Return a function that averages these members' outputs on a window."""
         first, *others = (self.passes(member, [run]) for member, run in members.items())
 
@@ -142,46 +179,22 @@ class WindowRunner:
 
         return outputs
 
-    def in_bfloat16(self) -> AbstractContextManager[None]:
-        """Return a context in which one pass convolves in bfloat16, where the CPU kernels apply."""
-        return self._kernels.in_bfloat16() if self._kernels else nullcontext()
-
-    def _computing(self, window: Tensor, *, share_skips: bool) -> AbstractContextManager[object]:
-        """Return the context for a window's passes: the CPU kernels, CUDA's autocast, or neither."""
-        if self._kernels:
-            return self._kernels.window(share_skips=share_skips)
-        return torch.autocast("cuda") if self.predictor.autocast and window.is_cuda else nullcontext()
-
-    def slabs(
-        self, image: Tensor, passes: WindowPasses, count: int, needed: Tensor | None = None, *, batched: bool = False
-    ) -> Iterator[Tensor]:
+    def slabs(self, image: Tensor, passes: WindowPasses, count: int) -> Iterator[Tensor]:
         """Blend ``count`` outputs, and yield them as ``(count, C, rows, *rest)``. The next slab may overwrite the last.
 
-        The outputs pass through the inferer as extra channels, so any inferer will do. Windows run one at a time,
-        so that no draw depends on the inferer's batch size.
-
-        Args:
-            needed: boolean ``(*spatial)``. Windows without such a voxel are skipped, and the result holds only there.
-            batched: the passes draw nothing, so they get the inferer's batches whole, as in the model's own run.
+        The outputs pass through the inferer as extra channels, so any inferer will do. Each window has a number of its
+        own, so that no draw depends on the inferer's batch size.
         """
         done = 0
-        channels, dtype = 0, image.dtype  # known once the first window has run
-
-        def predict_whole(window: Tensor) -> Tensor:
-            nonlocal channels, dtype, done
-            number, done = done, done + len(window)
-            if needed is not None and channels and not window[:, -1].any():
-                return window.new_zeros(len(window), channels, *window.shape[2:], dtype=dtype)
-            result = _side_by_side(passes(window[:, : len(image)], number)).to(window.device)
-            channels, dtype = result.shape[1], result.dtype
-            return result
 
         def predict(batch: Tensor) -> Tensor:
-            if len(batch) == 1 or (batched and self.predictor.blend == "logits"):
-                return predict_whole(batch)
-            return torch.cat([predict_whole(window).clone() for window in batch.split(1)])
+            nonlocal done
+            if self.predictor.is_compiled and len(batch) > 1:  # each other size of batch would be compiled anew
+                return torch.cat([predict(window).clone() for window in batch.split(1)])
+            number, done = done, done + len(batch)
+            return _side_by_side(passes(batch, number)).to(batch.device)
 
-        inputs = (image if needed is None else torch.cat([image, needed[None].to(image.device)]))[None]
+        inputs = image[None]
         windows = self.predictor.windows
         if not hasattr(windows, "slabs"):
             yield self._checked(windows(inputs, predict), image.shape[1:], count).to(image.device)
@@ -204,10 +217,6 @@ class WindowRunner:
         if self.predictor.activation == "softmax" and result.shape[1] == count:
             raise UncertaintyError("The network has one output channel, so its activation must be sigmoid.")
         return result[0].unflatten(0, (count, -1))
-
-
-def _copied(call: Callable[[nn.Module, Tensor], Tensor], network: nn.Module, window: Tensor) -> Tensor:
-    return call(network, window).clone()
 
 
 def _side_by_side(outputs: Sequence[Tensor]) -> Tensor:

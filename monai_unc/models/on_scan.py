@@ -274,7 +274,7 @@ class Measured:
     Attributes:
         volumes: on the scan's grid, each map and last the mask (``seg``).
         scores, classes: of the case, and of each foreground class by name.
-        features, samples, probed_only, rate, seconds_per_sample: as in `Prediction`.
+        features, samples, is_converted, notes, rate, seconds_per_sample: as in `Prediction`.
         is_given_the_models: a mask was given, and it equals the model's own.
     """
 
@@ -284,7 +284,8 @@ class Measured:
     classes: dict[str, ClassRecord]
     features: dict[str, np.ndarray]
     samples: int
-    probed_only: float
+    is_converted: bool
+    notes: list[str]
     rate: float
     seconds_per_sample: float
     is_given_the_models: bool
@@ -322,7 +323,8 @@ def measure(
         },
         features=prediction.features,
         samples=prediction.samples,
-        probed_only=prediction.probed_only,
+        is_converted=prediction.is_converted,
+        notes=prediction.notes,
         rate=prediction.rate,
         seconds_per_sample=prediction.seconds_per_sample,
         is_given_the_models=given is not None and on_scan.is_the_models_mask(),

@@ -8,9 +8,9 @@ gives the same mask on a CPU and on every GPU. With a seed, the program's own ra
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, get_args
 
 import numpy as np
@@ -21,7 +21,19 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.networks.discovery import BlockFinder
 from monai_unc.networks.kinds import Dropout, Placement
 from monai_unc.networks.private_copy import evaluation_copy
-from monai_unc.networks.sites import Blocks, RandomInput, Site, as_sites, candidate_modules, known_blocks
+from monai_unc.networks.sites import (
+    Blocks,
+    Change,
+    RandomInput,
+    Site,
+    as_sites,
+    candidate_modules,
+    intercepting,
+    known_blocks,
+)
+
+#: One generator, or one for each equal part of the features' first axis if they are no larger than a chunk.
+Generators = np.random.Generator | list[np.random.Generator]
 
 #: Elements that are transformed at once. On a CPU, a chunk and its spectrum then stay in the cache.
 CPU_CHUNK, GPU_CHUNK = 2**19, 2**25
@@ -41,14 +53,16 @@ def _check_rate(rate: float) -> float:
 class _RandomStream:
     """A stream of independent numbers that are uniform over all of int32. It is the same however it is cut up."""
 
-    def __init__(self, rng: np.random.Generator, device: torch.device) -> None:
-        self._keys = rng.integers(-(2**31), 2**31, len(_ROUNDS)).tolist()
-        self._device = device
-        self._taken = 0
+    def __init__(self, rng: Generators, device: torch.device) -> None:
+        rngs = rng if isinstance(rng, list) else [rng]
+        keys = np.array([each.integers(-(2**31), 2**31, len(_ROUNDS)) for each in rngs], np.int32)
+        self._keys = keys[0].tolist() if len(rngs) == 1 else torch.tensor(keys.T[..., None], device=device)
+        self._rows, self._device, self._taken = len(rngs), device, 0
 
     def take(self, shape: Sequence[int]) -> Tensor:
-        bits = torch.arange(math.prod(shape), dtype=torch.int32, device=self._device).add_(self._taken % 2**31)
-        self._taken += len(bits)
+        bits = torch.arange(math.prod(shape) // self._rows, dtype=torch.int32, device=self._device)
+        bits = bits.add_(self._taken % 2**31).expand(self._rows, -1).contiguous()
+        self._taken += bits.shape[1]
         for key, (shift, multiplier) in zip(self._keys, _ROUNDS, strict=True):
             bits.add_(key).bitwise_xor_((bits >> shift).bitwise_and_(2 ** (32 - shift) - 1)).mul_(multiplier)
         return bits.view(*shape)
@@ -59,7 +73,7 @@ def _quantile(share: float) -> int:
     return min(round(share * 2**32), 2**32 - 1) - 2**31
 
 
-def signal_dropout(features: Tensor, rate: float, rng: np.random.Generator) -> Tensor:
+def signal_dropout(features: Tensor, rate: float, rng: Generators) -> Tensor:
     """Zero each element with probability ``rate``."""
     draws = _RandomStream(rng, features.device)
     limit = _quantile(_check_rate(rate))
@@ -76,7 +90,7 @@ def _chunk_size(features: Tensor) -> int:
 def frequency_dropout(
     features: Tensor,
     rate: float,
-    rng: np.random.Generator,
+    rng: Generators,
     *,
     axes: Sequence[int],
     preserve_dc: bool = True,
@@ -310,56 +324,54 @@ class DropoutWrapper(nn.Module):
             with torch.no_grad(), watcher.listening():
                 private(*(value.clone() if isinstance(value, Tensor) else value for value in inputs), **keywords)
             self.use(watcher.blocks())
-        return self.draw(private, key, partial(private, *inputs, **keywords))
+        with self.intercepting(private, self.drawing(*key)):
+            return private(*inputs, **keywords)
 
-    def draw(self, private: nn.Module, key: tuple[int, int], call: Callable[[], Any]) -> Any:
-        """Return the result of ``call`` while ``private``, an `evaluation_copy`, has this draw's hooks."""
-        fired: dict[str, tuple[int, ...]] = {}
-        seed = torch.initial_seed() if self.seed is None else self.seed
-        with ExitStack() as stack:
-            for index, site in enumerate(self.sites):
-                rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(*key, index)))
-                hook = partial(self._hook, site, rng, fired)
-                stack.enter_context(private.get_submodule(site.module).register_forward_hook(hook))
-            output = call()
-        self.fired = fired
-        silent = [site.module for site in self.sites if site.module not in fired]
+    @contextmanager
+    def intercepting(self, private: nn.Module, change: Change) -> Iterator[None]:
+        """Pass the features at the sites of ``private``, an `evaluation_copy`, through ``change`` during one pass."""
+        with intercepting(private, self.sites, change, whole=self.dropout == "native") as fired:
+            yield
+        silent = [site.module for index, site in enumerate(self.sites) if index not in fired]
         # Networks often hold dropout layers that only training uses, such as those of extra heads.
         if silent and not (self.dropout == "native" and fired):
             raise UncertaintyError(f"The network never calls {', '.join(silent)}, so dropout there would do nothing.")
-        return output
 
-    def _hook(
-        self,
-        site: Site,
-        rng: np.random.Generator,
-        fired: dict[str, tuple[int, ...]],
-        module: Any,
-        _inputs: Any,
-        output: Any,
-    ) -> Any:
-        if site.first_call and site.module in fired:
-            return output
-        if isinstance(module, RandomInput):
-            fired[site.module] = (1, *output.shape)
-            return module.draw(output, rng)
+    def drawing(self, sample: int, window: int, count: int = 1) -> Change:
+        """Return one sample's dropout for one pass on ``count`` windows, which are numbered from ``window``."""
+        seed = torch.initial_seed() if self.seed is None else self.seed
+        fired = self.fired = {}
 
-        def perturb(features: Tensor) -> Tensor:
-            fired[site.module] = tuple(features.shape)
-            if self.dropout == "native":
-                return _native_dropout(features, module, rng)
-            if self.dropout == "signal":
-                return signal_dropout(features, self.rate, rng)
-            return frequency_dropout(
-                features,
-                self.rate,
-                rng,
-                axes=self._tensor_axes(site, features),
-                preserve_dc=self.preserve_dc,
-                preserve_energy=self.preserve_energy,
-            )
+        @cache
+        def generators(index: int) -> list[np.random.Generator]:
+            keys = ((sample, number, index) for number in range(window, window + count))
+            return [np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key)) for key in keys]
 
-        return perturb(output) if self.dropout == "native" else site.perturb(output, perturb)
+        def drop(index: int, features: Tensor) -> Tensor:
+            site, rngs = self.sites[index], generators(index)
+            module = self.network.get_submodule(site.module)
+            if isinstance(module, RandomInput):
+                fired[site.module] = (1, *features.shape)
+                return module.draw(features, rngs[0])
+            rngs = rngs[:1] if len(features) % count else rngs  # the first axis is not that of the windows
+            rows = len(features) // len(rngs)
+            fired[site.module] = (rows, *features.shape[1:])
+            step = max(_chunk_size(features) * len(rngs) // features.numel(), 1)
+            groups = zip(features.split(rows * step), range(0, len(rngs), step), strict=True)
+            parts = [self._dropped(site, module, part, rngs[first : first + step]) for part, first in groups]
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+        return drop
+
+    def _dropped(self, site: Site, module: nn.Module, features: Tensor, rngs: Generators) -> Tensor:
+        if self.dropout == "native":
+            return _native_dropout(features, module, rngs)
+        if self.dropout == "signal":
+            return signal_dropout(features, self.rate, rngs)
+        axes = self._tensor_axes(site, features)
+        return frequency_dropout(
+            features, self.rate, rngs, axes=axes, preserve_dc=self.preserve_dc, preserve_energy=self.preserve_energy
+        )
 
     def _tensor_axes(self, site: Site, features: Tensor) -> list[int]:
         """Return the axes of ``(B, C, *spatial)`` that frequency dropout transforms."""
@@ -369,7 +381,7 @@ class DropoutWrapper(nn.Module):
         return [axis + 2 for axis in (spatial if self.axes is None else self.axes)]
 
 
-def _native_dropout(features: Tensor, layer: Any, rng: np.random.Generator) -> Tensor:
+def _native_dropout(features: Tensor, layer: Any, rng: Generators) -> Tensor:
     """Do what the layer does in training, but draw from ``rng`` and not from torch's global generator."""
     shape = features.shape
     if isinstance(layer, _CHANNEL_DROPOUT):

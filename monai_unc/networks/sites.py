@@ -1,8 +1,10 @@
 """The places in a network where dropout goes, and finding the encoder and decoder steps of known architectures."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError
 from monai_unc.networks.kinds import Placement
+
+#: Gives the features that go on from a site, from the site's number and the features that reach it.
+Change = Callable[[int, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,40 @@ class RandomInput(nn.Identity):
     def draw(self, values: Tensor, rng: np.random.Generator) -> Tensor:
         """Return the values as one sample sees them."""
         raise NotImplementedError
+
+
+@contextmanager
+def intercepting(
+    network: nn.Module, sites: Sequence[Site], change: Change, *, whole: bool = False
+) -> Iterator[set[int]]:
+    """Pass the features at each site through ``change`` during one pass, and collect the numbers of those that fire.
+
+    Args:
+        whole: pass each module's output as it is, which need not be a feature map.
+    """
+    fired: set[int] = set()
+
+    def hook(index: int, module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if sites[index].first_call and index in fired:
+            return output
+        fired.add(index)
+        if whole or isinstance(module, RandomInput):
+            return change(index, output)
+        return sites[index].perturb(output, partial(change, index))
+
+    with ExitStack() as stack:
+        for index, site in enumerate(sites):
+            stack.enter_context(network.get_submodule(site.module).register_forward_hook(partial(hook, index)))
+        yield fired
+
+
+def logits_of(output: Any) -> Tensor:
+    """Return the logits in a network's output. With deep supervision it returns several, the finest first."""
+    if isinstance(output, list | tuple) and output:
+        output = output[0]
+    if not isinstance(output, Tensor):
+        raise UncertaintyError(f"The network returns a {type(output).__name__}, not a tensor of class logits.")
+    return output
 
 
 def as_sites(sites: str | Sequence[str | Site]) -> tuple[Site, ...]:

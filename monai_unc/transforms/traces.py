@@ -53,13 +53,6 @@ class Trace:
         edges = [((along < 0.5) | (along > size - 1.5)) & (size > 1) for along, size in sides]
         return torch.stack(edges).any(dim=0)
 
-    def needed_for(self, wanted: Tensor, _spacing: Sequence[float]) -> Tensor:
-        """Return the voxels of the view that are read for the ``wanted`` ones. Both are boolean."""
-        needed = wanted.new_zeros(self.shape)
-        sides = zip(self.positions[:, wanted & self.visible], self.shape, strict=True)
-        needed[tuple(along.round().long().clamp_(0, size - 1) for along, size in sides)] = True
-        return View.with_neighbours(needed)
-
     def place(self, box: Box, _shape: Sequence[int], _spacing: Sequence[float]) -> "TracedBox":
         """Find where the view shows a box of the image."""
         return TracedBox(Trace(self.positions[:, *box], self.visible[box], self.shape))

@@ -121,20 +121,6 @@ class View:
             result[:, *box] = placed.undo(prediction[:, *placed.source].float(), mode)
         return result
 
-    def needed_for(self, wanted: Tensor, spacing: Sequence[float]) -> Tensor:
-        """Return the voxels of this view that `undo` reads for the ``wanted`` ones. Both are boolean ``(*spatial)``."""
-        return self.with_neighbours(View(self.matrix).apply(wanted[None].float(), spacing)[0] > 0)
-
-    @staticmethod
-    def with_neighbours(needed: Tensor) -> Tensor:
-        """Add to boolean ``(*spatial)`` voxels their neighbours, between which `undo` interpolates."""
-        for axis, size in enumerate(needed.shape):
-            before, after = needed.narrow(axis, 0, size - 1), needed.narrow(axis, 1, size - 1)
-            either = before | after
-            before |= either
-            after |= either
-        return needed
-
     def place(self, box: Box, shape: Sequence[int], spacing: Sequence[float]) -> "PlacedBox":
         """Find where this view shows a box of an image with this shape and voxel size."""
         return PlacedBox(self.matrix * spacing / np.c_[list(spacing)], box, shape)

@@ -33,8 +33,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from monai_unc.errors import UncertaintyError, first_line, root_cause
-from monai_unc.inferers.predictor import logits_of
 from monai_unc.models.weights import load_checkpoint
+from monai_unc.networks.sites import logits_of
 from monai_unc.per_thread import replaced
 
 _T = TypeVar("_T")

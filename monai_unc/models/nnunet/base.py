@@ -12,8 +12,7 @@ import torch
 from scipy import ndimage
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.inferers.baseline import predict
-from monai_unc.inferers.window_runner import WindowRunner, without_gradients
+from monai_unc.inferers.sampler import Sampler
 from monai_unc.io.case import Case, case_geometry
 from monai_unc.io.scan import Geometry, Scan, check_voxels
 from monai_unc.metrics.boxes import Box, bounding_box, whole_grid
@@ -207,8 +206,7 @@ class NnUNet(Segmenter):
         if self.previous is None:
             return None
         prepared = self.previous.preprocess(replace(scan, notes=[]), case)
-        with without_gradients():
-            return predict(WindowRunner(prepared.predictor), prepared.image, prepared.mask_of).output[None]
+        return Sampler(prepared.image, prepared.predictor, deliver=prepared.mask_of).baseline().output[None]
 
 
 def target_spacing(transposed: Axes, planned: Sequence[float]) -> list[float]:

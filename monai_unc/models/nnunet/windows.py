@@ -16,6 +16,8 @@ from monai_unc.inferers.window_runner import join_slabs, zeros_like
 DEFAULT_STEP = 0.5
 
 _ALL = (slice(None), slice(None))  # batch and channel
+#: Small windows and slices run in batches of up to so many voxels.
+_BATCH_ON_CPU, _BATCH_ON_GPU = 2**18, 2**21
 
 
 class EvenWindowInferer:
@@ -44,16 +46,25 @@ class EvenWindowInferer:
 
         Only one row of windows is held, so a slab is overwritten when the next is taken.
         """
-        if inputs.ndim - 2 > len(self.patch):
-            yield from (self(plane, network).unsqueeze(2) for plane in inputs.unbind(2))
-            return
-        shape = inputs.shape[2:]
+        planes = inputs.unbind(2) if inputs.ndim - 2 > len(self.patch) else [inputs]
+        shape = planes[0].shape[2:]
         lacking = [max(patch - size, 0) for patch, size in zip(self.patch, shape, strict=True)]
-        if any(lacking):
-            inputs = _fitted(inputs, lacking)
         unpadded = (*_ALL, *(slice(gap // 2, gap // 2 + size) for gap, size in zip(lacking, shape, strict=True)))
+        planes = [_fitted(plane, lacking) for plane in planes] if any(lacking) else planes
+        boxes = list(itertools.product(*map(self._windows, planes[0].shape[2:], self.patch)))
+        at_once = max((_BATCH_ON_CPU if inputs.is_cpu else _BATCH_ON_GPU) // math.prod(self.patch), 1)
+        outputs = _in_batches(network, (plane[*_ALL, *box] for plane in planes for box in boxes), at_once)
+        if inputs.ndim - 2 == len(self.patch):
+            yield from (slab[unpadded] for slab in self._blended(planes[0], outputs))
+            return
+        slices = (join_slabs(self._blended(plane, outputs), plane.shape[2], dim=2)[unpadded] for plane in planes)
+        while some := list(itertools.islice(slices, max(at_once // len(boxes), 1))):
+            yield torch.stack(some, dim=2)
+
+    def _blended(self, inputs: Tensor, outputs: Iterator[Tensor]) -> Iterator[Tensor]:
+        """Take the outputs of one padded image's windows, and yield its slabs."""
         if inputs.shape[2:] == self.patch:
-            yield network(inputs)[unpadded]
+            yield next(outputs)
             return
         if inputs.device not in self._weights_on:
             self._weights_on[inputs.device] = self.weights.to(inputs.device)
@@ -63,7 +74,7 @@ class EvenWindowInferer:
         weight = inputs.new_zeros(1, 1, self.patch[0], *inputs.shape[3:])
         for row, end in zip(rows, [*(later.start for later in rows[1:]), inputs.shape[2]], strict=True):
             for box in itertools.product(*others):
-                output = network(inputs[*_ALL, row, *box])
+                output = next(outputs)
                 if not total.numel():
                     total = zeros_like(output[0], weight.shape[2:])[None]
                 weight[*_ALL, :, *box] += weights
@@ -76,7 +87,7 @@ class EvenWindowInferer:
             if not done:  # under a step of less than a voxel, the next row lies in the same place
                 continue
             finished = total[:, :, :done]
-            yield (finished if total.dtype == torch.half else finished.div_(weight[:, :, :done]))[unpadded]
+            yield finished if total.dtype == torch.half else finished.div_(weight[:, :, :done])
             if end < inputs.shape[2]:
                 _move_up(total, done)
                 _move_up(weight, done)
@@ -117,6 +128,12 @@ class ForegroundNetwork(nn.Module):
         if self._predictor.activation == "sigmoid":
             logits = torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1)
         return torch.stack([logits[:, 0], logits[:, 1:].amax(dim=1)], dim=1)
+
+
+def _in_batches(network: Callable[[Tensor], Tensor], windows: Iterator[Tensor], size: int) -> Iterator[Tensor]:
+    """Yield each window's output. Up to ``size`` windows go through the network at once."""
+    while batch := list(itertools.islice(windows, size)):
+        yield from network(torch.cat(batch)).chunk(len(batch))
 
 
 def _fitted(image: Tensor, lacking: Sequence[int]) -> Tensor:

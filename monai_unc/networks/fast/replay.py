@@ -10,7 +10,7 @@ A hook can replace a module's output but cannot stop it from running, so a repla
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,7 @@ Pass = Callable[[nn.Module, Tensor], Any]
 
 _TOLERANCE = 1e-5
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.Size})
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 #: Bytes that are kept at most: for one window, and for all folds and windows on the host or on a GPU.
 _ONE_WINDOW, _ON_HOST, _ON_DEVICE = 2**26, 2**31, 2**29
 
@@ -36,24 +37,27 @@ _verdicts = WeakIdKeyDictionary()
 _lock = threading.Lock()
 
 
-def _fingerprint(network: nn.Module) -> int:
-    """Hash a network's modules, their code, and the tensors and plain values that they hold directly."""
+def fingerprint(network: nn.Module) -> int:
+    """Hash a network's modules, their code, and the tensors and plain values that they or their helpers hold."""
     parts: list[Any] = []
     for name, module in network.named_modules():
         parts += [name, type(module)]
-        if isinstance(module, torch.jit.ScriptModule):
-            continue
-        parts.append(type(module).forward)
-        for key, value in (vars(module) | module._parameters | module._buffers).items():
-            if type(value) in _PLAIN:
-                parts.append(None if key == "training" else (key, value))
-            elif type(value) is tuple:
-                parts += [item for item in value if type(item) in _PLAIN]
-            elif key == "forward":
-                parts.append(getattr(value, "__code__", type(value)))
-            elif not isinstance(value, dict) and isinstance(value, Tensor):
-                parts.append((id(value), 0 if value.is_inference() else value._version))
+        if not isinstance(module, torch.jit.ScriptModule):
+            held = {key: value for key, value in vars(module).items() if key not in _OF_EVERY_MODULE}
+            parts += [type(module).forward, _state(held | module._parameters | module._buffers, depth=4)]
     return hash(tuple(parts))
+
+
+def _state(value: Any, depth: int) -> Hashable:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    if callable(value) or not depth:
+        return getattr(value, "__code__", type(value))
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return tuple(_state(item, depth - 1) for item in list(value))
 
 
 class ReplayProof:
@@ -67,7 +71,7 @@ class ReplayProof:
         hooks = tuple(
             key for module in network.modules() for key in (*module._forward_pre_hooks, *module._forward_hooks)
         )
-        self._key = _fingerprint(network), hooks, frozenset(sites)
+        self._key = fingerprint(network), hooks, frozenset(sites)
         with _lock:
             self._verdicts: dict[Hashable, bool] = _verdicts.setdefault(next(network.parameters(), network), {})
 
@@ -91,7 +95,7 @@ class ReplayProof:
             return  # a blank window's output may not depend on the state
         trial = evaluation_copy(self._network)
         try:
-            real(trial, _another_window(window))
+            real(trial, another_window(window))
             verdict = _agree(tree_leaves(replayed(trial, window)), tree_leaves(output))
         except (torch.OutOfMemoryError, MemoryError):
             raise
@@ -100,7 +104,7 @@ class ReplayProof:
         self._verdicts[self._key] = verdict
 
 
-def _another_window(window: Tensor) -> Tensor:
+def another_window(window: Tensor) -> Tensor:
     """Return a window that differs everywhere, within the same range of values."""
     low, high = window.aminmax()
     noise = torch.rand(window.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(window)
@@ -255,21 +259,24 @@ class Replays:
         self._kept: dict[int, _KeptRecording] = {}
         self._budget = budget
 
-    def run(self, passes: Sequence[Pass], window: Tensor, number: int) -> list[Any]:
-        """Return the output of each pass on the window with this number."""
+    def run(self, passes: Sequence[Pass], window: Tensor, number: int) -> Iterator[Any]:
+        """Yield the output of each pass on the window with this number."""
         network = self._network
-        outputs: list[Any] = []
         recording = self._kept_for(window, number)
         if recording is None and self._proof.holds is not False and (self._budget or len(passes) > 1):
             first, *passes = passes
             recording = _Recording()
-            outputs.append(recording.record(first, network, window, self._sites))
+            output = recording.record(first, network, window, self._sites)
             if self._proof.holds is None:
-                self._proof.attempt(window, outputs[0], first, partial(recording.replay, first))
+                self._proof.attempt(window, output, first, partial(recording.replay, first))
             self._keep(window, number, recording)
-        if recording is None or not self._proof.holds:
-            return outputs + [run_pass(network, window) for run_pass in passes]
-        return outputs + [recording.replay(run_pass, network, window) for run_pass in passes]
+            yield output
+        for run_pass in passes:
+            yield (
+                recording.replay(run_pass, network, window)
+                if recording and self._proof.holds
+                else run_pass(network, window)
+            )
 
     def _kept_for(self, window: Tensor, number: int) -> _Recording | None:
         """Return this window's kept recording, if it is still valid.
@@ -278,10 +285,10 @@ class Replays:
         The fingerprint shows state that only some windows change, and the proof's may not have: a size, or a flag.
         """
         kept = self._kept.get(number)
-        if kept and kept.window.equal(window) and kept.state == _fingerprint(self._network):
+        if kept and kept.window.equal(window) and kept.state == fingerprint(self._network):
             return kept.recording
         return None
 
     def _keep(self, window: Tensor, number: int, recording: _Recording) -> None:
         if self._budget and self._budget.take(recording.nbytes + window.nbytes, window.device):
-            self._kept[number] = _KeptRecording(window.clone(), recording, _fingerprint(self._network))
+            self._kept[number] = _KeptRecording(window.clone(), recording, fingerprint(self._network))
