@@ -131,9 +131,12 @@ def class_statistics(samples, baseline, activation, *, sparse=False):
     predictor, shape = Predictor((), activation, blend="probabilities"), tuple(baseline.shape[1:])
 
     def kept(values):
-        probabilities = Probabilities(predictor, shape, probing=sparse)
-        for slab in torch.as_tensor(values).float().chunk(2, dim=1):
-            probabilities.append(slab)
+        probabilities = Probabilities(predictor, shape)
+        with pytest.MonkeyPatch.context() as patch:
+            if sparse:
+                treat_every_image_as_large(patch)
+            for slab in torch.as_tensor(values).float().chunk(2, dim=1):
+                probabilities.append(slab)
         return probabilities
 
     statistics = Statistics(kept(baseline), [1.0] * len(shape))

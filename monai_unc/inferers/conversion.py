@@ -26,7 +26,7 @@ WORTHWHILE_WORK = 12 * 10**6
 LEAST_WORK = 10**5
 #: Converting also takes about so many of torch's passes.
 _TRIAL_PASSES = 2
-#: The logits may differ from torch's by this share of their deviation, as a root mean square: the mask's, and a sample's.
+#: A mask's and a sample's logits may differ from torch's by this share of their deviation, as a root mean square.
 _FOR_MASKS, _FOR_SAMPLES = 3e-4, 0.03
 #: So many conversions of one model are kept, for windows of other shapes or other sites.
 _KEPT = 3

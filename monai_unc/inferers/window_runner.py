@@ -41,7 +41,7 @@ class Pass(NamedTuple):
     listen: Change | None = None
 
     def in_torch(self, number: int, network: nn.Module, windows: Tensor) -> Tensor:
-        """Return the logits for windows that are numbered from ``number``. They are copied, as a network may change them."""
+        """Return the logits of windows numbered from ``number``. They are copied, as a network may change them."""
         hooks: Any = intercepting(network, self.taps, self.listen) if self.listen else nullcontext()
         if self.wrapper:
             hooks = self.wrapper.intercepting(network, self.wrapper.drawing(self.sample, number, len(windows)))

@@ -84,6 +84,9 @@ def _with_todays_verdict(case: Stored) -> Stored:
     changes: Stored = {"is_outdated": case.get("is_outdated", "extremity" in scores) or lacks_risk}
     if any(finding.get("kind") in _RETIRED_FINDINGS for finding in findings):  # ``reasons`` still has their sentences
         changes["findings"] = [found for found in findings if found.get("kind") in ("not_checked", "random_network")]
+    if isinstance(share := case.get("probed_only"), float) and share:
+        skipped = f"Only the first samples were drawn for {share:.0%} of the scan, where they found no doubt."
+        changes |= {"notes": [*case.get("notes", []), skipped], "probed_only": 0.0}
     retired = ["expected_agreement", *(["expected"] if case.get("unfamiliar") is None else [])]
     if classes := _part(case, "classes"):
         changes["classes"] = {name: _without(found, *retired) for name, found in classes.items()}

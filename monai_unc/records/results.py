@@ -316,7 +316,6 @@ class CaseRecord(Record):
     scores: dict[str, float | None]
     classes: dict[str, ClassRecord] = {}
     samples: int = 0
-    probed_only: float = 0.0
     adapted_rate: float | None = None
     compiled: bool = False
     orientation: str | None = None

@@ -17,7 +17,7 @@ def test_the_command_line_is_built_without_torch():
 
 def test_the_help_states_the_recipes_real_defaults():
     options = {each.name: getattr(each, "help", "") for each in typer.main.get_command(app).commands["run"].params}
-    for name in ("samples", "dropout", "placement", "rate", "tta", "seed", "probe", "fft_axes"):
+    for name in ("samples", "dropout", "placement", "rate", "tta", "seed", "fft_axes"):
         value = re.escape(str(getattr(Recipe(), name)))
         assert re.search(rf"Default: {value}\b|\b{value} \(default\)", options[name])
 

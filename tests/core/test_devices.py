@@ -54,7 +54,7 @@ def test_every_family_gives_the_same_result_on_a_gpu(family, is_large, gpu, tmp_
     if is_large:
         treat_every_image_as_large(monkeypatch, in_slabs=True)
     model, scan, settings = family(tmp_path)
-    settings |= {"samples": 6, "maps": "mean,entropy", "probe": 4 * is_large}
+    settings |= {"samples": 6, "maps": "mean,entropy"}
     on_cpu = load(model, device="cpu", **settings)(scan)
     with gpu():
         on_gpu = load(model, device="cuda", **settings)(scan)

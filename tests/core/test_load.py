@@ -116,10 +116,7 @@ def test_a_network_with_its_transforms_gives_monais_own_mask(tmp_path):
     plain, fast = (load(network, cpu_kernels=each, **parts)(scan) for each in (False, True))
     assert np.array_equal(plain.mask, expected)
     assert (fast.mask == expected).mean() > 0.999
-    assert [each.record.provenance.cpu_kernels for each in (plain, fast)] == [
-        False,
-        torch.backends.mkldnn.is_available(),
-    ]
+    assert [each.record.provenance.cpu_kernels for each in (plain, fast)] == [False, True]
     with pytest.raises(UncertaintyError, match="use ScaleIntensityd"):
         load(network, preprocessing=transforms.ScaleIntensity(), activation="softmax")
 

@@ -169,7 +169,6 @@ def test_a_volume_takes_several_boxes_and_classes_from_a_list_or_a_mask(cli, pth
     assert np.unique(mask).tolist() == [0, 1, 4]
     assert (uncertainty.max(axis=(0, 1)) > 0).tolist() == [False, True, False, True, False, False]
     assert np.array_equal(run("rough", "drawn")[1], uncertainty)
-    np.testing.assert_allclose(run("rough", "probed", "--probe", 1)[1], uncertainty, atol=0.01)
     assert "taken for CT" in record(tmp_path / "listed", "ct")["notes"][0]
 
     (tmp_path / "boxes.json").write_text(json.dumps(rows[:1]))

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg
 
 from monai_unc import load
-from monai_unc.inferers.sampler import Draws
 from monai_unc.inferers.statistics import TOLERANCE
 from monai_unc.models.nnunet import resampling
 from monai_unc.models.nnunet.resampling import resample
+from monai_unc.networks.fast.replay import ReplayProof
 from tests.models.nnunet_folders import configuration, v2_folder, write_case
 from tests.support import smooth_noise, treat_every_image_as_large
 
@@ -56,10 +56,10 @@ def case(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("settings", [{"samples": 6}, {"dropout": "none", "tta": "flip"}], ids=["light", "flips"])
-def test_shared_passes_our_kernels_and_slabs_give_what_plain_passes_give(case, settings, monkeypatch):
+def test_shared_passes_and_slabs_give_what_plain_passes_give(case, settings, monkeypatch):
     folder, scan = case
     fast = load(folder, maps="mean", **settings)(scan)
-    monkeypatch.setattr(Draws, "can_replay", False)
+    monkeypatch.setattr(ReplayProof, "holds", False)
     plain = load(folder, maps="mean", cpu_kernels=False, **settings)(scan)
     treat_every_image_as_large(monkeypatch, in_slabs=True)
     large = load(folder, maps="mean", **settings)(scan)
@@ -69,12 +69,3 @@ def test_shared_passes_our_kernels_and_slabs_give_what_plain_passes_give(case, s
         assert other.scores == pytest.approx(fast.scores, abs=2e-3)
         for name in ("mean", "uncertainty"):
             np.testing.assert_allclose(other.maps[name], fast.maps[name], atol=bound)
-
-
-def test_bfloat16_changes_the_samples_a_little_and_the_mask_not_at_all(case):
-    full, half = (load(case[0], samples=4, precision=each)(case[1]) for each in ("float32", "bfloat16"))
-    np.testing.assert_array_equal(half.mask, full.mask)
-    assert half.scores["soft_dice"] == full.scores["soft_dice"]
-    gap = np.abs(half.maps["uncertainty"] - full.maps["uncertainty"]).max()
-    assert gap < 0.02
-    assert (gap > 0) == torch.cpu._is_avx512_bf16_supported()

@@ -119,7 +119,6 @@ def test_sparse_statistics_agree_with_dense_ones(monkeypatch):
     sparse = sampled(tta, IMAGE * 2 - 2)
     assert sparse.cases[0].prediction.is_sparse
     torch.testing.assert_close(sparse.map("mean"), dense, atol=1e-3, rtol=0)
-    assert sampled(tta, IMAGE * 2 - 2, probe=2).samples == 4
 
 
 def test_prompts_only_move():

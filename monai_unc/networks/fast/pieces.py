@@ -61,7 +61,7 @@ def _name(port: Any) -> str:
 
 
 class _Piece:
-    """A part of a network, which takes and gives tensors by name. It is compiled when a precision is first asked for."""
+    """A part of a network, which takes and gives tensors by name. It is compiled for each precision that is used."""
 
     def __init__(self, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
         ov = _openvino()[0]
