@@ -31,8 +31,6 @@ _Result = TypeVar("_Result")
 
 #: More threads gain little, and each holds its item's temporary arrays.
 _MOST_THREADS = 8
-#: For a smaller image, Python itself does most of the work, and threads would only get in each other's way.
-_LEAST_VOXELS = 2**21
 
 #: Where Linux lists the control groups of this process, and where it shows their limits.
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -50,6 +48,11 @@ _BUSY_SHARE, _CALM_LOOKS = 0.2, 10
 _TASKS = Path("/proc/self/task")
 
 
+def is_worth_threads(shape: Sequence[int]) -> bool:
+    """Whether an image is large enough for threads. In a smaller one, Python itself does most of the work."""
+    return math.prod(shape) >= 2**21
+
+
 def parallel_map(
     function: Callable[[_Item], _Result], items: Iterable[_Item], shape: Sequence[int]
 ) -> Generator[_Result, None, None]:
@@ -61,7 +64,7 @@ def parallel_map(
         shape: the shape of the image that the work is for.
     """
     threads = min(torch.get_num_threads(), _MOST_THREADS)
-    if threads == 1 or math.prod(shape) < _LEAST_VOXELS:
+    if threads == 1 or not is_worth_threads(shape):
         yield from map(function, items)
         return
     with ThreadPoolExecutor(threads) as pool:

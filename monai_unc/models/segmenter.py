@@ -119,11 +119,6 @@ class Segmenter(ABC):
         """Whether the model is told where to look, in the voxel indices of the scan as it is stored."""
         return False
 
-    @property
-    def is_tiny(self) -> bool:
-        """Whether its scans are so small that one cannot keep a CPU's cores busy, and two may safely run at once."""
-        return False
-
     def check_axis_orders(self, cases: Sequence[Case], earlier: Mapping[str, str]) -> None:  # noqa: B027
         """Refuse cases whose stored axis orders cannot all be right.
 

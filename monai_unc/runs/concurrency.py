@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from monai_unc.errors import UncertaintyError
@@ -69,45 +68,27 @@ def overlapped(
     read: Callable[[_Item], _Job],
     predict: Callable[[_Job], None],
     store: Callable[[_Job], _Outcome],
+    goes_alone: Callable[[_Job], bool] = lambda _: False,
 ) -> Iterator[_Outcome]:
     """Take each item through the three steps, and yield what ``store`` returns.
 
-    ``predict`` runs in the caller's thread, and the other two in a thread each. Every step holds one item at a time,
-    which bounds the memory. However this ends, the steps that have begun end first.
+    ``predict`` runs in the caller's thread, beside a thread that reads the next item and one that stores the last.
+    Every step holds one item at a time, which bounds the memory. However this ends, the steps that have begun end first.
+
+    Args:
+        goes_alone: whether a job that has just been read must be stored before the next item is read.
     """
-    if not items:
-        return
     with ThreadPoolExecutor(1, "read") as reader, ThreadPoolExecutor(1, "store") as writer:
-        reading = reader.submit(read, items[0])
+        reading: Future[_Job] | None = None
         storing: deque[Future[_Outcome]] = deque()
-        for number in range(len(items)):
-            job = reading.result()
-            if number + 1 < len(items):
-                reading = reader.submit(read, items[number + 1])
+        for number, item in enumerate(items, 1):
+            job = reading.result() if reading else read(item)
+            overlaps = not goes_alone(job) and number < len(items)
+            reading = reader.submit(read, items[number]) if overlaps else None
             predict(job)
             if storing:
-                storing[0].result()  # its error must end the work before more is written
-            storing.append(writer.submit(store, job))
-            if number > 0:
-                yield storing.popleft().result()
-        yield storing.popleft().result()
-
-
-def two_at_once(
-    items: Sequence[_Item], work: Callable[[_Item], _Job], store: Callable[[_Job], _Outcome]
-) -> Iterator[_Outcome]:
-    """Work on two items at once, each with half of torch's threads. The caller's thread stores each, and yields that.
-
-    However this ends, the work that has begun ends first.
-    """
-    threads = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(2, "work", torch.set_num_threads, (threads // 2,)) as pool:
-            working = deque(pool.submit(work, item) for item in items[:2])
-            for number in range(len(items)):
-                job = working.popleft().result()
-                if number + 2 < len(items):
-                    working.append(pool.submit(work, items[number + 2]))
+                yield storing.pop().result()  # its error must end the work before more is written
+            if overlaps:
+                storing.append(writer.submit(store, job))
+            else:
                 yield store(job)
-    finally:
-        torch.set_num_threads(threads)  # the workers have also set the number for every later thread

@@ -1,20 +1,18 @@
-"""Several cases at once: beside a GPU, and for a tiny network on a CPU."""
+"""A batch reads the next scan and stores the last result while the network runs."""
 
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from monai_unc import Model
+from monai_unc.apps.batch import loop
 from monai_unc.files import WriteError
 from monai_unc.review.writer import RunWriter
 from monai_unc.runs.concurrency import overlapped
 from tests.batch.deadly import run_until
 from tests.batch.test_processes import contents, write_scans
 from tests.models.hosts import host
-from tests.models.nnunet_folders import v2_folder
 from tests.processes import exit_code
 from tests.simulated_gpu import simulated_gpu
 from tests.support import table
@@ -41,9 +39,20 @@ def test_the_three_steps_run_at_once_and_hold_one_item_each():
     assert (max(most), held) == (3, set())
 
 
-def test_the_files_are_those_of_one_case_after_another(run, scans, tmp_path):
+def test_nothing_is_read_before_an_item_that_goes_alone_is_stored():
+    steps = []
+
+    def step(name):
+        return lambda item: (steps.append(f"{name}{item}"), item)[1]
+
+    assert list(overlapped(range(5), step("r"), step("p"), step("s"), lambda item: item in (1, 2))) == [0, 1, 2, 3, 4]
+    assert steps[steps.index("s1") :][:5] == ["s1", "r2", "p2", "s2", "r3"]
+
+
+def test_the_files_are_those_of_one_case_after_another(run, scans, tmp_path, monkeypatch):
     (scans / "bad.nii.gz").write_text("no image")
     threads = set(threading.enumerate())
+    monkeypatch.setattr(loop, "is_worth_threads", lambda shape: True)
     run(out=tmp_path / "on_cpu", code=1)
     with simulated_gpu():
         printed = run(out=tmp_path / "on_gpu", code=1)
@@ -55,20 +64,13 @@ def test_the_files_are_those_of_one_case_after_another(run, scans, tmp_path):
     assert [row["status"] for row in table(tmp_path / "on_gpu").values()].count("ok") == 3
 
 
-def test_a_tiny_nnunet_takes_two_cases_at_once_on_a_cpu_with_the_same_results(cli, tmp_path, monkeypatch):
-    model, scans, before = v2_folder(tmp_path), write_scans(tmp_path / "scans", 4), torch.get_num_threads()
-    meeting, predict = threading.Barrier(2, timeout=30), Model.predict
-    try:
-        torch.set_num_threads(1)
-        cli("run", model, scans, "-o", tmp_path / "one", "--samples", 2)
-        torch.set_num_threads(2)
-        monkeypatch.setattr(Model, "predict", lambda *arguments: (meeting.wait(), predict(*arguments))[1])
-        cli("run", model, scans, "-o", tmp_path / "two", "--samples", 2)
-        with ThreadPoolExecutor() as pool:
-            assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(before)
-    assert contents(tmp_path / "two") == contents(tmp_path / "one")
+@pytest.mark.parametrize("is_large", [False, True])
+def test_on_a_cpu_only_small_scans_overlap(run, monkeypatch, is_large):
+    threads, judge = [], Model.judge
+    monkeypatch.setattr(loop, "is_worth_threads", lambda shape: is_large)
+    monkeypatch.setattr(Model, "judge", lambda *given: (threads.append(threading.current_thread()), judge(*given))[1])
+    run()
+    assert [thread is threading.current_thread() for thread in threads] == [is_large, is_large, True]
 
 
 def test_a_full_disk_ends_the_run_and_blames_no_case(run, out, monkeypatch):

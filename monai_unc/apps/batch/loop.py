@@ -9,13 +9,11 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from monai_unc.apps.batch.progress import BatchProgress
 from monai_unc.errors import CasesFailed, UncertaintyError, first_few
 from monai_unc.io.case import Case
 from monai_unc.io.scan import Scan
-from monai_unc.machine import keep_freed_memory, sparing_a_busy_machine
+from monai_unc.machine import is_worth_threads, keep_freed_memory, sparing_a_busy_machine
 from monai_unc.model import Model, failure_sentence
 from monai_unc.models.inputs import ScanSource
 from monai_unc.records.results import CaseRecord, RunRecord
@@ -23,7 +21,7 @@ from monai_unc.result import Result
 from monai_unc.review.export.cases import choose_exports
 from monai_unc.review.migration import migrate_review
 from monai_unc.review.writer import OUTPUTS, RunWriter
-from monai_unc.runs.concurrency import Ranks, joined_ranks, overlapped, two_at_once
+from monai_unc.runs.concurrency import Ranks, joined_ranks, overlapped
 from monai_unc.runs.judging import add_missing_risks, check_room_for, flag_folder
 from monai_unc.runs.resume import ResumePlan, attempt, begin
 from monai_unc.runs.table import split_columns
@@ -169,22 +167,20 @@ class Batch:
         """Run this rank's cases, and yield each result once it is written, or None for a case that failed.
 
         Close the iterator within `running`.
-
-        Beside a GPU, the host reads the next case and stores the last. On a CPU that would only slow the network down,
-        but a very small network uses the cores better on two cases at once.
         """
         with self._working():
-            if self.model.device.type == "cuda":
-                yield from overlapped(self.todo, self._read, self._predict, self._store)
-            elif self.model.segmenter.is_tiny and min(torch.get_num_threads(), len(self.todo)) > 1:
-                yield from two_at_once(self.todo, self._read_and_predict, self._store)
-            else:
-                yield from map(self.run_case, self.todo)
+            yield from overlapped(self.todo, self._read, self._predict, self._store, self._goes_alone)
+
+    def _goes_alone(self, job: _Job) -> bool:
+        """On a CPU, each step of a large scan uses all cores already, so overlapping them would only cost memory."""
+        return self.model.device.type == "cpu" and any(is_worth_threads(scan.geometry.shape) for scan in job.scans)
 
     def run_case(self, case: Case) -> Result | None:
         """Run and store one case. Whatever goes wrong in the model becomes a record with status ``failed``."""
         with self._working():
-            return self._store(self._read_and_predict(case))
+            job = self._read(case)
+            self._predict(job)
+            return self._store(job)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -210,11 +206,6 @@ class Batch:
         if job.scans:
             with job.step():
                 job.result = self.model.predict(job.source, job.scans.pop, self.sample_done)
-
-    def _read_and_predict(self, case: Case) -> _Job:
-        job = self._read(case)
-        self._predict(job)
-        return job
 
     def _store(self, job: _Job) -> Result | None:
         """Judge and write the job's result, or else write the record of its failure."""

@@ -1,6 +1,5 @@
 """What nnU-Net v1 and v2 share: the `Segmenter`, cropping, and the conversion between a scan's axes and theirs."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -144,12 +143,6 @@ class NnUNet(Segmenter):
     @property
     def follows_stored_order(self) -> bool:
         return self.orientation is None
-
-    @property
-    def is_tiny(self) -> bool:
-        """Whether the window is 3D and under 50³ voxels, which nnU-Net plans only for scans that are no larger."""
-        patch = getattr(self.predictor.windows, "patch", ())
-        return len(patch) == 3 and math.prod(patch) < 50**3
 
     def check_axis_orders(self, cases: Sequence[Case], earlier: Mapping[str, str]) -> None:
         if self.orientation is None:
