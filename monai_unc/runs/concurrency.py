@@ -73,7 +73,7 @@ def overlapped(
     """Take each item through the three steps, and yield what ``store`` returns.
 
     ``predict`` runs in the caller's thread, beside a thread that reads the next item and one that stores the last.
-    Every step holds one item at a time, which bounds the memory. However this ends, the steps that have begun end first.
+    Every step holds one item, which bounds the memory. However this ends, the steps that have begun end first.
 
     Args:
         goes_alone: whether a job that has just been read must be stored before the next item is read.
