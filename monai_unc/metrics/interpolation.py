@@ -13,6 +13,7 @@ from monai_unc.metrics.boxes import Box, tiles
 MANY_CHANNELS = 16
 #: Voxels of an oblique grid that are resampled at once. Their positions take three times the memory of the result.
 _TILE_VOXELS = 2**21
+_CACHED_VOXELS = 2**18
 
 
 def affine_positions(linear: np.ndarray, offset: np.ndarray, box: Box, device: torch.device) -> Tensor:
@@ -86,16 +87,24 @@ def _along_axes(values: Tensor, steps: np.ndarray, starts: np.ndarray, shape: Se
 
     That is the usual case. It is many times faster, and exact for a crop or flip.
     """
-    box = []
+    box, positions = [], []
     for axis, size in enumerate(values.shape):
-        positions = np.round(starts[axis] + steps[axis] * np.arange(shape[axis]), 4)
-        inside = np.flatnonzero(np.abs(positions - (size - 1) / 2) < _reach(size, abs(steps[axis])))
+        along = np.round(starts[axis] + steps[axis] * np.arange(shape[axis]), 4)
+        inside = np.flatnonzero(np.abs(along - (size - 1) / 2) < _reach(size, abs(steps[axis])))
         box.append(slice(inside[0], inside[-1] + 1) if len(inside) else slice(0))
-        values = _interpolate_along(values, axis, positions[inside].clip(0, size - 1))
-    if values.shape == tuple(shape):
-        return values
+        positions.append(along[inside].clip(0, size - 1))
     result = values.new_full(tuple(shape), fill)
-    result[tuple(box)] = values
+    if not (covered := result[tuple(box)]).numel():
+        return result
+    # A CPU works on slabs that fit its cache. An axis is resampled fastest while it is not the last in memory.
+    first, middle, last = np.argsort(values.stride(), stable=True)[::-1].tolist()
+    stored = values.permute(first, middle, last).contiguous()
+    rows = max(_CACHED_VOXELS * covered.shape[middle] // covered.numel(), 1) if values.is_cpu else shape[middle]
+    for start in range(0, covered.shape[middle], rows):
+        slab = _interpolate_along(stored, 1, positions[middle][start : start + rows])
+        slab = _interpolate_along(slab, 0, positions[first])
+        slab = _interpolate_along(slab.flatten(0, 1).T.contiguous().unflatten(1, slab.shape[:2]), 0, positions[last])
+        covered.permute(last, first, middle)[..., start : start + rows] = slab
     return result
 
 
