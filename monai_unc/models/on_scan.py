@@ -29,7 +29,7 @@ from monai_unc.records.names import DEFAULT_MAPS
 from monai_unc.records.results import ClassRecord, Membership
 from monai_unc.records.saved import NEGLIGIBLE, SavedClass, SavedMaps
 
-#: A large image's maps are rounded to so many steps from 0 to 1. The digits beyond are noise that does not compress.
+#: Maps are rounded to so many steps from 0 to 1. The digits beyond are noise that does not compress.
 _ROUNDING_STEPS = 2**12
 
 #: Rounding may change this share of a class's voxels, or this many of a small class's.
@@ -137,7 +137,7 @@ class PredictionOnScan:
             rest = statistics.rest if name == "mean" else 0.0
             if rest:
                 result[channel] = rest
-            values = self._rounded(self.of_class(channel, getattr(statistics, name), rest))
+            values = _rounded(self.of_class(channel, getattr(statistics, name), rest))
             result[channel][self.box(channel)] = values.cpu().numpy()
         return result
 
@@ -153,7 +153,7 @@ class PredictionOnScan:
 
     def _regridded_map(self, name: str) -> Tensor:
         box = enclosing(*(statistics.voxels.box for statistics in self.prediction.classes))
-        return self._rounded(self._regrid(self.prediction.map(name)[box], box, whole_grid(self.geometry.shape)))
+        return _rounded(self._regrid(self.prediction.map(name)[box], box, whole_grid(self.geometry.shape)))
 
     def saved(self) -> tuple[SavedMaps, _SavedVoxels]:
         """Return the maps that evaluation needs, on the box that holds the mask and all doubt.
@@ -173,7 +173,7 @@ class PredictionOnScan:
     def saved_class(self, channel: int, voxels: _SavedVoxels) -> SavedClass:
         """Return the statistics of one class that evaluation needs."""
         box, statistics = self.box(channel), self.prediction.classes[channel]
-        std = self._rounded(self.of_class(channel, statistics.std))
+        std = _rounded(self.of_class(channel, statistics.std))
         masks = [_of_channel(mask, channel, (channel,), box) for mask in voxels.masks]
         masks.append(self.of_class(channel, statistics.found.float()) >= 0.5)
         matters = ((std > NEGLIGIBLE) | masks[0] | masks[1] | masks[2]) & voxels.relevant[box]
@@ -214,10 +214,6 @@ class PredictionOnScan:
         to_source = np.linalg.inv(_from_box(source)) @ self._from_scan @ _from_box(box)
         return regrid(torch.atleast_3d(values), to_source, box_shape(box), rest)
 
-    def _rounded(self, values: Tensor) -> Tensor:
-        """Round a large image's values in place, so that they compress."""
-        return values.mul_(_ROUNDING_STEPS).round_().div_(_ROUNDING_STEPS) if self.prediction.is_sparse else values
-
     @cached_property
     def _sampled_error_and_mask(self) -> tuple[Tensor, Tensor]:
         return self._error_and_mask("mean")
@@ -243,7 +239,12 @@ class PredictionOnScan:
             else:
                 mask[box].masked_fill_(values > best[box], channel)
                 best[box].clamp_(min=values)
-        return self._rounded(error), mask
+        return _rounded(error), mask
+
+
+def _rounded(values: Tensor) -> Tensor:
+    """Round a map in place, so that it compresses."""
+    return values.mul_(_ROUNDING_STEPS).round_().div_(_ROUNDING_STEPS)
 
 
 def _of_channel(mask: Tensor, channel: int, labels: tuple[int, ...], box: Box) -> Tensor:

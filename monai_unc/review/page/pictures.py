@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from monai_unc.errors import UncertaintyError, first_line
 from monai_unc.files import WriteError, font, whole_file, write_text
@@ -47,6 +47,7 @@ def _panel(plane: Plane, greys: Greys | None, pixels_per_mm: float, region: int 
         panel = Image.new("L", overlay.size)
     panel = Image.alpha_composite(panel.convert("RGBA"), overlay).convert("RGB")
     panel = panel.resize((width, height), Image.Resampling.BILINEAR)
+    panel = ImageOps.posterize(panel, 6)  # which the eye does not see, and saves a third of the file
     pen = ImageDraw.Draw(panel)
     for number, loops in enumerate(shown.outlines):
         for loop in loops:
@@ -177,7 +178,7 @@ def save_pictures(
     views = views.model_copy(update=identity)
     if views.window:
         with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
-            draw_preview(record, views).save(stream, "PNG", compress_level=1)
+            draw_preview(record, views).save(stream, "PNG", compress_level=4)
         with folder.writing(folder.slices_file(record.case)) as staged:
             write_text(staged, views.model_dump_json())
     return views
