@@ -1,5 +1,6 @@
 """Settings for the command's own process, which must be made before torch is imported."""
 
+import atexit
 import gc
 import os
 import sys
@@ -17,7 +18,8 @@ def set_environment() -> None:
 def importing() -> Iterator[None]:
     """Pause the garbage collector while torch and MONAI are imported, and exempt what they made from it.
 
-    They make a million objects that live to the end, and searching those for garbage takes seconds.
+    They make a million objects that live to the end, and searching those for garbage takes seconds. A model
+    may import as many again, so searches of all objects become rare, and none is made on exit.
     """
     if "torch" in sys.modules:  # in someone else's process
         yield
@@ -27,4 +29,6 @@ def importing() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], 200)
         gc.enable()
+        atexit.register(gc.freeze)
