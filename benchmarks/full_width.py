@@ -14,8 +14,8 @@ import torch
 from torch.nn.functional import cross_entropy, interpolate, pad
 
 from monai_unc import find_cases, load_nnunet
+from monai_unc.devices import choose_device
 from monai_unc.io.read import read_scan
-from monai_unc.models.scan_work import choose_device
 from tests.models.nnunet_folders import configuration, v2_folder
 
 _CT_STAGES = {"kernel_sizes": [[3] * 3] * 6, "strides": [[1] * 3] + [[2] * 3] * 5}

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from benchmarks.full_width import full_width_stage
 from monai_unc import load_nnunet
-from monai_unc.models.scan_work import choose_device
+from monai_unc.devices import choose_device
 from tests.models.nnunet_folders import v2_folder
 
 FOLDS = 3

@@ -14,11 +14,11 @@ from benchmarks import baselines
 from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.timing import BIN, alternate, call, command, print_rows, versus
 from monai_unc import Recipe, find_cases, load, load_nnunet
+from monai_unc.devices import choose_device
 from monai_unc.inferers.prediction import Prediction
 from monai_unc.inferers.predictor import Predictor
 from monai_unc.inferers.sampler import Sampler
 from monai_unc.io.read import read_scan
-from monai_unc.models.scan_work import choose_device
 from monai_unc.models.segmenter import Prepared, Segmenter
 
 ROWS = ("decoder", "tta", "call", "help")

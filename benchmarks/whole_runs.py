@@ -17,7 +17,7 @@ from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.phantom import organs_model, organs_scan, phantom_model
 from benchmarks.timing import BIN, Cost, Measure, alternate, call, command, print_rows, versus
 from monai_unc import load
-from monai_unc.models.scan_work import choose_device
+from monai_unc.devices import choose_device
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 from tests.models.nnunet_folders import v2_folder

@@ -24,7 +24,7 @@ from typing import TypeVar
 import psutil
 import torch
 
-from monai_unc.errors import UncertaintyError, root_cause
+from monai_unc.errors import UncertaintyError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -77,10 +77,6 @@ def parallel_map(
             yield pending.popleft().result()
 
 
-class LacksMemory(UncertaintyError):
-    """A case was refused because too little memory was free at the time."""
-
-
 def available_bytes() -> int:
     """Return the free memory: the least that the machine, a container, a scheduler and ``ulimit -v`` leave."""
     process = psutil.Process()
@@ -109,16 +105,9 @@ def _limit_files() -> Iterator[Path]:
                 yield GROUPS / "memory" / level / "memory.limit_in_bytes"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error comes from a lack of memory. On a CPU, torch reports that as a plain ``RuntimeError``."""
-    cause = root_cause(error)
-    kinds = LacksMemory | MemoryError | torch.OutOfMemoryError
-    return isinstance(cause, kinds) or "can't allocate memory" in str(cause)
-
-
-def lacks_memory(cause: str, needed: float, available: float) -> LacksMemory:
+def lacks_memory(cause: str, needed: float, available: float) -> UncertaintyError:
     """Make the error for a scan that does not fit. ``cause`` begins the sentence, and the sizes are in bytes."""
-    return LacksMemory(
+    return UncertaintyError(
         f"{cause} {needed / 1e9:.3g} GB of memory, but only {available / 1e9:.3g} GB are free; "
         "crop the scan, or use a machine with more."
     )
@@ -149,6 +138,20 @@ def releasing_memory(items: Iterable[_Item], device: torch.device = _CPU) -> Ite
         yield item
         if number % STEPS_PER_RELEASE == 0 and device.type == "cpu":
             release_freed_memory()
+
+
+@contextmanager
+def with_the_ranks_cores() -> Iterator[None]:
+    """Give a rank of ``torchrun`` its share of the cores, in place of the one thread that ``torchrun`` sets unasked."""
+    threads = torch.get_num_threads()
+    with ExitStack() as stack:
+        if threads == 1 and (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
+            with suppress(psutil.Error, AttributeError):  # macOS has no affinity
+                process = psutil.Process()
+                if "OMP_NUM_THREADS" not in psutil.Process(process.ppid()).environ():  # as torchrun was started
+                    torch.set_num_threads(max(min(len(process.cpu_affinity()) // ranks, _MOST_THREADS), 1))
+                    stack.callback(torch.set_num_threads, threads)
+        yield
 
 
 @contextmanager

@@ -15,6 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_unc.devices import (
+    PASSED_OVER,
+    as_current,
+    choose_device,
+    first_that_fits,
+    gpu_is_full,
+    gpu_too_small,
+    is_out_of_memory,
+)
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.files import hash_json, printable
 from monai_unc.inferers.compiler import Compiler
@@ -28,7 +37,7 @@ from monai_unc.io.given_masks import GivenMasks, MaskFiles, open_masks
 from monai_unc.io.identity import hash_mask, hash_scan
 from monai_unc.io.read import UnreadableScan
 from monai_unc.io.scan import Geometry, Scan
-from monai_unc.machine import is_out_of_memory, release_freed_memory
+from monai_unc.machine import release_freed_memory
 from monai_unc.metrics.boxes import ClassMasks
 from monai_unc.metrics.features import image_features
 from monai_unc.metrics.scores import SCORES
@@ -36,7 +45,7 @@ from monai_unc.models.families import AnyModel, OpenedModel, model_source, open_
 from monai_unc.models.inputs import ScanSource, prepared_as
 from monai_unc.models.on_scan import Measured, ReadMask, measure
 from monai_unc.models.recipes import choose_maps, choose_recipe
-from monai_unc.models.scan_work import ScanWork, as_current, check_memory, choose_device
+from monai_unc.models.scan_work import HowItRan, ScanWork, check_memory
 from monai_unc.models.segmenter import ChannelError, Prepared, Segmenter, as_bool
 from monai_unc.quality.judge import flagged, judge, series_findings
 from monai_unc.quality.policy import Policy, check_policy_fits
@@ -63,7 +72,7 @@ class Model:
         maps: more maps than ``uncertainty`` and ``error_probability``.
         masks: a folder of masks from elsewhere, named as their cases, which are checked in place of the model's own.
         cpu_kernels: allow our faster CPU kernels, which change results by rounding.
-        compile: whether to compile an nnU-Net. By default that happens on a GPU, once the work repays it.
+        compile: whether to compile an nnU-Net on a GPU. By default that happens once the work repays it.
         source: the name and settings that the model was loaded with, which a run records.
         resumed_recipe: that of the run which is resumed. It applies unless the policy or settings say otherwise.
         recipe: recipe settings by name, and under ``recipe`` a file with more.
@@ -90,6 +99,8 @@ class Model:
         predictor = self.segmenter.predictor
         self.device = predictor.device
         self._compiler = Compiler(None if compile is None else as_bool("compile", compile))
+        #: Whether a batch should let cuDNN time its kernels, as nnU-Net does.
+        self.is_tuned = self._compiler.wanted is not False and hasattr(predictor.windows, "patch")
         self.provenance = Provenance(
             recipe=self.recipe.model_dump(mode="json"),
             model=segmenter.record(),
@@ -168,10 +179,11 @@ class Model:
         if source.case.series and segmenter.follows_stored_order and not self.axis_order:
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         given = partial(masks.read, source.case) if masks else None
-        measured, is_compiled = self.measure(prepared, geometry, given, progress)
+        measured, ran = self.measure(prepared, geometry, given, progress)
         lasting = {"random_network": self.is_random(prepared), "not_checked": measured.is_given_the_models}
         findings = [Finding(kind=kind) for kind, applies in lasting.items() if applies]
-        notes = [*sentences(findings), *notes, *measured.notes]
+        notes = [*sentences(findings), *notes, *measured.notes, *ran.notes]
+        notes += PASSED_OVER if self.device.type == "cpu" else ()
         _make_room(geometry)
         is_empty = not measured.volumes["seg"].any()
         if is_empty:
@@ -180,6 +192,7 @@ class Model:
             source,
             segmenter,
             start,
+            fell_back=ran.fell_back,
             status="empty" if is_empty else "ok",
             findings=findings,
             notes=notes,
@@ -187,7 +200,7 @@ class Model:
             classes=measured.classes,
             samples=measured.samples,
             adapted_rate=measured.rate if measured.rate != self.recipe.rate else None,
-            compiled=is_compiled or measured.is_converted,
+            compiled=ran.is_compiled or measured.is_converted,
             given_mask=given_mask,
             scan_sha256=scan_sha256,
             mask_sha256=hash_mask(measured.volumes["seg"], geometry),
@@ -214,8 +227,8 @@ class Model:
 
     def measure(
         self, prepared: Prepared, geometry: Geometry, given: ReadMask | None, progress: Progress | None
-    ) -> tuple[Measured, bool]:
-        """Sample a prepared scan and bring the outcome to its grid. Also tell whether the networks ran compiled."""
+    ) -> tuple[Measured, HowItRan]:
+        """Sample a prepared scan and bring the outcome to its grid."""
         check_memory(prepared, geometry, [*self.maps, CALIBRATED_MAP] if self.policy else self.maps)
         work = self.work_on(prepared, self.recipe)
 
@@ -225,7 +238,7 @@ class Model:
             return prediction
 
         measured = work.run(lambda sampler: measure(sampled(sampler), prepared, geometry, self.maps, given))
-        return measured, work.is_compiled
+        return measured, work.how_it_ran
 
     def judge(self, result: Result) -> Result:
         """Add the verdict, the regions and, under a policy, the calibrated error map."""
@@ -240,10 +253,20 @@ class Model:
     def prepare(
         self, scan: Scan, case: Case, segmenter: Segmenter | None = None, *, axis_order: str | None = None
     ) -> Prepared:
-        """Apply the model's preprocessing to a scan, after bringing it to ``axis_order`` if that is given."""
-        prepare = partial((segmenter or self.segmenter).prepare, case=case)
+        """Apply the model's preprocessing to a scan, after bringing it to ``axis_order`` if that is given.
+
+        The image is then kept on the host, so that a GPU which runs out of memory can be cleared of it.
+        """
+        segmenter, known_notes = segmenter or self.segmenter, len(scan.notes)
+
+        def attempt(fell_back: bool) -> Prepared:
+            del scan.notes[known_notes:]
+            prepare = partial(segmenter.prepare_on_host if fell_back else segmenter.prepare, case=case)
+            prepared = prepared_as(axis_order, scan, prepare) if axis_order else prepare(scan)
+            return replace(prepared, image=prepared.image.cpu(), fell_back=fell_back)
+
         with self._transforming, as_current(self.device):
-            return prepared_as(axis_order, scan, prepare) if axis_order else prepare(scan)
+            return first_that_fits(partial(attempt, fell_back=False), partial(attempt, fell_back=True))
 
     def work_on(self, prepared: Prepared, recipe: Recipe | None, *, many_recipes: bool = False) -> ScanWork:
         """Begin a scan's work on the device, with compiled networks where that pays.
@@ -257,8 +280,7 @@ class Model:
             passes = len(predictor.members()) + (sample_count(predictor, recipe) if recipe else 0)
             with as_current(self.device):
                 predictor = self._compiler.choose(predictor, recipe or self.recipe, prepared.image, passes)
-        deliver = partial(prepared.mask_of, guard=self._transforming)
-        return ScanWork(prepared, predictor, deliver, many_recipes=many_recipes)
+        return ScanWork(prepared, predictor, self._compiler, self._transforming, many_recipes=many_recipes)
 
     def is_random(self, prepared: Prepared) -> bool:
         """Whether the network's plain passes differ. It is tried once, unless we build the network ourselves."""
@@ -279,8 +301,11 @@ class Model:
         record = self._record(source, self.segmenter, start or time.perf_counter(), **outcome)
         return flagged(self.policy, record, {})
 
-    def _record(self, source: ScanSource, segmenter: Segmenter, start: float, **outcome: Any) -> CaseRecord:
+    def _record(
+        self, source: ScanSource, segmenter: Segmenter, start: float, fell_back: bool = False, **outcome: Any
+    ) -> CaseRecord:
         files, masks = [printable(path) for path in source.case.files], source.mask or self.masks
+        device = f"cpu, with the network on {self.provenance.device}" if fell_back else self.provenance.device
         return CaseRecord(
             case=source.case.name,
             source=files[0] if files else "",
@@ -294,7 +319,7 @@ class Model:
             prompts_sha256=_hash_prompts(source.case, segmenter, masks),
             time=now(),
             seconds=round(time.perf_counter() - start, 2),
-            provenance=self.provenance.model_copy(update={"given_masks": masks is not None}),
+            provenance=self.provenance.model_copy(update={"given_masks": masks is not None, "device": device}),
             **outcome,
         )
 
@@ -330,7 +355,7 @@ def _scan_features(scan: Scan, prepared: Prepared) -> dict[str, np.ndarray]:
 
 def failure_sentence(case: Case, error: BaseException) -> str:
     """Say in one sentence why a case failed, naming its file and the error's root cause."""
-    cause = root_cause(error)
+    cause = gpu_too_small(error) if gpu_is_full(error) else root_cause(error)
     channel = cause.channel if isinstance(cause, ChannelError) and len(case.files) > 1 else 0
     subject = case.files[channel] if case.files else case.name
     if isinstance(cause, UnreadableScan):
@@ -366,6 +391,6 @@ def load_with_bundle(
     general = {name: given.pop(name) for name in (*MODEL_SETTINGS, "resumed_recipe") if name in given}
     chosen = choose_device(device)
     with as_current(chosen):
-        opened = open_model(model, chosen, given)
+        opened = first_that_fits(partial(open_model, model, chosen, given))
     general = {**opened.settings, **general}
     return Model(opened.segmenter, source=model_source(model, given), **general), opened

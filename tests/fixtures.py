@@ -100,3 +100,13 @@ def unlabelled_policy(cli, cohort, tmp_path_factory):
     folder = tmp_path_factory.mktemp("policy")
     cli("calibrate", cohort / "out", "-o", folder)
     return folder / "policy.json"
+
+
+@pytest.fixture
+def no_collector():
+    """Whatever is freed only by chance then stays."""
+    gc.freeze()  # which also makes the collections that the code asks for quick
+    gc.disable()
+    yield
+    gc.enable()
+    gc.unfreeze()

@@ -12,8 +12,8 @@ from monai.bundle import ConfigParser
 from PIL import Image
 from torch import Tensor, nn
 
+from monai_unc.devices import choose_device
 from monai_unc.files import whole_file
-from monai_unc.models.scan_work import choose_device
 
 BATCH = 16
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from monai_unc.models.scan_work import choose_device
+from monai_unc.devices import choose_device
 
 _DATASET = 901
 _NAME = f"Dataset{_DATASET}_Small"

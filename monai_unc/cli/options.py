@@ -67,7 +67,7 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
         "cpu_kernels": (bool, "Use our faster CPU kernels, which change results by rounding. Default: on."),
         "compile": (
             bool,
-            "Compile an nnU-Net, which changes results by rounding. Default: on a GPU, once the work repays it.",
+            "Compile an nnU-Net on a GPU, which changes results by rounding. Default: once the work repays it.",
         ),
     },
     "nnU-Net and MedSAM": {

@@ -20,6 +20,7 @@ from fire.parser import DefaultParseValue
 from monai.bundle import ConfigParser, ConfigWorkflow, run
 from monai.utils import ensure_tuple
 
+from monai_unc.devices import choose_device as device
 from monai_unc.engine.evaluator import BATCH_FLAGS, BATCH_LISTS, UncertaintyEvaluator
 from monai_unc.errors import UncertaintyError
 from monai_unc.inferers.recipe import Recipe
@@ -29,7 +30,6 @@ from monai_unc.model import MODEL_SETTINGS
 from monai_unc.models.bundle.folder import settings_of
 from monai_unc.models.bundle.loading import as_refusal, nearest_caller
 from monai_unc.models.families import model_source
-from monai_unc.models.scan_work import choose_device as device
 from monai_unc.models.segmenter import Segmenter
 from monai_unc.records.results import ModelSource
 from monai_unc.runs.search import find_cases

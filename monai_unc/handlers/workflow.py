@@ -27,6 +27,7 @@ from monai_unc.models.bundle.loader import Metadata, stated_classes
 from monai_unc.models.bundle.transforms import steps_of
 from monai_unc.models.inputs import ScanSource
 from monai_unc.models.on_scan import Measured, measure
+from monai_unc.models.scan_work import HowItRan
 from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
 from monai_unc.result import Result
 from monai_unc.runs.search import find_cases
@@ -196,6 +197,6 @@ class WorkflowModel(Model):
         listed = self._listed.get(source.case.files[0])
         return ScanSource.of_case(listed) if listed else source
 
-    def measure(self, prepared: Prepared, geometry: Geometry, *_: Any) -> tuple[Measured, bool]:
+    def measure(self, prepared: Prepared, geometry: Geometry, *_: Any) -> tuple[Measured, HowItRan]:
         assert isinstance(prepared, _Predicted)
-        return measure(prepared.prediction, prepared, geometry, self.maps), False
+        return measure(prepared.prediction, prepared, geometry, self.maps), HowItRan()

@@ -276,7 +276,9 @@ def _overlaps(masks: Tensor, samples: int) -> np.ndarray:
     """Count the voxels that each two samples' masks share, from their bits ``(bytes, V)``."""
     shifts = torch.arange(8, dtype=torch.uint8, device=masks.device)[:, None]
     total = torch.zeros(samples, samples, dtype=torch.double, device=masks.device)
-    for part in masks[:, masks.any(dim=0).bool()].split(values_at_once(masks.device) // samples, dim=1):
-        bits = ((part[:, None] >> shifts) & 1).flatten(0, 1)[:samples].double()
-        total += bits @ bits.T
+    voxels = min(values_at_once(masks.device) // samples, 2**24)  # so many ones add up exactly in float32
+    for part in masks[:, masks.any(dim=0).bool()].split(voxels, dim=1):
+        bits = ((part[:, None] >> shifts) & 1).flatten(0, 1)[:samples].float()
+        with torch.autocast(bits.device.type, enabled=False):
+            total += bits @ bits.T
     return total.long().cpu().numpy()

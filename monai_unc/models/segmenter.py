@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from monai_unc.devices import CudaIsCpu
 from monai_unc.errors import UncertaintyError
 from monai_unc.inferers.predictor import Predictor
 from monai_unc.inferers.window_runner import join_slabs
@@ -48,6 +49,7 @@ class Prepared:
         deliver: the model's own postprocessing, from the unperturbed output ``(C, *spatial)`` to the mask on the
             scan's grid: labels ``(i, j, k)``, or ``(C, i, j, k)`` of 0 and 1 where classes may overlap.
         takes_slabs: ``deliver`` wants the output as an iterator of slabs ``(C, rows, *rest)`` instead of whole.
+        fell_back: the GPU's memory ran out when the scan was first prepared.
     """
 
     image: Tensor
@@ -57,16 +59,20 @@ class Prepared:
     classes: tuple[OutputClass, ...]
     deliver: Callable[[Any], np.ndarray]
     takes_slabs: bool = False
+    fell_back: bool = False
 
-    def mask_of(self, slabs: Iterable[Tensor], guard: AbstractContextManager[Any] | None = None) -> np.ndarray:
+    def mask_of(
+        self, slabs: Iterable[Tensor], guard: AbstractContextManager[Any] | None = None, on_host: bool = False
+    ) -> np.ndarray:
         """Return the delivered mask, from slabs ``(C, rows, *rest)`` of the unperturbed output.
 
-        The slabs may be changed. Postprocessing of a whole output runs within ``guard``.
+        The slabs may be changed. Postprocessing of a whole output runs within ``guard``, and if ``on_host`` puts
+        nothing on a GPU.
         """
         if self.takes_slabs:
             return self.deliver(slabs)
         output = join_slabs(slabs, self.image.shape[1])
-        with guard or nullcontext():
+        with guard or nullcontext(), CudaIsCpu() if on_host else nullcontext():
             return self.deliver(output)
 
 
@@ -99,6 +105,11 @@ class Segmenter(ABC):
     @abstractmethod
     def prepare(self, scan: Scan, case: Case) -> Prepared:
         """Run the model's own preprocessing on a scan."""
+
+    def prepare_on_host(self, scan: Scan, case: Case) -> Prepared:
+        """As `prepare`, but whatever the preprocessing would put on a GPU stays on the host."""
+        with CudaIsCpu():
+            return self.prepare(scan, case)
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

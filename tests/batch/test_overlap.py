@@ -15,7 +15,7 @@ from tests.batch.test_processes import contents, write_scans
 from tests.models.hosts import host
 from tests.processes import exit_code
 from tests.simulated_gpu import simulated_gpu
-from tests.support import table
+from tests.support import record, table
 
 SETTINGS = {"samples": 2, "sites": "conv"}
 
@@ -58,6 +58,8 @@ def test_the_files_are_those_of_one_case_after_another(run, scans, tmp_path, mon
         printed = run(out=tmp_path / "on_gpu", code=1)
     assert [line.split()[1] for line in printed.splitlines() if line.startswith("[")] == ["a:", "b:", "bad:", "c:"]
     assert set(threading.enumerate()) <= threads
+    devices = [record(tmp_path / name, "a")["provenance"]["device"] for name in ("on_cpu", "on_gpu")]
+    assert devices == ["cpu", "simulated"]
     serial, overlapping = (contents(tmp_path / name) for name in ("on_cpu", "on_gpu"))
     assert serial.keys() == overlapping.keys()
     assert all(overlapping[name] == content for name, content in serial.items() if name.name.endswith("seg.nii.gz"))

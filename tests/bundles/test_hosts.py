@@ -93,21 +93,21 @@ def test_the_dataloaders_entries_give_the_channels_in_the_order_of_the_hosts_key
 @pytest.mark.parametrize(
     ("arguments", "half"), [({}, True), ({"amp": False}, False), ({"amp_kwargs": {"enabled": False}}, False)]
 )
-def test_the_hosts_amp_is_followed_on_a_gpu(task, monkeypatch, arguments, half):
+def test_the_hosts_amp_is_followed_on_a_gpu(task, arguments, half):
     ids = AS_IN_THE_ZOO | {"evaluator": AS_IN_THE_ZOO["evaluator"] | arguments}
     bundle = host(task.parent / "host", **ids, dataset_dir=str(task))
     workflow = ConfigWorkflow(overlaid(bundle), workflow_type="infer", output_dir="out")
     workflow.initialize()
     overlaid_model = workflow.evaluator.segmenter
     workflow.evaluator.load_weights()
-    entered = []
-    monkeypatch.setattr(torch, "autocast", lambda *args, **_: entered.append(args) or torch.no_grad())
     for segmenter in (load(overlaid_model).segmenter, load(bundle).segmenter):
-        entered.clear()
+        seen = set()
+        network = segmenter.predictor.networks[0]
+        network.register_forward_hook(lambda *call, seen=seen: seen.add((call[2].is_cuda, torch.is_autocast_enabled())))
         with simulated_gpu():
-            segmenter.predictor.networks[0].to("cuda")
+            network.to("cuda")
             load(segmenter, samples=2)(task / "imagesTs" / "a.nii.gz")
-        assert (("cuda",) in entered) == half
+        assert seen == {(True, half)}
 
 
 @pytest.mark.parametrize("known", [True, False])

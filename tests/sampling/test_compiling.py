@@ -1,19 +1,23 @@
-"""Compiled networks against plain ones. On a CPU, compiling needs a C++ compiler."""
+"""Compiled networks against plain ones. Users compile only on a GPU; here a CPU also does, to test the tracing."""
 
+import gc
+import logging
 import os
 import shutil
 import threading
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from monai_unc import load, load_nnunet
+from monai_unc.errors import UncertaintyError
+from monai_unc.inferers.compiler import compiled_and_proved
 from monai_unc.networks.fast import compiling
 from tests.models.nnunet_folders import configuration, v1_folder, v1_plans, v1_stage, v2_folder, write_case
-from tests.simulated_gpu import simulated_gpu
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*Disabling autocast")
+from tests.simulated_gpu import FULL, simulated_gpu
 
 
 @pytest.fixture
@@ -22,6 +26,20 @@ def compiled_graphs(monkeypatch):
     graphs = []
     monkeypatch.setattr(torch, "compile", lambda graph, **_: graphs.append(graph) or graph)
     return graphs
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The simulated GPU, which cannot follow tracing."""
+    monkeypatch.setattr(compiling.Graph, "_compile", untraced)
+    with simulated_gpu() as device:
+        yield device
+
+
+def compiled_on_a_cpu(folder, **settings):
+    segmenter = load_nnunet(folder)
+    predictor = compiled_and_proved(segmenter.predictor, torch.randn(1, 8, 16, 16), torch.float)
+    return load(replace(segmenter, predictor=predictor), **settings)
 
 
 def assert_alike(found, expected, bound):
@@ -48,7 +66,7 @@ def test_a_compiled_nnunet_gives_the_plain_result_and_leaves_no_thread(device, t
     folder, scan = v2_folder(tmp_path, configurations={"3d_fullres": stage}, folds=(0, 1)), write_case(tmp_path)
     settings = {"device": device, "samples": 4, "placement": "encoder"}
     plain, threads = load(folder, compile=False, **settings)(scan), set(threading.enumerate())
-    fast = load(folder, compile=True, **settings)(scan)
+    fast = (compiled_on_a_cpu if device == "cpu" else load)(folder, compile=True, **settings)(scan)
     assert (plain.record.compiled, fast.record.compiled) == (False, True)
     assert_alike(fast, plain, 1e-4 if device == "cpu" else 5e-3)
     assert set(threading.enumerate()) <= threads
@@ -69,7 +87,7 @@ FOLDERS = {
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_every_architecture_is_traced_once_for_all_folds_and_scans(kind, tmp_path, compiled_graphs):
     folder, scan = FOLDERS[kind](tmp_path), write_case(tmp_path)
-    model = load(folder, compile=True, samples=4, placement="global")
+    model = compiled_on_a_cpu(folder, samples=4, placement="global")
     model(scan)
     fast = model(scan)
     assert fast.record.compiled
@@ -78,16 +96,15 @@ def test_every_architecture_is_traced_once_for_all_folds_and_scans(kind, tmp_pat
     assert_alike(fast, load(folder, samples=4, placement="global")(scan), 1e-4)
 
 
-def test_on_a_gpu_it_begins_once_the_work_repays_it_and_runs_in_half_precision(tmp_path, compiled_graphs, monkeypatch):
+def test_on_a_gpu_it_begins_once_the_work_repays_it_and_runs_in_half_precision(tmp_path, gpu, monkeypatch):
     folder, scan = v2_folder(tmp_path), write_case(tmp_path)
-    with simulated_gpu():
-        model = load(folder, samples=4)
-        plain = model(scan)
-        monkeypatch.setattr("monai_unc.inferers.compiler.WORTHWHILE_WORK", 2.5 * model._compiler._work)
-        monkeypatch.setattr(compiling.Graph, "_compile", untraced)
-        second, third, never = model(scan), model(scan), load(folder, samples=4, compile="false")(scan)
+    model = load(folder, samples=4)
+    plain = model(scan)
+    monkeypatch.setattr("monai_unc.inferers.compiler.WORTHWHILE_WORK", 2.5 * model._compiler._work)
+    second, third, never = model(scan), model(scan), load(folder, samples=12, compile="false")(scan)
+    np.testing.assert_array_equal(never.mask, plain.mask)
     assert [each.record.compiled for each in (plain, second, third, never)] == [False, False, True, False]
-    assert not load(folder, samples=4, device="cpu")(scan).record.compiled
+    assert not load(folder, samples=2, device="cpu", compile=True)(scan).record.compiled
     assert_alike(third, plain, 5e-3)
     assert not np.array_equal(third.maps["uncertainty"], plain.maps["uncertainty"])
 
@@ -104,29 +121,57 @@ def untraced(graph, _features, _weights):
     return forward
 
 
-def without_a_compiler(_graph, **_):
-    raise RuntimeError("No working C++ compiler found")
+def without_a_compiler(*_):
+    print("AUTOTUNE")
+    logging.getLogger("torch._inductor").warning("Not enough SMs to use max_autotune_gemm mode")
+    raise RuntimeError("Failed to find C compiler")
 
 
-@pytest.mark.parametrize(
-    "compiler",
-    [without_a_compiler, lambda graph, **_: lambda *inputs: graph(*inputs).roll(1, -1)],
-    ids=["none", "wrong"],
-)
-def test_a_compiler_that_is_missing_or_wrong_quietly_changes_nothing(compiler, tmp_path, monkeypatch, capfd):
+def wrong(*arguments):
+    forward = untraced(*arguments)
+    return lambda *inputs: forward(*inputs).roll(1, -1)
+
+
+@pytest.mark.parametrize("compiler", [without_a_compiler, wrong])
+def test_a_compiler_that_is_missing_or_wrong_is_tried_once_and_only_adds_a_note(compiler, tmp_path, gpu, capfd, caplog):
     folder, scan = v2_folder(tmp_path), write_case(tmp_path)
-    plain = load(folder, samples=2)(scan)
+    plain, model = load(folder, samples=2)(scan), load(folder, samples=2, compile=True)
     capfd.readouterr()
-    monkeypatch.setattr(torch, "compile", compiler)
-    result = load(folder, samples=2, compile=True)(scan)
-    assert not result.record.compiled
-    np.testing.assert_array_equal(result.maps["uncertainty"], plain.maps["uncertainty"])
-    assert capfd.readouterr() == ("", "")
+    with mock.patch.object(compiling.Graph, "_compile", compiler):
+        first = model(scan)
+    for result in (first, model(scan)):
+        assert not result.record.compiled
+        assert sum("ran uncompiled" in note for note in result.record.notes) == 1
+        np.testing.assert_array_equal(result.maps["uncertainty"], plain.maps["uncertainty"])
+    assert capfd.readouterr() == ("", "") and not caplog.records
 
 
-def test_a_site_or_hook_within_a_stage_keeps_the_network_as_it_is(tmp_path, compiled_graphs):
-    segmenter, scan, seen = load_nnunet(v2_folder(tmp_path)), write_case(tmp_path), []
+@pytest.mark.usefixtures("no_collector")
+def test_compiling_fails_no_case_for_which_the_gpu_has_room(tmp_path, gpu):
+    folder = v2_folder(tmp_path, configurations={"3d_fullres": configuration([8, 16, 12], [3.0, 1.2, 2.0])}, mirror=())
+    scan, plain = write_case(tmp_path), load(folder, samples=2, compile=False)
+    idle, usual, outcomes = gpu.used, plain(scan), set()
+    for number, room in enumerate(np.geomspace(0.1, 0.5, 7) * (gpu.peak - idle)):
+        gpu.cap, gpu.when_full = float("inf"), FULL[number % len(FULL)]
+        model = None  # its compiled copy goes
+        gc.collect()
+        model = load(plain.segmenter, samples=2, compile=True)
+        gpu.cap = idle + room
+        try:
+            result = model(scan)
+        except UncertaintyError:
+            with pytest.raises(UncertaintyError, match="too little free memory"):
+                plain(scan)
+        else:
+            assert np.mean(result.mask != usual.mask) < 5e-3
+            assert result.record.compiled != any("no room for the compiled" in note for note in result.record.notes)
+            outcomes.add(result.record.compiled)
+    assert outcomes == {False, True}
+
+
+def test_a_site_or_hook_within_a_stage_keeps_the_network_as_it_is(tmp_path, gpu):
+    segmenter, scan, seen = load_nnunet(v2_folder(tmp_path), device="cuda"), write_case(tmp_path), []
     assert not load(segmenter, samples=2, compile=True, sites="decoder.stages.0.convs.0")(scan).record.compiled
     segmenter.predictor.networks[0].decoder.stages[0].convs.register_forward_hook(lambda *_: seen.append(1))
     assert not load(segmenter, samples=2, compile=True)(scan).record.compiled
-    assert seen and not compiled_graphs
+    assert seen

@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from monai_unc.apps.batch.progress import BatchProgress
+from monai_unc.devices import tuning_convolutions
 from monai_unc.errors import CasesFailed, UncertaintyError, first_few
 from monai_unc.io.case import Case
 from monai_unc.io.scan import Scan
-from monai_unc.machine import is_worth_threads, keep_freed_memory, sparing_a_busy_machine
+from monai_unc.machine import is_worth_threads, keep_freed_memory, sparing_a_busy_machine, with_the_ranks_cores
 from monai_unc.model import Model, failure_sentence
 from monai_unc.models.inputs import ScanSource
 from monai_unc.records.results import CaseRecord, RunRecord
@@ -108,7 +109,13 @@ class Batch:
         Use `run_todo` inside.
         """
         keep_freed_memory()
-        with joined_ranks() as self.ranks, sparing_a_busy_machine(), ExitStack() as lock:
+        with (
+            joined_ranks() as self.ranks,
+            with_the_ranks_cores(),
+            sparing_a_busy_machine(),
+            tuning_convolutions(self.model.is_tuned),
+            ExitStack() as lock,
+        ):
             inputs = (self.plan.cases, self.model.provenance.model, self.model.provenance.recipe)
             if self.ranks.once(lambda: inputs) != inputs:
                 raise UncertaintyError(f"Rank {self.ranks.rank} sees other scans, weights or settings than rank 0.")

@@ -28,10 +28,10 @@ import torch
 from monai.bundle import ConfigExpression, ConfigParser
 from monai.data import ITKReader, NrrdReader
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from monai_unc.devices import CudaIsCpu, gpu_is_full, gpu_too_small, has_gpu
 from monai_unc.errors import UncertaintyError, first_line, root_cause
 from monai_unc.models.weights import load_checkpoint
 from monai_unc.networks.sites import logits_of
@@ -213,8 +213,8 @@ class Loading:
             (NrrdReader, "__init__", _without_package_check),
         ):
             self._undo.enter_context(replaced(owner, name, replacement))
-        if not torch.cuda.is_available():
-            self._undo.enter_context(_CudaIsCpu())
+        if not has_gpu():
+            self._undo.enter_context(CudaIsCpu())
 
     def close(self) -> None:
         self._undo.close()
@@ -227,7 +227,7 @@ class Loading:
         return content
 
     def _load_torchscript(self, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        network = original(f, map_location if torch.cuda.is_available() else "cpu", *args, **kwargs)
+        network = original(f, map_location if has_gpu() else "cpu", *args, **kwargs)
         self.weights.note_file(network.state_dict())
         return network
 
@@ -241,21 +241,6 @@ class Loading:
 def _without_package_check(constructor: Any, *args: Any, **kwargs: Any) -> None:
     """Call a reader's constructor from under MONAI's decorator, which demands the reader's package."""
     constructor.__wrapped__(*args, **kwargs)
-
-
-class _CudaIsCpu(TorchFunctionMode):
-    """Sends to the CPU whatever torch is asked to put on ``cuda``."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.cuda:
-            return args[0]
-        if func is torch.device and args and args[0] == "cuda":
-            return func("cpu")
-        return func(*map(_on_cpu, args), **{name: _on_cpu(value) for name, value in (kwargs or {}).items()})
-
-
-def _on_cpu(value: Any) -> Any:
-    return "cpu" if isinstance(value, str | torch.device) and re.fullmatch(r"cuda(:\d+)?", str(value)) else value
 
 
 class Scripts:
@@ -322,6 +307,8 @@ def as_refusal(error: BaseException) -> UncertaintyError | None:
     cause = root_cause(error)
     if isinstance(cause, UncertaintyError):
         return cause
+    if gpu_is_full(cause):
+        return gpu_too_small(cause)
     if isinstance(cause, pydoc.ErrorDuringImport):  # how MONAI imports a bundle's scripts
         if not isinstance(cause.value, ImportError):
             return UncertaintyError(f"The bundle's code cannot be imported ({first_line(cause)}); correct it.")

@@ -74,7 +74,7 @@ class Preprocessed:
     """A scan after a bundle's preprocessing, with what is needed to bring a prediction back to its grid.
 
     Attributes:
-        data: the dictionary as the last step left it.
+        data: the dictionary as the last step left it, but on the host, where the postprocessing gets the logits too.
         key: the image's, in ``data``.
         absent: the keys of labels that the bundle would have loaded.
         layout: how the reader arranged the scan.
@@ -197,6 +197,7 @@ class Preprocessing:
                 f"The bundle's preprocessing gives shape {dimensions(image.shape)} where its spatial steps account for "
                 f"channels x {dimensions(spatial_shape)}, so maps could not be laid over the scan."
             )
+        data = {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in data.items()}
         return Preprocessed(data, key, self._absent, layout, moves)
 
     def _load(self, voxels: np.ndarray, layout: ArrayLayout, files: Sequence[Path]) -> dict[Hashable, Any]:

@@ -119,6 +119,7 @@ class NnUNet(Segmenter):
         trust_intensities: a scan that does not fit those gets a note instead of failing.
         plans_sha256: of everything in the folder, beside the weights, that decides the output.
         previous: the first stage of a cascade. It runs unperturbed, and its mask is an input of this one.
+        on_host: scans are preprocessed there, and not on the networks' device.
     """
 
     classes: tuple[OutputClass, ...]
@@ -134,7 +135,12 @@ class NnUNet(Segmenter):
     trained_spacing: TrainedSpacing
     plans_sha256: str
     previous: "NnUNet | None" = None
+    on_host: bool = False
     runs_users_code = False
+
+    @property
+    def image_device(self) -> torch.device:
+        return torch.device("cpu") if self.on_host else self.predictor.device
 
     @property
     def reorients(self) -> bool:
@@ -165,6 +171,9 @@ class NnUNet(Segmenter):
                     raise ChannelError(f"{misfit}, {advice}.", channel)
                 scan.notes.append(f"The scan ran on trust, although {misfit.partition(';')[0]}.")
         return self.preprocess(self.trained_spacing.in_models_unit(scan), case)
+
+    def prepare_on_host(self, scan: Scan, case: Case) -> Prepared:
+        return replace(self, on_host=True).prepare(scan, case)  # a first stage's network still needs the GPU
 
     @abstractmethod
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
@@ -198,7 +207,7 @@ class NnUNet(Segmenter):
         """Run a cascade's first stage, and return its mask ``(1, i, j, k)``. None unless this is a cascade."""
         if self.previous is None:
             return None
-        prepared = self.previous.preprocess(replace(scan, notes=[]), case)
+        prepared = replace(self.previous, on_host=self.on_host).preprocess(replace(scan, notes=[]), case)
         return Sampler(prepared.image, prepared.predictor, deliver=prepared.mask_of).baseline().output[None]
 
 

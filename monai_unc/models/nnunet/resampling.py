@@ -9,6 +9,7 @@ largest. `resized_labels` and `labels_by_channel` give its labels with a fractio
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -58,10 +59,19 @@ def _resize_axis(image: Tensor, dim: int, new_size: int, order: int) -> Tensor:
         places = np.meshgrid(block - first, np.arange(end - first), indexing="ij")
         matrix = ndimage.map_coordinates(np.eye(end - first), places, order=order, mode="nearest")
         matrix[np.abs(matrix) < 1e-12] = 0  # a CPU is very slow with the tiniest numbers
+        part = image.narrow(dim, first, end - first).to(_exact_type())
         with torch.autocast(image.device.type, enabled=False):
-            part = _multiply(torch.from_numpy(matrix).to(image), image.narrow(dim, first, end - first), dim)
+            part = _multiply(torch.from_numpy(matrix).to(part), part, dim)
         result.narrow(dim, start, len(block)).copy_(part)
     return result
+
+
+def _exact_type() -> torch.dtype:
+    """Return float32, or float64 if the process lets torch round the factors of float32 products, as to TF32."""
+    with suppress(RuntimeError):  # it does so by torch's newer settings
+        if torch.get_float32_matmul_precision() == "highest":
+            return torch.float
+    return torch.double
 
 
 def _multiply(matrix: Tensor, image: Tensor, dim: int) -> Tensor:

@@ -83,7 +83,7 @@ class NnUNetV1(NnUNet):
     rules: list[Rule]
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
-        plans, device = self.plans, self.predictor.device
+        plans, device = self.plans, self.image_device
         axes = Axes.of(scan.geometry, self.orientation, plans.transpose)
         spacing = axes.spacing
         target = target_spacing(axes, plans.spacing)

@@ -48,7 +48,7 @@ class NnUNetV2(NnUNet):
 
     def preprocess(self, scan: Scan, case: Case) -> Prepared:
         configuration, labels = self.plans.configuration, self.plans.labels
-        device = self.predictor.device
+        device = self.image_device
         axes = Axes.of(scan.geometry, self.orientation, self.plans.manager.transpose_forward)
         spacing = axes.spacing
         target = target_spacing(axes, configuration.spacing)

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from monai_unc.devices import is_out_of_memory
 from monai_unc.networks.private_copy import evaluation_copy
 
 #: Runs a network on a window that it leaves unchanged, with the same draw each time.
@@ -97,9 +98,9 @@ class ReplayProof:
         try:
             real(trial, another_window(window))
             verdict = _agree(tree_leaves(replayed(trial, window)), tree_leaves(output))
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception:  # such as a pop from a list of skips that no module has filled
+        except Exception as error:  # such as a pop from a list of skips that no module has filled
+            if is_out_of_memory(error):
+                raise
             verdict = False
         self._verdicts[self._key] = verdict
 
