@@ -103,8 +103,9 @@ def _summary(rows: list[dict[str, Any]], *, by_class: bool) -> str:
         for name in ("average_precision", "uce")
     )
     return (
-        f"AUROC {auroc(odds[~bad], odds[bad]):.3f} ({bad.sum()} bad of {len(bad)}), Spearman {-spearman(odds, dice):.3f}, "
-        f"the estimate's bias {np.median(odds - log_odds(dice)):+.2f}, average precision {precision:.3f}, UCE {uce:.4f}"
+        f"AUROC {auroc(odds[~bad], odds[bad]):.3f} ({bad.sum()} bad of {len(bad)}), "
+        f"Spearman {-spearman(odds, dice):.3f}, the estimate's bias {np.median(odds - log_odds(dice)):+.2f}, "
+        f"average precision {precision:.3f}, UCE {uce:.4f}"
     )
 
 

@@ -71,8 +71,9 @@ class Model:
         policy: a file from ``calibrate``. Its recipe applies unless settings say otherwise.
         maps: more maps than ``uncertainty`` and ``error_probability``.
         masks: a folder of masks from elsewhere, named as their cases, which are checked in place of the model's own.
-        cpu_kernels: allow our faster CPU kernels, which change results by rounding.
-        compile: whether to compile an nnU-Net on a GPU. By default that happens once the work repays it.
+        cpu_kernels: allow OpenVINO on a CPU, which changes results by rounding.
+        compile: whether to compile the network, with OpenVINO on a CPU, and an nnU-Net with torch on a GPU. By
+            default that happens once the work repays it.
         source: the name and settings that the model was loaded with, which a run records.
         resumed_recipe: that of the run which is resumed. It applies unless the policy or settings say otherwise.
         recipe: recipe settings by name, and under ``recipe`` a file with more.
@@ -91,16 +92,18 @@ class Model:
         resumed_recipe: Mapping[str, Any] | None = None,
         **recipe: Any,
     ) -> None:
-        self.segmenter = segmenter if as_bool("cpu_kernels", cpu_kernels) else segmenter.without_cpu_kernels()
+        compiles = None if compile is None else as_bool("compile", compile)
+        converts = as_bool("cpu_kernels", cpu_kernels) and compiles
+        self.segmenter = segmenter if converts is None else segmenter.converting(converts)
         self.policy = policy if policy is None or isinstance(policy, Policy) else Policy.load(Path(policy))
         self.recipe = choose_recipe(recipe, segmenter, self.policy.recipe if self.policy else resumed_recipe)
         self.maps = choose_maps(maps)
         self.masks = None if masks is None else MaskFiles(masks)
         predictor = self.segmenter.predictor
         self.device = predictor.device
-        self._compiler = Compiler(None if compile is None else as_bool("compile", compile))
+        self._compiler = Compiler(compiles)
         #: Whether a batch should let cuDNN time its kernels, as nnU-Net does.
-        self.is_tuned = self._compiler.wanted is not False and hasattr(predictor.windows, "patch")
+        self.is_tuned = compiles is not False and hasattr(predictor.windows, "patch")
         self.provenance = Provenance(
             recipe=self.recipe.model_dump(mode="json"),
             model=segmenter.record(),

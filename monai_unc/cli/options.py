@@ -64,10 +64,10 @@ _SETTINGS: dict[str, dict[str, tuple[type, str]]] = {
     },
     "Any model": {
         "device": (str, "cpu, cuda or cuda:N. Default: CUDA where there is one."),
-        "cpu_kernels": (bool, "Use our faster CPU kernels, which change results by rounding. Default: on."),
+        "cpu_kernels": (bool, "Allow OpenVINO on a CPU, which changes results by rounding. Default: on."),
         "compile": (
             bool,
-            "Compile an nnU-Net on a GPU, which changes results by rounding. Default: once the work repays it.",
+            "Compile the network for speed, which changes results by rounding. Default: once the work repays it.",
         ),
     },
     "nnU-Net and MedSAM": {

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from monai_unc.errors import first_line
 from monai_unc.inferers.trials import Trials, generator_states
 from monai_unc.networks.dropout import DropoutWrapper
 from monai_unc.networks.fast.pieces import CutNetwork
 from monai_unc.networks.fast.replay import another_window, fingerprint
-from monai_unc.networks.fast.tracing import Trace
+from monai_unc.networks.fast.tracing import Trace, Unconvertible
 from monai_unc.networks.private_copy import evaluation_copy
 from monai_unc.networks.sites import RandomInput, Site, logits_of
 
@@ -72,8 +71,8 @@ def convert(trials: Trials, passes: int, wrapper: DropoutWrapper | None, taps: S
             known.outcomes = dict(list(known.outcomes.items())[1 - _KEPT :])
             try:
                 known.outcomes[key] = _converted_and_proved(predictor.networks, trials.noisy_window(), wrapper, taps)
-            except Exception as error:  # torch and OpenVINO have many kinds, and plain torch shows any real fault
-                known.outcomes[key] = first_line(error).rstrip(".")
+            except Exception as error:  # plain torch shows any real fault, and other texts may name the user's folders
+                known.outcomes[key] = str(error) if isinstance(error, Unconvertible) else type(error).__name__
         outcome = known.outcomes[key]
     if isinstance(outcome, str):
         return f"The network ran in plain torch, which is slower, because it could not be converted: {outcome}."
@@ -87,9 +86,9 @@ def _converted_and_proved(
     """Convert every fold from a trace of the first, and raise unless that one gives torch's logits."""
     network, window = evaluation_copy(folds[0]), windows[:1]
     if torch.is_autocast_enabled("cpu"):
-        raise RuntimeError("it runs under autocast")
+        raise Unconvertible("it runs under autocast")
     if any(module._forward_hooks or module._forward_pre_hooks for module in network.modules()):
-        raise RuntimeError("its hooks would not be called")
+        raise Unconvertible("its hooks would not be called")
     before = fingerprint(network), generator_states(window.device)
     trace = Trace(network, window, wrapper.intercepting if wrapper else lambda *_: nullcontext(), taps)
     first = CutNetwork(trace)
@@ -99,7 +98,7 @@ def _converted_and_proved(
         others = another_window(windows[:2]) * torch.tensor([1, 0.5])[: len(windows)].view(-1, *[1] * (window.ndim - 1))
         plain_passes.append((others, logits_of(network(others.clone()))))
     if not all(_agree(next(first.run(shown, [None])), expected, _FOR_MASKS) for shown, expected in plain_passes):
-        raise RuntimeError("its output would change")
+        raise Unconvertible("its output would change")
     if wrapper and not _agree(next(first.run(window, [lambda _, features: features])), trace.logits, _FOR_SAMPLES):
         first.sample_precision = first.exact_precision
     converted = [first]

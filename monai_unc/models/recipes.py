@@ -10,7 +10,7 @@ from monai_unc.files import read_json
 from monai_unc.inferers.recipe import Recipe, rate_is_untried
 from monai_unc.inferers.settings import MAX_SAMPLES, PAPERS
 from monai_unc.models.segmenter import Segmenter
-from monai_unc.records.migration import migrate
+from monai_unc.records.migration import migrate, migrate_settings
 from monai_unc.records.names import DEFAULT_MAPS, OPTIONAL_MAPS
 from monai_unc.records.results import FORMAT_VERSION, POLICY_FORMAT, SEAL
 
@@ -50,7 +50,7 @@ def read_recipe(file: str | os.PathLike[str]) -> dict[str, Any]:
     # A tuned recipe is written out in full, like a run's. In the user's own, missing settings take the defaults.
     if content.pop("tuning", None) is not None:
         content = {"recipe": content}
-    settings = migrate(content)["recipe"] if isinstance(content.get("recipe"), dict) else content
+    settings = migrate(content)["recipe"] if isinstance(content.get("recipe"), dict) else migrate_settings(content)
     try:
         Recipe(**{"samples": MAX_SAMPLES} | settings)  # whether there are enough for its views is checked later
     except UncertaintyError as error:

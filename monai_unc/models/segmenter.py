@@ -151,11 +151,11 @@ class Segmenter(ABC):
         """Return the same model with these box prompts for one case."""
         raise UncertaintyError("Only MedSAM takes boxes; leave them out for this model.")
 
-    def without_cpu_kernels(self) -> Self:
-        """Return a shallow copy of the model that runs on torch's own kernels instead of our CPU kernels."""
-        plain = copy.copy(self)
-        plain.predictor = replace(self.predictor, cpu_kernels=False)
-        return plain
+    def converting(self, wanted: bool) -> Self:
+        """Return a shallow copy of the model whose passes on a CPU run in OpenVINO from the first scan on, or never."""
+        changed = copy.copy(self)
+        changed.predictor = replace(self.predictor, cpu_kernels=wanted, converts_at_once=wanted)
+        return changed
 
     def record(self) -> ModelRecord:
         """Return the record that identifies this model in results. Call this only once the weights are loaded."""

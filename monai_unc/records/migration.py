@@ -26,7 +26,7 @@ Stored = dict[str, Any]
 #: The hashes of a bundle's code. A record of a release before 0.4.0 has none that today's could be compared with.
 _CODE_HASHES = ("network_sha256", "transforms_sha256")
 #: They only saved time, at a slight cost in accuracy.
-RETIRED_SETTINGS = ("probe", "precision")
+_RETIRED_SETTINGS = ("probe", "precision")
 #: The findings of the rule that policies of format 2 once followed.
 _RETIRED_FINDINGS = ("low_quality", "unknown_quality", "beyond_rehearsal")
 #: Releases up to 0.4.0 stored sentences that name a folder of masks as it was typed, which may be a patient's name.
@@ -37,7 +37,7 @@ def migrate(stored: Stored) -> Stored:
     """Return the JSON of a run, a case or a recipe in today's form. ``stored`` stays as it is."""
     content = dict(stored)
     if isinstance(content.get("recipe"), dict):
-        content["recipe"] = with_implied_settings(_without(content["recipe"], *RETIRED_SETTINGS))
+        content["recipe"] = with_implied_settings(migrate_settings(content["recipe"]))
     if release := _part(content, "versions").get("monai-unc"):
         content = _with_todays_hashes(content, are_by_source=not re.match(r"0\.[123]\.", str(release)))
     if isinstance(content.get("provenance"), dict):
@@ -46,6 +46,11 @@ def migrate(stored: Stored) -> Stored:
             if isinstance(content.get(key), list) and all(isinstance(text, str) for text in content[key]):
                 content[key] = [re.sub(_TYPED_FOLDER, r"\1 in its folder", text) for text in content[key]]
     return content
+
+
+def migrate_settings(stored: Stored) -> Stored:
+    """Return a recipe's settings without those that no longer exist."""
+    return _without(stored, *_RETIRED_SETTINGS)
 
 
 def _part(content: Any, key: str) -> Stored:

@@ -120,7 +120,7 @@ def through_a_view(_network, image, output):
         (through_a_view, "depend on the image's values", 1),
         (lambda network, _, output: network.norm(output), "output would change", 3),
         (remembering, "output would change", 1),
-        (lambda _, __, output: torch.special.bessel_j0(output), "could not be converted", 1),
+        (lambda _, __, output: torch.special.bessel_j0(output), "OpenVINO cannot do special_bessel_j0", 1),
     ],
 )
 def test_what_a_trace_would_get_wrong_runs_in_torch_with_a_note(finish, cause, batch, at_once, capfd):

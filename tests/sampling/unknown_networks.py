@@ -97,7 +97,7 @@ class Transformer(nn.Module):
 
     def forward(self, image):
         grid = self.embed(image)
-        x = torch.cat([self.token, grid.flatten(2).mT], 1)
+        x = torch.cat([self.token, grid.flatten(2).transpose(1, 2)], 1)
         for block in self.blocks:
             x = block(x)
-        return interpolate(self.head(x[:, 1:]).mT.unflatten(2, grid.shape[2:]), image.shape[2:])
+        return interpolate(self.head(x[:, 1:]).transpose(1, 2).unflatten(2, grid.shape[2:]), image.shape[2:])

@@ -197,11 +197,11 @@ class NnUNet(Segmenter):
             **{name: value for name, value in unusual.items() if value},
         }
 
-    def without_cpu_kernels(self) -> Self:
-        plain = super().without_cpu_kernels()
+    def converting(self, wanted: bool) -> Self:
+        changed = super().converting(wanted)
         if self.previous:
-            plain.previous = self.previous.without_cpu_kernels()
-        return plain
+            changed.previous = self.previous.converting(wanted)
+        return changed
 
     def previous_mask(self, scan: Scan, case: Case) -> np.ndarray | None:
         """Run a cascade's first stage, and return its mask ``(1, i, j, k)``. None unless this is a cascade."""

@@ -4,6 +4,7 @@ Dropout acts between the pieces, in torch. The first piece is all that depends o
 compute it once.
 """
 
+import re
 import sys
 import threading
 from collections import defaultdict
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monai_unc.networks.fast.tracing import Trace
+from monai_unc.networks.fast.tracing import Trace, Unconvertible
 from monai_unc.networks.sites import Change
 
 #: A piece that makes a larger tensor than so many values frees its working memory after each run.
@@ -50,7 +51,11 @@ def _converted(trace: Trace) -> Any:
     (window,) = loaded.get_inputs()
     loaded.set_partial_shape(window, ov.PartialShape(list(trace.shape)))
     loaded.set_element_type(window, ov.Type.f32)
-    model, manager = frontend.convert(loaded), ov.passes.Manager()
+    try:
+        model, manager = frontend.convert(loaded), ov.passes.Manager()
+    except ov.frontend.OpConversionFailure as error:
+        named = ", ".join(sorted(set(re.findall(r"aten::(\w+)", str(error)))))
+        raise Unconvertible(f"OpenVINO cannot do {named or 'one of its operations'}") from None
     manager.register_pass(ov.passes.ConstantFolding())  # so that no piece needs another's to know its shapes
     manager.run_passes(model)
     return model

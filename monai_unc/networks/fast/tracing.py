@@ -22,6 +22,10 @@ _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}
 _READS |= {f"__{kind}__" for kind in ("bool", "int", "float", "index", "array", "dlpack", "contains")}
 
 
+class Unconvertible(Exception):
+    """A converted network would not do what this one does. The message says why, as a clause."""
+
+
 class _RefusingReads(TorchFunctionMode):
     """Raises when Python reads a value that comes from the window. A trace would keep that value for every window."""
 
@@ -36,7 +40,7 @@ class _RefusingReads(TorchFunctionMode):
             isinstance(leaf, Tensor) and leaf in self._derived for leaf in tree_leaves((args, kwargs))
         ):
             if name in _READS:
-                raise RuntimeError("its steps depend on the image's values")
+                raise Unconvertible("its steps depend on the image's values")
             for leaf in tree_leaves((result, args[0] if name == "__setitem__" else None)):
                 if isinstance(leaf, Tensor):
                     self._derived[leaf] = self._derived[leaf._base if leaf._is_view() else leaf] = True
