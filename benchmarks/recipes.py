@@ -51,7 +51,11 @@ def _scans(task: str, data: Path, work: Path) -> list[Scan]:
     mirrors = not task.endswith("_unmirrored")
     match task.removesuffix("_unmirrored"):
         case "heart":
-            return listed("acdc", tasks.HEART, r"p\d+", mirroring=mirrors)
+            return [
+                scan
+                for name in ("acdc", "heart_lge")
+                for scan in listed(name, tasks.HEART, r".+p\d+", mirroring=mirrors)
+            ]
         case "glioma":
             return listed("glioma", tasks.GLIOMA)
         case "abdomen":

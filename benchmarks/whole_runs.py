@@ -3,8 +3,10 @@
 python -m benchmarks.whole_runs DATA WORK [ROW ...]
 """
 
+import json
 import shutil
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,12 +14,13 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from benchmarks import full_width
+from benchmarks import full_width, liver_model, tasks
 from benchmarks.hippocampus_sets import NNUNET, held_out
 from benchmarks.phantom import organs_model, organs_scan, phantom_model
 from benchmarks.timing import BIN, Cost, Measure, alternate, call, command, print_rows, versus
 from monai_unc import load
 from monai_unc.devices import choose_device
+from monai_unc.files import BUNDLES
 from tests.cohorts import RECIPE, write_cohort
 from tests.models.hosts import host
 from tests.models.nnunet_folders import v2_folder
@@ -25,18 +28,29 @@ from tests.simulated_gpu import simulated_gpu
 
 ROWS = (
     "hippocampus",
+    "hearts",
+    "gliomas",
+    "liver",
     "prostate",
     "thin_liver",
     "thin_liver_one_pass",
     "simulated",
+    "abdomens",
     "meshnet",
+    "other_ways",
     "classes",
     "large",
     "large_unsure",
     "busy",
-    "bfloat16",
     "release",
 )
+OVERLAY = BUNDLES / "overlay" / "uncertainty.json"
+_LOADING = """
+import pathlib, sys, monai_unc
+model = monai_unc.load(sys.argv[1])
+for scan in pathlib.Path(sys.argv[2]).iterdir():
+    model(scan)
+"""
 
 
 def full_width_prostate(root: Path) -> Path:
@@ -51,9 +65,14 @@ def full_width_prostate(root: Path) -> Path:
     return v2_folder(root, configurations={"3d_fullres": stage}, channels=2, folds=range(5), mirror=(0, 1, 2))
 
 
-def differing(first: Path, second: Path) -> str:
-    one, other = (np.asanyarray(nib.load(each).dataobj) for each in (first, second))
-    return f"{np.count_nonzero(one != other)} of {np.count_nonzero(other)} mask voxels differ"
+def agreement(ours: Path, theirs: Path) -> str:
+    """Compare each mask of a run with the one in the folder of the model's own tool."""
+    dices, masks = [], sorted(ours.glob("*/*_seg.nii.gz"))
+    for mask, their_mask in zip(masks, sorted(theirs.rglob("*.nii.gz")), strict=True):
+        one, other = (np.asanyarray(nib.load(each).dataobj).squeeze() for each in (mask, their_mask))
+        dices.append((2 * np.sum((one == other) & (one > 0)) + 1) / (np.sum(one > 0) + np.sum(other > 0) + 1))
+    stored = sum(path.stat().st_size for mask in masks for path in mask.parent.iterdir())
+    return f"the masks' lowest Dice {min(dices):.5f}; {stored / len(masks) / 1e6:.2g} MB of results for each scan"
 
 
 class Rows:
@@ -65,23 +84,51 @@ class Rows:
     ) -> Measure:
         return command(*program, "run", model, scans, "-o", self.work / name, "--overwrite", *options)
 
-    def upstream(self, model: Path, scans: Path, *folds: object) -> Measure:
-        options = ["-i", scans, "-o", self.work / "upstream", "-m", model, "-f", *folds, "-device", self.device.type]
-        workers = ["-npp", 1, "-nps", 1] if self.device.type == "cpu" else []  # more would compete with the network
-        return command(BIN / "nnUNetv2_predict_from_modelfolder", *options, *workers)
-
-    def hippocampi(self, count: int) -> Path:
-        scans = self.work / f"hippocampi_{count}"
+    def copies(self, name: str, files: Sequence[Path]) -> Path:
+        """A folder of these scans, named as nnU-Net needs them."""
+        scans = self.work / f"{name}_scans"
         scans.mkdir(exist_ok=True)
-        for path in held_out(self.data)[:count]:
+        for path in files:
             shutil.copyfile(path, scans / path.name.replace(".nii", "_0000.nii"))
         return scans
 
+    def first(self, count: int, task: str) -> Path:
+        return self.copies(task, sorted((self.data / task / "images").iterdir())[:count])
+
+    def beside(self, name: str, theirs: Measure, ours: Measure, repeats: int = 1) -> str:
+        shutil.rmtree(self.work / "theirs", ignore_errors=True)
+        costs = alternate([theirs, ours], repeats)
+        return (
+            f"{versus('its own tool', costs[0], 'ours', costs[1])}; {agreement(self.work / name, self.work / 'theirs')}"
+        )
+
+    def beside_nnunet(self, name: str, model: Path, scans: Path, folds: str = "0", repeats: int = 1) -> str:
+        options = ["-i", scans, "-o", self.work / "theirs", "-m", model, "-device", self.device.type]
+        workers = ["-npp", 1, "-nps", 1] if self.device.type == "cpu" else []  # more would compete with the network
+        theirs = command(BIN / "nnUNetv2_predict_from_modelfolder", *options, *workers, "-f", *folds.split(","))
+        return self.beside(name, theirs, self.run(name, model, scans, "--folds", folds), repeats)
+
+    def bundle_run(self, name: str, bundle: Path, scans: Path, *overlays: Path) -> Measure:
+        shutil.rmtree(self.work / name, ignore_errors=True)
+        configs = [str(path) for path in (bundle / "configs" / "inference.json", *overlays)]
+        places = ["--bundle_root", bundle, "--dataset_dir", scans, "--output_dir", self.work / name]
+        return command(sys.executable, "-m", "monai.bundle", "run", "--config_file", configs, *places)
+
+    def hippocampi(self, count: int) -> Path:
+        return self.copies(f"hippocampi_{count}", held_out(self.data)[:count])
+
     def hippocampus(self) -> str:
-        model, scans = self.data / NNUNET, self.hippocampi(40)
-        sides = [self.upstream(model, scans, "all"), self.run("hippocampus", model, scans)]
-        theirs, ours = alternate(sides, self.repeats)
-        return versus("nnU-Net", theirs, "ours", ours)
+        return self.beside_nnunet("hippocampus", self.data / NNUNET, self.hippocampi(40), "all", self.repeats)
+
+    def hearts(self) -> str:
+        return self.beside_nnunet("hearts", self.data / tasks.HEART, self.first(20, "acdc"), repeats=self.repeats)
+
+    def gliomas(self) -> str:
+        return self.beside_nnunet("gliomas", self.data / tasks.GLIOMA, self.first(4, "glioma"))
+
+    def liver(self) -> str:
+        scans = self.copies("liver", liver_model.held_out(self.data, 0)[:2])
+        return self.beside_nnunet("liver", liver_model.trained_liver(self.data, self.work), scans)
 
     def thin_ct(self, mirror: tuple[int, ...] | None = None) -> tuple[Path, Path]:
         """A thin network that tells tissues apart by their intensity, and a real CT at the size of a liver scan."""
@@ -90,16 +137,10 @@ class Rows:
 
     def thin_liver(self) -> str:
         """With eight mirrors, as nnU-Net plans for the liver."""
-        return self.beside_upstream(*self.thin_ct(mirror=(0, 1, 2)))
+        return self.beside_nnunet("thin_liver", *self.thin_ct(mirror=(0, 1, 2)))
 
     def thin_liver_one_pass(self) -> str:
-        return self.beside_upstream(*self.thin_ct())
-
-    def beside_upstream(self, model: Path, scans: Path) -> str:
-        theirs, ours = alternate([self.upstream(model, scans, 0), self.run("thin_liver", model, scans)], 1)
-        masks = self.work / "thin_liver" / "ct" / "ct_seg.nii.gz", self.work / "upstream" / "ct.nii.gz"
-        stored = sum(path.stat().st_size for path in masks[0].parent.iterdir())
-        return f"{versus('nnU-Net', theirs, 'ours', ours)}; {differing(*masks)}; {stored / 1e6:.0f} MB of results"
+        return self.beside_nnunet("thin_liver", *self.thin_ct())
 
     def simulated(self) -> str:
         """What the host would still do beside a GPU, with the results saved."""
@@ -125,19 +166,36 @@ class Rows:
         for name in names:
             for channel, image in enumerate(nib.four_to_three(images[name])):
                 nib.save(image, scans / name.replace(".nii", f"_{channel:04}.nii"))
-        theirs, ours = alternate([self.upstream(model, scans, *range(5)), self.run("prostate", model, scans)], 1)
-        case = names[0].partition(".")[0]
-        masks = self.work / "prostate" / case / f"{case}_seg.nii.gz", self.work / "upstream" / names[0]
-        return f"{versus('nnU-Net', theirs, 'ours', ours)}; {differing(*masks)}"
+        return self.beside_nnunet("prostate", model, scans, "0,1,2,3,4")
+
+    def beside_bundle(self, name: str, bundle: Path, scans: Path) -> str:
+        return self.beside(name, self.bundle_run("theirs", bundle, scans), self.run(name, bundle, scans))
+
+    def abdomens(self) -> str:
+        return self.beside_bundle("abdomens", self.data / "trained" / "abdomen", self.first(4, "abdomen"))
 
     def meshnet(self) -> str:
-        bundle, scans = self.data / "meshnet_104" / "bundle", self.data / "meshnet_104" / "scans"
-        places = ["--bundle_root", bundle, "--dataset_dir", scans, "--output_dir", self.work / "meshnet_own"]
-        config = bundle / "configs" / "inference.json"
-        own = command(sys.executable, "-m", "monai.bundle", "run", "--config_file", config, *places)
-        theirs, ours = alternate([own, self.run("meshnet", bundle, scans)], 1)
-        masks = next(self.work.glob("meshnet/*/*_seg.nii.gz")), next(self.work.glob("meshnet_own/*/*.nii.gz"))
-        return f"{versus('its own run', theirs, 'ours', ours)}; {differing(*masks)}"
+        return self.beside_bundle("meshnet", self.data / "meshnet_104" / "bundle", self.data / "meshnet_104" / "scans")
+
+    def other_ways(self) -> str:
+        """The hearts and the abdomens again, without the command."""
+        heart, hearts = self.data / tasks.HEART, self.first(20, "acdc")
+        abdomen, abdomens = self.data / "trained" / "abdomen", self.first(4, "abdomen")
+        (nnunet := self.work / "heart.json").write_text(json.dumps({"model_dir": str(heart)}))
+        savers = [{"_target_": f"monai_unc.{name}Saver"} for name in ("ScoreTable", "Report")]
+        savers.append({"_target_": "monai_unc.CaseSaver", "output_dir": "@output_dir"})
+        plain = {"inferer": {"_target_": "monai_unc.UncertaintyInferer"}, "+handlers": savers}
+        (handlers := self.work / "handlers.json").write_text(
+            json.dumps(plain | {"postprocessing#transforms#3#_disabled_": True})
+        )
+        ways = {
+            "hearts through load": command(sys.executable, "-c", _LOADING, heart, hearts),
+            "hearts through the nnunet bundle": self.bundle_run("by_bundle", BUNDLES / "nnunet", hearts, nnunet),
+            "abdomens through load": command(sys.executable, "-c", _LOADING, abdomen, abdomens),
+            "abdomens through the overlay": self.bundle_run("by_overlay", abdomen, abdomens, OVERLAY),
+            "abdomens through the handlers": self.bundle_run("by_handlers", abdomen, abdomens, handlers),
+        }
+        return "; ".join("{} {:.0f} s, {:.1f} GB".format(name, *way()) for name, way in ways.items())
 
     def organs(self, shape: tuple[int, int, int], classes: int, gap: int = 2) -> Measure:
         scan = organs_scan(self.work / f"organs_{classes}_{shape[0]}.nii.gz", shape, classes)
@@ -164,13 +222,6 @@ class Rows:
 
         one, two = alternate([jobs[0], both], self.repeats)
         return versus("one job", one, "two at once", two)
-
-    def bfloat16(self) -> str:
-        names, scans = ("float32", "bfloat16"), self.hippocampi(12)
-        full, half = alternate([self.run(n, self.data / NNUNET, scans, "--precision", n) for n in names], self.repeats)
-        maps = [[nib.load(each).get_fdata() for each in sorted(self.work.glob(f"{n}/*/*_uncertainty*"))] for n in names]
-        gap = max(np.abs(one - other).max() for one, other in zip(*maps, strict=True))
-        return f"{versus('float32', full, 'bfloat16', half)}; uncertainty within {gap:.2g}"
 
     def release(self) -> str:
         """The first release of a finished run of tiny scans, which also remakes its page."""

@@ -110,3 +110,10 @@ def no_collector():
     yield
     gc.enable()
     gc.unfreeze()
+
+
+@pytest.fixture
+def single_windows(monkeypatch):
+    """Send the tests' tiny windows one by one, as those of a real size are."""
+    for device in ("CPU", "GPU"):
+        monkeypatch.setattr(f"monai_unc.models.nnunet.windows._BATCH_ON_{device}", 1)

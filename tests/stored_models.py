@@ -14,8 +14,10 @@ def dropout_with_the_stored_draws(features, rate, rng, *, axes, preserve_dc, pre
     """The paper's plain layer, with the masks that 0.2.0 and 0.3.0 drew. Other masks would give other scores."""
     last = tuple(range(-len(axes), 0))
     maps = features.movedim(tuple(axes), last)
-    dropped = np.cumsum((rng.standard_exponential(maps.numel()) / -np.log1p(-rate)).astype(np.int64) + 1) - 1
-    keep = torch.ones(maps.numel()).index_fill(0, torch.from_numpy(dropped[dropped < maps.numel()]), 0).view(maps.shape)
+    keep = torch.ones(maps.shape)
+    for of_window, own in zip(keep.view(len(rng), -1), rng, strict=True):
+        dropped = np.cumsum((own.standard_exponential(len(of_window)) / -np.log1p(-rate)).astype(np.int64) + 1) - 1
+        of_window[dropped[dropped < len(of_window)]] = 0
     if preserve_dc:
         keep[..., *[0] * len(axes)] = 1
     result = torch.fft.ifftn(torch.fft.fftn(maps, dim=last) * keep, dim=last).real

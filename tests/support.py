@@ -18,6 +18,8 @@ from monai_unc.inferers.sampler import Sampler
 from monai_unc.inferers.statistics import Probabilities, Statistics
 from monai_unc.transforms.views import View
 
+#: The documented rounding of a map.
+MAP_STEP = 1 / 4096
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 NNUNET = SHARED / "nnunet_hippocampus" / "nnUNetTrainer__nnUNetPlans__3d_fullres"

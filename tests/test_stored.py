@@ -35,7 +35,7 @@ CHANGED_FLAGS = {
 RETIRED = {
     *("format_version", "sha256_as_written", "forecast", "predictors", "rehearsed_with_labels", "volume_unit"),
     *("expected_agreement", "pipeline_sha256", "network_sha256", "transforms_sha256"),
-    *("network_source_sha256", "transforms_source_sha256"),
+    *("network_source_sha256", "transforms_source_sha256", "probe", "probed_only", "precision"),
 }
 SCANS = STORED / "v0.2.0" / "scans"
 

@@ -140,7 +140,13 @@ class WindowRunner:
             changes = [run.wrapper and run.wrapper.drawing(run.sample, number, len(windows)) for run in runs]
             yield from self.converted[fold].run(windows, changes, runs[0].listen)
             return
-        calls, network = [partial(run.in_torch, number) for run in runs], self.predictor.networks[fold]
+        network = self.predictor.networks[fold]
+
+        def in_torch(run: Pass, copy: nn.Module, shown: Tensor) -> Tensor:
+            """A replay's proof runs another copy on made-up windows, which nobody must listen to."""
+            return (run if copy is network else run._replace(listen=None)).in_torch(number, copy, shown)
+
+        calls = [partial(in_torch, run) for run in runs]
         results = replays.run(calls, windows, number) if replays else (call(network, windows) for call in calls)
         for index, logits in enumerate(results, 1):
             yield logits.clone() if index < len(calls) else logits  # a network may reuse its output's buffer
@@ -187,12 +193,15 @@ class WindowRunner:
         """
         done = 0
 
-        def predict(batch: Tensor) -> Tensor:
+        def outputs(batch: Tensor) -> Tensor:
             nonlocal done
-            if self.predictor.is_compiled and len(batch) > 1:  # each other size of batch would be compiled anew
-                return torch.cat([predict(window).clone() for window in batch.split(1)])
             number, done = done, done + len(batch)
             return _side_by_side(passes(batch, number)).to(batch.device)
+
+        def predict(batch: Tensor) -> Tensor:
+            if self.predictor.is_compiled and len(batch) > 1:  # each other size of batch would be compiled anew
+                return torch.cat([outputs(window).clone() for window in batch.split(1)])
+            return outputs(batch)
 
         inputs = image[None]
         windows = self.predictor.windows

@@ -131,7 +131,7 @@ def fell_back(result):
     return noted
 
 
-@pytest.mark.usefixtures("no_collector")
+@pytest.mark.usefixtures("no_collector", "single_windows")
 @pytest.mark.parametrize("family", [nnunet_v2, nnunet_v1, cascade, pinned_bundle])
 def test_any_amount_of_memory_gives_the_usual_result_or_a_refusal_and_harms_no_later_case(family, tmp_path):
     folder, scan, _ = family(tmp_path)
@@ -154,7 +154,7 @@ def test_any_amount_of_memory_gives_the_usual_result_or_a_refusal_and_harms_no_l
                 outcomes.append(1 if fell_back(result) else 2)
             assert gpu.used <= idle
         assert outcomes == sorted(outcomes) and set(outcomes) == {0, 1, 2}
-        gpu.cap = gpu.used + weights / 2
+        gpu.cap, gpu.when_full = gpu.used + weights / 2, FULL[0]
         with pytest.raises(UncertaintyError, match=r"^The GPU has too little free memory"):
             load(folder)
 

@@ -41,11 +41,13 @@ def test_each_class_on_its_own_voxels_gives_the_dense_result(model, scan, monkey
 def test_the_saved_statistics_are_those_of_the_maps(model, scan, tmp_path):
     result = load(model, samples=2, maps="mean,std")(scan)
     saved = read_maps(result.save(tmp_path) / "scan.npz")
+    is_tied = np.equal(*np.sort(result.maps["mean"])[..., -2:].transpose(3, 0, 1, 2))  # as the map is rounded
+    assert is_tied.mean() < 0.01
     for label, own in enumerate(saved.classes, 1):
         voxels, std, mask = saved.in_scan(own.voxels, SHAPE), np.zeros(SHAPE), np.zeros(SHAPE, bool)
         std.flat[voxels], mask.flat[voxels] = own.std, own.sampled_mask
         np.testing.assert_allclose(std, result.maps["std"][..., label], atol=3e-4)
-        np.testing.assert_array_equal(mask, result.maps["mean"].argmax(axis=-1) == label)
+        np.testing.assert_array_equal(mask[~is_tied], (result.maps["mean"].argmax(axis=-1) == label)[~is_tied])
 
 
 def test_evaluate_and_calibrate_take_a_hundred_classes(cli, model, scan, tmp_path, few_resamples):

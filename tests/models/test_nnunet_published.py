@@ -68,9 +68,9 @@ def test_impossible_settings_are_refused(folder, setting):
 def test_windows_lie_where_nnunet_puts_them_and_blend_to_the_whole(step):
     image, corners = torch.arange(16.0 * 9).reshape(1, 1, 16, 9), []
 
-    def network(window):
-        corners.append(divmod(int(window[0, 0, 0, 0]), 9))
-        return window
+    def network(windows):
+        corners.extend(divmod(int(window[0, 0, 0]), 9) for window in windows)
+        return windows
 
     torch.testing.assert_close(EvenWindowInferer([4, 4], step=step)(image, network), image, atol=1e-3, rtol=0)
     rows, columns = compute_steps_for_sliding_window((16, 9), (4, 4), step)

@@ -11,6 +11,7 @@ from monai_unc.models.segmenter import hash_weights
 from tests.models.hosts import ARGMAX, INVERT, OVERLAY, QUICK, host, random_host, step
 from tests.processes import bundle_run
 from tests.support import (
+    MAP_STEP,
     SHARED,
     needs_shared,
     oblique_affine,
@@ -67,7 +68,9 @@ def test_2d_networks_take_pictures_and_slices(cli, tmp_path, scan):
     cli("run", flat, tmp_path / "picture.png", "-o", tmp_path / "out", *QUICK, "--tta", "none", "--rate", 1e-9)
     assert np.array_equal(volume(tmp_path / "out", "picture", "seg"), grey.T > 120)
     expected = 1 / (1 + np.exp(np.abs(4 * grey.T.astype(float) / 241 - 2)))
-    np.testing.assert_allclose(volume(tmp_path / "out", "picture", "error_probability"), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        volume(tmp_path / "out", "picture", "error_probability"), expected, atol=MAP_STEP / 2 + 1e-5
+    )
     assert "takes 2D images" in cli("run", flat, scan, "-o", tmp_path / "refused", *QUICK, code=1)
 
     slices = host(

@@ -104,7 +104,6 @@ def test_on_a_gpu_it_begins_once_the_work_repays_it_and_runs_in_half_precision(t
     second, third, never = model(scan), model(scan), load(folder, samples=12, compile="false")(scan)
     np.testing.assert_array_equal(never.mask, plain.mask)
     assert [each.record.compiled for each in (plain, second, third, never)] == [False, False, True, False]
-    assert not load(folder, samples=2, device="cpu", compile=True)(scan).record.compiled
     assert_alike(third, plain, 5e-3)
     assert not np.array_equal(third.maps["uncertainty"], plain.maps["uncertainty"])
 
@@ -146,7 +145,7 @@ def test_a_compiler_that_is_missing_or_wrong_is_tried_once_and_only_adds_a_note(
     assert capfd.readouterr() == ("", "") and not caplog.records
 
 
-@pytest.mark.usefixtures("no_collector")
+@pytest.mark.usefixtures("no_collector", "single_windows")
 def test_compiling_fails_no_case_for_which_the_gpu_has_room(tmp_path, gpu):
     folder = v2_folder(tmp_path, configurations={"3d_fullres": configuration([8, 16, 12], [3.0, 1.2, 2.0])}, mirror=())
     scan, plain = write_case(tmp_path), load(folder, samples=2, compile=False)

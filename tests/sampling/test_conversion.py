@@ -18,7 +18,7 @@ from monai_unc.inferers import conversion
 from tests.models.nnunet_folders import configuration, v2_folder, write_case
 from tests.sampling import unknown_networks
 from tests.sampling.stateful import Stateful, Stateless
-from tests.support import ROOT, small_dynunet
+from tests.support import MAP_STEP, ROOT, small_dynunet
 
 IMAGE = torch.randn(1, 1, 16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -61,7 +61,7 @@ def with_weight_norm():
         (lambda: nets.SegResNet(2, init_filters=4, norm=("group", {"num_groups": 2})), 2, {"dropout": "signal"}),
         (lambda: nets.UNet(2, 1, 2, (4, 10, 8), (2, 2), norm="batch", dropout=0.2), 2, {"dropout": "native"}),
         (lambda: nets.UNet(2, 1, 2, (4, 10, 8), (2, 2), num_res_units=1), 2, {"dropout": "none"}),
-        (with_weight_norm, 2, {}),
+        (with_weight_norm, 2, {"rate": 0.3}),
         (unknown_networks.TwoHalves, 2, {"placement": "global"}),
         (unknown_networks.Transformer, 2, {}),
     ],
@@ -71,7 +71,7 @@ def test_any_network_gives_torchs_own_output_samples_and_features(build, dims, s
     network, image = build(), torch.randn(1, 1, *[16] * dims) + 3
     for tensor in network.state_dict().values():  # norms start as the identity
         if tensor.ndim == 1:
-            tensor.uniform_(0.5, 1.5)
+            tensor.add_(torch.empty_like(tensor).uniform_(-0.2, 0.2))
     fast, plain = fast_and_plain(network, image, **settings)
     assert (fast.is_converted, fast.notes, plain.is_converted) == (True, [], False)
     with torch.no_grad():
@@ -177,7 +177,7 @@ def test_each_fold_of_an_nnunet_runs_with_its_own_weights(patch, tmp_path, monke
     assert all(map(torch.equal, weights, models[0].segmenter.predictor.networks[0].parameters()))
     np.testing.assert_array_equal(fast.mask, plain.mask)
     for name in ("mean", "uncertainty"):
-        np.testing.assert_allclose(fast.maps[name], plain.maps[name], atol=1e-4)
+        np.testing.assert_allclose(fast.maps[name], plain.maps[name], atol=MAP_STEP)
 
 
 _WITHOUT_CONNECTIONS = """

@@ -171,8 +171,9 @@ class CutNetwork:
                 if change:
                     values[name] = change(site, values[name].flatten(0, 1)).view_as(values[name])
                 values |= piece.run(values, precision) if piece else {}
-            for tap, name in self._taps if listen else ():
-                listen(tap, values[name].flatten(0, 1))
+            if listen:
+                for tap, name in self._taps:
+                    listen(tap, values[name].flatten(0, 1))
             logits, listen = values[self._logits].flatten(0, 1), None
             del values
             yield logits
