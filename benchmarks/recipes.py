@@ -9,7 +9,7 @@ measured on those. Every third patient is a tuning patient; ``--tested`` gives t
 import argparse
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,8 +31,8 @@ from monai_unc.quality.built_in import BUILT_IN, log_odds, log_score
 from monai_unc.quality.evaluation.metrics import auroc, case_figures, mean, spearman
 from monai_unc.runs.masks import compare_with_labels
 
-#: The numbers of upright and of moved samples.
-MIXES = ((4, 8), (4, 4), (4, 2), (2, 4), (2, 2), (4, 0))
+#: The numbers of upright and of moved samples: all that are tried on the tuning patients, and the two that are tested.
+MIXES, TESTED = ((4, 8), (4, 4), (4, 2), (2, 4), (2, 2), (4, 0)), ((4, 8), (2, 4))
 TASKS = ("heart", "glioma", "skin", "abdomen", "liver", "heart_unmirrored", "skin_unmirrored")
 
 
@@ -68,7 +68,7 @@ def _scans(task: str, data: Path, work: Path) -> list[Scan]:
     return [Scan(file, liver_model.patient_of(file.name), model, {"folds": fold}) for file, fold in folds]
 
 
-def _figures(model: Model, file: Path) -> Iterator[dict[str, Any]]:
+def _figures(model: Model, file: Path, mixes: Sequence[tuple[int, int]]) -> Iterator[dict[str, Any]]:
     """Yield for each mix the map's figures, and each class's Dice with the built-in estimate of it."""
     (case,) = find_cases(file)
     scan = read_case(case, model.segmenter.needs)
@@ -77,7 +77,7 @@ def _figures(model: Model, file: Path) -> Iterator[dict[str, Any]]:
         whole = model.work_on(prepared, model.recipe).run(lambda sampler: sampler.sample(model.recipe))
     drawn = [call.args for call in update.call_args_list[-12:]]
     update.reset_mock()
-    for upright, moved in MIXES:
+    for upright, moved in mixes:
         statistics = Statistics(drawn[0][0]._baseline, whole.spacing)
         for _, sample, view in drawn[:upright] + drawn[4 : 4 + moved]:
             statistics.update(sample, view)
@@ -120,6 +120,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=TASKS)
     parser.add_argument("--tested", action="store_true")
     args = parser.parse_args()
+    mixes = TESTED if args.tested else MIXES
     for task in args.tasks:
         scans, models, rows = _scans(task, args.data, args.work), {}, []
         tuning = sorted({scan.patient for scan in scans})[::3]
@@ -129,9 +130,9 @@ def main() -> None:
                 if (key := str(scan.settings)) not in models:
                     models[key] = load(scan.model, samples=12, **scan.settings)
                 kept.parent.mkdir(parents=True, exist_ok=True)
-                kept.write_text(json.dumps(list(_figures(models[key], scan.file))))
+                kept.write_text(json.dumps(list(_figures(models[key], scan.file, mixes))))
             rows.append(json.loads(kept.read_text()))
-        for (upright, moved), of_mix in zip(MIXES, zip(*rows, strict=True), strict=True):
+        for (upright, moved), of_mix in zip(mixes, zip(*rows, strict=True), strict=True):
             print(
                 f"{task}, {upright} + {moved}: {_summary(list(of_mix), by_class=task in ('abdomen', 'liver'))}",
                 flush=True,

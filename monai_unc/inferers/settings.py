@@ -27,10 +27,10 @@ class RecipeSettings(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
     samples: int = Field(
-        default=12,
+        default=6,
         ge=2,
         le=MAX_SAMPLES,
-        description="How often the model runs under a random disturbance. Default: 12; for MedSAM 30.",
+        description="How often the model runs under a random disturbance. Default: 6; for MedSAM 30.",
     )
     views: int | None = Field(
         default=None, ge=1, description="How many augmented views of the scan the samples share. Default: one each."

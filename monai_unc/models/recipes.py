@@ -31,6 +31,7 @@ def choose_recipe(settings: Mapping[str, Any], segmenter: Segmenter, earlier: Ma
     elif source is not None:
         named = read_recipe(source)
     chosen = {**(earlier or segmenter.recipe_defaults), **named, **given}
+    chosen.setdefault("samples", max(Recipe().samples, len(segmenter.predictor.networks)))  # each fold gets one
     if rate_is_untried(segmenter.predictor.networks[0], chosen):
         chosen["adapt_rate"] = True
     return Recipe(**chosen)

@@ -15,8 +15,9 @@ from scipy.special import expit, logit
 from monai_unc.inferers.settings import RecipeSettings
 from monai_unc.metrics.scores import higher_is_better
 
-#: The settings that decide the scale of the sampled scores. The estimate holds where these have their defaults.
-_SCALING_SETTINGS = ("samples", "views", "dropout", "placement", "rate", "tta", "sites", "fft_axes", "preserve_dc")
+#: The settings that decide the scale of the sampled scores. The estimate holds where these have their defaults. Its
+#: scores are means over the samples, so their number does not matter.
+_SCALING_SETTINGS = ("views", "dropout", "placement", "rate", "tta", "sites", "fft_axes", "preserve_dc")
 
 
 class Weights(BaseModel):

@@ -55,7 +55,7 @@ def _state(value: Any, depth: int) -> Hashable:
     if isinstance(value, Tensor):
         return id(value), 0 if value.is_inference() else value._version
     if callable(value) or not depth:
-        return type(value), getattr(value, "__code__", None)
+        return getattr(value, "__code__", None) or id(type(value))
     if not isinstance(value, list | tuple):
         value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
     return tuple(_state(item, depth - 1) for item in list(value))
