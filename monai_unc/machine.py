@@ -1,19 +1,15 @@
-"""The machine's cores and memory: working in threads, measuring and reusing memory, and sharing busy cores.
+"""The machine's cores and memory: working in threads, measuring and reusing memory, and sharing the cores.
 
-Between operations torch's threads spin, which is a third faster than waking them each time. But when other work
-competes for the cores, a spinning thread holds up the very thread that it waits for, and a case takes many times as
-long.
-
-GNU OpenMP reads its waiting policy only when it is loaded. It does, however, all but stop spinning while it has more
-threads than the process has cores. So whenever our threads are kept waiting for a core, we give it spare threads
-that do nothing. No result depends on this.
+Between operations torch's threads spin. That takes the cores from OpenVINO's threads, from those that read and store
+cases, and from other jobs. GNU OpenMP reads its waiting policy only when it is loaded. It does, however, all but stop
+spinning while it has more threads than the process has cores, so we give it spare threads that do nothing. No result
+depends on this.
 """
 
 import ctypes
 import math
 import os
 import platform
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,11 +37,6 @@ _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 #: How often a long loop hands freed memory back. Each time costs the page faults of taking it again.
 STEPS_PER_RELEASE = 8
 _CPU = torch.device("cpu")
-
-_LOOK_EVERY_SECONDS = 0.1
-#: The machine is busy if the threads together wait for this share of the time, and idle after so many calm looks.
-_BUSY_SHARE, _CALM_LOOKS = 0.2, 10
-_TASKS = Path("/proc/self/task")
 
 
 def is_worth_threads(shape: Sequence[int]) -> bool:
@@ -155,65 +146,12 @@ def with_the_ranks_cores() -> Iterator[None]:
 
 
 @contextmanager
-def sparing_a_busy_machine() -> Iterator[None]:
-    """Stop torch's threads from spinning whenever other work competes for the cores.
-
-    This does nothing where the user has chosen a waiting policy, or without Linux and GNU OpenMP.
-    """
+def without_spinning() -> Iterator[None]:
+    """Stop torch's threads from spinning, unless the user has chosen a waiting policy. It needs GNU OpenMP on Linux."""
     user_policy = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
-    with ExitStack() as stack:
-        may_help = not user_policy and torch.get_num_threads() > 1
-        if may_help and _TASKS.is_dir() and hasattr(_torch(), "GOMP_parallel"):
-            stack.enter_context(_in_background(_watch_load))
+    may_help = psutil.LINUX and not user_policy and torch.get_num_threads() > 1
+    # OpenMP keeps a team's threads for as long as the thread lives that started them.
+    with ThreadPoolExecutor(1) as owner:
+        if may_help and (start_team := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)):
+            owner.submit(start_team, ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0).result()
         yield
-
-
-@contextmanager
-def _in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
-    """Run ``work`` in a thread. It must return once its event is set, which happens when the block ends."""
-    ended = threading.Event()
-    thread = threading.Thread(target=work, args=(ended,), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
-
-
-def _torch() -> ctypes.CDLL:
-    """Open torch's native library, which resolves the names of the OpenMP that it was linked with."""
-    return ctypes.CDLL(torch._C.__file__)
-
-
-def _seconds_waited() -> float:
-    """Return the total time for which this process's threads were ready to run but had no core."""
-    total = 0
-    for task in _TASKS.iterdir():
-        with suppress(OSError):  # it has just ended, or the kernel keeps no such figure
-            total += int((task / "schedstat").read_text().split()[1])
-    return total / 1e9
-
-
-def _watch_load(done: threading.Event) -> None:
-    """Keep spare OpenMP threads whenever the machine is busy, until ``done`` is set."""
-    waited = _seconds_waited()
-    calm_looks = _CALM_LOOKS
-    with ExitStack() as spares:
-        while not done.wait(_LOOK_EVERY_SECONDS):
-            before, waited = waited, _seconds_waited()
-            busy = waited - before > _BUSY_SHARE * _LOOK_EVERY_SECONDS
-            if busy and calm_looks >= _CALM_LOOKS:
-                spares.enter_context(_in_background(_hold_spare_threads))
-            calm_looks = 0 if busy else calm_looks + 1
-            if calm_looks == _CALM_LOOKS:
-                spares.close()
-
-
-def _hold_spare_threads(released: threading.Event) -> None:
-    """Start an OpenMP team of more threads than cores, and keep it idle until ``released`` is set.
-
-    OpenMP keeps a team's threads for as long as the thread lives that started them.
-    """
-    _torch().GOMP_parallel(ctypes.CDLL(None).getpid, None, len(os.sched_getaffinity(0)) + 1, 0)
-    released.wait()

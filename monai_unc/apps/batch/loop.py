@@ -14,7 +14,7 @@ from monai_unc.devices import tuning_convolutions
 from monai_unc.errors import CasesFailed, UncertaintyError, first_few
 from monai_unc.io.case import Case
 from monai_unc.io.scan import Scan
-from monai_unc.machine import is_worth_threads, keep_freed_memory, sparing_a_busy_machine, with_the_ranks_cores
+from monai_unc.machine import is_worth_threads, keep_freed_memory, with_the_ranks_cores, without_spinning
 from monai_unc.model import Model, failure_sentence
 from monai_unc.models.inputs import ScanSource
 from monai_unc.records.results import CaseRecord, RunRecord
@@ -112,7 +112,7 @@ class Batch:
         with (
             joined_ranks() as self.ranks,
             with_the_ranks_cores(),
-            sparing_a_busy_machine(),
+            without_spinning(),
             tuning_convolutions(self.model.is_tuned),
             ExitStack() as lock,
         ):

@@ -22,7 +22,7 @@ from monai_unc.io.label_matching import LabelScheme
 from monai_unc.io.labels import Labels
 from monai_unc.io.lists import Cases
 from monai_unc.io.scan import Geometry
-from monai_unc.machine import keep_freed_memory, sparing_a_busy_machine
+from monai_unc.machine import keep_freed_memory, without_spinning
 from monai_unc.model import Model, failure_sentence
 from monai_unc.models.on_scan import Measured, measure
 from monai_unc.models.segmenter import Prepared
@@ -270,7 +270,7 @@ def tune(
     recipes = _candidates(model.recipe, segmenter.predictor, search.fixed)
     halving = _Halving(Trials(model, truth, journal_of(output.path)), shuffled, search, say)
     keep_freed_memory()
-    with sparing_a_busy_machine():
+    with without_spinning():
         best, compared = halving.run(recipes)
     for line in truth.notes():
         say(line)
