@@ -87,7 +87,7 @@ class Trials:
         def watched(window: Tensor) -> Blocks:
             network = evaluation_copy(self.runner.originals[0])
             watcher = BlockFinder(network)
-            with watcher.listening():
+            with watcher.listening(), self.runner.in_its_precision(window):
                 network(window.clone())
             return watcher.blocks()
 

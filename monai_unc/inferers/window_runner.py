@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -116,7 +116,7 @@ class WindowRunner:
 
         def outputs(window: Tensor, number: int) -> list[Tensor]:
             shown, results = (window.flip(dims) if dims else window).to(device), []
-            with torch.autocast("cuda") if self.predictor.autocast and shown.is_cuda else nullcontext():
+            with self.in_its_precision(shown):
                 start = time.perf_counter()
                 for run, logits in zip(runs, self._logits(member.fold, runs, replays, shown, number), strict=True):
                     logits = (logits.flip(dims) if dims else logits).float()
@@ -128,6 +128,10 @@ class WindowRunner:
             return results
 
         return outputs
+
+    def in_its_precision(self, window: Tensor) -> AbstractContextManager[object]:
+        """Return the context of a pass on this window: autocast on a GPU, if the model asks for it."""
+        return torch.autocast("cuda") if self.predictor.autocast and window.is_cuda else nullcontext()
 
     def _logits(
         self, fold: int, runs: Sequence[Pass], replays: Replays | None, windows: Tensor, number: int

@@ -54,6 +54,7 @@ class Entries(Record):
         mask_of, mask_id: identify the scan and weights that the folder's mask was made from, and its voxels.
         likely_mask: in the place of a hash that was never recorded, that of a mask which seems to be the model's.
         attempted, attempts: ``mask_of`` for a case that was begun, and how often it was begun without coming to an end.
+        reached_network: the last attempt got as far as the network, and did not only wait for its turn.
     """
 
     case: str | None = None
@@ -63,6 +64,7 @@ class Entries(Record):
     likely_mask: str | None = None
     attempted: str | None = None
     attempts: int = 0
+    reached_network: bool = False
 
 
 def read_entries(root: Path, case: str | None = None, name: str = LEDGER_FILE) -> Entries | None:

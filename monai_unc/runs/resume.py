@@ -106,6 +106,7 @@ class ResumePlan:
         cases: the whole batch, under the names that the folder knows them by.
         todo: the cases to run now.
         crashed_once: those during which the process died. They run last, when the others' results are safe.
+            Several are under way at once, and the likeliest cause comes at the very end.
         crashed_twice: those during which it died again. They fail without another attempt.
         corrected: the masks that someone has changed, and which stay.
         withdrawals: the earlier results that had to make way.
@@ -127,12 +128,14 @@ def attempt(folder: RunFolder, case: str, origin: str) -> Iterator[None]:
     """
     with exiting_on_request():
         try:
-            folder.ledger(case).update(attempted=origin, attempts=crash_count(folder, case, origin) + 1)
+            folder.ledger(case).update(
+                attempted=origin, attempts=crash_count(folder, case, origin) + 1, reached_network=False
+            )
             yield
         finally:
             ledger = folder.ledger(case)
             with suppress(WriteError):  # on a full disk, that is the error to show
-                ledger.update(attempted=None, attempts=0)
+                ledger.update(attempted=None, attempts=0, reached_network=False)
             ledger.close_if_empty()
 
 
@@ -244,6 +247,7 @@ def begin(
             plan.crashed_once.append(case)
         else:
             plan.todo.append(case)
+    plan.crashed_once.sort(key=lambda case: folder.ledger(case.name).entries.reached_network)
     plan.corrected = [mask for name in folder.subfolders() for mask in folder.corrected_masks(name)]
     return run, plan
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from monai_unc import Recipe
+from monai_unc import Recipe, load
 from monai_unc.inferers.predictor import Predictor
 from monai_unc.inferers.recipe import schedule
 from tests.models.hosts import host
+from tests.models.nnunet_folders import v2_folder
 from tests.support import Threshold, record, save, smooth_noise
 
 
@@ -39,12 +40,16 @@ def test_the_papers_recipe_is_one_option_away(run, tmp_path):
     assert [recipe[name] for name in ("samples", "tta", "rate", "seed")] == [30, "full", 0.08, 4]
 
 
-def test_the_default_samples_cover_every_fold_and_mirror_and_their_views_cancel_out():
+def test_the_default_samples_cover_every_fold_with_other_mirrors_and_their_views_cancel_out():
     predictor = Predictor((Threshold(),) * 5, "softmax", mirror_axes=(0, 1, 2), averages_mirrors=True)
     (upright, shared), *moved = schedule(predictor, Recipe(), predictor.grid(torch.zeros(1, 4, 4, 4)))
     members = [draw.member for draw in (*shared, *(draw for _, draws in moved for draw in draws))]
-    assert (upright.is_identity, len(shared), len(moved), len(set(members))) == (True, 4, 8, 12)
-    assert (len({each.fold for each in members}), len({each.mirror for each in members})) == (5, 8)
+    assert (upright.is_identity, len(shared), len(moved), len(set(members))) == (True, 2, 4, 6)
+    assert (len({each.fold for each in members}), len({each.mirror for each in members})) == (5, 6)
     for (first, _), (second, _) in zip(moved[::2], moved[1::2], strict=True):
         assert not np.allclose(np.abs(first.matrix), np.eye(3))
         np.testing.assert_allclose(first.then(second).matrix, np.eye(3), atol=1e-12)
+
+
+def test_a_model_of_more_folds_than_default_samples_gets_one_for_each(tmp_path):
+    assert load(v2_folder(tmp_path, folds=range(7))).recipe.samples == 7

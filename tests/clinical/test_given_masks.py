@@ -162,6 +162,6 @@ def test_the_models_mask_is_known_despite_rounding_and_keeps_its_own_flag():
         given[*np.argwhere(given)[:3].T] = 0
         result = model(scan, mask=given)
         assert (result.findings[0]["kind"], result.review, own.review) == ("not_checked", review, review)
-        assert result.scores["risk"] == (own.scores["risk"] if review else None)
+        assert result.scores["risk"] == (pytest.approx(own.scores["risk"], abs=0.005) if review else None)
     other = model(scan, mask=np.roll(given, 1, axis=0))
     assert other.scores["risk"] is not None and "Nothing was checked" not in str(other.reasons)

@@ -76,7 +76,7 @@ def test_the_shown_recipe_gives_way_to_others_until_it_is_changed(copy, tmp_path
 
     assert recipe_with(recipe=tmp_path / "recipe.json") == (2, 0.2, "none", "encoder")
     assert recipe_with(resume=True) == (2, 0.2, "none", "encoder")
-    copy.write_text(copy.read_text().replace('"samples": 12', '"samples": 3').replace('"degrees": 10', '"degrees": 7'))
+    copy.write_text(copy.read_text().replace('"samples": 6', '"samples": 3').replace('"degrees": 10', '"degrees": 7'))
     typed = {"rate": 0.08, "sampling#placement": "decoder"}
     samples, rate, tta, placement = recipe_with(recipe=tmp_path / "recipe.json", overwrite=True, **typed)
     assert (samples, rate, placement) == (3, 0.08, "decoder")

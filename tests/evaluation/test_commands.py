@@ -77,7 +77,7 @@ def test_tune_drops_poor_settings_keeps_the_drift_limit_and_writes_a_recipe_that
     recipe = json.loads((tmp_path / "recipe.json").read_text())
     best, *others = recipe["tuning"]["table"]
     assert (recipe["samples"], recipe["tta"], recipe["dropout"], recipe["rate"]) == (
-        12,
+        6,
         "none",
         best["dropout"],
         best["rate"],

@@ -211,6 +211,7 @@ class Batch:
 
     def _predict(self, job: _Job) -> None:
         if job.scans:
+            self.folder.ledger(job.source.case.name).update(reached_network=True)
             with job.step():
                 job.result = self.model.predict(job.source, job.scans.pop, self.sample_done)
 
