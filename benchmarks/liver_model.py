@@ -31,6 +31,8 @@ _WIDTHS = [16, 32, 48, 64, 96]
 _INTENSITIES = {"mean": 80.0, "std": 50.0, "percentile_00_5": -40.0, "percentile_99_5": 160.0}
 #: Scans that look like one patient's go by the first one's number.
 _SAME_PATIENT = {8: 7, 9: 7, 10: 7, 12: 11, 15: 14}
+#: Of the body and of the last layer. That one learns faster, or so few steps would leave even the air in doubt.
+_LEARNING_RATES = 4e-3, 3e-2
 _STEPS_PER_SAVE = 100
 
 
@@ -88,15 +90,18 @@ def _loss(logits: Tensor, labels: Tensor) -> Tensor:
 def _train(network: nn.Module, examples: list[_Example], steps: int, progress: Path) -> None:
     device = next(network.parameters()).device
     network.to(memory_format=torch.channels_last_3d).train()
-    optimiser, done = torch.optim.AdamW(network.parameters(), fused=True), 0
-    network.decoder.seg_layers[-1].bias.data.copy_(torch.tensor([3.0, 0.5, -1.5]))  # about the classes' log odds
+    head = network.decoder.seg_layers[-1]
+    body = [weight for weight in network.parameters() if weight is not head.weight and weight is not head.bias]
+    optimiser, done = torch.optim.AdamW([{"params": body}, {"params": head.parameters()}], fused=True), 0
+    head.bias.data.copy_(torch.tensor([3.0, 0.5, -1.5]))  # about the classes' log odds
     if progress.exists():
         done, weights, state = torch.load(progress)
         network.load_state_dict(weights)
         optimiser.load_state_dict(state)
     for step in range(done, steps):
         rng = np.random.default_rng(step)
-        optimiser.param_groups[0]["lr"] = 4e-3 * min((step + 1) / 20, 1 - step / steps)
+        for group, rate in zip(optimiser.param_groups, _LEARNING_RATES, strict=True):
+            group["lr"] = rate * min((step + 1) / 20, 1 - step / steps)
         windows = [
             _window(examples[rng.integers(len(examples))], rng, on_a_label=near) for near in (True, step % 3 == 0)
         ]

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from monai_unc.inferers.trials import Trials, generator_states
 from monai_unc.networks.dropout import DropoutWrapper
@@ -70,7 +70,7 @@ def convert(trials: Trials, passes: int, wrapper: DropoutWrapper | None, taps: S
             del known.work[key]
             known.outcomes = dict(list(known.outcomes.items())[1 - _KEPT :])
             try:
-                known.outcomes[key] = _converted_and_proved(predictor.networks, trials.noisy_window(), wrapper, taps)
+                known.outcomes[key] = _converted_and_proved(trials, wrapper, taps)
             except Exception as error:  # plain torch shows any real fault, and other texts may name the user's folders
                 known.outcomes[key] = str(error) if isinstance(error, Unconvertible) else type(error).__name__
         outcome = known.outcomes[key]
@@ -81,9 +81,10 @@ def convert(trials: Trials, passes: int, wrapper: DropoutWrapper | None, taps: S
 
 
 def _converted_and_proved(
-    folds: Sequence[nn.Module], windows: Tensor, wrapper: DropoutWrapper | None, taps: Sequence[Site]
+    trials: Trials, wrapper: DropoutWrapper | None, taps: Sequence[Site]
 ) -> tuple[CutNetwork, ...]:
     """Convert every fold from a trace of the first, and raise unless that one gives torch's logits."""
+    folds, windows = trials.runner.predictor.networks, trials.noisy_window()
     network, window = evaluation_copy(folds[0]), windows[:1]
     if torch.is_autocast_enabled("cpu"):
         raise Unconvertible("it runs under autocast")
@@ -91,7 +92,7 @@ def _converted_and_proved(
         raise Unconvertible("its hooks would not be called")
     before = fingerprint(network), generator_states(window.device)
     trace = Trace(network, window, wrapper.intercepting if wrapper else lambda *_: nullcontext(), taps)
-    first = CutNetwork(trace)
+    first = CutNetwork(trace, len(trials.batch))
     plain_passes = [(window, trace.logits)]
     # State or chance shows only in a second pass, and a norm over the batch only with two windows.
     if len(windows) > 1 or before != (fingerprint(network), generator_states(window.device)):
@@ -104,7 +105,7 @@ def _converted_and_proved(
     converted = [first]
     for fold in folds[1:]:
         trace.use_weights_of(fold)
-        converted.append(CutNetwork(trace))
+        converted.append(CutNetwork(trace, len(trials.batch)))
         converted[-1].sample_precision = first.sample_precision
     return tuple(converted)
 

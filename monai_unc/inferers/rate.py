@@ -4,11 +4,15 @@ The effect is how far one draw moves the foreground probabilities, over the doub
 sum of each probability's distance from 0 or 1. Both grow on a hard scan, so their ratio mostly describes the network.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 import numpy as np
+import torch
 
-from monai_unc.metrics.statistics import ClassStatistics
+from monai_unc.inferers.predictor import not_finite
+from monai_unc.inferers.statistics import Probabilities
+from monai_unc.metrics.statistics import foreground_channels, hard_masks
 
 #: The bounds of the effect. The known networks lie within them on ordinary scans.
 WEAKEST, STRONGEST = 0.1, 0.5
@@ -18,24 +22,36 @@ _TRIALS = 3
 _LEAST_DOUBT = 0.02
 
 
-def _effect(classes: Sequence[ClassStatistics]) -> float | None:
-    """Return the effect of one draw, from its foreground classes' statistics. None if the model finds nothing."""
-    voxels = sum(int(channel.predicted.sum()) for channel in classes)
-    change = sum(float((channel.mean - channel.baseline).abs().sum()) for channel in classes)
-    doubt = sum(float(channel.baseline.minimum(1 - channel.baseline).sum()) for channel in classes)
-    return float(change / max(doubt, _LEAST_DOUBT * voxels)) if voxels else None
+def _doubt(baseline: Probabilities) -> float:
+    """Return the model's own doubt about its foreground, or 0 if it finds nothing."""
+    voxels = doubt = torch.zeros((), device=baseline.rest.device)
+    first = foreground_channels(len(baseline.rest), baseline.activation).start
+    for box in baseline.tiles():
+        if (values := baseline.crop(box)) is not None:
+            voxels = voxels + hard_masks(values, baseline.activation)[first:].count_nonzero()
+            doubt = doubt + values[first:].minimum(1 - values[first:]).sum()
+    return max(float(doubt), _LEAST_DOUBT * float(voxels)) if voxels else 0.0
 
 
-def suitable_rate(rate: float, draw: Callable[[float], Sequence[ClassStatistics]]) -> float:
+def _change(baseline: Probabilities, sample: Probabilities) -> float:
+    """Return the sum of the differences in the foreground probabilities."""
+    first = foreground_channels(len(baseline.rest), baseline.activation).start
+    change = float(sum((sample.dense(box) - baseline.dense(box))[first:].abs_().sum() for box in baseline.tiles()))
+    if not (math.isfinite(change) and sample.mass.isfinite().all()):
+        raise not_finite()
+    return change
+
+
+def suitable_rate(rate: float, baseline: Probabilities, draw: Callable[[float], Probabilities]) -> float:
     """Return ``rate`` if its effect is within bounds, and otherwise about the nearest rate whose effect is.
 
     The effect grows with the root of the rate. Aiming at the bound keeps two like scans from getting unlike rates.
     """
-    if not rate:
+    if not rate or not (doubt := _doubt(baseline)):
         return rate
     for _ in range(_TRIALS):
-        measured = _effect(draw(rate))
-        if measured is None or WEAKEST <= measured <= STRONGEST:
+        measured = _change(baseline, draw(rate)) / doubt
+        if WEAKEST <= measured <= STRONGEST:
             break
         factor = (np.clip(measured, WEAKEST, STRONGEST) / max(measured, 1e-6)) ** 2
         rate = float(np.clip(rate * factor, min(rate, _LOWEST_RATE), max(rate, _HIGHEST_RATE)))

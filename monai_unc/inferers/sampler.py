@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +21,6 @@ from monai_unc.inferers.statistics import Probabilities, Statistics
 from monai_unc.inferers.trials import Trials
 from monai_unc.inferers.window_runner import PLAIN, Pass, WindowRunner, join_slabs, without_gradients
 from monai_unc.machine import release_freed_memory
-from monai_unc.metrics.statistics import ClassStatistics
 from monai_unc.networks.dropout import DropoutWrapper
 from monai_unc.networks.fast.replay import ReplayBudget, ReplayProof, Replays
 from monai_unc.networks.sites import Site
@@ -92,19 +90,16 @@ class Draws:
     def adapt_rate(self, baseline: Probabilities) -> None:
         """Choose the rate for a network whose architecture is not known."""
         if self._recipe.adapt_rate and self._recipe.dropout in ("frequency", "signal"):
-            self._use_rate(suitable_rate(self._recipe.rate, partial(self._trial, baseline)))
+            self._use_rate(suitable_rate(self._recipe.rate, baseline, self._trial))
 
     def _use_rate(self, rate: float) -> None:
         for wrapper in self._wrappers:
             wrapper.rate = rate
 
-    def _trial(self, baseline: Probabilities, rate: float) -> list[ClassStatistics]:
-        """Return the foreground classes' statistics of one draw at this rate, without TTA."""
+    def _trial(self, rate: float) -> Probabilities:
+        """Draw one sample at this rate, without TTA."""
         self._use_rate(rate)
-        statistics = Statistics(baseline, self._grid.spacing)
-        (sample,) = self._sweep(self._image, [_TRIAL])
-        statistics.update(sample, View(np.eye(self._image.ndim - 1)))
-        return [channel for channel in statistics.classes() if not channel.rest]
+        return self._sweep(self._image, [_TRIAL])[0]
 
     def run(
         self, view: "View | Chain", planned: Sequence[Draw], channels: int

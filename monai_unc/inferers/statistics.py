@@ -5,7 +5,7 @@ statistics only for its entries: the pairs of a class and a voxel that some pass
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -108,6 +108,10 @@ class Probabilities:
                 "the model leaves so many classes in doubt that it needs about", expected, self._free_bytes
             )
 
+    def tiles(self) -> Iterable[Box]:
+        """Cut the image into boxes whose probabilities can be worked on in one step."""
+        return tiles(self.shape, values_at_once(self.rest.device) // len(self.rest))
+
     def crop(self, box: Box) -> Tensor | None:
         """Return the probabilities ``(C, *box)``, which must not be changed; None if all are certain background."""
         if not self.is_sparse:
@@ -153,8 +157,7 @@ class Statistics:
         self.count, self.channels = 0, len(baseline.rest)
         self._baseline, self._spacing, self._shape = baseline, spacing, baseline.shape
         self._mass = baseline.mass.clone()  # of all passes; it is finite only if each of them was
-        tile_voxels = values_at_once(baseline.rest.device) // self.channels
-        self._tiles = [_Tile(box, baseline) for box in tiles(self._shape, tile_voxels)]
+        self._tiles = [_Tile(box, baseline) for box in baseline.tiles()]
 
     def update(self, sample: Probabilities, view: View | Trace) -> None:
         """Add a sample, given as this view shows it."""

@@ -46,9 +46,14 @@ class Trials:
     def __init__(self, runner: WindowRunner, image: Tensor) -> None:
         self.runner, self.image = runner, image
 
-    @cached_property
+    @property
     def window(self) -> Tensor:
-        """The first batch of windows that the model's inferer cuts from the image, but no more than two."""
+        """The first two windows of the `batch`, or its only one."""
+        return self.batch[:2]
+
+    @cached_property
+    def batch(self) -> Tensor:
+        """The first batch of windows that the model's inferer cuts from the image."""
 
         def stop(windows: Tensor, _number: int) -> NoReturn:
             raise _WindowFound(windows)
@@ -56,7 +61,7 @@ class Trials:
         try:
             next(self.runner.slabs(self.image, stop, 1))
         except _WindowFound as found:
-            return found.args[0][:2].to(self.runner.predictor.device)
+            return found.args[0].to(self.runner.predictor.device)
         return self.image[None]
 
     def noisy_window(self) -> Tensor:
