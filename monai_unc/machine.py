@@ -31,8 +31,14 @@ _MOST_THREADS = 8
 #: Where Linux lists the control groups of this process, and where it shows their limits.
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
-#: glibc's numbers for the settings, with their names in the environment and our values in bytes.
-_MALLOC_SETTINGS = {-1: ("MALLOC_TRIM_THRESHOLD_", 2**28), -3: ("MALLOC_MMAP_THRESHOLD_", 2**25)}
+#: glibc's settings: the name in the environment, the number, and our bytes. An old glibc refuses the last.
+_MALLOC_SETTINGS = (
+    ("MALLOC_TRIM_THRESHOLD_", -1, 2**29),
+    ("MALLOC_MMAP_THRESHOLD_", -3, 2**25),
+    ("MALLOC_MMAP_THRESHOLD_", -3, 2**27),
+)
+#: A process with fewer bytes keeps its freed memory. Taking it again would cost a third of a mid-sized scan's time.
+_SMALL_PROCESS = 3 * 10**9
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 #: How often a long loop hands freed memory back. Each time costs the page faults of taking it again.
 STEPS_PER_RELEASE = 8
@@ -109,14 +115,14 @@ def keep_freed_memory() -> None:
 
     By default it hands a feature map's pages back to the system at once, and every pass faults them in anew.
     """
-    if _IS_GLIBC and not any(name in os.environ for name, _ in _MALLOC_SETTINGS.values()):
-        for number, (_, value) in _MALLOC_SETTINGS.items():
+    if _IS_GLIBC and not any(name in os.environ for name, _, _ in _MALLOC_SETTINGS):
+        for _, number, value in _MALLOC_SETTINGS:
             ctypes.CDLL(None).mallopt(number, value)
 
 
-def release_freed_memory() -> None:
-    """Hand the freed memory that glibc has kept back to the system."""
-    if _IS_GLIBC:
+def release_freed_memory(above: float = _SMALL_PROCESS) -> None:
+    """Hand the freed memory that glibc has kept back to the system, if the process has more than so many bytes."""
+    if _IS_GLIBC and psutil.Process().memory_info().rss > above:
         ctypes.CDLL(None).malloc_trim(0)
 
 

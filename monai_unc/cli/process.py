@@ -11,6 +11,8 @@ from contextlib import contextmanager
 def set_environment() -> None:
     """Set the environment variables that speed up torch, unless the user has set them."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare large tensors most of their page faults
+    if "OMP_WAIT_POLICY" not in os.environ:  # long enough to bridge two operations, but no longer; see `machine`
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(os.cpu_count() or 1, 8)))
 
 

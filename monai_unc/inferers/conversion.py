@@ -14,7 +14,7 @@ from monai_unc.inferers.trials import Trials, generator_states
 from monai_unc.networks.dropout import DropoutWrapper
 from monai_unc.networks.fast.pieces import CutNetwork
 from monai_unc.networks.fast.replay import another_window, fingerprint
-from monai_unc.networks.fast.tracing import Trace, Unconvertible
+from monai_unc.networks.fast.tracing import Trace, Unconvertible, thinned
 from monai_unc.networks.private_copy import evaluation_copy
 from monai_unc.networks.sites import RandomInput, Site, logits_of
 
@@ -97,7 +97,7 @@ def _converted_and_proved(
     # State or chance shows only in a second pass, and a norm over the batch only with two windows.
     if len(windows) > 1 or before != (fingerprint(network), generator_states(window.device)):
         others = another_window(windows[:2]) * torch.tensor([1, 0.5])[: len(windows)].view(-1, *[1] * (window.ndim - 1))
-        plain_passes.append((others, logits_of(network(others.clone()))))
+        plain_passes.append((others, thinned(logits_of(network(others.clone())))))
     if not all(_agree(next(first.run(shown, [None])), expected, _FOR_MASKS) for shown, expected in plain_passes):
         raise Unconvertible("its output would change")
     if wrapper and not _agree(next(first.run(window, [lambda _, features: features])), trace.logits, _FOR_SAMPLES):
@@ -111,4 +111,4 @@ def _converted_and_proved(
 
 
 def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
-    return bool(logits.sub_(expected).square_().mean().sqrt() <= tolerance * expected.std())
+    return bool(thinned(logits).sub_(expected).square_().mean().sqrt() <= tolerance * expected.std())

@@ -142,7 +142,7 @@ class Watch(Batch):
             for case in self._arrivals():
                 with suppress(_Interrupted):
                     self.run_case(case)
-                release_freed_memory()
+                release_freed_memory(above=0)
             self._write_summaries()
 
     def _arrivals(self) -> Iterator[Case]:

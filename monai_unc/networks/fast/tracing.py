@@ -73,22 +73,28 @@ class _Exposing(nn.Module):
         return self.logits, *(features for _, features in self.at_sites + self.at_taps)
 
 
+def thinned(logits: Tensor) -> Tensor:
+    """Copy enough of the logits to compare two passes by. Those of a whole scan may take gigabytes."""
+    return logits[..., :: logits.numel() // 2**24 + 1].clone()
+
+
 class Trace:
     """The graph of one plain pass of a private copy of a network, on a batch of one window.
 
     Attributes:
         module: returns the logits, the features at ``sites``, and those at ``taps``.
         sites, taps: the number of each one that fired, in the order of the pass.
-        logits: what torch gave in that pass.
+        logits: what torch gave in that pass, `thinned`.
     """
 
     def __init__(self, network: nn.Module, window: Tensor, intercept: Intercept, taps: Sequence[Site]) -> None:
         exposing = _Exposing(network, intercept, taps)
         with ignoring_warnings(Warning):
             self.module = torch.jit.trace(exposing, window, check_trace=False)
-        self.shape, self.logits = window.shape, exposing.logits
+        self.shape, self.logits = window.shape, thinned(exposing.logits)
         self.sites, self.taps = ([index for index, _ in kept] for kept in (exposing.at_sites, exposing.at_taps))
         exposing.at_sites = exposing.at_taps = []
+        del exposing.logits
 
     def use_weights_of(self, fold: nn.Module) -> None:
         """Put another fold's weights into the graph, which spares tracing it. No network is changed."""
