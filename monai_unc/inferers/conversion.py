@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from monai_unc.inferers.trials import Trials, generator_states
+from monai_unc.machine import release_freed_memory
 from monai_unc.networks.dropout import DropoutWrapper
 from monai_unc.networks.fast.pieces import CutNetwork
 from monai_unc.networks.fast.replay import another_window, fingerprint
@@ -92,6 +93,7 @@ def _converted_and_proved(
         raise Unconvertible("its hooks would not be called")
     before = fingerprint(network), generator_states(window.device)
     trace = Trace(network, window, wrapper.intercepting if wrapper else lambda *_: nullcontext(), taps)
+    release_freed_memory(above=0)  # OpenVINO's threads cannot reuse what torch's pass has freed
     first = CutNetwork(trace, len(trials.batch))
     plain_passes = [(window, trace.logits)]
     # State or chance shows only in a second pass, and a norm over the batch only with two windows.
@@ -102,6 +104,8 @@ def _converted_and_proved(
         raise Unconvertible("its output would change")
     if wrapper and not _agree(next(first.run(window, [lambda _, features: features])), trace.logits, _FOR_SAMPLES):
         first.sample_precision = first.exact_precision
+    first.release()
+    release_freed_memory(above=0)
     converted = [first]
     for fold in folds[1:]:
         trace.use_weights_of(fold)

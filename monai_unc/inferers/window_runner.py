@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from monai_unc.errors import UncertaintyError, dimensions
 from monai_unc.inferers.predictor import Member, Predictor
+from monai_unc.machine import release_freed_memory
 from monai_unc.metrics.interpolation import MANY_CHANNELS
 from monai_unc.metrics.statistics import activated
 from monai_unc.networks.dropout import DropoutWrapper
@@ -138,9 +139,10 @@ class WindowRunner:
     ) -> Iterator[Tensor]:
         """Yield each pass's logits: from the converted network if it was made for such windows, or else from torch."""
         if self.converted and windows.shape[1:] == self.converted[fold].shape[1:]:
-            if self._working is not self.converted[fold]:
+            if self._working not in (None, self.converted[fold]):
                 self.rest()
-                self._working = self.converted[fold]
+                release_freed_memory(above=0)
+            self._working = self.converted[fold]
             changes = [run.wrapper and run.wrapper.drawing(run.sample, number, len(windows)) for run in runs]
             yield from self.converted[fold].run(windows, changes, runs[0].listen)
             return
