@@ -127,7 +127,7 @@ class Rows:
         return self.beside_nnunet("gliomas", self.data / tasks.GLIOMA, self.first(4, "glioma"))
 
     def liver(self) -> str:
-        scans = self.copies("liver", liver_model.held_out(self.data, 0)[:2])
+        scans = self.copies("whole_cts", liver_model.held_out(self.data, 0)[:1])
         return self.beside_nnunet("liver", liver_model.trained_liver(self.data, self.work), scans)
 
     def thin_ct(self, mirror: tuple[int, ...] | None = None) -> tuple[Path, Path]:
