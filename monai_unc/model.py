@@ -49,13 +49,14 @@ from monai_unc.models.scan_work import HowItRan, ScanWork, check_memory
 from monai_unc.models.segmenter import ChannelError, Prepared, Segmenter, as_bool
 from monai_unc.quality.judge import flagged, judge, series_findings
 from monai_unc.quality.policy import Policy, check_policy_fits
+from monai_unc.quality.structures import check_same_structures, check_structures, read_structures
 from monai_unc.quality.wording import sentences
 from monai_unc.records.names import CALIBRATED_MAP
 from monai_unc.records.results import CaseRecord, Finding, ModelSource, Provenance, mask_origin, now
 from monai_unc.result import Result
 
 #: The settings that `Model` takes, whatever its family.
-MODEL_SETTINGS = ("policy", "maps", "masks", "cpu_kernels", "compile", "recipe", *Recipe.model_fields)
+MODEL_SETTINGS = ("policy", "structures", "maps", "masks", "cpu_kernels", "compile", "recipe", *Recipe.model_fields)
 
 _EMPTY_MASK = "The mask is empty, and no score can see a structure that was missed."
 _PACKAGES = ("monai-unc", "monai", "torch", "numpy", "scipy", "nibabel", "nnunetv2", "transformers")
@@ -69,6 +70,7 @@ class Model:
     Args:
         segmenter: with its weights loaded.
         policy: a file from ``calibrate``. Its recipe applies unless settings say otherwise.
+        structures: the classes that alone are judged. By default those of the policy, or all. The mask stays whole.
         maps: more maps than ``uncertainty`` and ``error_probability``.
         masks: a folder of masks from elsewhere, named as their cases, which are checked in place of the model's own.
         cpu_kernels: allow OpenVINO on a CPU, which changes results by rounding.
@@ -84,6 +86,7 @@ class Model:
         segmenter: Segmenter,
         *,
         policy: str | Path | Policy | None = None,
+        structures: str | Sequence[str] | None = None,
         maps: str | Sequence[str] | None = None,
         masks: str | Path | None = None,
         cpu_kernels: bool = True,
@@ -104,6 +107,10 @@ class Model:
         self._compiler = Compiler(compiles)
         #: Whether a batch should let cuDNN time its kernels, as nnU-Net does.
         self.is_tuned = compiles is not False and hasattr(predictor.windows, "patch")
+        foreground = segmenter.classes[predictor.activation == "softmax" :]
+        chosen = read_structures(structures, [kind.name for kind in foreground])
+        if self.policy:
+            check_same_structures(chosen, self.policy.structures)
         self.provenance = Provenance(
             recipe=self.recipe.model_dump(mode="json"),
             model=segmenter.record(),
@@ -112,6 +119,7 @@ class Model:
             cpu_kernels=predictor.uses_cpu_kernels,
             ignore_label=segmenter.ignore_label,
             given_masks=masks is not None,
+            structures=self.policy.structures if self.policy else chosen,
         )
         check_recipe(predictor, self.recipe)
         check_variation(predictor, self.recipe)
@@ -183,6 +191,9 @@ class Model:
             notes = [*notes, f"DICOM has no axis order, so the model got it as dcm2niix would: {geometry.orientation}."]
         given = partial(masks.read, source.case) if masks else None
         measured, ran = self.measure(prepared, geometry, given, progress)
+        structures = self.provenance.structures or []
+        if not (segmenter.takes_prompts and measured.classes.keys() & structures):  # boxes need not ask for them all
+            check_structures(structures, list(measured.classes))
         lasting = {"random_network": self.is_random(prepared), "not_checked": measured.is_given_the_models}
         findings = [Finding(kind=kind) for kind, applies in lasting.items() if applies]
         notes = [*sentences(findings), *notes, *measured.notes, *ran.notes]
@@ -377,8 +388,8 @@ def load(model: AnyModel, *, device: str | torch.device | None = None, **setting
         model: what ``monai-unc run`` takes as ``MODEL``; or a `Segmenter`; or your own network, with its
             ``preprocessing``, ``inferer`` and ``postprocessing`` among the settings.
         device: by default CUDA where there is one. A model that is in memory already stays where it is.
-        settings: ``policy``, ``maps``, the recipe's and those of the model's family, all named as on the command
-            line. None counts as not set.
+        settings: ``policy``, ``structures``, ``maps``, the recipe's and those of the model's family, all named as
+            on the command line. None counts as not set.
     """
     return load_with_bundle(model, device=device, **settings)[0]
 

@@ -24,6 +24,25 @@ Patients = Annotated[
         "another patient. Default: from the DICOM headers or the list's patient column.",
     ),
 ]
+Structures = Annotated[
+    str | None,
+    typer.Option(metavar="NAMES", help="Judge only these classes, separated by commas. The mask stays whole."),
+]
+MaxVolumeError = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SHARE",
+        help="A mask is also bad if a class's volume is off by more: one share for all, or such as 0.15,tumour=0.3.",
+    ),
+]
+MaxDistance = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MM",
+        help="A mask is also bad if a class's 95th-percentile surface distance is larger: one for all, or such as "
+        "5,liver=10.",
+    ),
+]
 _LABELS = typer.Option(metavar="DIR", help="A folder with a label image for each case, or for some.")
 
 app = typer.Typer(
@@ -80,6 +99,7 @@ def run(
     policy: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Flag the cases with this policy from `calibrate`.")
     ] = None,
+    structures: Structures = None,
     maps: Annotated[
         str | None,
         typer.Option(
@@ -117,7 +137,7 @@ def run(
 
     flags: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "retry": retry, "export": export}
     flags |= {"series": series or (), "columns": columns, "watch": settle if watch else None}
-    run_batch(model, scans, output, policy=policy, maps=maps, masks=masks, **flags, **settings)
+    run_batch(model, scans, output, policy=policy, structures=structures, maps=maps, masks=masks, **flags, **settings)
 
 
 @app.command(cls=PlainCommand)
@@ -196,6 +216,9 @@ def calibrate(
             "Default: 0.7, and less for a class that the model seldom brings that far.",
         ),
     ] = None,
+    max_volume_error: MaxVolumeError = None,
+    max_distance: MaxDistance = None,
+    structures: Structures = None,
     patients: Patients = None,
     false_alarm: Annotated[
         float, typer.Option(metavar="SHARE", help="The share of ordinary scans that may be called unfamiliar.")
@@ -214,7 +237,8 @@ def calibrate(
     file.check(overwrite=overwrite)
     policy, notes = calibrate(
         *runs,
-        goals=Goals(min_dice, miss_rate, false_alarm),
+        goals=Goals(min_dice, max_volume_error, max_distance, miss_rate, false_alarm),
+        structures=structures,
         patients=patients,
         scores=None if scores is None else scores.replace(",", " ").split(),
         labels=labels,
@@ -245,11 +269,15 @@ def evaluate(
         str | None,
         typer.Option(metavar="DICE", help="What counts as a bad mask, as for `calibrate`. Default: as in the policy."),
     ] = None,
+    max_volume_error: MaxVolumeError = None,
+    max_distance: MaxDistance = None,
+    structures: Structures = None,
     patients: Patients = None,
 ) -> None:
     """Measure a saved run against labels, reviewers' decisions and unfamiliar scans."""
     from monai_unc.apps.batch.remake import remake_report
     from monai_unc.apps.evaluation.evaluate import evaluate
+    from monai_unc.quality.limits import AskedLimits
     from monai_unc.quality.policy import Policy
     from monai_unc.records.names import EVALUATION_FILE, REPORT_FILE
     from monai_unc.runs.folder import RunFolder
@@ -263,7 +291,8 @@ def evaluate(
         compare=compare or [],
         policy=Policy.load(policy) if policy else None,
         pass_rate=pass_rate,
-        min_dice=min_dice,
+        limits=AskedLimits(min_dice, max_volume_error, max_distance),
+        structures=structures,
         patient_pattern=patients,
     )
     sentences = remake_report(RunFolder(run), evaluation=evaluation, on_wait=_warn)
@@ -293,6 +322,7 @@ def report(
         str | None,
         typer.Option(metavar="NAMES", help="Of the list's columns that the run holds, show these and drop the rest."),
     ] = None,
+    structures: Structures = None,
     audit: Annotated[
         int | None, typer.Option(metavar="N", help="Add a random sample of so many unflagged cases to the worklist.")
     ] = None,
@@ -331,6 +361,7 @@ def report(
             exports=choose_exports(export),
             columns=columns,
             audit=audit,
+            structures=structures,
             on_wait=_warn,
         )
         typer.echo("\n".join([*sentences, f"The report is in {folder.path / REPORT_FILE}"]))

@@ -51,6 +51,8 @@ def print_evaluation(evaluation: "Evaluation") -> None:
 
     for run, counts in evaluation.counts.items():
         typer.echo(f"{run}: {', '.join(f'{count} {name}' for name, count in counts.items())}")
+    if evaluation.structures:
+        typer.echo(f"These figures are about {', '.join(evaluation.structures)} alone.")
     for title, table in evaluation.tables.items():
         if table:
             typer.echo()

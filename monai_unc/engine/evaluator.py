@@ -125,7 +125,7 @@ class UncertaintyEvaluator(Evaluator):
             raise UncertaintyError(f"{missing} is not set; pass --{missing}.")
         flags = self._flags | {name: self._flags[name] or getattr(saver, name) for name in ("export", "overwrite")}
         resumed = recipe_of_run(Path(output)) if flags["resume"] else None
-        settings: dict[str, Any] = {"policy": saver.policy, "maps": saver.maps, "resumed_recipe": resumed}
+        settings: dict[str, Any] = {**saver.settings, "resumed_recipe": resumed}
         model = Model(self.segmenter, **settings | self.settings)
         return Batch(model, self.cases, Path(output), self.outputs or (), **flags)
 

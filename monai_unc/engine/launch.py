@@ -205,5 +205,5 @@ def _model_source(prefix: str) -> ModelSource | None:
 
 def _setting_ids(prefix: str) -> dict[str, str]:
     """Map each setting of a run to its id in the config. Those of the recipe and the model take the prefix."""
-    bare = ("policy", "maps", *BATCH_LISTS, *BATCH_FLAGS)
+    bare = ("policy", "structures", "maps", *BATCH_LISTS, *BATCH_FLAGS)
     return {name: name if name in bare else prefix + name for name in (*MODEL_SETTINGS, *BATCH_LISTS, *BATCH_FLAGS)}

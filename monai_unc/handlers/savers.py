@@ -81,6 +81,7 @@ class CaseSaver(OutputHandler):
         classes: for each output channel in order, its name and its label or labels in the mask.
         metadata: a bundle's ``metadata.json``, which names the classes if ``classes`` does not.
         policy: a file from ``monai-unc calibrate``, made from a folder that this workflow wrote.
+        structures: the classes that alone are judged, as ``--structures``.
         maps: more maps than ``uncertainty`` and ``error_probability``.
         export: ``dicom``, ``slicer`` or both, as ``--export``.
         overwrite: first remove the folder's earlier results, even those of other weights.
@@ -96,12 +97,14 @@ class CaseSaver(OutputHandler):
         classes: Mapping[str, int | Sequence[int]] | None = None,
         metadata: Mapping[str, Any] | None = None,
         policy: str | Path | Policy | None = None,
+        structures: str | Sequence[str] | None = None,
         maps: str | Sequence[str] | None = None,
         export: str | Sequence[str] | None = None,
         overwrite: bool = False,
     ) -> None:
         self.output_dir, self.key, self.classes, self.metadata = output_dir, key, classes, metadata
-        self.policy, self.maps, self.export, self.overwrite = policy, maps, choose_exports(export), overwrite
+        self.settings: dict[str, Any] = {"policy": policy, "structures": structures, "maps": maps}
+        self.export, self.overwrite = choose_exports(export), overwrite
         self._epoch: _Epoch | None = None
 
     def attach(self, engine: Engine) -> None:
@@ -155,7 +158,7 @@ class _Epoch:
         for case in output:
             sampled = self._sampled.pop(0)
             self._model = self._model or WorkflowModel(
-                sampled, self._dataset, saver.classes, saver.metadata, policy=saver.policy, maps=saver.maps
+                sampled, self._dataset, saver.classes, saver.metadata, **saver.settings
             )
             result = self._model.result_of(sampled, case[saver.key])
             if self._start and not self._done:

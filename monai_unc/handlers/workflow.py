@@ -28,7 +28,7 @@ from monai_unc.models.bundle.transforms import steps_of
 from monai_unc.models.inputs import ScanSource
 from monai_unc.models.on_scan import Measured, measure
 from monai_unc.models.scan_work import HowItRan
-from monai_unc.models.segmenter import OutputClass, Prepared, Segmenter
+from monai_unc.models.segmenter import Prepared, Segmenter
 from monai_unc.result import Result
 from monai_unc.runs.search import find_cases
 
@@ -49,7 +49,6 @@ class _Workflow(Segmenter):
         steps: the dataset's transforms.
     """
 
-    classes: tuple[OutputClass, ...]
     are_stated: bool
     steps: list[Any]
     sampled: SampledImage | None = None

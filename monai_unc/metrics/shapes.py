@@ -118,9 +118,19 @@ class MaskMeasures(BaseModel):
     field_of_view: tuple[float, float, float]
     classes: dict[str, ClassMeasures | None]
 
+    def radius(self, name: str) -> float | None:
+        """Return how far a class reaches from its centre in mm, as a geometric mean over the image's axes."""
+        measures, extended = self.classes.get(name), np.greater(self.field_of_view, np.multiply(1.5, self.voxel_size))
+        return float(measures.shape.reach[extended].prod() ** (1 / max(extended.sum(), 1))) if measures else None
+
 
 def measure_mask(
-    mask: np.ndarray, classes: Mapping[str, Sequence[int]], affine: np.ndarray, voxel_ml: float | None, shape_side: int
+    mask: np.ndarray,
+    classes: Mapping[str, Sequence[int]],
+    affine: np.ndarray,
+    voxel_ml: float | None,
+    shape_side: int,
+    structures: Sequence[str] | None = None,
 ) -> MaskMeasures:
     """Measure each class of a mask, along the patient's axes.
 
@@ -129,6 +139,7 @@ def measure_mask(
         classes: each class's labels.
         voxel_ml: a voxel's volume in mL; None if the scan has no volume.
         shape_side: see `Shape.of`.
+        structures: measure only these classes.
     """
     orientation = nib.io_orientation(affine)
     spacing = nib.affines.voxel_sizes(affine)[np.argsort(orientation[:, 0])]
@@ -136,7 +147,11 @@ def measure_mask(
     return MaskMeasures(
         voxel_size=spacing.round(5).tolist(),
         field_of_view=(spacing * masks.shape).round(3).tolist(),
-        classes={name: _measure_class(masks, name, spacing, voxel_ml, shape_side) for name in classes},
+        classes={
+            name: _measure_class(masks, name, spacing, voxel_ml, shape_side)
+            for name in classes
+            if name in (structures or classes)
+        },
     )
 
 

@@ -84,6 +84,7 @@ class Segmenter(ABC):
         family: names the loader in the records.
         needs: the channels and dimensions that a scan must have.
         predictor: the networks, their windows and their mirrors.
+        classes: one for each output channel. Empty if they are not known before a scan has run.
         recipe_defaults: settings that suit this model better than the general defaults.
         ignore_label: the value that marks the voxels of a reference which nobody annotated.
     """
@@ -91,6 +92,7 @@ class Segmenter(ABC):
     family: str
     needs: InputRequirements
     predictor: Predictor
+    classes: tuple[OutputClass, ...] = ()
     recipe_defaults: dict[str, Any] = field(default_factory=dict)
     ignore_label: int | None = None
     #: False for a family whose networks are of classes that we know.

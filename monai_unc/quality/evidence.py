@@ -1,7 +1,7 @@
 """The parts of a policy, as plain data: what it keeps of each calibration case, and the risk and error models."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Annotated, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from scipy.special import expit
 
 from monai_unc.metrics.shapes import MaskMeasures
 from monai_unc.quality.built_in import Weights
+from monai_unc.quality.limits import Limits, Outcome
 from monai_unc.records.results import CaseRecord
 
 #: What is known of a voxel for one class. `error_map.class_inputs` says what each is.
@@ -20,8 +21,6 @@ VOXEL_INPUTS = (
 
 #: The name under which the image's features count among a policy's scores.
 FEATURES = "feature_distance"
-#: A mask is bad if a class has a lower Dice, unless a policy says otherwise.
-MIN_DICE = 0.7
 #: A shape is as ordinary as its mean overlap with this many of the most alike.
 BEST_MATCHES = 3
 
@@ -66,18 +65,12 @@ class ErrorModel(BaseModel):
 LesionWeights = Annotated[list[float], Field(min_length=4, max_length=4)]
 
 
-class Outcome(BaseModel):
-    """How one class of a labelled calibration case compares with its labels."""
-
-    dice: float
-    log_volume_ratio: float
-
-
 class Evidence(BaseModel):
     """What the checks see of one case.
 
     Attributes:
         matches: for each class, its shape's highest overlaps with those of the other calibration patients.
+        broken: for each class with a gap or an island, which of the two it has.
         patient: a number that the scans of one calibration patient share. None for a scan that stands alone.
     """
 
@@ -85,6 +78,7 @@ class Evidence(BaseModel):
     class_scores: dict[str, dict[str, float | None]]
     masks: MaskMeasures
     matches: dict[str, list[float]] = {}
+    broken: dict[str, str] = {}
     patient: int | None = None
 
     def has_same_patient_as(self, other: "Evidence") -> bool:
@@ -97,9 +91,12 @@ class Evidence(BaseModel):
         """Gather a case's evidence, with the named scores of each class."""
         names = [name for name in scores if name != FEATURES]
         class_scores = {
-            name: {score: class_record.score(score) for score in names} for name, class_record in record.classes.items()
+            name: {score: class_record.score(score) for score in names} for name, class_record in record.judged.items()
         }
-        return cls(features=as_lists(features), class_scores=class_scores, masks=masks)
+        broken = {
+            str(found.class_name): found.kind for found in record.mask_findings if found.class_name in class_scores
+        }
+        return cls(features=as_lists(features), class_scores=class_scores, masks=masks, broken=broken)
 
 
 def as_lists(features: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
@@ -134,15 +131,15 @@ class Reference(BaseModel):
     def is_labelled(self) -> bool:
         return bool(self.outcomes) or self.was_bad is not None
 
-    def is_bad(self, min_dice_of: Callable[[str], float]) -> bool | None:
+    def is_bad(self, limits: Limits) -> bool | None:
         """Tell whether the mask was bad by its labels or its readers. None if it has neither."""
         if not self.outcomes:
             return self.was_bad
-        return any(outcome.dice < min_dice_of(name) for name, outcome in self.outcomes.items())
+        return any(limits.is_bad(name, outcome) for name, outcome in self.outcomes.items())
 
-    def without_outcomes(self, min_dice_of: Callable[[str], float]) -> Self:
+    def without_outcomes(self, limits: Limits) -> Self:
         """Keep of the labels only whether the mask was bad, as for a policy with too few to fit a Dice to."""
-        return self.model_copy(update={"outcomes": {}, "was_bad": self.is_bad(min_dice_of)})
+        return self.model_copy(update={"outcomes": {}, "was_bad": self.is_bad(limits)})
 
     def is_the_scan_of(self, record: CaseRecord) -> bool:
         """Whether this calibration case is the record's scan.
@@ -174,35 +171,32 @@ def mostly(part: float, whole: float) -> bool:
     return bool(2 * part > whole + 1e-9)
 
 
-def fails_mostly(cases: Sequence[Reference], min_dice_of: Callable[[str], float]) -> bool:
+def fails_mostly(cases: Sequence[Reference], limits: Limits) -> bool:
     """Tell whether most labelled masks were bad. A patient's scans together count as one."""
     labelled = [case for case in cases if case.is_labelled]
     shares = patient_shares(patients_of(labelled))
-    return mostly(float(shares @ [case.is_bad(min_dice_of) for case in labelled]), shares.sum())
+    return mostly(float(shares @ [case.is_bad(limits) for case in labelled]), shares.sum())
 
 
-class RiskModel(BaseModel):
-    """What a policy needs beside its cases to give a risk.
+class RiskModel(Limits):
+    """What a policy needs beside its cases and its limits to give a risk.
 
     Attributes:
         weights: the built-in ones of the release that made the policy, so that a later release gives the same flags.
         scores_are_on_scale: whether those were fitted under the policy's recipe.
-        min_dice: by class, the Dice under which its mask is bad.
         miss_rate: the share of scans that may pass with a bad mask. None if too few patients had labels to promise it,
             or if the model fails.
         spread: the scale of the logistic distribution of the estimates' errors.
         volume_errors: for each class with enough labels, the ends of the 90% interval for the error of its log volume,
             in units of `volume_scale`.
         review_shift: what the readers' decisions add to each estimate of the log odds, for the risk alone.
+        unit_shift: likewise, what the labels add where an estimate is held against a limit in the user's units.
     """
 
     weights: Weights
     scores_are_on_scale: bool
-    min_dice: dict[str, float]
     miss_rate: float | None = Field(default=None, gt=0, lt=1)
     spread: float = Field(gt=0)
-    volume_errors: dict[str, tuple[float, float]] = {}
+    volume_errors: dict[str, tuple[float, float]] = Field(default_factory=dict)
     review_shift: float = 0.0
-
-    def min_dice_of(self, name: str) -> float:
-        return self.min_dice.get(name, MIN_DICE)
+    unit_shift: float = 0.0

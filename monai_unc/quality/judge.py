@@ -12,12 +12,13 @@ from scipy import ndimage
 from monai_unc.io.scan import Geometry, SeriesExtent
 from monai_unc.metrics.boxes import ClassMasks
 from monai_unc.metrics.shapes import MaskMeasures, measure_mask
+from monai_unc.quality.broken import broken_classes
 from monai_unc.quality.checks import IMAGE_KINDS
 from monai_unc.quality.evidence import FEATURES, Evidence, count_patients
-from monai_unc.quality.lesions import Pieces, lesion_weights, list_lesions
+from monai_unc.quality.lesions import Pieces, is_named_as_lesions, lesion_weights, list_lesions
 from monai_unc.quality.locate import Located, locate
 from monai_unc.quality.plain_rule import by_plain_rule
-from monai_unc.quality.policy import Policy
+from monai_unc.quality.policy import Policy, limits_under
 from monai_unc.quality.rule import FEWEST_LABELLED, ClassVerdict, Verdict, by_built_in, by_risk
 from monai_unc.quality.slices import slice_axis, slices_to_fix
 from monai_unc.quality.wording import sentences
@@ -28,6 +29,9 @@ from monai_unc.records.saved import SavedMaps
 _CUT = 0.2
 #: A piece with less than this share of its class is a speck, which shows nothing.
 _SPECK = 0.02
+
+#: A gap or an island is no sign in a class that has one in over this share of the calibration masks.
+_OFTEN_BROKEN = 0.2
 
 #: The scores that some rule adds to a record.
 _ADDED_SCORES = ("risk", "feature_distance", "extremity", "p_value")
@@ -97,14 +101,22 @@ def judge(
     Args:
         mask: labels ``(i, j, k)``, or a channel for each class, on the grid of ``geometry``.
     """
-    measures = None
+    masks, measures = ClassMasks(mask, record.class_labels), None
     if policy and policy.shape_side:
-        measures = measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, policy.shape_side)
+        measures = measure_judged(record.about(policy.structures), mask, geometry, policy.shape_side)
+    broken = broken_classes(masks, geometry, None if record.provenance.given_masks else saved)
+    record = record.model_copy(update={"mask_findings": broken})
     record = flagged(policy, record, features, measures)
     fitting = policy if policy and policy.given_masks == record.provenance.given_masks else None
-    record = _with_slices_and_lesions(record, ClassMasks(mask, record.class_labels), geometry, saved, fitting)
+    record = _with_slices_and_lesions(record, masks, geometry, saved, fitting)
     # What a policy knows of where masks err, it has learnt from the model's own.
     return locate(record, mask, geometry, saved, policy, None if record.provenance.given_masks else measures)
+
+
+def measure_judged(record: CaseRecord, mask: np.ndarray, geometry: Geometry, shape_side: int) -> MaskMeasures:
+    """Measure the classes of a mask that are judged."""
+    structures = record.provenance.structures
+    return measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, shape_side, structures)
 
 
 def _with_slices_and_lesions(
@@ -118,7 +130,7 @@ def _with_slices_and_lesions(
     classes = {
         name: part.model_copy(update={"lesion_count": counts.get(name)}) for name, part in record.classes.items()
     }
-    slices = [] if axis is None else slices_to_fix(masks, saved, axis)
+    slices = [] if axis is None else slices_to_fix(masks, saved, axis, record.provenance.structures)
     return record.model_copy(update={"slices": slices, "slice_axis": axis, "lesions": lesions, "classes": classes})
 
 
@@ -130,7 +142,8 @@ def flagged(
     Args:
         masks: needed by a policy that has a ``shape_side``, unless the case failed.
     """
-    verdict = _verdict(policy, record, features, masks)
+    record = record.about(policy.structures if policy else record.provenance.structures)
+    verdict = _verdict(policy, record.model_copy(update={"classes": record.judged}), features, masks)
     classes = {
         name: class_record.model_copy(update=verdict.classes.get(name, ClassVerdict())._asdict())
         for name, class_record in record.classes.items()
@@ -152,7 +165,8 @@ def flagged(
 def _verdict(
     policy: Policy | None, record: CaseRecord, features: Mapping[str, np.ndarray], masks: MaskMeasures | None
 ) -> Verdict:
-    """Apply the policy's rule, and then what overrides it: an empty mask, another axis order, an incomplete series.
+    """Apply the policy's rule, and then what overrides it: an empty or broken mask, another axis order, an incomplete
+    series. The record has only the classes that are judged.
 
     A failed case is always flagged, and so is each case of a random network.
     """
@@ -162,15 +176,38 @@ def _verdict(
     if record.status == "empty":  # there is nothing to score, and nothing to expect
         classes = dict.fromkeys(record.classes, ClassVerdict(review=True, risk=1.0))
         verdict = Verdict(True, verdict.unfamiliar, [], dict.fromkeys(verdict.scores) | {"risk": 1.0}, classes)
+    else:
+        verdict = verdict.flagging([*_absent(policy, record), *_broken(policy, record)])
     seen_as = record.reoriented_to or record.orientation
     if policy and seen_as and not policy.model.reorients and seen_as not in policy.orientations:
         turned = Finding(kind="axis_order", value=seen_as, usual=policy.orientations)
         verdict = replace(verdict.not_judged([turned]), unfamiliar=True)
     incomplete = unexplained_by(policy, record.series_findings) if policy else record.series_findings
+    incomplete = [finding for finding in incomplete if finding.class_name in (None, *record.classes)]
     verdict = verdict.not_judged(incomplete) if incomplete else verdict
     if _NOT_CHECKED in record.findings:
         verdict = replace(verdict, findings=[_NOT_CHECKED, *verdict.findings])
     return verdict.not_judged([_RANDOM]) if _RANDOM in record.findings else verdict
+
+
+def _absent(policy: Policy | None, record: CaseRecord) -> list[Finding]:
+    """Find the chosen structures that the mask lacks. Unless it lacks all, a policy knows better, and a lesion may."""
+    absent = [name for name, part in record.classes.items() if record.provenance.structures and not part.voxels]
+    if len(absent) < len(record.classes):
+        absent = [name for name in absent if not (policy or is_named_as_lesions(name))]
+    return [Finding(kind="absent", class_name=name) for name in absent]
+
+
+def _broken(policy: Policy | None, record: CaseRecord) -> list[Finding]:
+    """Select the gaps and islands that flag a case. A policy may know that a class has them by nature."""
+    known = [case.evidence.broken for case in policy.cases if case.evidence] if policy else []
+
+    def is_natural(name: str, kind: str) -> bool:
+        is_common = sum(broken.get(name) == kind for broken in known) > _OFTEN_BROKEN * len(known)
+        return is_common or bool(policy and name in policy.lesion_weights)
+
+    found = [finding for finding in record.mask_findings if finding.class_name in record.classes]
+    return [finding for finding in found if not is_natural(str(finding.class_name), finding.kind)]
 
 
 def _by_its_rule(
@@ -191,7 +228,7 @@ def _by_its_rule(
     if policy.given_masks != record.provenance.given_masks or _NOT_CHECKED in record.findings:
         return _of_the_image(verdict, record)
     if not policy.risk or count_patients([case for case in policy.cases if case.is_labelled]) < FEWEST_LABELLED:
-        verdict = verdict.at_least(by_built_in(record, policy.min_dice_of))
+        verdict = verdict.at_least(by_built_in(record, limits_under(policy).min_dice_of))
     if policy.model_fails:
         return replace(verdict, review=True, findings=[Finding(kind="model_fails"), *verdict.findings])
     return verdict

@@ -16,7 +16,9 @@ from monai_unc.records.saved import SavedClass, SavedMaps
 
 #: The words by which a class's name shows that it comes in pieces.
 _LESION_WORDS = re.compile(
-    r"lesion|tumou?r|metasta|nodule|cancer|carcinom|cyst|polyp|infarct|lymph.?node", re.IGNORECASE
+    r"lesion|tumou?r|metasta|nodule|cancer|carcinom|cyst|polyp|infarct|lymph.?node"
+    r"|[a-z]{2}(?<!str)omas?(?![a-z])|edema|necro|ha?emorrh|plaque|hyperintens|calcifi|embol|(?<![a-z])(wmh|gtv|mass)(?![a-z])",
+    re.IGNORECASE,
 )
 #: The weights of `Pieces.inputs` without labels. The confidence is then the samples' mean probability of the piece.
 UNCALIBRATED = (0.0, 1.0, 0.0, 0.0)

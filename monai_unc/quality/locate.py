@@ -200,7 +200,8 @@ def locate(
         calibrated[saved.box] = saved.maps["error_probability"]
         if measures:
             classes = _calibrated(classes, calibrated, on_scan, measures, policy, record)
-    regions = find_regions(on_scan, classes, flagged)
+    judged = record.judged
+    regions = find_regions(on_scan, (errors for errors in classes if errors.name in judged), flagged)
     listed = [_as_record(region, geometry, record.voxel_ml) for region in regions]
     return Located(record.model_copy(update={"regions": listed}), regions, calibrated)
 
@@ -226,7 +227,7 @@ def _calibrated(
     for errors in sampled:
         if isinstance(model, ErrorScale):
             errors = on_scale(errors, mask, model)
-        if inputs := class_inputs(errors.name, mask, measures, others):
+        if errors.name in measures.classes and (inputs := class_inputs(errors.name, mask, measures, others)):
             errors = with_policy(errors, inputs, None if isinstance(model, ErrorScale) else model, total.shape)
         before = flat[errors.voxels] * replaced[errors.voxels]
         both = np.where(adds[errors.voxels], before + errors.chance, np.maximum(before, errors.chance))

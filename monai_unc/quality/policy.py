@@ -1,7 +1,7 @@
 """A policy: what `calibrate` has learnt of a model, as plain data."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -13,7 +13,6 @@ from monai_unc.files import hash_json
 from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.evidence import (
     FEATURES,
-    MIN_DICE,
     ErrorModel,
     ErrorScale,
     LesionWeights,
@@ -22,6 +21,7 @@ from monai_unc.quality.evidence import (
     fails_mostly,
 )
 from monai_unc.quality.fitting.reading_plan import fit_stored_cases
+from monai_unc.quality.limits import Limits
 from monai_unc.records.migration import differences, migrate_policy
 from monai_unc.records.results import POLICY_FORMAT, SEAL, CaseRecord, ModelRecord, Provenance, Record
 
@@ -37,6 +37,7 @@ class Policy(Record):
         error_model: what the labels taught about where a mask is wrong.
         lesion_weights: for each class that comes in pieces by the labels, the weights of `Pieces.inputs`.
         given_masks: whether the calibration masks came from elsewhere, and not from the model.
+        structures: the classes that alone it judges, or None for all.
     """
 
     format_version: int = POLICY_FORMAT
@@ -51,6 +52,7 @@ class Policy(Record):
     error_model: ErrorScale | ErrorModel | None = None
     lesion_weights: dict[str, LesionWeights] = Field(default_factory=dict)
     given_masks: bool = False
+    structures: list[str] | None = Field(default=None, min_length=1)
     time: AwareDatetime | None = None
     newest_format: ClassVar[int] = POLICY_FORMAT
     #: The file's content, and the hash of the policy that it opened as.
@@ -85,7 +87,7 @@ class Policy(Record):
     @property
     def model_fails(self) -> bool:
         """Whether most labelled calibration masks were bad. Such a policy passes no mask."""
-        return fails_mostly(self.cases, self.min_dice_of)
+        return fails_mostly(self.cases, limits_under(self))
 
     def other_cases(self, record: CaseRecord) -> list[Reference]:
         """Select the calibration cases that a case is compared with.
@@ -97,10 +99,6 @@ class Policy(Record):
         return [
             case for case in self.cases if case.patient not in patients and not any(case is match for match in same)
         ]
-
-    def min_dice_of(self, name: str) -> float:
-        """Return the Dice under which this policy calls a class's mask bad."""
-        return self.risk.min_dice_of(name) if self.risk else MIN_DICE
 
     def _content(self) -> dict[str, Any]:
         """Return an unchanged policy as it was stored, so that neither a migration nor a new field changes its hash."""
@@ -124,9 +122,9 @@ class Policy(Record):
         return hashlib.sha256(to_json(content)).hexdigest()
 
 
-def min_dice_under(policy: Policy | None) -> Callable[[str], float]:
-    """Give the function from a class's name to the Dice under which its mask is bad, with or without a policy."""
-    return policy.min_dice_of if policy else lambda _name: MIN_DICE
+def limits_under(policy: Policy | None) -> Limits:
+    """Give the limits by which a mask is bad, with or without a policy."""
+    return policy.risk if policy and policy.risk else Limits()
 
 
 def check_policy_fits(policy: Policy, run: Provenance) -> None:

@@ -1,8 +1,11 @@
-"""The Dice under which a class's mask is bad, its estimate from the scores, and the threshold that bounds the misses.
+"""The estimate of each class's Dice from its scores, and the threshold that bounds the misses.
 
 The *pool* is the calibration cases and the new case. A linear regression estimates each member's `log_odds`. It starts
 from the built-in weights, and the labelled members move it towards the task at hand. A class's *margin* says how far
 its estimate lies on the bad side of the lowest acceptable Dice, and its risk rises with that.
+
+A limit on the volume or the distance is turned into the Dice that typically goes with it. That is rough, but it only
+orders the masks: the threshold follows from which calibration masks really broke a limit.
 """
 
 import math
@@ -14,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logit
 
-from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.quality.built_in import Weights, log_odds, log_score
 from monai_unc.quality.checks import Check, usually_present
-from monai_unc.quality.evidence import MIN_DICE, Evidence, patient_shares
+from monai_unc.quality.evidence import Evidence, patient_shares
+from monai_unc.quality.limits import MIN_DICE, Limits
 
 #: A model seldom brings a class to `MIN_DICE` if it does so for a smaller share of the masks.
 _SELDOM = 1 / 3
@@ -36,35 +39,15 @@ ALARMS = {"size": 5.0, "shape": 5.0, "displaced": 5.0, "cut_off": 6.0, "pieces":
 #: The margin of a class that is missing, and that of a class which the calibration masks do not have.
 _MISSING, _UNEXPECTED = 3.0, 0.5
 
+#: A volume error is typically this multiple of a mask's odds, and a distance that of its odds times its radius.
+_VOLUME_PER_ODDS, _DISTANCE_PER_ODDS = 0.7, 2.0
+#: Both scatter more widely than the Dice, so their margins count only by this factor.
+_UNIT_MARGIN = 0.4
+
 #: How firmly the built-in weights hold against the labels, each as the number of typical masks that it is worth.
 _FIRM_SCORE, _FIRM_OFFSET, _FIRM_CLASS = 1.0, 0.25, 1.5
 #: A Dice outside this range teaches no more than one at its end, so no single mask can pull the regression far.
 TAUGHT = log_odds(0.99), log_odds(0.1)
-
-
-def read_min_dice(given: str | float | None, classes: Sequence[str]) -> dict[str, float]:
-    """Read ``--min-dice``, such as ``0.7,tumour=0.5``, as a Dice for each class that it covers."""
-    by_name = {name.casefold(): name for name in classes}
-    general: list[float] = []
-    named: dict[str, float] = {}
-    for part in filter(str.strip, str("" if given is None else given).split(",")):
-        name, equals, number = (text.strip() for text in part.rpartition("="))
-        if equals and name.casefold() not in by_name:
-            raise UncertaintyError(f"--min-dice names {name!r}, but the model's classes are {first_few(classes)}.")
-        try:
-            dice = float(number)
-        except ValueError:
-            dice = math.nan
-        if not 0 < dice < 1 or (general and not equals):
-            raise UncertaintyError(
-                f"--min-dice is {given!r}, but takes one Dice between 0 and 1 and any for single classes, "
-                "such as 0.7,tumour=0.5."
-            )
-        if equals:
-            named[name if name in classes else by_name[name.casefold()]] = dice
-        else:
-            general.append(dice)
-    return {name: dice for dice in general for name in classes} | named
 
 
 def lowered_min_dice(dice: Mapping[str, Sequence[float]]) -> dict[str, float]:
@@ -97,6 +80,7 @@ class Pool:
         inputs: with `INPUTS` along a third axis.
         usual: by score, each class's median `log_score`, ``(classes,)``.
         alarms: a margin that holds whatever the regression says. It is minus infinity where there is none.
+        radii: how far the mask reaches from its centre in mm, or 1 if it lacks the class.
     """
 
     names: list[str]
@@ -104,6 +88,7 @@ class Pool:
     inputs: np.ndarray
     usual: dict[str, np.ndarray]
     alarms: np.ndarray
+    radii: np.ndarray
 
     @classmethod
     def of(cls, members: Sequence[Evidence], checks: Sequence[Check]) -> "Pool":
@@ -122,7 +107,8 @@ class Pool:
         inputs = [measured[name] - usual[name] for name in INPUTS]
         alarms = np.max([_alarm(measured[kind], limit) for kind, limit in ALARMS.items()], axis=0)
         alarms = np.maximum(np.where(present, alarms, -np.inf), _by_presence(members, names, present))
-        return cls(names, present, np.nan_to_num(np.stack(inputs, axis=-1)), usual, alarms)
+        radii = np.array([[member.masks.radius(name) or 1 for name in names] for member in members])
+        return cls(names, present, np.nan_to_num(np.stack(inputs, axis=-1)), usual, alarms, radii)
 
     def built_in_estimates(self, weights: Weights, *, scores_are_on_scale: bool) -> np.ndarray:
         """Estimate the `log_odds` without labels: that of the class's typical mask, plus this mask's change."""
@@ -171,9 +157,8 @@ class Regression:
     Args:
         built_in: from `Pool.built_in_estimates`.
         dice: ``(members, classes)``, NaN without labels.
-        was_bad: for each member without labels, what its readers found, or None. That sets the threshold alone.
+        was_bad: for each member, whether its labels or its readers found its mask bad; None if it has neither.
         patients: of each member.
-        min_dice: by class, the Dice under which its mask is bad.
     """
 
     def __init__(
@@ -183,7 +168,7 @@ class Regression:
         dice: np.ndarray,
         was_bad: Sequence[bool | None],
         patients: Sequence[Hashable],
-        min_dice: Mapping[str, float],
+        limits: Limits,
     ) -> None:
         count, classes = pool.present.shape
         offsets = np.broadcast_to(np.c_[np.ones(classes), np.eye(classes)], (count, classes, classes + 1))
@@ -191,12 +176,18 @@ class Regression:
         self._design = np.concatenate([pool.inputs, offsets], axis=-1) * pool.present[..., None]
         self._teaches = np.isfinite(dice) & pool.present
         self._errors = np.where(self._teaches, np.clip(log_odds(dice), *TAUGHT) - built_in, 0)
-        lowest = np.array([min_dice[name] for name in pool.names])
-        self._limits = log_odds(lowest)
+        self._limits = log_odds(np.array([limits.min_dice_of(name) for name in pool.names]))
+        volume, distance = (
+            np.array([limit.get(name, np.inf) for name in pool.names])
+            for limit in (limits.max_volume_error, limits.max_distance)
+        )
+        self._unit_limits = np.log(np.minimum(volume / _VOLUME_PER_ODDS, distance / _DISTANCE_PER_ODDS / pool.radii))
+        #: The best that a bad class can be. One that breaks a limit in the user's units may have any Dice.
+        self._best_if_bad = np.where(np.isfinite(np.minimum(volume, distance)), -np.inf, self._limits).clip(*TAUGHT)
         self.has_dice = bool(np.isfinite(dice).any())
         #: Which members have labels or were read, and which of those have a bad mask.
-        self.labelled = np.isfinite(dice).any(axis=1) | np.array([answer is not None for answer in was_bad])
-        self.bad = (dice < lowest).any(axis=1) | np.array(was_bad, bool)
+        self.labelled = np.array([answer is not None for answer in was_bad])
+        self.bad = np.array(was_bad, bool)
         #: Each labelled member's share of its patient, and 0 for the others.
         self.shares = np.zeros(count)
         self.shares[self.labelled] = patient_shares(list(compress(patients, self.labelled)))
@@ -232,7 +223,7 @@ class Regression:
     def _least_pull(self, pull: np.ndarray, member: int) -> np.ndarray:
         """Return the least that a bad mask of this member can add to each estimate, given each class's ``pull``."""
         best, worst = (end - self.built_in[member] for end in TAUGHT)
-        being_bad = np.maximum(pull, 0) * (np.clip(self._limits, *TAUGHT) - TAUGHT[0])
+        being_bad = np.maximum(pull, 0) * (self._best_if_bad - TAUGHT[0])
         return np.minimum(pull * best, pull * worst).sum(axis=1) + being_bad.min(axis=1)
 
     def errors(self, member: int, estimate: DiceEstimate) -> np.ndarray:
@@ -240,9 +231,11 @@ class Regression:
         errors = (self.built_in[member] + self._errors[member] - estimate.odds) / estimate.widening
         return errors[self._teaches[member]]
 
-    def margins(self, member: int, estimate: DiceEstimate) -> np.ndarray:
+    def margins(self, member: int, estimate: DiceEstimate, unit_shift: float = 0.0) -> np.ndarray:
         """Return each class's margin: at least its alarm, and minus infinity if the model was not asked for it."""
-        estimated = np.where(self._pool.present[member], (estimate.odds - self._limits) / estimate.widening, -np.inf)
+        by_units = _UNIT_MARGIN * (estimate.odds + unit_shift - self._unit_limits[member])
+        beyond = np.maximum(estimate.odds - self._limits, by_units)
+        estimated = np.where(self._pool.present[member], beyond / estimate.widening, -np.inf)
         return np.maximum(estimated, self._pool.alarms[member])
 
     def threshold(self, new: int, miss_rate: float) -> float:

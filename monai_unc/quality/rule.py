@@ -12,7 +12,8 @@ from scipy.special import expit, logit
 
 from monai_unc.quality.built_in import BUILT_IN, FOR_GIVEN_MASKS, as_dice, log_odds, log_score
 from monai_unc.quality.checks import IMAGE_KINDS, Check, as_finding, feature_distance, run_checks, worth_naming
-from monai_unc.quality.evidence import FEATURES, MIN_DICE, Evidence, Reference, RiskModel, patient_shares, patients_of
+from monai_unc.quality.evidence import FEATURES, Evidence, Reference, RiskModel, patient_shares, patients_of
+from monai_unc.quality.limits import MIN_DICE
 from monai_unc.quality.risk import DiceEstimate, Pool, Regression
 from monai_unc.records.results import CaseRecord, ClassRecord, Expected, Finding
 
@@ -42,11 +43,6 @@ _MOST_NAMED = 5
 _VOLUME_SCORES, _LEAST_VOLUME_SCALE = ("pairwise_dice", "soft_dice"), 0.02
 
 
-def log_ratio(true_voxels: int, voxels: int) -> float:
-    """Return the log of the true volume over the mask's. Each has one voxel added, so either may be empty."""
-    return float(np.log1p(true_voxels) - np.log1p(voxels))
-
-
 class ClassVerdict(NamedTuple):
     """What a rule says of one class. The fields are named as in the class's record, and None where it cannot say."""
 
@@ -73,13 +69,16 @@ class Verdict:
 
     def not_judged(self, findings: Sequence[Finding]) -> "Verdict":
         """Flag the case because of these findings, under which no Dice is expected and the risk is at least even."""
-        named = {finding.class_name for finding in findings}
-        classes = {
-            name: ClassVerdict(True, max(verdict.risk or 0, _NOT_JUDGED))
-            if name in named
-            else ClassVerdict(verdict.review, verdict.risk)
-            for name, verdict in self.classes.items()
-        }
+        classes = {name: verdict._replace(expected=None) for name, verdict in self.classes.items()}
+        return replace(self, classes=classes).flagging(findings)
+
+    def flagging(self, findings: Sequence[Finding]) -> "Verdict":
+        """Flag the case and the classes that these findings name. Those get no Dice, and at least an even risk."""
+        if not findings:
+            return self
+        classes = dict(self.classes)
+        for name in filter(None, (finding.class_name for finding in findings)):
+            classes[name] = ClassVerdict(True, max(classes.get(name, ClassVerdict()).risk or 0, _NOT_JUDGED))
         scores = self.scores | {"risk": max(self.scores.get("risk") or 0, _NOT_JUDGED)}
         return replace(self, review=True, findings=[*findings, *self.findings], scores=scores, classes=classes)
 
@@ -159,8 +158,8 @@ def regression_of(model: RiskModel, pool: Pool, cases: Sequence[Reference]) -> R
         row[:] = [case.outcomes[name].dice if name in case.outcomes else np.nan for name in pool.names]
     patients = [*patients_of(cases), object()][: len(dice)]
     built_in = pool.built_in_estimates(model.weights, scores_are_on_scale=model.scores_are_on_scale)
-    was_bad = [*(case.was_bad for case in cases), None][: len(dice)]
-    return Regression(pool, built_in, dice, was_bad, patients, {name: model.min_dice_of(name) for name in pool.names})
+    was_bad = [*(case.is_bad(model) for case in cases), None][: len(dice)]
+    return Regression(pool, built_in, dice, was_bad, patients, model)
 
 
 def by_risk(policy: "Policy", record: CaseRecord, evidence: Evidence, others: list[Reference]) -> Verdict:
@@ -179,7 +178,7 @@ def by_risk(policy: "Policy", record: CaseRecord, evidence: Evidence, others: li
         odds = np.maximum(estimate.odds + _UNFAMILIAR_SHIFT, regression.built_in[new] - _UNFAMILIAR_CREDIT)
         estimate = DiceEstimate(odds, estimate.widening * _UNFAMILIAR_WIDENING)
     margins = dict(zip(pool.names, regression.margins(new, estimate), strict=True))
-    chances = expit(regression.margins(new, estimate.shifted(model.review_shift)) / model.spread)
+    chances = expit(regression.margins(new, estimate.shifted(model.review_shift), model.unit_shift) / model.spread)
     risks = {name: float(chances[pool.names.index(name)]) for name in record.classes}
 
     threshold = regression.threshold(new, model.miss_rate) if model.miss_rate else np.inf
@@ -248,7 +247,10 @@ def _explain(
     presence = next(check for check in of_class if check.kind in ("missing", "unexpected"))
     if not record.classes[name].voxels:
         return [Finding(kind="missing" if risks[name] > 0.5 else "maybe_missed", class_name=name)]
-    at_risk = Finding(kind="at_risk", class_name=name, value=risks[name], typical=model.min_dice_of(name))
+    further = model.in_units(name, flat=record.voxel_ml is None) or None
+    at_risk = Finding(
+        kind="at_risk", class_name=name, value=risks[name], typical=model.min_dice_of(name), usual=further
+    )
     is_alone = presence.values.sum() == 1
     named = worth_naming([check for check in of_class if check is not presence or is_alone])
     return [at_risk, *(as_finding(check, record) for check in named)]

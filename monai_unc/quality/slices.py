@@ -1,5 +1,7 @@
 """The slices of a mask that are most likely to need fixing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from monai_unc.io.scan import Geometry
@@ -26,15 +28,25 @@ def slice_axis(geometry: Geometry) -> int | None:
     return int(spacing.argmax()) if spacing.max() >= _THICK * np.median(spacing) else 2
 
 
-def slices_to_fix(masks: ClassMasks[str], saved: SavedMaps, axis: int) -> list[SliceRecord]:
+def slices_to_fix(
+    masks: ClassMasks[str], saved: SavedMaps, axis: int, structures: Sequence[str] | None = None
+) -> list[SliceRecord]:
     """List the slices with the highest risk, the worst first.
 
     A slice's risk is the number of wrong voxels that the samples expect in it, over that number plus its mask's area.
+    With ``structures``, only the voxels count where one of those is or varies.
     """
     others = tuple(other for other in range(3) if other != axis)
-    error = saved.maps["error_probability"]
+    error, inside = saved.maps["error_probability"], masks.any()[saved.box]
+    if structures is not None:
+        inside, varies = np.zeros((2, *error.shape), bool)
+        for name, saved_class in zip(masks.names, saved.classes, strict=True):
+            if name in structures:
+                inside |= masks.within(name, saved.box)
+                varies.ravel()[saved_class.voxels[2 * saved_class.std >= _IN_DOUBT]] = True
+        error = error * (inside | varies)
     wrong = error.sum(axis=others, dtype=np.float64, where=error >= _IN_DOUBT)
-    area = np.count_nonzero(masks.any()[saved.box], axis=others)
+    area = np.count_nonzero(inside, axis=others)
     risks = wrong / (wrong + area + max(_LEAST_AREA * area.max(), 1))
     return [
         SliceRecord(index=saved.box[axis].start + int(place), risk=round(float(risks[place]), 3))

@@ -2,14 +2,17 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
 
 from monai_unc.errors import UncertaintyError
-from monai_unc.metrics.boxes import ClassMasks
+from monai_unc.metrics.boxes import ClassMasks, enclosing
 
 if TYPE_CHECKING:
     from monai_unc.io.label_matching import TrueMask
@@ -48,6 +51,24 @@ class Truth:
         total = len(voxels) + self.true.count(name)
         return float(2 * np.count_nonzero(self.true.at(name, voxels)) / total) if total else 1.0
 
+    def surface_distances(self, name: str, spacing: Sequence[float] | None) -> tuple[float | None, float | None]:
+        """Measure how far apart a class's two surfaces lie, in mm, or in pixels for a picture.
+
+        Returns:
+            The larger of the two directions' 95th percentiles, and the mean of both; or None if a side lacks the class.
+        """
+        first, second = self.predicted.box(name), self.true.box(name)
+        if first is None or second is None:
+            return None, None
+        flat = tuple(np.flatnonzero(np.equal(self.true.shape, 1)))
+        masks = [side.within(name, enclosing(first, second)).squeeze(flat) for side in (self.predicted, self.true)]
+        if np.array_equal(masks[0], masks[1]):
+            return 0.0, 0.0
+        steps = np.delete(spacing or [1.0] * 3, flat)
+        surfaces = [np.argwhere(mask & ~ndimage.binary_erosion(mask)) * steps for mask in masks]
+        distances = [KDTree(to).query(of)[0] for of, to in (surfaces, surfaces[::-1])]
+        return max(float(np.percentile(each, 95)) for each in distances), float(np.concatenate(distances).mean())
+
     def wrong(self, name: str) -> np.ndarray:
         """Return the flat positions where mask and labels disagree about the class."""
         predicted, true = self.predicted.voxels(name), self.true.voxels(name)
@@ -65,10 +86,11 @@ class LabelTally:
         self._true: Counter[str] = Counter()
         self._overlap: Counter[tuple[str, str]] = Counter()
 
-    def add(self, truth: Truth) -> None:
+    def add(self, truth: Truth, names: Collection[str] | None = None) -> None:
+        """Add a case's classes, or only those of these names."""
         self._cases += 1
         same = True
-        for name in truth.predicted.names:
+        for name in truth.predicted.names if names is None else names:
             voxels = truth.predicted.voxels(name)
             true = truth.true.count(name)
             overlaps = truth.true.counts_at(voxels)

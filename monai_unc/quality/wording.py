@@ -84,8 +84,13 @@ def percent(chance: float) -> str:
 
 def _at_risk(finding: Any, _words: Any) -> str:
     lead = "By the built-in estimate, the" if finding.measure == "built_in" else "The"
-    event = f"{finding.class_name} has a Dice under {finding.typical:.2f}"
-    return f"{lead} chance that {event} is {percent(finding.value)}."
+    faults = being_bad(finding.typical, finding.usual or ())
+    return f"{lead} chance that {finding.class_name} has {faults} is {percent(finding.value)}."
+
+
+def being_bad(min_dice: float, in_units: Sequence[str]) -> str:
+    """Word what makes a class's mask bad, with the words of `Limits.in_units`."""
+    return " or ".join([f"a Dice under {min_dice:.2f}", *in_units])
 
 
 def _cut_by_series(_finding: Finding, words: Any) -> str:
@@ -125,6 +130,13 @@ _SENTENCES: dict[str, Callable[[Any, Any], str]] = {
     "maybe_missed": lambda finding, _: f"{finding.class_name} is not in the mask, and may have been missed.",
     "lost_in_samples": lambda finding, _: (
         f"{finding.class_name} cannot be judged: it is in the mask, but most samples have little or nothing of it."
+    ),
+    "absent": lambda finding, _: f"{finding.class_name} is among the chosen structures, but not in the mask.",
+    "gap": lambda finding, _: (
+        f"{finding.class_name} stops abruptly, and goes on after {finding.value:.0f} empty slice(s)."
+    ),
+    "island": lambda finding, words: (
+        f"{finding.class_name} has a stray piece, {_number(finding.value)} {words['unit']} away from the rest."
     ),
     "unstable": _unstable,
     "missing": lambda finding, _: f"{finding.class_name} is missing, though the calibration masks have it.",

@@ -36,7 +36,8 @@ class Correction(Record):
             ``files_id`` if they cannot be used.
         files_id: the state of the changed files, from `RunFolder.changed_files_id`.
         time: when the run first saw these voxels. A file's own time shows nothing, as copying changes it.
-        voxels, dice: by class, its size in the corrected mask, and its Dice with the model's.
+        voxels, dice, distance: by class, its size in the corrected mask, and its Dice with the model's mask and
+            `Outcome.distance` from that.
         problem: a sentence, if the changed file cannot serve as the case's mask. Nothing is measured then.
         last_good: the id of the last correction that could be used, unless the model's mask was put back since.
     """
@@ -46,6 +47,7 @@ class Correction(Record):
     time: AwareDatetime
     voxels: dict[str, int] = Field(default_factory=dict)
     dice: dict[str, float] = Field(default_factory=dict)
+    distance: dict[str, float | None] = Field(default_factory=dict)
     problem: str = ""
     last_good: str | None = None
 

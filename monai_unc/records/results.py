@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import fmean
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
@@ -94,7 +95,8 @@ class Provenance(_Part):
     """How a result was made: the recipe, the model, the packages' versions and the device.
 
     ``ignore_label`` marks the voxels of a reference that nobody annotated. It is no part of the model's identity.
-    ``given_masks`` is true if the masks came from elsewhere, and the model only checked them.
+    ``given_masks`` is true if the masks came from elsewhere, and the model only checked them. ``structures`` are
+    the classes that alone are judged, or None for all.
     """
 
     recipe: dict[str, Any]
@@ -104,6 +106,7 @@ class Provenance(_Part):
     cpu_kernels: bool | None = None
     ignore_label: int | None = None
     given_masks: bool = False
+    structures: list[str] | None = None
 
 
 class LeftOut(_Part):
@@ -296,6 +299,7 @@ class CaseRecord(Record):
         input_sha256: the hash of the scan's files.
         scan_sha256, mask_sha256: the hashes of the scan's and the mask's voxels, from `scans.identity`.
         patient_sha256: as `Case.patient`.
+        mask_findings: the gaps and islands of all classes. ``findings`` has those that flag the case.
         is_outdated: the verdict is by a rule that no longer exists, so the case is to be judged anew.
     """
 
@@ -326,6 +330,7 @@ class CaseRecord(Record):
     series_files: list[list[str]] = []
     series_sha256: str | None = None
     series_findings: list[Finding] = []
+    mask_findings: list[Finding] = []
     export_notes: dict[str, str] = {}
     input_sha256: str | None
     scan_sha256: str | None = None
@@ -343,9 +348,27 @@ class CaseRecord(Record):
     def class_labels(self) -> dict[str, list[int]]:
         return {name: class_record.labels for name, class_record in self.classes.items()}
 
-    def is_judged_by(self, policy_sha256: str | None) -> bool:
-        """Tell whether the verdict is what this policy, or none, gives today."""
-        return self.policy_sha256 == policy_sha256 and not self.is_outdated
+    @property
+    def judged(self) -> dict[str, ClassRecord]:
+        """The classes that the verdict is about."""
+        chosen = self.provenance.structures
+        return {name: part for name, part in self.classes.items() if chosen is None or name in chosen}
+
+    def about(self, structures: list[str] | None) -> Self:
+        """Return the record for judging only these classes, whose means are then its scores. None stands for all."""
+        if structures is None and self.provenance.structures is None:
+            return self
+        record = self.model_copy(update={"provenance": self.provenance.model_copy(update={"structures": structures})})
+        means = {}
+        for score in {score for part in self.classes.values() for score in part.model_extra or ()}:
+            values = [value for part in record.judged.values() if (value := part.score(score)) is not None]
+            means[score] = fmean(values) if values else None
+        return record.model_copy(update={"scores": self.scores | means})
+
+    def is_judged_as(self, run: "RunRecord") -> bool:
+        """Tell whether the verdict is what the run's policy, or none, gives for its structures today."""
+        is_alike = (self.policy_sha256, self.provenance.structures) == (run.policy_sha256, run.structures)
+        return is_alike and not self.is_outdated
 
     @property
     def mask_origin(self) -> str:
@@ -357,6 +380,11 @@ class CaseRecord(Record):
         if self.status != "ok":
             return mask_id_of(self.case, hash_json([self.status, self.scan_sha256 or self.input_sha256]))
         return mask_id_of(self.case, self.mask_sha256) if self.mask_sha256 else former_mask_id(self)
+
+
+def class_names(records: Iterable[CaseRecord], *, judged: bool = False) -> list[str]:
+    """List the classes that any of these cases has, or only those that are ``judged``."""
+    return list(dict.fromkeys(name for record in records for name in (record.judged if judged else record.classes)))
 
 
 def describe_left_out(left_out: Iterable[LeftOut]) -> list[str]:
@@ -402,7 +430,8 @@ class Evaluation(Record):
     """The content of ``evaluation.json``: how a run fares against reference labels.
 
     ``curves`` holds, for each chart, a curve for each map or score. ``policy_sha256`` is of the policy whose scores
-    were evaluated. ``labels`` is where the report finds the reference outlines.
+    were evaluated, and ``structures`` is as in `Provenance`. ``labels`` is where the report finds the reference
+    outlines.
     """
 
     counts: dict[str, dict[str, int]]
@@ -411,4 +440,5 @@ class Evaluation(Record):
     cases: dict[str, dict[str, float | None]]
     curves: dict[str, dict[str, Curve]] = Field(default_factory=dict)
     policy_sha256: str | None = None
+    structures: list[str] | None = None
     labels: str | None = None

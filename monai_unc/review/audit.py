@@ -5,12 +5,13 @@ unflagged cases up to the limit. So it stays a random sample when it is enlarged
 policy flags others. And all cases under the limit, flagged or not, are a fair sample of the whole run.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from monai_unc.errors import UncertaintyError
+from monai_unc.quality.limits import Limits
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.review.outcomes import ReviewedCase
 
@@ -41,10 +42,9 @@ def _size_of(case: ReviewedCase) -> tuple[float, float] | None:
     """Measure a case's correction as `Audit.corrections` does. A class that the model lacked has changed by 100%."""
     if case.correction is None or case.correction.problem:
         return None
-    sizes = ((part.voxels, case.correction.voxels[name]) for name, part in case.record.classes.items())
-    return max(abs(after - before) / (before or after or 1) for before, after in sizes), min(
-        case.correction.dice.values()
-    )
+    sizes = ((part.voxels, case.correction.voxels[name]) for name, part in case.record.judged.items())
+    change = max(abs(after - before) / (before or after or 1) for before, after in sizes)
+    return change, min(case.correction.dice[name] for name in case.record.judged)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Audit:
     corrections: tuple[tuple[float, float], ...] = ()
 
     @classmethod
-    def of(cls, run: RunRecord, cases: Sequence[ReviewedCase], min_dice_of: Callable[[str], float]) -> "Audit | None":
+    def of(cls, run: RunRecord, cases: Sequence[ReviewedCase], limits: Limits) -> "Audit | None":
         """Count a run's audit. Return None if it has none."""
         if run.audit_limit is None:
             return None
@@ -75,7 +75,7 @@ class Audit:
         others: list[bool | None] = []
         for case in cases:
             if not case.record.review:
-                (drawn if run.is_audited(case.record) else others).append(case.model_was_bad(min_dice_of))
+                (drawn if run.is_audited(case.record) else others).append(case.model_was_bad(limits))
         return cls(
             unflagged=len(drawn) + len(others),
             drawn=len(drawn),

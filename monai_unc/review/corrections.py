@@ -130,6 +130,7 @@ def _measure(
     measures = {
         "voxels": {name: truth.true.count(name) for name in record.classes},
         "dice": {name: truth.dice(name) for name in record.classes},
+        "distance": {name: truth.surface_distances(name, record.spacing)[0] for name in record.classes},
         "last_good": mask_id if correction.differs else None,
     }
     return correction.model_copy(update=measures), masks

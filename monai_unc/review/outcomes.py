@@ -1,9 +1,10 @@
 """Where each case stands after the review: whether its mask may be used, and whether the model's mask was bad."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from monai_unc.quality.limits import Limits, Outcome
 from monai_unc.records.decisions import Correction, Entry, Review
 from monai_unc.records.results import CaseRecord
 from monai_unc.review.corrections import correction_of
@@ -92,18 +93,22 @@ class ReviewedCase:
             return "The case is flagged, and has no decision."
         return ""
 
-    def model_was_bad(self, min_dice_of: Callable[[str], float]) -> bool | None:
+    def model_was_bad(self, limits: Limits) -> bool | None:
         """Tell whether the readers found the model's own mask bad. Return None if nobody has read it.
 
-        It is bad if a reader rejected it or marked it for editing, or if its correction leaves some class with a
-        lower Dice than ``min_dice_of`` gives for that class's name. If nobody decided on it, an objection to its
-        correction counts too.
+        It is bad if a reader rejected it or marked it for editing, or if its correction shows that a judged class
+        broke one of the limits. If nobody decided on it, an objection to its correction counts too.
         """
         is_objected = any(entry.objects for entry in self._deciding)
         if self.first_decision != "accept" and (self.first_decision or is_objected):
             return True
-        if self.correction and not self.correction.problem:
-            return any(dice < min_dice_of(name) for name, dice in self.correction.dice.items())
+        if (after := self.correction) and not after.problem:
+            return any(
+                limits.is_bad(
+                    name, Outcome.of(after.dice[name], after.voxels[name], part.voxels, after.distance.get(name))
+                )
+                for name, part in self.record.judged.items()
+            )
         return False if self.first_decision else None
 
 

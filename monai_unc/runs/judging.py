@@ -10,11 +10,12 @@ from monai_unc.errors import UncertaintyError
 from monai_unc.io.read import read_geometry
 from monai_unc.io.scan import Geometry
 from monai_unc.io.write import write_volume
-from monai_unc.metrics.shapes import MaskMeasures, measure_mask
+from monai_unc.metrics.shapes import MaskMeasures
 from monai_unc.quality.evidence import count_patients
-from monai_unc.quality.judge import flagged, judge
+from monai_unc.quality.judge import flagged, judge, measure_judged
 from monai_unc.quality.locate import Located
 from monai_unc.quality.policy import Policy, check_policy_fits
+from monai_unc.quality.structures import check_narrower
 from monai_unc.records.names import CALIBRATED_MAP, DEFAULT_MAPS, POLICY_FILE
 from monai_unc.records.results import CaseRecord
 from monai_unc.records.saved import read_features, read_maps
@@ -34,15 +35,16 @@ def saved_mask(folder: RunFolder, record: CaseRecord) -> tuple[np.ndarray, Geome
 
 
 def measure_saved_mask(folder: RunFolder, record: CaseRecord, shape_side: int) -> MaskMeasures:
-    mask, geometry = saved_mask(folder, record)
-    return measure_mask(mask, record.class_labels, geometry.upright_affine, record.voxel_ml, shape_side)
+    return measure_judged(record, *saved_mask(folder, record), shape_side)
 
 
 def flagged_from_disk(policy: Policy | None, folder: RunFolder, record: CaseRecord) -> CaseRecord:
     """Give a saved case its verdict, without the regions and the map that `judged_from_disk` adds."""
     if policy is None or record.status == "failed":
         return flagged(policy, record, {})
-    masks = measure_saved_mask(folder, record, policy.shape_side) if policy.shape_side else None
+    masks = (
+        measure_saved_mask(folder, record.about(policy.structures), policy.shape_side) if policy.shape_side else None
+    )
     return flagged(policy, record, read_features(folder.saved_file(record.case)), masks)
 
 
@@ -74,10 +76,10 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
     """Flag a locked folder's saved cases anew, and keep a copy of the policy there."""
     run = folder.run_record()
     check_policy_fits(policy, run)
+    check_narrower(policy.structures, run.structures)
     check_room_for(policy, folder)
-    outdated = [
-        record for record in folder.records() if not (record.is_judged_by(policy.sha256) and _has_map(folder, record))
-    ]
+    run = run.model_copy(update={"policy_sha256": policy.sha256, "structures": policy.structures})
+    outdated = [record for record in folder.records() if not (record.is_judged_as(run) and _has_map(folder, record))]
     judged = [flagged_from_disk(policy, folder, record) for record in outdated]
     for record in judged:
         for path in _map_files(folder, record):
@@ -86,16 +88,20 @@ def flag_folder(policy: Policy, folder: RunFolder) -> None:
     # In this order, an interruption leaves no outdated flags on show, and the next report finishes the job.
     folder.remove_summaries()
     keep_copy(policy, folder)
-    folder.save_run(run, policy_sha256=policy.sha256)
+    folder.save_run(run)
     for record in judged:
         folder.save(folder.record_file(record.case), _with_new_map(policy, folder, record))
 
 
 def add_missing_risks(folder: RunFolder) -> None:
     """Give the built-in estimate to those cases of a locked folder that have no policy and an outdated verdict."""
+    run = folder.run_record()
     for record in folder.records():
-        if record.policy_sha256 is None and not record.is_judged_by(None):
-            folder.save(folder.record_file(record.case), flagged_from_disk(None, folder, record))
+        if not (run.policy_sha256 or record.policy_sha256 or record.is_judged_as(run)):
+            judged = flagged(None, record.about(run.structures), {})
+            if record.provenance.structures != run.structures and record.status != "failed":
+                judged = judged_from_disk(None, folder, judged).record  # with the regions of these structures
+            folder.save(folder.record_file(record.case), judged)
 
 
 def _map_files(folder: RunFolder, record: CaseRecord) -> dict[Path, Path]:

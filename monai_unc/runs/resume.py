@@ -20,6 +20,7 @@ from monai_unc.io import formats, nifti
 from monai_unc.io.case import Case, hash_input
 from monai_unc.io.naming import with_digest
 from monai_unc.io.read import read_image
+from monai_unc.quality.structures import check_narrower
 from monai_unc.records.migration import differences
 from monai_unc.records.names import (
     CALIBRATED_MAP,
@@ -175,6 +176,8 @@ def begin(
     if resume:
         if refusal := _why_not_the_same_run(folder, earlier, list(records.values()), run):
             raise UncertaintyError(refusal)
+        for before in [earlier] if earlier else [record.provenance for record in records.values()]:
+            check_narrower(run.structures, before.structures)
         plan = ResumePlan(under_known_names(cases, records))
         if earlier:
             kept = {
@@ -263,6 +266,8 @@ def still_the_run(folder: RunFolder, run: RunRecord) -> RunRecord | None:
         raise UncertaintyError(
             f"The cases in {folder.path} were not flagged by the same policy; choose another folder."
         )
+    if earlier and earlier.structures != run.structures:
+        raise UncertaintyError(f"The cases in {folder.path} were judged for other structures; choose another folder.")
     if refusal := _why_not_the_same_run(folder, earlier, [], run):
         raise UncertaintyError(refusal)
     return earlier

@@ -148,13 +148,17 @@ def _score_cells(record: CaseRecord) -> dict[str, Any]:
     }
     if record.policy_sha256:
         row["unfamiliar"] = _boolean_cell(record.unfamiliar)
+    if record.provenance.structures:
+        row["structures"] = _joined(record.provenance.structures)
+    if len(record.classes) > 1:
+        row["flagged_structures"] = _joined(name for name, part in record.classes.items() if part.review)
     for name, class_record in record.classes.items():
         row[f"risk_{name}"] = class_record.risk
         row[f"fiu_od_{name}"] = class_record.score("fiu_od")
         row[f"volume_ml_{name}"] = class_record.volume_ml
         if class_record.lesion_count is not None:
             row[f"lesion_count_{name}"] = class_record.lesion_count
-        if record.policy_sha256:
+        if record.policy_sha256 and name in record.judged:
             row[f"expected_dice_{name}"] = class_record.expected.dice if class_record.expected else NOT_KNOWN
         if class_record.expected:
             row[f"dice_low_{name}"], row[f"dice_high_{name}"] = class_record.expected.dice_interval

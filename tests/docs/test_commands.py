@@ -112,6 +112,7 @@ def test_the_commands_of_a_page_run(page, placeholders, cli, tmp_path, monkeypat
         cli("run", "MODEL", "CALIBRATION_SCANS", "-o", "calibration")
         cli("calibrate", "calibration")
     for line in commands(page):
+        line = line.replace("liver,spleen", "inner")
         output = re.search(r" run .*(?:-o|--output_dir) (\w+)", line)
         if output:  # each such line is an example of its own
             shutil.rmtree(output[1], ignore_errors=True)

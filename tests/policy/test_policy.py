@@ -108,7 +108,7 @@ def test_calibration_refusals(calibrate, cohort, tmp_path):
     assert "at least 19 calibration patients, and the 20 scans are of 2 by" in calibrate(
         "--patients", r"case\d\d", code=2
     )
-    assert "the model's classes are class_1" in calibrate("--min-dice", "0.7,tumour=0.5", code=2)
+    assert "the classes are class_1" in calibrate("--min-dice", "0.7,tumour=0.5", code=2)
     assert "takes no --min-dice" in calibrate("--scores", "cv", "--min-dice", 0.7, code=2)
     calibrate()
     assert "pass --overwrite" in calibrate(code=2)

@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn.linear_model import Ridge
 
-from monai_unc import Recipe, UncertaintyError, load
+from monai_unc import Recipe, load
 from monai_unc.apps.calibration.calibrate import Goals, risk_policy
 from monai_unc.apps.calibration.cohort import SavedCase, as_a_cohort
 from monai_unc.files import DEMO_SCANS
 from monai_unc.quality import rule
-from monai_unc.quality.evidence import Evidence, Outcome, Reference
+from monai_unc.quality.evidence import Evidence, Reference
 from monai_unc.quality.fitting.defaults import CLASS_SCORES
 from monai_unc.quality.judge import flagged
-from monai_unc.quality.risk import INPUTS, Pool, Regression, lowered_min_dice, read_min_dice
+from monai_unc.quality.limits import Limits, Outcome
+from monai_unc.quality.risk import INPUTS, Pool, Regression, lowered_min_dice
 from monai_unc.review.page.worklist import verdict
 from tests.policy.drawn import SHAPE, ball, case, hundred_organs, lesions, organs, with_back
 from tests.support import table
@@ -49,11 +50,15 @@ def simulated(rng, signal, one_class=False, difficulty=None):
 
 
 def calibrated(cases, patients=None, **goals):
-    """From pairs of a drawn case and its classes' Dice, or None."""
+    """From pairs of a drawn case and its classes' Dice, or one `Outcome`, or None."""
     references = []
     for (record, features, masks), dice in cases:
         values = zip(record.classes, np.broadcast_to(dice, len(record.classes)), strict=True)
-        outcomes = {name: Outcome(dice=value, log_volume_ratio=0) for name, value in values if dice is not None}
+        outcomes = {
+            name: value if isinstance(value, Outcome) else Outcome.of(value, 1, 1)
+            for name, value in values
+            if dice is not None
+        }
         evidence = Evidence.of_record(record, CLASS_SCORES, features, masks)
         blank = {"empty": False, "scores": {}, "features": {}}
         references.append(Reference(input_sha256=record.input_sha256, outcomes=outcomes, evidence=evidence, **blank))
@@ -107,7 +112,7 @@ def test_in_a_simulation_few_bad_masks_pass_and_the_plan_foretells_the_reading(s
 def test_an_estimate_is_ridge_regression_and_the_bound_is_the_least_that_a_bad_mask_leads_to(seed):
     rng = np.random.default_rng(seed)
     inputs, built_in = rng.normal(size=(8, 2, len(INPUTS))), rng.normal(-2, 0.5, (8, 2))
-    pool = Pool(["a", "b"], np.ones((8, 2), bool), inputs, {}, np.full((8, 2), -np.inf))
+    pool = Pool(["a", "b"], np.ones((8, 2), bool), inputs, {}, np.full((8, 2), -np.inf), np.ones((8, 2)))
     dice = np.r_[rng.uniform(0.4, 0.95, (7, 2)), [[np.nan] * 2]]
 
     def refitted(dice):
@@ -118,7 +123,7 @@ def test_an_estimate_is_ridge_regression_and_the_bound_is_the_least_that_a_bad_m
         known = np.isfinite(errors) & (np.arange(8) > 0)[:, None]
         return built_in[0] + Ridge(1, fit_intercept=False).fit(design[known], errors[known]).predict(design[0])
 
-    regression = Regression(pool, built_in, dice, [None] * 8, range(8), {"a": 0.7, "b": 0.5})
+    regression = Regression(pool, built_in, dice, [None] * 8, range(8), Limits(min_dice={"b": 0.5}))
     np.testing.assert_allclose(regression.estimate(0).odds, refitted(dice))
     corners = [(a, b) for a in (0.1, 0.7, 0.99) for b in (0.1, 0.5, 0.99) if a <= 0.7 or b <= 0.5]
     least = np.min([refitted(np.r_[dice[:7], [corner]]) for corner in corners], axis=0)
@@ -214,15 +219,6 @@ def test_a_hundred_classes_of_which_many_are_hard_give_a_short_list_of_structure
 def test_the_default_dice_is_lowered_only_for_a_class_that_seldom_reaches_it():
     often_bad, seldom_good = np.linspace(0.3, 0.95, 20), np.linspace(0.4, 0.72, 20)
     assert lowered_min_dice({"liver": often_bad, "tumour": seldom_good}) == {"tumour": 0.4}
-
-
-def test_min_dice_is_read_for_all_classes_or_for_each():
-    classes = ["liver", "Left kidney", "tumour"]
-    assert read_min_dice(" left kidney = .5, 0.8,", classes) == {"liver": 0.8, "Left kidney": 0.5, "tumour": 0.8}
-    assert read_min_dice("tumour=0.4", classes) == {"tumour": 0.4}
-    for wrong in ("70", "0,7", "0.7,0.5", "tumour=", "nan", "tumour:0.5"):
-        with pytest.raises(UncertaintyError, match="such as"):
-            read_min_dice(wrong, classes)
 
 
 def test_without_labels_frequent_failure_does_not_count_as_ordinary():

@@ -10,6 +10,7 @@ from monai_unc.errors import first_few
 from monai_unc.files import printable
 from monai_unc.inferers.recipe import sample_count
 from monai_unc.model import Model
+from monai_unc.quality.structures import about_structures, by_structure, flags_by_structure
 from monai_unc.records.names import REPORT_FILE
 from monai_unc.records.results import CaseRecord, LeftOut, describe_left_out
 from monai_unc.review.terminal import Terminal
@@ -78,7 +79,8 @@ class BatchProgress(Terminal):
             if self._model.policy and (drift := drift_warning(self._model.policy, records)):
                 self.say(drift)
             if records:
-                self.say(_count_of_flags(records))
+                lines = [*about_structures(self._model.provenance.structures), _count_of_flags(records)]
+                self.say("\n".join([*lines, *by_structure("Flagged", flags_by_structure(records), len(records))]))
             hint = f"; start with {REPORT_FILE}" if (folder.path / REPORT_FILE).is_file() else ""
             self.say(f"Results are in {printable(folder.path)}{hint}")
 

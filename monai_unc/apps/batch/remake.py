@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from monai_unc.errors import UncertaintyError, first_few
-from monai_unc.quality.policy import Policy, min_dice_under
+from monai_unc.quality.policy import Policy, limits_under
+from monai_unc.quality.structures import about_structures, check_narrower, check_same_structures, read_structures
 from monai_unc.records.names import EVALUATION_FILE
-from monai_unc.records.results import CaseRecord, Evaluation
+from monai_unc.records.results import CaseRecord, Evaluation, class_names
 from monai_unc.review.audit import Audit, with_audit
 from monai_unc.review.corrections import update_corrections
 from monai_unc.review.export.cases import export_case
@@ -32,6 +33,7 @@ def remake_report(
     exports: Sequence[str] = (),
     columns: str | None = None,
     audit: int | None = None,
+    structures: str | None = None,
     on_wait: Callable[[str], None] = lambda sentence: None,
 ) -> list[str]:
     """Write the table, the page and the exports anew, and return the sentences that the user should read.
@@ -43,14 +45,22 @@ def remake_report(
         exports: the kinds of export to add. Those that the run already has are kept up to date.
         columns: those of the run's stored columns that it goes on carrying.
         audit: how many unflagged cases the audit is to hold.
+        structures: judge only these from now on.
         on_wait: is called with a sentence if another command holds the folder's lock.
     """
     folder.require_a_run()
     with folder.locked(_PATIENCE_SECONDS, on_wait):
         migrate_review(folder)
         run, records = folder.finished()
-        if policy is None and any(not record.is_judged_by(run.policy_sha256) for record in records):
+        if policy is None and any(not record.is_judged_as(run) for record in records):
             policy = applied_policy(folder, run.policy_sha256)
+        chosen = read_structures(structures, class_names(records))
+        if policy or run.policy_sha256:
+            check_same_structures(chosen, (policy or run).structures)
+        elif chosen:
+            check_narrower(chosen, run.structures)
+            run = run.model_copy(update={"structures": chosen})
+            folder.save_run(run)
         update_corrections(folder, records)
         log, sentences = with_lists(folder, decisions, reader) if decisions else (folder.decisions(), [])
         if columns is not None:
@@ -74,7 +84,7 @@ def remake_report(
             sentences.append(drift)
         sentences += [f"{record.case}: {note}" for record in records for note in record.export_notes.values()]
         sentences += _describe_review(folder, records, applied, count_decisions=bool(decisions))
-        return [*folder.describe_files_in_the_way(), *sentences]
+        return [*folder.describe_files_in_the_way(), *about_structures(folder.run_record().structures), *sentences]
 
 
 def release_run(
@@ -115,6 +125,6 @@ def _describe_review(
         sentences.append(f"{decided} of {len(cases)} cases now have a decision.")
         if disputed := [case.record.case for case in cases if case.review.decision == "disputed"]:
             sentences.append(f"These are disputed, as their decisions disagree: {first_few(disputed)}.")
-    if audit := Audit.of(folder.run_record(), cases, min_dice_under(policy)):
+    if audit := Audit.of(folder.run_record(), cases, limits_under(policy)):
         sentences += audit.sentences()
     return sentences

@@ -1,11 +1,10 @@
 """Making a policy from finished runs, with the sentences that tell the user what it will do."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from monai_unc.apps.calibration import cohort
 from monai_unc.apps.calibration.cohort import SavedCase
@@ -13,28 +12,29 @@ from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.io.patients import Patients
 from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.built_in import BUILT_IN, FOR_GIVEN_MASKS, Weights, holds_for
-from monai_unc.quality.evidence import FEATURES, MIN_DICE, Reference, count_patients, fails_mostly, mostly
+from monai_unc.quality.evidence import FEATURES, Reference, count_patients, fails_mostly, mostly
 from monai_unc.quality.fitting import defaults
 from monai_unc.quality.fitting.lesions import fit_lesion_weights
 from monai_unc.quality.fitting.reading_plan import ReadingPlan, fit_risk, patients_needed
+from monai_unc.quality.limits import MIN_DICE, AskedLimits, Limits
 from monai_unc.quality.policy import Policy
-from monai_unc.quality.risk import lowered_min_dice, read_min_dice
+from monai_unc.quality.risk import lowered_min_dice
 from monai_unc.quality.rule import FEWEST_LABELLED
-from monai_unc.records.results import RunRecord, now
+from monai_unc.quality.structures import about_structures, by_structure, read_structures
+from monai_unc.quality.wording import being_bad
+from monai_unc.records.results import RunRecord, class_names, now
 from monai_unc.runs.reference_labels import ReferenceLabels
 
 
 @dataclass(frozen=True)
-class Goals:
-    """What the user asks of a policy.
+class Goals(AskedLimits):
+    """What the user asks of a policy, beside the limits by which a mask is bad.
 
     Attributes:
-        min_dice: as ``--min-dice``.
         miss_rate: None stands for the default, which is given up where too few patients have labels.
         false_alarm: the share of ordinary scans that may be called unfamiliar.
     """
 
-    min_dice: str | float | None = None
     miss_rate: float | None = None
     false_alarm: float = defaults.FALSE_ALARM
 
@@ -45,6 +45,7 @@ def calibrate(
     labels: Path | None = None,
     patients: str | None = None,
     scores: Sequence[str] | None = None,
+    structures: str | Sequence[str] | None = None,
 ) -> tuple[Policy, list[str]]:
     """Make a policy, and the sentences that tell the user what it will do.
 
@@ -53,11 +54,20 @@ def calibrate(
         patients: a regular expression for the part of a case's name that names its patient, or ``each``. By default
             the DICOM headers and the list of cases tell.
         scores: ask for the plain rule on these scores of the whole case, in the place of the risk.
+        structures: the classes that alone the policy judges. By default those of the runs.
     """
     goals = goals or Goals()
-    if scores is not None and (goals.min_dice, goals.miss_rate) != (None, None):
-        raise UncertaintyError("--scores asks for the plain rule, which takes no --min-dice or --miss-rate.")
+    if scores is not None and goals != Goals(false_alarm=goals.false_alarm):
+        raise UncertaintyError(
+            "--scores asks for the plain rule, which takes no --min-dice, other limit or --miss-rate."
+        )
     runs, cases, notes = cohort.read_cohort(paths)
+    if structures is None and any(run.structures != runs[0].structures for run in runs):
+        raise UncertaintyError("The runs are about different structures; name the policy's with --structures.")
+    chosen = read_structures(structures, class_names(case.record for case in cases)) or runs[0].structures
+    cases = [replace(case, record=judged) for case in cases if (judged := case.record.about(chosen)).judged]
+    notes += about_structures(chosen)
+    asked = goals.read(_class_names(cases))
     compared = list(dict.fromkeys(defaults.CLASS_SCORES if scores is None else scores))
     people = cohort.patients_in(cases, patients)
     notes.append(people.sentence())
@@ -68,10 +78,9 @@ def calibrate(
     truth = None if labels is None else ReferenceLabels(labels)
     about_review: list[str] = []
     if truth:
-        notes += cohort.add_outcomes(cases, truth)
+        notes += cohort.add_outcomes(cases, truth, asked.max_distance)
     elif scores is None:
-        asked = read_min_dice(goals.min_dice, _class_names(cases))
-        about_review = cohort.add_review(cases, lambda name: asked.get(name, MIN_DICE))
+        about_review = cohort.add_review(cases, asked)
         notes += about_review
     if scores is not None:
         references = cohort.plain_references(cases, with_features=FEATURES in compared)
@@ -110,20 +119,25 @@ def risk_policy(
     miss_rate, notes = _miss_rate(goals.miss_rate, labelled)
     if any(case.was_bad is not None for case in references):
         notes.insert(0, "So is one that its readers rejected or marked for editing.")
-    asked = read_min_dice(goals.min_dice, classes)
+    asked = goals.read(classes)
     by_class = _dice_by_class(references)
     lowered = lowered_min_dice(by_class) if labelled >= FEWEST_LABELLED else {}
-    lowered = {name: dice for name, dice in lowered.items() if name not in asked}
-    min_dice = dict.fromkeys(classes, MIN_DICE) | lowered | asked
+    lowered = {name: dice for name, dice in lowered.items() if name not in asked.min_dice}
+    limits = asked.model_copy(update={"min_dice": dict.fromkeys(classes, MIN_DICE) | lowered | asked.min_dice})
+    bad = Counter(dict.fromkeys(by_class, 0))
+    bad.update(name for case in references for name, outcome in case.outcomes.items() if limits.is_bad(name, outcome))
+    about_classes = by_structure(
+        "The labelled masks were bad for", bad, sum(bool(case.outcomes) for case in references)
+    )
     if labelled < FEWEST_LABELLED:  # too few to fit a Dice to, but each still says whether its mask was bad
-        references = [case.without_outcomes(min_dice.__getitem__) for case in references]
-    if fails := fails_mostly(references, min_dice.__getitem__):
+        references = [case.without_outcomes(limits) for case in references]
+    if fails := fails_mostly(references, limits):
         miss_rate = None
-        poor = [name for name, dice in by_class.items() if mostly(sum(np.less(dice, min_dice[name])), len(dice))]
+        poor = [name for name, dice in by_class.items() if mostly(bad[name], len(dice))]
         notes = [f"These classes are mostly under their limit: {first_few(poor)}."] if poor else []
     scores = list(defaults.CLASS_SCORES)
     risk, plan = fit_risk(
-        references, scores, weights, scores_are_on_scale=is_on_scale, min_dice=min_dice, miss_rate=miss_rate
+        references, scores, weights, scores_are_on_scale=is_on_scale, limits=limits, miss_rate=miss_rate
     )
     plan = replace(plan, flagged=plan.flagged | fails, model_fails=fails)
     policy = Policy(
@@ -137,11 +151,15 @@ def risk_policy(
     )
     if with_lesions := list(policy.lesion_weights):
         notes.append(f"These classes get a list of lesions with a calibrated confidence: {first_few(with_lesions)}.")
-    return policy, plan, [*_about_min_dice(min_dice, lowered), *notes]
+    return (
+        policy,
+        plan,
+        [*_about_limits(limits, lowered, flat=cases[0].record.voxel_ml is None), *about_classes, *notes],
+    )
 
 
 def _class_names(cases: Sequence[SavedCase]) -> list[str]:
-    return list(dict.fromkeys(name for case in cases for name in case.record.classes))
+    return class_names((case.record for case in cases), judged=True)
 
 
 def _identity(run: RunRecord, cases: Sequence[SavedCase]) -> dict[str, Any]:
@@ -152,6 +170,7 @@ def _identity(run: RunRecord, cases: Sequence[SavedCase]) -> dict[str, Any]:
         "recipe": run.recipe,
         "orientations": sorted(orders),
         "given_masks": run.given_masks,
+        "structures": cases[0].record.provenance.structures,
         "time": now(),
     }
 
@@ -186,16 +205,16 @@ def _dice_by_class(references: Sequence[Reference]) -> dict[str, list[float]]:
     return dice
 
 
-def _about_min_dice(min_dice: dict[str, float], lowered: dict[str, float]) -> list[str]:
+def _about_limits(limits: Limits, lowered: dict[str, float], *, flat: bool) -> list[str]:
     """Say what counts as a bad mask."""
-    names: dict[float, list[str]] = {}
-    for name, dice in sorted(min_dice.items(), key=lambda pair: -pair[1]):
-        names.setdefault(dice, []).append(name)
+    names: dict[str, list[str]] = {}
+    for name, dice in sorted(limits.min_dice.items(), key=lambda pair: -pair[1]):
+        names.setdefault(being_bad(dice, limits.in_units(name, flat=flat)), []).append(name)
     if len(names) == 1:
-        lines = [f"A mask is bad if a class has a Dice under {next(iter(names)):.2f}."]
+        lines = [f"A mask is bad if a class has {next(iter(names))}."]
     else:
-        lines = ["A mask is bad if a class has a Dice under:"]
-        lines += [f"  {dice:.2f} for {', '.join(listed)}" for dice, listed in names.items()]
+        lines = ["A mask is bad if a class has:"]
+        lines += [f"  {faults} for {', '.join(listed)}" for faults, listed in names.items()]
     if lowered:
         lines.append(
             f"The model does not dependably reach {MIN_DICE:.2f} for {first_few(list(lowered))}, so only a clear fall "

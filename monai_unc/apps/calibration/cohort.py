@@ -1,7 +1,7 @@
 """The calibration cases of one or more finished runs, and what a policy keeps of each."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from monai_unc.metrics.boxes import ClassMasks
 from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.checks import best_matches
 from monai_unc.quality.error_map import MaskOnScan
-from monai_unc.quality.evidence import ErrorScale, Evidence, Outcome, Reference, as_lists, mostly
+from monai_unc.quality.evidence import ErrorScale, Evidence, Reference, as_lists, mostly
 from monai_unc.quality.fitting.error_learning import MOST_MASKS, fit_error_scale
 from monai_unc.quality.fitting.lesions import LabelledPieces
-from monai_unc.quality.rule import log_ratio
+from monai_unc.quality.limits import Limits, Outcome
 from monai_unc.quality.truth import LabelTally, Truth
 from monai_unc.records.migration import differences
-from monai_unc.records.results import CaseRecord, RunRecord
+from monai_unc.records.results import CaseRecord, RunRecord, class_names
 from monai_unc.records.saved import SavedMaps, read_features, read_maps
 from monai_unc.review.audit import fair_sample
 from monai_unc.review.outcomes import reviewed_cases
@@ -65,8 +65,8 @@ def read_cohort(paths: Sequence[Path]) -> tuple[list[RunRecord], list[SavedCase]
     return runs, list(distinct.values()), notes
 
 
-def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
-    """Measure the labelled cases, and say how many there are."""
+def add_outcomes(cases: Sequence[SavedCase], labels: Labels, with_distance: Collection[str] = ()) -> list[str]:
+    """Measure the labelled cases, and say how many there are. Only the classes ``with_distance`` get one."""
     named = set(labels.labelled([case_of(case.record) for case in cases]))
     labelled = [case for case in cases if case_of(case.record) in named]
     usable = [case for case in labelled if not has_lost_its_mask(case.folder, case.record)]
@@ -80,12 +80,13 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
     tally = LabelTally(labels.source)
     for case in usable:
         truth = read_truth(case.folder, case.record, labels)
-        tally.add(truth)
+        tally.add(truth, case.record.judged)
         saved = read_maps(case.folder.saved_file(case.record.case))
-        for name in case.record.classes:
+        for name in case.record.judged:
             case.pieces[name] = LabelledPieces.of(name, truth, saved, case.record.voxel_ml)
-            ratio = log_ratio(truth.true.count(name), truth.predicted.count(name))
-            case.outcomes[name] = Outcome(dice=truth.dice(name), log_volume_ratio=ratio)
+            sizes = truth.true.count(name), truth.predicted.count(name)
+            distance = truth.surface_distances(name, case.record.spacing)[0] if name in with_distance else None
+            case.outcomes[name] = Outcome.of(truth.dice(name), *sizes, distance)
     tally.refuse_copies()
     tally.refuse_misfits()
     notes = [f"{len(usable)} of the {len(cases)} cases have labels.", *labels.notes()]
@@ -94,21 +95,23 @@ def add_outcomes(cases: Sequence[SavedCase], labels: Labels) -> list[str]:
     return notes
 
 
-def add_review(cases: Sequence[SavedCase], min_dice_of: Callable[[str], float]) -> list[str]:
+def add_review(cases: Sequence[SavedCase], limits: Limits) -> list[str]:
     """Give the cases their readers' answers, wherever those are a fair sample of a run, and say which were used."""
     by_run: dict[Path, list[SavedCase]] = {}
     for case in cases:
         by_run.setdefault(case.folder.path, []).append(case)
-    return [sentence for of_run in by_run.values() if (sentence := _add_review_of_run(of_run, min_dice_of))]
+    return [sentence for of_run in by_run.values() if (sentence := _add_review_of_run(of_run, limits))]
 
 
-def _add_review_of_run(cases: Sequence[SavedCase], min_dice_of: Callable[[str], float]) -> str | None:
+def _add_review_of_run(cases: Sequence[SavedCase], limits: Limits) -> str | None:
     """Cases that were read because they were flagged would make bad masks look commoner and easier to flag."""
     folder, records = cases[0].folder, [case.record for case in cases]
-    answers = {case.record.case: case.model_was_bad(min_dice_of) for case in reviewed_cases(folder, records)}
+    answers = {case.record.case: case.model_was_bad(limits) for case in reviewed_cases(folder, records)}
     read = {name for name, answer in answers.items() if answer is not None}
     if not read:
         return None
+    if (seen := folder.run_record().structures) and not set(class_names(records, judged=True)) <= set(seen):
+        return f"The review of {printable(folder.path)} is not used, because it was about {first_few(seen)} alone."
     is_whole = len(read) == len(cases)
     sample = read if is_whole else {record.case for record in fair_sample(folder.run_record(), records)}
     unused = f"The review of {printable(folder.path)} is not used"
@@ -133,7 +136,7 @@ def _add_review_of_run(cases: Sequence[SavedCase], min_dice_of: Callable[[str], 
 
 def shape_side_for(cases: Sequence[SavedCase]) -> int:
     """Choose how many cells a side the shapes get. The more masks there are, the fewer, so a policy stays small."""
-    masks = sum(len(case.record.classes) for case in cases)
+    masks = sum(len(case.record.judged) for case in cases)
     if masks <= 1000:
         return 24
     return 16 if masks <= 5000 else 10
@@ -147,7 +150,7 @@ def plain_references(cases: Sequence[SavedCase], *, with_features: bool) -> list
             empty=case.record.status == "empty",
             scores={name: case.record.scores.get(name) for name in SCORES},
             features=as_lists(read_features(case.folder.saved_file(case.record.case))) if with_features else {},
-            present={name: bool(found.voxels) for name, found in case.record.classes.items()},
+            present={name: bool(found.voxels) for name, found in case.record.judged.items()},
             outcomes=case.outcomes,
             was_bad=case.was_bad,
         )
@@ -178,7 +181,7 @@ def learn_error_scale(cases: Sequence[SavedCase], labels: Labels) -> ErrorScale 
 
     labelled = [case for case in cases if case.outcomes and case.record.status == "ok"]
     labelled.sort(key=lambda case: case.record.mask_sha256 or "")  # so that no name or order changes the scale
-    return fit_error_scale(map(read, labelled[:MOST_MASKS]))
+    return fit_error_scale(map(read, labelled[:MOST_MASKS]), cases[0].record.provenance.structures)
 
 
 def patients_in(cases: Sequence[SavedCase], pattern: str | None) -> Patients:

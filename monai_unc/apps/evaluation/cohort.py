@@ -15,17 +15,20 @@ from monai_unc.io.patients import EACH, find_patients
 from monai_unc.metrics.scores import higher_is_better
 from monai_unc.quality.evaluation.clinical import clinical_figures
 from monai_unc.quality.evaluation.metrics import CaseFigures, case_figures
-from monai_unc.quality.evidence import MIN_DICE
 from monai_unc.quality.fitting.reading_plan import share_interval
 from monai_unc.quality.lesions import lesion_weights
+from monai_unc.quality.limits import Limits, Outcome
 from monai_unc.quality.policy import Policy, check_policy_fits
-from monai_unc.quality.risk import read_min_dice
+from monai_unc.quality.structures import check_same_structures, read_structures
 from monai_unc.quality.truth import LabelTally
-from monai_unc.records.results import CaseRecord, Estimate, Expected, RunRecord
+from monai_unc.records.results import CaseRecord, Estimate, Expected, RunRecord, class_names
 from monai_unc.records.saved import read_maps
 from monai_unc.runs.folder import RunFolder
 from monai_unc.runs.judging import applied_policy, flagged_from_disk, judged_from_disk
 from monai_unc.runs.masks import read_truth
+
+#: The figures of a class by which it may be bad.
+_COMPARED = ("dice", "true_voxels", "volume_bias", "hausdorff_95")
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,16 @@ class Cohort:
     assumed: int = 0
 
     @classmethod
-    def open(cls, path: Path, policy: Policy | None, patient_pattern: str | None, *, guess: bool = False) -> "Cohort":
-        """Read a finished run. With a policy, the cases are flagged anew in memory.
+    def open(
+        cls,
+        path: Path,
+        policy: Policy | None,
+        patient_pattern: str | None,
+        structures: str | Sequence[str] | None = None,
+        *,
+        guess: bool = False,
+    ) -> "Cohort":
+        """Read a finished run. With a policy or with ``structures``, the cases are flagged anew in memory.
 
         Args:
             guess: the run is only compared with, so its names need not fit the pattern, and are never refused.
@@ -56,10 +67,15 @@ class Cohort:
             fits = all(re.search(str(patient_pattern), record.case) for record in records)
             patient_pattern = patient_pattern if fits else None
         patients = find_patients([(run, record) for record in records], patient_pattern, guess=guess)
-        if policy is None and not all(record.is_judged_by(run.policy_sha256) for record in records):
+        if policy is None and not all(record.is_judged_as(run) for record in records):
             policy = applied_policy(folder, run.policy_sha256)
         if policy:
             check_policy_fits(policy, run)
+        chosen = read_structures(structures, class_names(records))
+        if policy or run.policy_sha256:
+            check_same_structures(None if guess else chosen, (policy or run).structures)
+        run = run.model_copy(update={"structures": policy.structures if policy else chosen or run.structures})
+        records = [record.about(run.structures) for record in records]
         if policy or not run.policy_sha256:
             records = [flagged_from_disk(policy, folder, record) for record in records]
         policy = policy or applied_policy(folder, run.policy_sha256)
@@ -76,12 +92,6 @@ class Cohort:
         if self.policy or self.run.policy_sha256:
             return True
         return any(record.scores["risk"] is not None for record in self.records if record.status == "ok")
-
-    def min_dice(self, given: str | float | None) -> dict[str, float]:
-        """Give for each class the Dice under which its mask is bad: as in ``--min-dice``, or else in the policy."""
-        classes = list(dict.fromkeys(name for record in self.records for name in record.classes))
-        usual = {name: self.policy.min_dice_of(name) if self.policy else MIN_DICE for name in classes}
-        return usual | read_min_dice(given, classes)
 
     def counts(self) -> dict[str, int]:
         """Count the cases: in all, by status, and the flagged ones if they were judged; and their patients."""
@@ -109,9 +119,9 @@ class Cohort:
         return np.array([np.inf if value is None else sign * value for value in values])
 
     def log_volumes(self) -> np.ndarray:
-        """Return each whole mask's log volume, in mL where the scan has a spacing; minus infinity without a mask."""
+        """Return the log volume of each case's judged classes, in mL where possible; minus infinity without any."""
         volumes = [
-            sum(class_record.voxels for class_record in record.classes.values()) * (record.voxel_ml or 1)
+            sum(class_record.voxels for class_record in record.judged.values()) * (record.voxel_ml or 1)
             for record in self.records
         ]
         with np.errstate(divide="ignore"):
@@ -124,15 +134,15 @@ class Cohort:
         """
         cases, tally = [], LabelTally(labels.source)
         for record in self.records:
-            if record.status == "failed":
+            if not record.judged:
                 cases.append(CaseFigures({}, {}))
                 continue
             truth = read_truth(self.folder, record, labels)
-            tally.add(truth)
+            tally.add(truth, record.judged)
             calibrated = judged_from_disk(self.policy, self.folder, record).calibrated_error if self.policy else None
             saved = read_maps(self.folder.saved_file(record.case))
             lesion_classes = lesion_weights(list(record.classes), self.policy.lesion_weights if self.policy else {})
-            cases.append(case_figures(truth, saved, calibrated))
+            cases.append(case_figures(truth, saved, calibrated, record.judged))
             cases[-1].figures.update(clinical_figures(record, truth, saved, list(lesion_classes)))
         tally.refuse_copies()
         rows = [case.figures for case in cases]
@@ -156,30 +166,30 @@ def share(among: np.ndarray, counted: np.ndarray, patients: np.ndarray) -> Estim
 
 
 class _ClassResult(NamedTuple):
-    """One class of a labelled case: its true Dice, the Dice under which it is bad, and what the policy expected."""
+    """One class of a labelled case: its true Dice, whether it is bad, and what the policy expected."""
 
     dice: float
-    min_dice: float
+    is_bad: bool
     expected: Expected | None
 
 
 def flag_figures(
-    cohort: Cohort, figures: Mapping[str, np.ndarray], min_dice: Mapping[str, float]
+    cohort: Cohort, figures: Mapping[str, np.ndarray], limits: Limits
 ) -> tuple[dict[str, Estimate], dict[str, np.ndarray]]:
-    """Measure the flag against labels. A mask is bad if a class is under its ``min_dice``, or if the case failed.
+    """Measure the flag against labels. A mask is bad if a class breaks a limit, or if the case failed.
 
     Returns:
         The shares of cases; and for each further figure a value for each case, which is NaN where it does not count.
     """
     records, patients = cohort.records, cohort.patients
-    classes = [
-        [
-            _ClassResult(figures[f"dice/{name}"][index], min_dice[name], class_record.expected)
-            for name, class_record in record.classes.items()
-        ]
-        for index, record in enumerate(records)
-    ]
-    bad_classes = [[result for result in case if result.dice < result.min_dice] for case in classes]
+
+    def result(index: int, name: str) -> _ClassResult:
+        dice, true, bias, distance = (figures[f"{key}/{name}"][index] for key in _COMPARED)
+        outcome = Outcome.of(dice, true, np.nan_to_num(true * (1 + bias)), None if np.isnan(distance) else distance)
+        return _ClassResult(dice, limits.is_bad(name, outcome), records[index].classes[name].expected)
+
+    classes = [[result(index, name) for name in record.judged] for index, record in enumerate(records)]
+    bad_classes = [[result for result in case if result.is_bad] for case in classes]
     worst = np.array([min((result.dice for result in case), default=0.0) for case in classes])
     flagged = np.array([bool(record.review) for record in records])
     bad = np.array([bool(wrong) or not case for case, wrong in zip(classes, bad_classes, strict=True)])
@@ -191,6 +201,11 @@ def flag_figures(
         "bad masks among the unflagged": share(~flagged, bad, patients),
         "scans that pass with a bad mask": share(everyone, bad & ~flagged, patients),
     }
+    if any(len(case) > 1 for case in classes):
+        named = [zip(case, record.judged.values(), strict=True) for case, record in zip(classes, records, strict=True)]
+        pairs = [[(result.is_bad, bool(part.review)) for result, part in case] for case in named]
+        for title, kind in {"bad structures flagged": True, "good structures flagged": False}.items():
+            shares[title] = _share_of([[flag for is_bad, flag in case if is_bad == kind] for case in pairs], patients)
     if any(record.unfamiliar is not None for record in records):
         unfamiliar = np.array([bool(record.unfamiliar) for record in records])
         shares["scans called unfamiliar"] = share(everyone, unfamiliar, patients)

@@ -15,9 +15,10 @@ from monai_unc.metrics.scores import SCORES
 from monai_unc.quality.evaluation import metrics
 from monai_unc.quality.evaluation.clinical import LESION_FIGURES, SURFACE_FIGURES, VOLUME_FIGURES
 from monai_unc.quality.evaluation.metrics import MAPS
-from monai_unc.quality.policy import Policy
+from monai_unc.quality.limits import AskedLimits
+from monai_unc.quality.policy import Policy, limits_under
 from monai_unc.records.migration import differences
-from monai_unc.records.results import Curve, Estimate, Evaluation, Table
+from monai_unc.records.results import Curve, Estimate, Evaluation, Table, class_names
 from monai_unc.review.audit import Audit
 from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.runs.masks import labelled_records
@@ -34,7 +35,8 @@ def evaluate(
     compare: Sequence[Path] = (),
     policy: Policy | None = None,
     pass_rate: float = 0.8,
-    min_dice: str | float | None = None,
+    limits: AskedLimits | None = None,
+    structures: str | None = None,
     patient_pattern: str | None = None,
 ) -> Evaluation:
     """Evaluate a finished run against labels, its reviewers' decisions, other runs, or runs on unfamiliar scans.
@@ -43,20 +45,22 @@ def evaluate(
         ood: runs of the same model and recipe on unfamiliar scans.
         compare: runs of other models or recipes on the same labelled cases.
         pass_rate: the share of ``run``'s cases that pass the threshold for accuracy and false positives.
-        min_dice: as ``--min-dice``. Classes that it does not cover have the policy's.
+        limits: what makes a mask bad. Where they say nothing, the policy's apply.
+        structures: measure only these classes. By default those that the run judges.
         patient_pattern: the part of a case's name that names its patient, or ``each``. By default the DICOM
             headers and the list of cases tell.
     """
     if not 0 < pass_rate <= 1:
         raise UncertaintyError(f"The pass rate is {pass_rate}, but must be over 0 and at most 1.")
-    cohort = Cohort.open(run, policy, patient_pattern)
-    lowest = cohort.min_dice(min_dice)
+    cohort = Cohort.open(run, policy, patient_pattern, structures)
+    chosen = cohort.run.structures
+    applied = (limits or AskedLimits()).read(class_names(cohort.records, judged=True), limits_under(cohort.policy))
     reviews = cohort.folder.decisions().by_case(cohort.records)
     decided = {case: review.decision for case, review in reviews.items() if review.decision}
     disputed = [case for case, decision in decided.items() if decision == "disputed"]
     for case in disputed:
         del decided[case]
-    audit = Audit.of(cohort.run, reviewed_cases(cohort.folder, cohort.records), lowest.__getitem__)
+    audit = Audit.of(cohort.run, reviewed_cases(cohort.folder, cohort.records), applied)
     if disputed and not (decided or labels or ood):
         raise UncertaintyError("Every decision is disputed, so there is nothing to evaluate against; pass --labels.")
     if labels is None and (compare or not (ood or decided)):
@@ -69,7 +73,7 @@ def evaluate(
     curves: dict[str, dict[str, Curve]] = {}
     if labels is not None:
         truth = ReferenceLabels(labels)
-        others = [Cohort.open(path, None, patient_pattern, guess=True) for path in compare]
+        others = [Cohort.open(path, None, patient_pattern, chosen, guess=True) for path in compare]
         labelled = _labelled(cohort, others, truth, counts[printable(run)])
         figures, bins = labelled.figures(truth)
         counts[printable(run)] |= truth.remarks()
@@ -89,7 +93,7 @@ def evaluate(
             "ranking": _ranking_table(rankings, figures["dice"], labelled.patients),
         }
         if labelled.has_flags:
-            shares, by_case = flag_figures(labelled, figures, lowest)
+            shares, by_case = flag_figures(labelled, figures, applied)
             means = {name: _mean(values, labelled.patients) for name, values in by_case.items()}
             tables["flag"] = {name: {"value": estimate} for name, estimate in (shares | means).items()}
         for path, whole in zip(compare, others, strict=True):
@@ -104,7 +108,7 @@ def evaluate(
     if disputed:
         counts[printable(run)]["left out as disputed"] = len(disputed)
     for path in ood:
-        other = Cohort.open(path, policy, patient_pattern, guess=True)
+        other = Cohort.open(path, policy, patient_pattern, chosen, guess=True)
         counts[printable(path)] = other.counts()
         title = f"unfamiliar {printable(path)}"
         pairs = _detection_rankings(cohort, other)
@@ -121,6 +125,7 @@ def evaluate(
         cases=cases if figures else {},
         curves={title: lines for title, lines in curves.items() if lines},
         policy_sha256=cohort.records[0].policy_sha256,
+        structures=chosen,
         labels=printable(labels.resolve()) if labels else None,
     )
 

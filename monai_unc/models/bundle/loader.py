@@ -99,7 +99,6 @@ class Bundle(Segmenter):
 
     preprocessing: Preprocessing
     postprocessing: Postprocessing
-    classes: tuple[OutputClass, ...]
     labels_stated: bool
     hashes: dict[str, str]
     metadata: Metadata

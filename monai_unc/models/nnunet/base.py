@@ -18,7 +18,7 @@ from monai_unc.metrics.boxes import Box, bounding_box, whole_grid
 from monai_unc.models.nnunet.folds import V1_CHECKPOINTS, V2_CHECKPOINTS
 from monai_unc.models.nnunet.inputs import TrainedRange, TrainedSpacing, refuse_other_order
 from monai_unc.models.nnunet.windows import DEFAULT_STEP
-from monai_unc.models.segmenter import ChannelError, OutputClass, Prepared, Segmenter
+from monai_unc.models.segmenter import ChannelError, Prepared, Segmenter
 
 #: The ``orientation`` that leaves every scan in the axis order of its file.
 _STORED = "stored"
@@ -122,7 +122,6 @@ class NnUNet(Segmenter):
         on_host: scans are preprocessed there, and not on the networks' device.
     """
 
-    classes: tuple[OutputClass, ...]
     channel_names: tuple[str, ...]
     channel_order: tuple[int, ...] | None = None
     folds: list[str]

@@ -1,9 +1,7 @@
 """One case's figures in a clinician's units: the errors of its volumes, its surface distances, and its lesions."""
 
 import numpy as np
-import torch
 
-from monai_unc.metrics.boxes import enclosing
 from monai_unc.quality.lesions import Pieces, number_pieces
 from monai_unc.quality.truth import Truth
 from monai_unc.records.results import CaseRecord, ClassRecord
@@ -17,8 +15,10 @@ LESION_FIGURES = ("lesions", "lesions_in_mask", "lesions_in_candidates", "false_
 def clinical_figures(record: CaseRecord, truth: Truth, saved: SavedMaps, lesion_classes: list[str]) -> dict[str, float]:
     """Measure each class, under keys such as ``volume_error/liver``. A figure that is undefined is NaN."""
     figures: dict[str, float] = {}
-    for name, class_record in record.classes.items():
-        found = _volume_figures(class_record, truth, name, record.voxel_ml) | _surface_figures(record, truth, name)
+    for name, class_record in record.judged.items():
+        found = _volume_figures(class_record, truth, name, record.voxel_ml)
+        distances = np.array(truth.surface_distances(name, record.spacing), float).tolist()
+        found |= zip(SURFACE_FIGURES, distances, strict=True)
         if name in lesion_classes:
             found |= _lesion_figures(truth, saved, name)
         figures |= {f"{key}/{name}": value for key, value in found.items()}
@@ -41,25 +41,6 @@ def _volume_figures(class_record: ClassRecord, truth: Truth, name: str, voxel_ml
         if true and voxel_ml and expected.volume_ml is not None:
             figures["expected_volume_error"] = abs(expected.volume_ml / voxel_ml / true - 1)
     return figures
-
-
-def _surface_figures(record: CaseRecord, truth: Truth, name: str) -> dict[str, float]:
-    """Measure the two surfaces' distances in both directions, in mm, or in pixels for a picture."""
-    from monai.metrics.utils import get_edge_surface_distance  # MONAI takes seconds to import
-
-    boxes = truth.predicted.box(name), truth.true.box(name)
-    if boxes[0] is None or boxes[1] is None:
-        return dict.fromkeys(SURFACE_FIGURES, np.nan)
-    box, flat = enclosing(boxes[0], boxes[1]), tuple(np.flatnonzero(np.equal(truth.true.shape, 1)))
-    predicted, true = (
-        torch.from_numpy(np.pad(side.within(name, box).squeeze(flat), 1)) for side in (truth.predicted, truth.true)
-    )
-    spacing = np.delete(record.spacing or [1.0] * 3, flat).tolist()
-    _, distances, _ = get_edge_surface_distance(predicted, true, spacing=spacing, symmetric=True)
-    return {
-        "hausdorff_95": max(float(np.percentile(one_way.numpy(), 95)) for one_way in distances),
-        "surface_distance": float(torch.cat(distances).mean()),
-    }
 
 
 def _lesion_figures(truth: Truth, saved: SavedMaps, name: str) -> dict[str, float]:

@@ -4,7 +4,7 @@ Counts are integers and sums float64. An undefined metric is NaN.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -157,14 +157,23 @@ class CaseFigures(NamedTuple):
     bins: dict[str, np.ndarray]
 
 
-def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | None = None) -> CaseFigures:
+def case_figures(
+    truth: Truth,
+    saved: SavedMaps,
+    calibrated_error: np.ndarray | None = None,
+    structures: Collection[str] | None = None,
+) -> CaseFigures:
     """Measure a case's mask and maps against its labels. Voxels that the labels ignore count in no figure.
 
-    The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan.
+    The saved maps are 0 outside their box. A policy's ``calibrated_error`` covers the whole scan. With
+    ``structures``, the maps are measured near those, and the voxels of the other classes count in no figure of a map.
     """
     names, shape = truth.true.names, truth.true.shape
     errors = np.zeros(shape, bool)
     annotated = np.ones(shape, bool) if truth.ignored is None else ~truth.ignored
+    near = np.zeros(shape, bool)
+    for name in names if structures is None else structures:
+        near.ravel()[np.r_[truth.predicted.voxels(name), truth.true.voxels(name)]] = True
     size = int(np.count_nonzero(annotated))
 
     def uce_whole(values: np.ndarray, wrong: np.ndarray, all_wrong: int) -> float:
@@ -173,6 +182,8 @@ def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | 
 
     per_class = {}
     for name, saved_class in zip(names, saved.classes, strict=True):
+        if structures is not None and name not in structures:
+            continue
         wrong = truth.wrong(name)
         voxels = saved.in_scan(saved_class.voxels, shape)
         errors.ravel()[wrong] = True
@@ -185,10 +196,11 @@ def case_figures(truth: Truth, saved: SavedMaps, calibrated_error: np.ndarray | 
             "volume_drift": len(sampled) / len(unperturbed) - 1 if len(unperturbed) else np.nan,
             "uce_class_std": uce_whole(saved_class.std[kept], differs[kept], len(wrong)),
         }
-    figures = {key: mean(np.array([row[key] for row in per_class.values()])) for key in per_class[names[0]]}
+    figures = {key: mean(np.array([row[key] for row in per_class.values()])) for key in next(iter(per_class.values()))}
     figures |= {f"{key}/{name}": value for name, row in per_class.items() for key, value in row.items()}
 
-    near = ndimage.binary_dilation(truth.predicted.any() | truth.true.any(), iterations=MARGIN) & annotated
+    annotated &= near | ~(truth.predicted.any() | truth.true.any())
+    size, near = int(np.count_nonzero(annotated)), ndimage.binary_dilation(near, iterations=MARGIN) & annotated
     bins = {}
     for name in MAPS:
         whole = calibrated_error if name == CALIBRATED_MAP else np.zeros(shape, np.float32)

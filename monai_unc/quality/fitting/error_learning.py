@@ -1,6 +1,6 @@
 """Learning from the labelled calibration masks how often a voxel with a given doubt is really wrong."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from scipy.special import expit
@@ -21,7 +21,9 @@ _FEWEST_VOXELS = 50
 _SLOPES = 0.3, 3.0
 
 
-def fit_error_scale(cases: Iterable[tuple[MaskOnScan, SavedMaps, Truth]]) -> ErrorScale | None:
+def fit_error_scale(
+    cases: Iterable[tuple[MaskOnScan, SavedMaps, Truth]], structures: Collection[str] | None = None
+) -> ErrorScale | None:
     """Fit the scale by logistic regression (Platt scaling). Return None if there is too little to learn from.
 
     Each mask has the same say, however large it is, and ignored voxels have none. The offset is the median of those
@@ -30,7 +32,7 @@ def fit_error_scale(cases: Iterable[tuple[MaskOnScan, SavedMaps, Truth]]) -> Err
     rng = np.random.default_rng(0)
     rows, wrong = [], []
     for mask, saved, truth in cases:
-        present = [name for name in mask.classes.names if mask.classes.count(name)]
+        present = [name for name in mask.classes.names if mask.classes.count(name) and name in (structures or [name])]
         chosen = set(rng.permutation(present)[:_CLASSES])
         for sampled in (errors for errors in by_samples(mask, saved) if errors.name in chosen):
             voxels, values = doubt_logits(sampled, mask)

@@ -1,7 +1,7 @@
 """Fitting a policy's risk to its calibration cases, and telling the user what it will ask of them."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -12,7 +12,8 @@ from scipy.special import betaincinv, expit, log_expit
 
 from monai_unc.quality.built_in import BUILT_IN, Weights, holds_for
 from monai_unc.quality.checks import run_checks
-from monai_unc.quality.evidence import MIN_DICE, Reference, RiskModel, count_patients, patients_of
+from monai_unc.quality.evidence import Reference, RiskModel, count_patients, patients_of
+from monai_unc.quality.limits import MIN_DICE, Limits
 from monai_unc.quality.risk import DiceEstimate, Pool, Regression, allowed_misses, miss_threshold
 from monai_unc.quality.rule import ALWAYS_FLAGGED, COVERAGE, FEWEST_LABELLED, regression_of, volume_scale
 from monai_unc.quality.wording import percent
@@ -92,7 +93,7 @@ def fit_risk(
     weights: Weights,
     *,
     scores_are_on_scale: bool,
-    min_dice: Mapping[str, float],
+    limits: Limits,
     miss_rate: float | None,
 ) -> tuple[RiskModel, ReadingPlan]:
     """Measure how far the estimates are off on patients that they have not seen, and what the flag then does."""
@@ -101,7 +102,7 @@ def fit_risk(
     model = RiskModel(
         weights=weights,
         scores_are_on_scale=scores_are_on_scale,
-        min_dice=dict(min_dice),
+        **dict(limits),
         miss_rate=miss_rate,
         spread=weights.spread,
     )
@@ -113,8 +114,12 @@ def fit_risk(
         spread = (np.abs(errors).sum() / MEAN_LOGISTIC_ERROR + 2 * weights.spread) / (len(errors) + 2)
         model.spread = max(float(spread), _LEAST_SPREAD)
         model.volume_errors = _volume_errors(cases, pool)
+        if limits.has_units:
+            model.unit_shift = _likeliest(
+                regression, model, lambda shift: _worst_margins(regression, estimates, 0, shift)
+            )
     elif regression.labelled.any():
-        model.review_shift = _review_shift(regression, estimates, model.spread)
+        model.review_shift = _likeliest(regression, model, lambda shift: _worst_margins(regression, estimates, shift))
         if round(regression.shares.sum()) < FEWEST_LABELLED:  # so few may raise the risk, but cannot vouch for it
             model.review_shift = max(model.review_shift, 0.0)
     return model, _plan(model, regression, estimates, patients_of(cases))
@@ -136,26 +141,28 @@ def fit_stored_cases(content: Mapping[str, Any]) -> dict[str, Any]:
     cases, lowest = stored.cases, stored.min_dice or MIN_DICE
     if not all(case.evidence for case in cases):
         return {}
+    limits = Limits(min_dice={name: lowest for case in cases if case.evidence for name in case.evidence.masks.classes})
     if sum(case.is_labelled for case in cases) < FEWEST_LABELLED:
-        cases = [case.without_outcomes(lambda _name: lowest) for case in cases]
-    min_dice = {name: lowest for case in cases if case.evidence for name in case.evidence.masks.classes}
+        cases = [case.without_outcomes(limits) for case in cases]
     is_on_scale = holds_for(stored.recipe)
-    risk, _ = fit_risk(
-        cases, stored.scores, BUILT_IN, scores_are_on_scale=is_on_scale, min_dice=min_dice, miss_rate=None
-    )
+    risk, _ = fit_risk(cases, stored.scores, BUILT_IN, scores_are_on_scale=is_on_scale, limits=limits, miss_rate=None)
     return {"cases": cases, "risk": risk}
 
 
-def _worst_margins(regression: Regression, estimates: Sequence[DiceEstimate], shift: float = 0.0) -> np.ndarray:
+def _worst_margins(
+    regression: Regression, estimates: Sequence[DiceEstimate], shift: float = 0.0, unit_shift: float = 0.0
+) -> np.ndarray:
     """Give each member the margin of its worst class."""
-    return np.array([regression.margins(member, found.shifted(shift)).max() for member, found in enumerate(estimates)])
+    return np.array(
+        [regression.margins(member, found.shifted(shift), unit_shift).max() for member, found in enumerate(estimates)]
+    )
 
 
-def _review_shift(regression: Regression, estimates: Sequence[DiceEstimate], spread: float) -> float:
-    """Find the shift of the built-in estimates under which the readers' answers are likeliest, held towards 0."""
+def _likeliest(regression: Regression, model: RiskModel, margins: Callable[[float], np.ndarray]) -> float:
+    """Find the shift under whose ``margins`` it is likeliest that just the bad masks were bad, held towards 0."""
 
     def surprise(shift: float) -> float:
-        logits = _worst_margins(regression, estimates, shift).clip(-10, 10) / spread
+        logits = margins(shift).clip(-10, 10) / model.spread
         return shift**2 / 2 - float(regression.shares @ log_expit(np.where(regression.bad, logits, -logits)))
 
     return round(min(np.linspace(-3, 10, 131).tolist(), key=surprise), 1)
@@ -185,7 +192,7 @@ def _plan(
     """Flag each calibration scan by the threshold that the other patients' bad masks set."""
     bad, shares = regression.bad, regression.shares
     margins = _worst_margins(regression, estimates)
-    risks = expit(_worst_margins(regression, estimates, model.review_shift) / model.spread)
+    risks = expit(_worst_margins(regression, estimates, model.review_shift, model.unit_shift) / model.spread)
 
     def threshold(without: Hashable) -> float:
         if model.miss_rate is None:
@@ -195,6 +202,8 @@ def _plan(
 
     flagged = (risks >= ALWAYS_FLAGGED) | (margins >= [threshold(patient) for patient in patients])
     lowest_risk = min(ALWAYS_FLAGGED, float(expit((threshold(None) + model.review_shift) / model.spread)))
+    if model.has_units:  # the risk then no longer follows from the margin alone
+        lowest_risk = float(risks[flagged].min(initial=ALWAYS_FLAGGED))
     labelled = round(shares.sum())
     return ReadingPlan(flagged, regression.labelled, bad, labelled, lowest_risk, model.miss_rate, len(set(patients)))
 

@@ -13,7 +13,8 @@ from typing import Any, get_args
 
 from monai_unc.errors import UncertaintyError, first_few
 from monai_unc.files import WriteError, copy_file, hash_files, printable, write_text, writing
-from monai_unc.quality.policy import min_dice_under
+from monai_unc.quality.policy import limits_under
+from monai_unc.quality.structures import about_structures
 from monai_unc.records.names import RELEASE_LEDGER_FILE, SET_ASIDE, VOLUME_ENDINGS
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.review.audit import Audit
@@ -65,7 +66,7 @@ def release(
 
     reviewed, policy = reviewed_cases(folder, records), applied_policy(folder, run.policy_sha256)
     miss_rate = policy.risk.miss_rate if policy and policy.risk else None
-    audit = Audit.of(run, reviewed, min_dice_under(policy))
+    audit = Audit.of(run, reviewed, limits_under(policy))
     bounds, inputs = Bounds(run, len(records), miss_rate, audit, include_unchecked), RunInputs(run, records)
     cases = [_ReleasedCase(folder, case, ledger, bounds, inputs) for case in reviewed]
     writers = {path: writer for case in cases for path, writer in case.writers(as_dicom=as_dicom).items()}
@@ -201,6 +202,8 @@ class _ReleasedCase:
             "note": as_text(" ".join(filter(None, notes))),
             "bound": self.bound,
         }
+        if self._run.structures:
+            row["structures"] = as_text("; ".join(self._run.structures))
         if self._sources:
             row |= {"file": as_text(f"{self.name}.nii.gz"), "mask_id": case.review.mask_id}
             row["maker"] = "given" if record.given_mask else "model"
@@ -233,6 +236,7 @@ def _summary(destination: Path, cases: Sequence[_ReleasedCase], set_aside: Seque
     waiting = [(case.name, case.why_held) for case in cases if case.outcome == "pending" and not case.problem]
     return [
         *sentences,
+        *about_structures(bounds.run.structures),
         *bounds.sentences([case.bound for case in cases if case.bound]),
         f"{released} of {len(cases)} masks are released: {listed(_USABLE)}.",
         f"Held back: {listed(('rejected', 'pending', 'failed'))}.",

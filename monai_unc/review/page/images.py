@@ -142,8 +142,9 @@ class SliceImages(Record):
     """The slices of a case in all planes, as they are saved.
 
     ``window`` names the window in which the case opens, and is None where the scan could not be shown. Without
-    ``greys``, the slices hold that window alone. The hashes say which policy and labels are
-    drawn, and ``correction`` is the id of the corrected mask if the outlines are not the model's.
+    ``greys``, the slices hold that window alone. The hashes say which policy and labels are drawn, and
+    ``correction`` is the id of the corrected mask if the outlines are not the model's. ``structures`` are those
+    whose regions are marked.
     """
 
     window: str | None
@@ -152,6 +153,7 @@ class SliceImages(Record):
     correction: str | None = None
     policy_sha256: str | None = None
     labels_sha256: str | None = None
+    structures: list[str] | None = None
 
 
 def _encode(pixels: np.ndarray, side: int, **settings: Any) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from monai_unc.errors import UncertaintyError
 from monai_unc.files import write_text
 from monai_unc.io.spreadsheet import column_name
-from monai_unc.quality.policy import min_dice_under
+from monai_unc.quality.policy import limits_under
 from monai_unc.records.results import CaseRecord, RunRecord
 from monai_unc.review.outcomes import reviewed_cases
 from monai_unc.review.page.groups import MONTH, NOT_GIVEN, dates_in, groupings
@@ -62,7 +62,8 @@ def write_overview(folders: Sequence[RunFolder], path: Path) -> None:
 def _run_title(run: RunRecord) -> str:
     """Name a run by its date and its model. A folder's name might be a patient's."""
     when = f"{run.time:%Y-%m-%d %H:%M} UTC" if run.time else "no date"
-    return f"{when}, {run.model.family} with weights {run.model.weights_sha256[:12]}"
+    about = f", judged for {', '.join(run.structures)}" if run.structures else ""
+    return f"{when}, {run.model.family} with weights {run.model.weights_sha256[:12]}{about}"
 
 
 def _answers(folder: RunFolder, run: RunRecord, records: Sequence[CaseRecord]) -> list[Answers]:
@@ -74,14 +75,14 @@ def _answers(folder: RunFolder, run: RunRecord, records: Sequence[CaseRecord]) -
     def is_checked(record: CaseRecord) -> bool:
         return record.review is not None or record.scores.get("risk") is not None
 
-    min_dice_of = min_dice_under(applied_policy(folder, run.policy_sha256))
+    limits = limits_under(applied_policy(folder, run.policy_sha256))
     checks = [is_checked(record) for record in records if record.status == "ok"]
     has_flags = any(checks) or not checks
     return [
         (
             bool(case.record.review) if has_flags and is_checked(case.record) else None,
             case.record.unfamiliar,
-            case.model_was_bad(min_dice_of),
+            case.model_was_bad(limits),
         )
         for case in reviewed_cases(folder, records)
     ]

@@ -10,10 +10,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from monai_unc.files import printable, whole_file
 from monai_unc.quality.plain_rule import scales_of
-from monai_unc.quality.policy import Policy, min_dice_under
+from monai_unc.quality.policy import Policy, limits_under
+from monai_unc.quality.structures import flags_by_structure
 from monai_unc.quality.wording import volume
 from monai_unc.records.names import REPORT_FILE
-from monai_unc.records.results import CaseRecord, Evaluation, RunRecord
+from monai_unc.records.results import CaseRecord, Evaluation, RunRecord, class_names
 from monai_unc.review.audit import Audit
 from monai_unc.review.migration import former_ids
 from monai_unc.review.outcomes import ReviewedCase, reviewed_cases
@@ -92,7 +93,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
     cases = reviewed_cases(folder, records)
     corrections = {case.record.case: case.correction for case in cases if case.correction}
     policy = applied_policy(folder, run.policy_sha256)
-    audit = Audit.of(run, cases, min_dice_under(policy)) if run.audit_limit else None
+    audit = Audit.of(run, cases, limits_under(policy)) if run.audit_limit else None
     evaluation = folder.evaluation()
     scales = scales_of(policy) if policy else {}
     dice = charts.dice_of(evaluation)
@@ -101,7 +102,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         score_scales = {name: scales[name]._asdict() for name in policy.scores}
     else:
         score_scales = {"fiu_od": {"values": values.get("fiu_od", []), "threshold": None}}
-    classes = list(dict.fromkeys(name for record in records for name in record.classes))
+    classes = class_names(records, judged=True)
     with_a_mask = [record for record in records if record.status == "ok"]
     scores = [name for name in worklist.SCORES if any(record.scores.get(name) is not None for record in with_a_mask)]
     groups = groupings([record.case for record in records], shown_columns(run))
@@ -128,6 +129,7 @@ def write_report(folder: RunFolder, may_go_on: Callable[[], None] = lambda: None
         corrections=corrections,
         counts=Counter(map(worklist.flag, records)),
         scores=scores,
+        flagged_structures=flags_by_structure(records).most_common(),
         classes=classes[:_MOST_VOLUME_COLUMNS],
         cases=_cases(folder, run, cases, evaluation, may_go_on),
         shared=shared,

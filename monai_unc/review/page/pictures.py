@@ -175,7 +175,7 @@ def save_pictures(
     )
     policy_sha256 = record.policy_sha256 if CALIBRATED_MAP in volumes else None
     identity = {"policy_sha256": policy_sha256, "labels_sha256": _hash_labels(record, labels), "correction": correction}
-    views = views.model_copy(update=identity)
+    views = views.model_copy(update=identity | {"structures": record.provenance.structures})
     if views.window:
         with folder.writing(folder.preview_file(record.case)) as staged, whole_file(staged) as stream:
             draw_preview(record, views).save(stream, "PNG", compress_level=4)
@@ -247,6 +247,7 @@ def slices_of(
     if (
         views
         and (views.policy_sha256, views.correction) == (policy_sha256, correction)
+        and views.structures == record.provenance.structures
         and labels_sha256 in (None, views.labels_sha256)
         and not (correction and any(plane.slices[0].original is None for plane in views.planes))
     ):

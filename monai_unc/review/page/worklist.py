@@ -83,16 +83,18 @@ def estimate(record: CaseRecord, name: str | None) -> Expected | None:
 
 
 def _worst_first(record: CaseRecord) -> list[str]:
-    """Sort a case's classes: flagged ones first, then by risk, estimate and FIU-OD. Rightly absent ones come last."""
+    """Sort a case's classes: flagged ones first, then by risk, estimate and FIU-OD. Rightly absent ones follow, and
+    last those that are not judged."""
+    judged = record.judged
 
-    def order(name: str) -> tuple[bool, bool, float, float, float]:
+    def order(name: str) -> tuple[bool, bool, bool, float, float, float]:
         class_record = record.classes[name]
         expected = estimate(record, name)
         without_estimate = -1 if class_record.review else 2
         quality = expected.dice if expected else without_estimate
         absent = not class_record.voxels and not class_record.review
         risk = float(bool(class_record.review)) if class_record.risk is None else class_record.risk
-        return not class_record.review, absent, -risk, quality, -(class_record.score("fiu_od") or 0)
+        return name not in judged, not class_record.review, absent, -risk, quality, -(class_record.score("fiu_od") or 0)
 
     return sorted(record.classes, key=order)
 
@@ -120,7 +122,7 @@ def verdict(record: CaseRecord) -> str:
         return f"Without {lacking}, no mask is called fine. The least certain structure is {worst}.{guess}"
     if not record.review:
         lead = "Nothing points to a bad mask" + (", though the image is unfamiliar." if record.unfamiliar else ".")
-    elif "missing" in kinds or (kinds & {"at_risk", "disagreement"} and (risk or 0) > 0.5):
+    elif kinds & {"missing", "gap"} or (kinds & {"at_risk", "disagreement"} and (risk or 0) > 0.5):
         lead = "The mask is probably bad."
     elif kinds & {"at_risk", "disagreement", "maybe_missed"} and "far_out" not in kinds:
         lead = "The mask may be bad."
@@ -135,6 +137,8 @@ def verdict(record: CaseRecord) -> str:
 
 def _class_estimates(record: CaseRecord, name: str) -> list[str]:
     """Word a class's risk, where it has one, and under a policy its expected Dice."""
+    if name not in record.judged:
+        return ["not judged"]
     risk = record.classes[name].risk
     texts = [] if risk is None else [f"risk {percent(risk)}"]
     if expected := record.classes[name].expected:

@@ -38,7 +38,7 @@ function foundRows() {
 function filterRows() {
   const found = new Set(foundRows()), kinds = state.only.split(" ");
   for (const row of rows) {
-    const chosen = !state.only || [row.dataset.flag, row.dataset.audit, row.dataset.decision, row.dataset.mine, row.dataset.sent].some((kind) => kinds.includes(kind));
+    const chosen = !state.only || [row.dataset.flag, row.dataset.audit, row.dataset.decision, row.dataset.mine, row.dataset.sent, ...row.dataset.structures.split(" ")].some((kind) => kinds.includes(kind));
     row.hidden = !(chosen && found.has(row)) && row.dataset.case !== linkedCase;
   }
   const shown = listed().length;
