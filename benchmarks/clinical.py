@@ -72,12 +72,12 @@ def _dice_by_slice(truth: Truth, axis: int) -> np.ndarray:
     return np.where(total > 0, shared / np.maximum(total, 1), 1)
 
 
-def without_a_policy(task: Task, cases: Sequence[Measured]) -> Row:
+def without_a_policy(cases: Sequence[Measured]) -> Row:
     """Measure the slices to fix, and count the lesions and candidates. Neither depends on a policy."""
-    labels, hits, listed, lesions = Labels(task.labels), [], [], []
+    hits, listed, lesions = [], [], []
     for case in cases:
         folder, record = case.saved.folder, case.saved.record
-        truth, record = read_truth(folder, record, labels), judged_from_disk(None, folder, record).record
+        truth, record = read_truth(folder, record, Labels(case.labels)), judged_from_disk(None, folder, record).record
         is_bad = _dice_by_slice(truth, record.slice_axis) < tasks.BAD
         listed.append(len(record.slices))
         if is_bad.any():
@@ -101,7 +101,7 @@ def rows_of(task: Task) -> Iterator[Row]:
             splits.append(volume_figures(policy, tested) | piece_figures(policy, tested))
         keys = dict.fromkeys(key for split in splits for key in split)
         means = {key: mean(np.array([split.get(key, np.nan) for split in splits], float)) for key in keys}
-        yield {"task": task.name, "patients": patients} | means | without_a_policy(task, cases)
+        yield {"task": task.name, "patients": patients} | means | without_a_policy(cases)
 
 
 def main() -> None:

@@ -92,7 +92,7 @@ def summary(task: Task, policies: dict[str, Policy], cases: Sequence[Measured], 
 
 def measure(task: Task) -> list[Row]:
     """Calibrate on the first split, with and without labels, and test the other patients."""
-    calibration, labels = task.split(0), Labels(task.labels)
+    calibration, labels = task.split(0), Labels(task.cases[0].labels)
     patients = {case.patient for case in calibration}
     policy = calibrated(calibration, BUILT_IN)[0]
     learnt = learn_error_scale([case.saved for case in calibration], labels)

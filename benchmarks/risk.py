@@ -35,35 +35,59 @@ from scripts.fit_built_in import Rows, fit, rows_of
 SPLITS, FEWER_SPLITS = 30, 5
 
 
-def figures(cases: Sequence[Measured], records: Sequence[CaseRecord]) -> dict[str, float]:
+def counts(unit: str, dice: np.ndarray, is_flagged: np.ndarray, good: float) -> dict[str, float]:
+    """Count the bad, the not bad and the clearly good masks or structures, and those of each that are flagged."""
+    kinds = {"bad": dice < tasks.BAD, "not_bad": dice >= tasks.BAD, "good": dice >= good}
+    return {
+        f"{kind}_{unit}{suffix}": np.sum(chosen & counted)
+        for kind, chosen in kinds.items()
+        for suffix, counted in (("", True), ("_flagged", is_flagged))
+    }
+
+
+def figures(cases: Sequence[Measured], records: Sequence[CaseRecord], good: float) -> dict[str, float]:
     """Measure one set of verdicts. A figure is NaN where no case counts towards it."""
     dice, is_flagged = np.array([case.worst_dice for case in cases]), np.array([bool(each.review) for each in records])
     bad = dice < tasks.BAD
     places = {record.case: place for place, record in enumerate(most_doubtful_first(records))}
     doubt = -np.array([places[record.case] for record in records], float)
-    known = [
-        (case.reference.outcomes[name].dice, found.expected.dice, *found.expected.dice_interval)
+    structures = [
+        (case.reference.outcomes[name], found)
         for case, record in zip(cases, records, strict=True)
-        for name, found in record.classes.items()
+        for name, found in record.judged.items()
+        if found.voxels or case.reference.outcomes[name].dice < 1
+    ]
+    by_structure = [(outcome.dice, bool(found.review), found.risk or 0) for outcome, found in structures]
+    their_dice, their_flags, their_risks = np.transpose(by_structure)
+    known = [
+        (
+            *(outcome.dice, found.expected.dice, *found.expected.dice_interval),
+            *((found.voxels + 1) * np.exp(outcome.log_volume_ratio) - 1, *found.expected.voxels_interval),
+        )
+        for outcome, found in structures
         if found.expected
     ]
-    true, expected, low, high = np.reshape(known, (-1, 4)).T
-    risks = np.array([record.scores["risk"] for record in records], float)
+    true, expected, low, high, voxels, fewest, most = np.reshape(known, (-1, 7)).T
     return {
         "scans": len(cases),
         "bad": bad.mean(),
-        "mean_risk": mean(risks),
+        **counts("masks", dice, is_flagged, good),
+        **counts("structures", their_dice, their_flags > 0, good),
+        "mean_risk": mean(np.array([record.scores["risk"] for record in records], float)),
         "pass_with_a_bad_mask": np.mean(bad & ~is_flagged),
         "bad_flagged": mean(1.0 * is_flagged[bad]),
         "good_flagged": mean(1.0 * is_flagged[~bad]),
         "to_read": is_flagged.mean(),
         "unfamiliar": np.mean([bool(record.unfamiliar) for record in records]),
         "auroc": _auroc(doubt, bad),
+        "auroc_of_worst_quarter": _auroc(doubt, dice <= np.quantile(dice, 0.25)),
+        "auroc_of_structures": _auroc(their_risks, their_dice < tasks.BAD),
         "order": spearman(-doubt, dice),
-        "dice_known": len(known) / sum(len(record.classes) for record in records),
+        "dice_known": len(known) / len(structures),
         "dice_error": mean(np.abs(expected - true)),
         "interval_width": mean(high - low),
         "interval_covers": mean(1.0 * ((low <= true) & (true <= high))),
+        "volume_covers": mean(1.0 * ((fewest <= voxels + 1e-3) & (voxels - 1e-3 <= most))),
     }
 
 
@@ -109,14 +133,14 @@ def over_splits(
             by_ensemble = np.array([ensemble.get(case.saved.record.case, np.nan) for case in cases])
             bad = np.array([case.worst_dice < tasks.BAD for case in cases])
             baseline = {"auroc_of_ensemble": _auroc(by_ensemble, bad) if np.isfinite(by_ensemble).all() else np.nan}
-            found[name].append(figures(cases, [judged[id(case)] for case in cases]) | baseline | forecast)
+            found[name].append(figures(cases, [judged[id(case)] for case in cases], task.good) | baseline | forecast)
     return {name: _means(results) for name, results in found.items() if results}
 
 
 def without_a_policy(task: Task, weights: Weights) -> Row:
     cases = task.part(for_choosing=False).cases if task.is_natural else task.changed
     with patch.object(rule, "BUILT_IN", weights):
-        return figures(cases, [flagged(None, case.saved.record, {}) for case in cases])
+        return figures(cases, [flagged(None, case.saved.record, {}) for case in cases], task.good)
 
 
 @contextmanager

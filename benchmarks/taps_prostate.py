@@ -1,11 +1,8 @@
-"""Whole-gland Dice of someone else's trained network, put in a plain bundle and run through the overlay.
+"""Someone else's trained network for the whole prostate, put in a plain bundle, and scans for it.
 
-python -m benchmarks.taps_prostate DATA WORK WEIGHTS
-
-WEIGHTS is taps/resources/model_v1.pth from the wheel of lavlab-taps 0.1.0 (MIT licence).
+The weights are ``taps/resources/model_v1.pth`` from the wheel of lavlab-taps 0.1.0 (MIT licence).
 """
 
-import argparse
 import json
 from pathlib import Path
 
@@ -13,9 +10,9 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from benchmarks.common import dice, run, written
 from monai_unc.models.weights import load_checkpoint
 
+_SIDE = 100
 BUNDLE = {
     "bundle_root": ".",
     "device": "cpu",
@@ -60,24 +57,29 @@ BUNDLE = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("data", "work", "weights"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--cases", type=int, default=10)
-    args = parser.parse_args()
-    for folder in ("bundle/configs", "t2"):
-        (args.work / folder).mkdir(parents=True, exist_ok=True)
-    (args.work / "bundle" / "configs" / "inference.json").write_text(json.dumps(BUNDLE))
-    state = {name.removeprefix("_orig_mod."): tensor for name, tensor in load_checkpoint(args.weights).items()}
-    torch.save(state, args.work / "bundle" / "model.pt")
-    labels = sorted((args.data / "msd_prostate" / "labelsTr").iterdir())[: args.cases]
-    for path in labels:
-        nib.save(nib.load(path.parents[1] / "imagesTr" / path.name).slicer[..., 0], args.work / "t2" / path.name)
-    folder = run(args.work / "bundle", args.work / "t2", args.work / "out", samples=2)
-    scores = [dice(written(folder, path.name[:-7]) > 0, nib.load(path).get_fdata() > 0) for path in labels]
-    print(f"{len(scores)} scans: mean Dice {np.mean(scores):.3f}, from {min(scores):.3f} to {max(scores):.3f}")
+def bundle(data: Path, root: Path) -> Path:
+    if not (root / "model.pt").exists():
+        (root / "configs").mkdir(parents=True, exist_ok=True)
+        (root / "configs" / "inference.json").write_text(json.dumps(BUNDLE))
+        weights = load_checkpoint(data / "taps" / "model_v1.pth")
+        torch.save({name.removeprefix("_orig_mod."): tensor for name, tensor in weights.items()}, root / "model.pt")
+    return root
 
 
-if __name__ == "__main__":
-    main()
+def glands(data: Path, folder: Path) -> Path:
+    """Write the T2 scans of both collections into ``images``, and the whole gland into ``labels``.
+
+    Each is cropped to its central 100 mm in the plane, as the Decathlon's copies are, so that few windows cover it.
+    """
+    sets = data / "prostate_t2" / "labels", data / "msd_prostate" / "labelsTr"
+    for path in (path for labels in sets for path in sorted(labels.iterdir())):
+        if not (folder / "labels" / path.name).exists():
+            zones = nib.load(path)
+            scan = nib.load(path.parents[1] / path.parent.name.replace("labels", "images") / path.name)
+            gland = nib.Nifti1Image((zones.get_fdata() > 0).astype(np.uint8), zones.affine)
+            rims = np.round(np.subtract(zones.shape[:2], _SIDE / np.array(zones.header.get_zooms()[:2])) / 2).clip(0)
+            box = tuple(slice(int(rim), size - int(rim)) for rim, size in zip(rims, zones.shape[:2], strict=True))
+            for part, image in {"images": scan.slicer[..., 0] if scan.ndim == 4 else scan, "labels": gland}.items():
+                (folder / part).mkdir(parents=True, exist_ok=True)
+                nib.save(image.slicer[box], folder / part / path.name)
+    return folder
