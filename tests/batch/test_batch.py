@@ -164,7 +164,7 @@ def test_the_46_input_forms_behave_as_expected_in_one_batch(cli, tmp_path):
     forms, out = SHARED / "input_forms", tmp_path / "out"
     expected = json.loads((forms / "expected.json").read_text())["files"]
     (tmp_path / "cases.csv").write_text("\n".join(["image", *(str(forms / name) for name in expected)]))
-    cli("run", "hippocampus", tmp_path / "cases.csv", "-o", out, "--samples", 2, code=1)
+    cli("run", "hippocampus", tmp_path / "cases.csv", "--no-compile", "-o", out, "--samples", 2, code=1)
     records = {each.source: each for each in RunFolder(out).records()}
     assert len(records) == 46
     for name, wanted in expected.items():
