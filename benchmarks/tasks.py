@@ -23,7 +23,7 @@ from monai_unc.quality.fitting import defaults
 from monai_unc.quality.fitting.reading_plan import ReadingPlan
 from monai_unc.quality.judge import flagged
 from monai_unc.quality.policy import Policy
-from monai_unc.records.results import CaseRecord, class_names
+from monai_unc.records.results import CaseRecord
 
 CALIBRATION_PATIENTS = 20
 #: A mask is bad if a class has a lower Dice.
@@ -35,13 +35,12 @@ _KINDS_PER_SCAN = 7
 
 
 class Measured(NamedTuple):
-    """A labelled case, with all that a policy sees of it, its folder of labels, and what `load` was given."""
+    """A labelled case, with all that a policy sees of it, and its folder of labels."""
 
     saved: SavedCase
     reference: Reference
     patient: str
     labels: Path
-    loading: dict[str, Any]
 
     @property
     def worst_dice(self) -> float:
@@ -114,15 +113,15 @@ def calibrated(cases: Sequence[Measured], weights: Weights, *, labelled: bool = 
 
 
 def measured(
-    model: Path | str, scans: Sequence[Path], labels: Path, output: Path, patients: str | None = None, **settings: Any
+    model: Path, scans: Sequence[Path], labels: Path, output: Path, patients: str | None = None, **settings: Any
 ) -> list[Measured]:
     """Run the model with the default recipe, or resume, and measure its masks."""
     folder = run(model, listing(list(scans), output.with_suffix(".csv")), output, **settings)
     cases = cohort.read_cohort([folder.path])[1]
-    cohort.add_outcomes(cases, Labels(labels), class_names(case.record for case in cases))
+    cohort.add_outcomes(cases, Labels(labels))
     references = cohort.references_with_evidence(cases, defaults.CLASS_SCORES, cohort.shape_side_for(cases[:40]))
     found = zip(cases, references, names_by(patients or ".+", [case.record.case for case in cases]), strict=True)
-    return [Measured(*each, labels, {"model": model, **settings}) for each in found]
+    return [Measured(*each, labels) for each in found]
 
 
 def _in_folder(model: Path, folder: Path, output: Path, patients: str | None = None) -> list[Measured]:
